@@ -1,0 +1,197 @@
+//! Declaring, changing, inspecting and deleting queues, exchanges, bindings and settings.
+//!
+//! A change holds on every live node by the time its call returns.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::Node;
+use crate::command::{Op, Reply};
+use crate::definitions::Draft;
+use crate::spec::check_name;
+use crate::{
+    Binding, Broker, DefineError, Delivery, Exchange, MessageId, QueueError, QueueId, QueueInfo, QueueSpec, QueueStats,
+};
+
+#[derive(Clone, Debug)]
+pub struct Declared {
+    pub queue: Arc<QueueInfo>,
+    /// If not, the queue is as it was, and comparing it with the declaration is up to the caller.
+    pub created: bool,
+}
+
+/// Conditions that the queue itself checks, so that no message or consumer can slip in between.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct DeleteIf {
+    pub unused: bool,
+    pub empty: bool,
+}
+
+impl Broker {
+    pub async fn declare_queue(&self, vhost: &str, name: &str, spec: QueueSpec) -> Result<Declared, DefineError> {
+        let (vhost, name) = (vhost.to_owned(), name.to_owned());
+        let missing = DefineError::NoQueue(name.clone());
+        let declared = self.node.change(move |draft| match draft.current.queue(&vhost, &name) {
+            Some(queue) if queue.spec.internal != spec.internal => {
+                Err(crate::SpecError::new("name", "is reserved").into())
+            }
+            Some(queue) => Ok((queue.id, false)),
+            None => {
+                // The broker's own names are built from clients' ids, which may be longer.
+                if !spec.internal {
+                    check_name(&name)?;
+                }
+                Ok((draft.add_queue(&vhost, &name, &spec)?, true))
+            }
+        });
+        let (id, created) = declared.await?;
+        let queue = self.definitions().queue_by_id(id).cloned().ok_or(missing)?;
+        Ok(Declared { queue, created })
+    }
+
+    /// `edit` is given the latest spec, and may be called more than once.
+    pub async fn update_queue(
+        &self,
+        queue: &QueueInfo,
+        edit: impl Fn(&mut QueueSpec) + Send + Sync + 'static,
+    ) -> Result<Arc<QueueInfo>, DefineError> {
+        let (id, missing) = (queue.id, DefineError::NoQueue(queue.name.clone()));
+        let updated = self.node.change(move |draft| {
+            let Some(queue) = draft.current.queue_by_id(id) else { return Ok(()) };
+            let mut spec = queue.spec.clone();
+            edit(&mut spec);
+            draft.update_queue(queue, &spec)
+        });
+        updated.await?;
+        self.definitions().queue_by_id(id).cloned().ok_or(missing)
+    }
+
+    /// Returns how many messages were waiting. They are not dead-lettered.
+    pub async fn delete_queue(&self, queue: QueueId, conditions: DeleteIf) -> Result<u64, QueueError> {
+        let reply =
+            self.node.ask(queue, Op::Retire { if_unused: conditions.unused, if_empty: conditions.empty }).await?;
+        self.node.finish_retirement(queue).await?;
+        Ok(reply.count())
+    }
+
+    /// Removes every message that no consumer holds, and returns how many there were.
+    pub async fn purge(&self, queue: QueueId) -> Result<u64, QueueError> {
+        Ok(self.node.ask(queue, Op::Purge).await?.count())
+    }
+
+    /// The counts as they are now.
+    pub async fn inspect(&self, queue: QueueId) -> Result<QueueStats, QueueError> {
+        self.node.ask(queue, Op::Inspect { as_use: false }).await?.stats()
+    }
+
+    /// As [`Self::inspect`], and restarts the countdown of queue expiry, as a declaration does.
+    pub async fn touch(&self, queue: QueueId) -> Result<QueueStats, QueueError> {
+        self.node.ask(queue, Op::Inspect { as_use: true }).await?.stats()
+    }
+
+    /// The first messages with ids in `ids`, held ones included. It spends no attempt.
+    pub async fn peek(
+        &self,
+        queue: QueueId,
+        ids: std::ops::RangeInclusive<MessageId>,
+        max: u32,
+    ) -> Result<Vec<Delivery>, QueueError> {
+        match self.node.ask(queue, Op::Peek { from: *ids.start(), through: *ids.end(), max }).await? {
+            Reply::Messages(found, _) => self.node.fetch_all(found).await,
+            _ => Err(QueueError::Unavailable),
+        }
+    }
+
+    /// `false` if it exists.
+    pub async fn add_vhost(&self, name: &str) -> Result<bool, DefineError> {
+        let name = name.to_owned();
+        self.node.change(move |draft| draft.add_vhost(&name)).await
+    }
+
+    /// `false` if one of that name exists. It is left as it is, for the caller to compare.
+    pub async fn declare_exchange(&self, exchange: Exchange) -> Result<bool, DefineError> {
+        self.node.change(move |draft| draft.add_exchange(&exchange)).await
+    }
+
+    /// `false` if there was none.
+    pub async fn delete_exchange(&self, vhost: &str, name: &str, if_unused: bool) -> Result<bool, DefineError> {
+        let (vhost, name) = (vhost.to_owned(), name.to_owned());
+        let deleted = self.node.change(move |draft| {
+            let Some(exchange) = draft.current.exchange(&vhost, &name) else { return Ok(false) };
+            if if_unused && draft.current.bindings_from(&vhost, &name).next().is_some() {
+                return Err(DefineError::ExchangeInUse);
+            }
+            draft.remove_exchange(exchange);
+            Ok(true)
+        });
+        deleted.await
+    }
+
+    /// With [`crate::Matching::Key`], the source's own kind is used, whichever is given.
+    pub async fn bind(&self, binding: Binding) -> Result<(), DefineError> {
+        self.node.change(move |draft| draft.add_binding(&binding)).await
+    }
+
+    /// `false` if there was no such binding.
+    pub async fn unbind(&self, binding: Binding) -> Result<bool, DefineError> {
+        self.node.change(move |draft| Ok(draft.remove_binding(&binding))).await
+    }
+
+    /// Overrides settings, all or none, by dotted key such as `mq.gc_interval`. `None` resets one.
+    pub async fn set_settings(&self, settings: Vec<(String, Option<Value>)>) -> Result<(), DefineError> {
+        self.node.change(move |draft| draft.set_settings(&settings)).await
+    }
+}
+
+fn removing(queues: Vec<QueueId>) -> impl Fn(&mut Draft<'_>) -> Result<(), DefineError> + Clone {
+    move |draft| {
+        queues.iter().for_each(|queue| draft.remove_queue(*queue));
+        Ok(())
+    }
+}
+
+impl Node {
+    /// The owner of a retired queue removes it too, but a caller wants to return only once it is gone everywhere.
+    pub(crate) async fn finish_retirement(self: &Arc<Self>, queue: QueueId) -> Result<(), QueueError> {
+        self.change(removing(vec![queue])).await.map_err(|_| QueueError::Unavailable)
+    }
+
+    /// Tries for as long as the node runs.
+    pub(crate) async fn remove_queues(self: &Arc<Self>, queues: &[QueueId]) {
+        for queue in queues {
+            while self.change(removing(vec![*queue])).await.is_err() && !self.is_stopped() {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+        }
+    }
+
+    pub(crate) fn remove_queues_later(self: &Arc<Self>, queues: Vec<QueueId>) {
+        let node = self.clone();
+        self.spawn(async move { node.remove_queues(&queues).await });
+    }
+
+    pub(crate) async fn fetch_all(
+        &self,
+        found: Vec<Delivery<crate::entry::Content>>,
+    ) -> Result<Vec<Delivery>, QueueError> {
+        let mut deliveries = Vec::with_capacity(found.len());
+        for delivery in found {
+            let message = tokio::time::timeout(super::PATIENCE, self.fetch(&delivery.message)).await;
+            let message = message.ok().and_then(Result::ok).ok_or(QueueError::Unavailable)?;
+            deliveries.extend(message.map(|message| delivery.with(message)));
+        }
+        Ok(deliveries)
+    }
+}
+
+impl Reply {
+    pub(crate) fn count(&self) -> u64 {
+        if let Self::Count(count) | Self::Retired(count) = self { *count } else { 0 }
+    }
+
+    fn stats(self) -> Result<QueueStats, QueueError> {
+        if let Self::Stats(stats) = self { Ok(*stats) } else { Err(QueueError::Unavailable) }
+    }
+}

@@ -1,0 +1,158 @@
+//! [`Node`]: all that one broker process shares between its tasks.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
+
+use foldhash::HashMap;
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+use triq_storage::{Store, StoreError};
+
+use super::{BrokerOptions, Stopped, lanes, owner, port, staging, topics};
+use crate::client::Mailbox;
+use crate::cluster::Peers;
+use crate::definitions::Affected;
+use crate::ids::UniqueId;
+use crate::{Clock, Closing, Definitions, NodeId, QueueError, QueueId};
+
+/// How long a client waits for the store or a queue's owner. It covers a takeover after a node's death.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(15);
+
+/// Locks are taken in this order, and none is held over an await: `applying`, a port's own, `definitions`, the rest.
+pub(crate) struct Node {
+    pub id: NodeId,
+    pub store: Arc<dyn Store>,
+    pub clock: Clock,
+    pub clustered: bool,
+    pub definitions: RwLock<Definitions>,
+    /// Held from applying a version until all that follows from it has been set going.
+    pub applying: Mutex<()>,
+    /// Keeps this node's own changes from conflicting with each other.
+    pub changing: tokio::sync::Mutex<()>,
+    /// Rises with every change of definitions or subscriptions, so that a client knows when its last route is stale.
+    pub routing_version: AtomicU64,
+    pub lanes: lanes::Lanes,
+    pub ports: RwLock<HashMap<QueueId, Arc<port::Port>>>,
+    pub owners: owner::Owners,
+    pub topics: RwLock<topics::Subscribers>,
+    pub peers: Peers,
+    pub clients: Mutex<HashMap<u64, Arc<Mailbox>>>,
+    pub staging: staging::Staging,
+    /// Why the last call to the store failed, if it did.
+    pub store_trouble: Mutex<Option<StoreError>>,
+    /// From the start of a shutdown. New clients are turned away.
+    pub draining: AtomicBool,
+    pub stopped: watch::Sender<Option<Stopped>>,
+    serial: AtomicU64,
+    halt: CancellationToken,
+}
+
+impl Node {
+    pub(super) fn new(id: NodeId, options: &BrokerOptions) -> Self {
+        Self {
+            id,
+            store: options.store.clone(),
+            clock: options.clock.clone(),
+            clustered: options.cluster.is_some(),
+            definitions: RwLock::new(Definitions::new(options.settings.clone())),
+            applying: Mutex::new(()),
+            changing: tokio::sync::Mutex::new(()),
+            routing_version: AtomicU64::new(0),
+            lanes: lanes::Lanes::new(),
+            ports: RwLock::default(),
+            owners: owner::Owners::default(),
+            topics: RwLock::default(),
+            peers: Peers::default(),
+            clients: Mutex::default(),
+            staging: staging::Staging::default(),
+            store_trouble: Mutex::new(None),
+            draining: AtomicBool::new(false),
+            stopped: watch::Sender::new(None),
+            serial: AtomicU64::new(1),
+            halt: CancellationToken::new(),
+        }
+    }
+
+    pub(crate) fn next_serial(&self) -> u64 {
+        self.serial.fetch_add(1, Ordering::Relaxed)
+    }
+
+    pub(crate) fn unique_id(&self) -> UniqueId {
+        UniqueId(self.id, self.next_serial())
+    }
+
+    /// Starts a task that ends when the node stops, with `None`.
+    pub(crate) fn spawn<T: Send + 'static>(
+        &self,
+        task: impl Future<Output = T> + Send + 'static,
+    ) -> JoinHandle<Option<T>> {
+        tokio::spawn(self.halt.child_token().run_until_cancelled_owned(task))
+    }
+
+    pub(crate) fn is_stopped(&self) -> bool {
+        self.halt.is_cancelled()
+    }
+
+    /// Ends every task and client at once. Nothing is confirmed after this.
+    pub(crate) fn stop(&self, why: Stopped) {
+        if !self.stopped.send_if_modified(|stopped| stopped.is_none() && stopped.replace(why.clone()).is_none()) {
+            return;
+        }
+        self.halt.cancel();
+        self.peers.disconnect_all();
+        let ports: Vec<_> = self.ports.write().drain().collect();
+        ports.into_iter().for_each(|(_, port)| port.close(QueueError::Unavailable));
+        self.close_clients(if why == Stopped::ShutDown { Closing::ShuttingDown } else { Closing::Failed });
+    }
+
+    pub(crate) fn close_clients(&self, why: Closing) {
+        self.clients.lock().values().for_each(|mailbox| mailbox.ask_to_close(why));
+    }
+
+    /// Records how a call to the store went. A store that has failed for good stops the node.
+    pub(crate) fn observe<T>(&self, outcome: Result<T, StoreError>) -> Result<T, StoreError> {
+        let trouble = outcome.as_ref().err().filter(|error| error.is_passing());
+        let before = std::mem::replace(&mut *self.store_trouble.lock(), trouble.cloned());
+        match (&outcome, trouble, before) {
+            (Err(error @ StoreError::Failed(_)), ..) => self.stop(Stopped::StoreFailed(error.to_string())),
+            (_, Some(error), None) => tracing::warn!(%error, "waiting for the store"),
+            (_, None, Some(_)) => tracing::info!("the store answers again"),
+            _ => {}
+        }
+        outcome
+    }
+
+    /// Makes a call to the store until it ends in something other than a passing error.
+    pub(crate) async fn persist<T, F>(&self, mut call: impl FnMut() -> F) -> Result<T, StoreError>
+    where
+        F: Future<Output = Result<T, StoreError>>,
+    {
+        let mut pause = Duration::from_millis(5);
+        loop {
+            match self.observe(call().await) {
+                Err(error) if error.is_passing() => tokio::time::sleep(pause).await,
+                outcome => return outcome,
+            }
+            pause = (pause * 2).min(Duration::from_millis(500));
+        }
+    }
+
+    /// Brings links, owners and ports into line with the definitions.
+    pub(super) fn follow(self: &Arc<Self>, affected: Affected) {
+        self.routing_version.fetch_add(1, Ordering::Release);
+        if affected.members {
+            self.follow_members();
+        }
+        let mut queues = affected.queues;
+        if affected.all_queues {
+            queues.extend(self.definitions.read().all_queues().map(|queue| queue.id));
+        }
+        for queue in queues {
+            self.reconcile_owner(queue);
+            self.reconcile_port(queue);
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! The reads that a queue asks its driver for.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use foldhash::HashMap;
+use triq_storage::{Page, PageLimit, Store, StoreError};
+
+use super::tenure::Tenure;
+use crate::ids::UniqueId;
+use crate::queue::{Filled, Head, LoadedPack, Read, ReceiptRecord, Wake};
+use crate::{MessageId, NodeId, layout};
+
+const PACK_PAGE: PageLimit = PageLimit { entries: 2000, bytes: 256 << 10 };
+const WAKE_PAGE: PageLimit = PageLimit::entries(64);
+
+impl Tenure {
+    async fn page(&self, store: &dyn Store, range: Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError> {
+        self.node.persist(|| store.scan(range.clone(), limit)).await
+    }
+
+    async fn own_range(&self, mut range: Range<Bytes>) -> Result<Vec<(Bytes, Bytes)>, StoreError> {
+        let mut entries = Vec::new();
+        loop {
+            let page = self.page(self.own_store(), range.clone(), PageLimit::DEFAULT).await?;
+            let next = page.resume_at();
+            entries.extend(page.entries);
+            let Some(next) = next else { return Ok(entries) };
+            range.start = next;
+        }
+    }
+
+    pub(super) async fn read_head(&self) -> Result<(Head, Vec<ReceiptRecord>), StoreError> {
+        let key = self.keys.head();
+        let stored = self.node.persist(|| self.own_store().get(&key)).await?;
+        let head: Head = stored.map_or_else(|| Ok(Head::default()), |value| layout::decode(&key, &value))?;
+        let mut receipts = Vec::new();
+        for (sender, first) in head.receipts().collect::<Vec<_>>() {
+            let all = self.keys.receipts(sender);
+            for (key, value) in self.own_range(all.clone().number(first).into()..all.range().end).await? {
+                receipts.push(layout::decode(&key, &value)?);
+            }
+        }
+        Ok((head, receipts))
+    }
+
+    pub(super) async fn read(&self, read: Read) -> Result<Filled, StoreError> {
+        let inbox = self.keys.inbox();
+        match read {
+            Read::Packs { priority, ids, single, key_lists } => self.read_packs(priority, ids, single, key_lists).await,
+            Read::Wakes(from) => {
+                let range = self.keys.wake(from.at, from.priority, from.pack).into()..self.keys.wakes().range().end;
+                let page = self.page(self.own_store(), range, WAKE_PAGE).await?;
+                Ok(Filled::Wakes(page.entries.iter().map(|(key, _)| Wake::from_key(key)).collect::<Result<_, _>>()?))
+            }
+            Read::Parcel(id) => self.read_parcels(inbox.unique(id).range()).await,
+            Read::Parcels(after) => {
+                let all = inbox.clone().range();
+                self.read_parcels(after.map_or(all.start, |id| inbox.unique(id).range().end)..all.end).await
+            }
+        }
+    }
+
+    async fn read_packs(
+        &self,
+        priority: u8,
+        ids: Range<MessageId>,
+        single: bool,
+        key_lists: bool,
+    ) -> Result<Filled, StoreError> {
+        let values = if key_lists { self.keys.key_lists(priority) } else { self.keys.packs(priority) };
+        let limit = if single { PageLimit::entries(1) } else { PACK_PAGE };
+        let page = self.page(self.own_store(), values.ids(&ids), limit).await?;
+        let id_of = |key: &Bytes| layout::number_at(key, 0).map(MessageId);
+        let mut packs = Vec::with_capacity(page.entries.len());
+        if let (Some((first, _)), Some((last, _))) = (page.entries.first(), page.entries.last()) {
+            let progress =
+                self.own_range(self.keys.progress(priority).ids(&(id_of(first)?..id_of(last)?.next()))).await?;
+            let progress = progress.into_iter().map(|(key, value)| Ok((id_of(&key)?, value)));
+            let progress: HashMap<MessageId, Bytes> = progress.collect::<Result<_, StoreError>>()?;
+            for (key, value) in &page.entries {
+                packs.push(LoadedPack::decode(key, value, progress.get(&id_of(key)?))?);
+            }
+        }
+        let end = packs.last().filter(|_| page.more).map_or(ids.end, |pack| pack.last().next());
+        Ok(Filled::Packs { priority, covered: ids.start..end, key_lists, packs })
+    }
+
+    async fn read_parcels(&self, range: Range<Bytes>) -> Result<Filled, StoreError> {
+        let page = self.page(&*self.node.store, range, PACK_PAGE).await?;
+        let parcels = page.entries.iter().map(|(key, value)| {
+            let id = UniqueId(NodeId(layout::number_at(key, 8)?), layout::number_at(key, 0)?);
+            Ok((id, layout::decode(key, value)?))
+        });
+        Ok(Filled::Parcels(parcels.collect::<Result<_, StoreError>>()?))
+    }
+}

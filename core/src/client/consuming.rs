@@ -1,0 +1,207 @@
+//! A client's consumers, takes and topic subscriptions.
+
+use std::sync::Arc;
+
+use tokio::sync::oneshot;
+
+use super::credit::Loan;
+use super::{Client, ConsumeOptions, SubscribeOptions, Ticket, WindowId};
+use crate::broker::port::{Order, ReplyTo};
+use crate::broker::topics::Subscriber;
+use crate::command::{ConsumerRules, Op, Reply};
+use crate::topic::Pattern;
+use crate::{ConsumerId, MessageId, QueueError, QueueId, Settlement, Take};
+
+/// Stands for the topic messages above QoS 0 when they share a window with consumers. No real consumer has this id.
+pub(super) const TOPIC_CONSUMER: ConsumerId = ConsumerId(0);
+
+pub(super) struct Consumer {
+    pub queue: QueueId,
+    /// How many deliveries the adapter has been given, and how many of those it has yet to settle.
+    pub handed: u64,
+    pub unsettled: u64,
+    pub cancelled: bool,
+}
+
+impl Client {
+    /// `None` is no limit.
+    pub fn open_window(&mut self, size: Option<u32>) -> WindowId {
+        self.credit.open_window(size)
+    }
+
+    pub fn resize_window(&mut self, window: WindowId, size: Option<u32>) {
+        self.credit.resize_window(window, size);
+    }
+
+    pub fn close_window(&mut self, window: WindowId) {
+        self.credit.close_window(window);
+    }
+
+    /// Attaches a consumer. Its deliveries start after the next [`Self::flush`].
+    pub async fn consume(&mut self, queue: QueueId, options: ConsumeOptions) -> Result<ConsumerId, QueueError> {
+        let consumer = self.holder(queue);
+        let rules =
+            ConsumerRules { priority: options.priority, exclusive: options.exclusive, since: self.node.clock.now() };
+        match self.call(queue, |reply_to| Order::request(Op::Attach(consumer, rules), reply_to)).await {
+            Ok(_) => {
+                self.credit.add(consumer, options.window, options.limit);
+                Ok(consumer)
+            }
+            Err(error) => {
+                self.close_consumer(consumer);
+                Err(error)
+            }
+        }
+    }
+
+    /// Makes something that is sent nothing, but can hold what is taken for it with [`crate::Hold::Consumer`].
+    pub fn holder(&mut self, queue: QueueId) -> ConsumerId {
+        let consumer = ConsumerId(self.node.next_serial());
+        self.consumers.insert(consumer, Consumer { queue, handed: 0, unsettled: 0, cancelled: false });
+        self.outbox.push(queue, Order::Open(consumer, self.mailbox.clone()));
+        consumer
+    }
+
+    /// Stops a consumer's deliveries. What it has been given stays its own to settle. If that ends an auto-delete
+    /// queue, the queue is gone when this returns.
+    pub async fn cancel(&mut self, id: ConsumerId) {
+        self.end_consumer(id, None).await;
+    }
+
+    /// As [`Self::cancel`], and returns to the queue what it has not settled.
+    pub async fn detach(&mut self, id: ConsumerId) {
+        self.end_consumer(id, Some(self.settlement_on_close())).await;
+    }
+
+    /// As [`Self::detach`], without waiting.
+    pub fn close_consumer(&mut self, id: ConsumerId) {
+        if let Some((queue, handed)) = self.mark_ended(id, true) {
+            let rest = Some(self.settlement_on_close());
+            self.outbox.push(queue, Order::Cancel { consumer: id, handed, rest, reply_to: ReplyTo::Nobody });
+        }
+    }
+
+    async fn end_consumer(&mut self, id: ConsumerId, rest: Option<Settlement>) {
+        let Some((queue, handed)) = self.mark_ended(id, rest.is_some()) else { return };
+        if let Ok(Reply::Retired(_)) =
+            self.call(queue, |reply_to| Order::Cancel { consumer: id, handed, rest, reply_to }).await
+        {
+            // Its owner removes it in any case.
+            let _ = self.node.finish_retirement(queue).await;
+        }
+    }
+
+    pub(super) fn mark_ended(&mut self, id: ConsumerId, wholly: bool) -> Option<(QueueId, u64)> {
+        let consumer = self.consumers.get_mut(&id)?;
+        let ended = (consumer.queue, consumer.handed);
+        consumer.cancelled = true;
+        self.credit.cancel(id);
+        if wholly || consumer.unsettled == 0 {
+            self.consumers.remove(&id);
+            self.credit.remove(id);
+        }
+        Some(ended)
+    }
+
+    /// A client that the broker sends away has not failed at anything.
+    fn settlement_on_close(&self) -> Settlement {
+        if self.mailbox.closing.get().is_some() { Settlement::Interrupted } else { Settlement::Retry }
+    }
+
+    pub fn settle(&mut self, id: ConsumerId, message: MessageId, settlement: Settlement) {
+        let Some(consumer) = self.consumers.get_mut(&id) else { return };
+        consumer.unsettled = consumer.unsettled.saturating_sub(1);
+        self.outbox.settle(consumer.queue, id, message, settlement);
+        self.credit.settled(id);
+        if consumer.cancelled && consumer.unsettled == 0 {
+            self.mark_ended(id, true);
+        }
+    }
+
+    /// Answered with [`super::Answer::Messages`]. Claims are answered once they are committed.
+    pub fn take(&mut self, queue: QueueId, take: Take) -> Ticket {
+        let waits = take.wait;
+        let ticket = self.request(queue, Op::Take(take));
+        self.waiting.extend(waits.then_some((ticket, queue)));
+        ticket
+    }
+
+    /// Has a waiting take answered now. It may have found a message meanwhile.
+    pub fn stop_waiting(&mut self, ticket: Ticket) {
+        if let Some(queue) = self.waiting.remove(&ticket) {
+            self.outbox.push(queue, Order::StopWaiting(self.mailbox.clone(), ticket));
+        }
+    }
+
+    /// Settles claims, whoever made them. Answered, once committed, with the [`super::Answer::Count`] of those found.
+    pub fn settle_claims(&mut self, queue: QueueId, messages: Vec<MessageId>, settlement: Settlement) -> Ticket {
+        self.request(queue, Op::Settle(None, settlement, messages))
+    }
+
+    fn request(&mut self, queue: QueueId, op: Op) -> Ticket {
+        // Counting down keeps these apart from the tickets of publishes.
+        self.last_request -= 1;
+        let ticket = Ticket(self.last_request);
+        self.outbox.push(queue, Order::request(op, ReplyTo::Client(self.mailbox.clone(), ticket)));
+        ticket
+    }
+
+    /// Sends an order after all that is buffered, and waits for its answer.
+    async fn call(&mut self, queue: QueueId, order: impl FnOnce(ReplyTo) -> Order) -> Result<Reply, QueueError> {
+        let (caller, answer) = oneshot::channel();
+        self.outbox.push(queue, order(ReplyTo::Caller(caller)));
+        self.flush().await;
+        answer.await.unwrap_or(Err(QueueError::Unavailable))
+    }
+
+    /// Subscribes to the topics that match, under a key of the caller's choice, in place of any subscription with that
+    /// key. When this returns, it gets what is published on any node.
+    pub async fn subscribe(&mut self, key: u64, pattern: Pattern, options: SubscribeOptions) {
+        self.unsubscribe(key);
+        let subscriber =
+            Subscriber { mailbox: self.mailbox.clone(), key, qos: options.qos, no_local: options.no_local };
+        self.node.subscribe((self.mailbox.identity.vhost.clone(), pattern.clone()), subscriber);
+        self.subscriptions.insert(key, pattern);
+        if self.node.clustered {
+            Box::pin(self.node.round_trip()).await;
+        }
+    }
+
+    /// Messages that had already arrived under the key still come.
+    pub fn unsubscribe(&mut self, key: u64) {
+        if let Some(pattern) = self.subscriptions.remove(&key) {
+            let subscriber = Subscriber { mailbox: Arc::clone(&self.mailbox), key, qos: 0, no_local: false };
+            self.node.unsubscribe((self.mailbox.identity.vhost.clone(), pattern), subscriber);
+        }
+    }
+
+    /// Makes topic messages above QoS 0 count against a window, and wait while it is full. Without this call they are
+    /// not limited. Call it once, before subscribing.
+    pub fn limit_topic_messages(&mut self, window: WindowId) {
+        self.credit.add(TOPIC_CONSUMER, Some(window), None);
+        self.topics_are_windowed = true;
+    }
+
+    pub fn settle_topic_message(&mut self) {
+        self.credit.settled(TOPIC_CONSUMER);
+    }
+
+    pub(super) fn lend_credit(&mut self) {
+        while let loans = self.credit.rebalance()
+            && !loans.is_empty()
+        {
+            for loan in loans {
+                match loan {
+                    Loan::Lend(TOPIC_CONSUMER, _) => self.mailbox.arrived.notify_one(),
+                    // With messages waiting it is about to use its credit, as a queue would have before a recall came.
+                    Loan::Recall(TOPIC_CONSUMER, amount) => self.topic_recall = Some(amount),
+                    Loan::Lend(id, amount) => self.outbox.push(self.consumers[&id].queue, Order::Credit(id, amount)),
+                    Loan::Recall(id, amount) => drop(self.request(self.consumers[&id].queue, Op::Recall(id, amount))),
+                }
+            }
+        }
+        if self.topic_recall.is_some() {
+            self.mailbox.arrived.notify_one();
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! [`Client`]: one connection's way to publish and receive.
+//!
+//! Calls only buffer. An adapter's loop is:
+//!
+//! 1. Read from the socket, if [`Client::has_room`], and make the calls for all that was read.
+//! 2. Take [`Client::next_event`] into the write buffer until it gives `None` or the buffer is full.
+//! 3. [`Client::flush`].
+//! 4. Wait for the socket, for [`Client::wait`] (if step 2 ended in `None`), or for [`Client::closing`].
+//!
+//! Dropping a client returns what it holds to the queues, and deletes its exclusive queues.
+
+mod consuming;
+mod credit;
+mod events;
+mod mailbox;
+mod outbox;
+mod publishing;
+mod receiving;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use foldhash::HashMap;
+
+pub use credit::WindowId;
+pub use events::{
+    Accepted, Answer, Closing, Confirmation, ConsumeOptions, Event, Identity, PublishOptions, Routed, SubscribeOptions,
+    Ticket, TopicMessage,
+};
+pub(crate) use mailbox::{Mail, Mailbox};
+
+use crate::broker::port::{Order, ReplyTo};
+use crate::broker::{Node, PATIENCE};
+use crate::command::{Op, Reply};
+use crate::topic::Pattern;
+use crate::{ClientId, ConsumerId, Hold, QueueError, QueueId, Settlement, Take};
+
+pub struct Client {
+    node: Arc<Node>,
+    mailbox: Arc<Mailbox>,
+    outbox: outbox::Outbox,
+    publishing: publishing::Publishing,
+    consumers: HashMap<ConsumerId, consuming::Consumer>,
+    credit: credit::Credit,
+    /// Takes that may be waiting for a message.
+    waiting: HashMap<Ticket, QueueId>,
+    last_request: u64,
+    /// Taken from the mailbox, and not yet turned into events.
+    mail: VecDeque<Mail>,
+    fetching: Option<receiving::Fetching>,
+    subscriptions: HashMap<u64, Pattern>,
+    topic_messages: VecDeque<TopicMessage>,
+    topics_are_windowed: bool,
+    topic_recall: Option<u32>,
+    /// Counted here and added to the metrics once a batch.
+    published: u64,
+    unrouted: u64,
+    delivered: u64,
+}
+
+impl Client {
+    pub(crate) fn new(node: Arc<Node>, identity: Identity) -> Self {
+        metrics::gauge!("triq_connections", "protocol" => identity.protocol.name()).increment(1);
+        let mailbox = Arc::new(Mailbox::new(ClientId { node: node.id, serial: node.next_serial() }, identity));
+        node.clients.lock().insert(mailbox.client.serial, mailbox.clone());
+        if node.draining.load(Ordering::Relaxed) {
+            mailbox.ask_to_close(Closing::ShuttingDown);
+        } else if node.is_stopped() {
+            mailbox.ask_to_close(Closing::Failed);
+        }
+        Self {
+            node,
+            mailbox,
+            outbox: outbox::Outbox::default(),
+            publishing: publishing::Publishing::default(),
+            consumers: HashMap::default(),
+            credit: credit::Credit::default(),
+            waiting: HashMap::default(),
+            last_request: u64::MAX,
+            mail: VecDeque::new(),
+            fetching: None,
+            subscriptions: HashMap::default(),
+            topic_messages: VecDeque::new(),
+            topics_are_windowed: false,
+            topic_recall: None,
+            published: 0,
+            unrouted: 0,
+            delivered: 0,
+        }
+    }
+
+    pub fn id(&self) -> ClientId {
+        self.mailbox.client
+    }
+
+    pub fn identity(&self) -> &Identity {
+        &self.mailbox.identity
+    }
+
+    /// Resolves when the broker wants the connection closed. Make it once, and pin it beside the loop.
+    pub fn closing(&self) -> impl Future<Output = Closing> + Send + use<> {
+        let mailbox = self.mailbox.clone();
+        async move {
+            loop {
+                let asked = mailbox.asked_to_close.notified();
+                match mailbox.closing.get() {
+                    Some(why) => return *why,
+                    None => asked.await,
+                }
+            }
+        }
+    }
+
+    /// Sends all that is buffered. It only has to wait when large bodies must be stored first, and should not be
+    /// cancelled then: their publishes would be refused.
+    ///
+    /// A queue deals with things in the order in which a node's clients flushed them and its broker asked them, so a
+    /// [`crate::Broker::inspect`] after a flush sees that flush's publishes.
+    pub async fn flush(&mut self) {
+        if !self.publishing.unstaged.is_empty() {
+            let storing = tokio::time::timeout(PATIENCE, self.node.write_blobs(&self.publishing.unstaged));
+            if let Ok(Ok(())) = Box::pin(storing).await {
+                self.publishing.unstaged.clear();
+            }
+        }
+        self.send();
+    }
+
+    fn send(&mut self) {
+        if !std::mem::take(&mut self.publishing.unstaged).is_empty() {
+            let refused = Mail::Published(self.outbox.withdraw_blob_publishes(), Err(QueueError::Unavailable));
+            self.mailbox.post(refused);
+        }
+        self.lend_credit();
+        self.outbox.send(&self.node);
+        self.publishing.for_subscribers.send(&self.node);
+        for (name, count) in [
+            ("triq_messages_published_total", &mut self.published),
+            ("triq_messages_unrouted_total", &mut self.unrouted),
+            ("triq_messages_delivered_total", &mut self.delivered),
+        ] {
+            if *count > 0 {
+                metrics::counter!(name, "protocol" => self.mailbox.identity.protocol.name())
+                    .increment(std::mem::take(count));
+            }
+        }
+    }
+
+    /// As dropping it, but returns only when its exclusive queues, and auto-delete queues that it ends, are gone.
+    pub async fn close(mut self) {
+        self.flush().await;
+        for consumer in self.consumers.keys().copied().collect::<Vec<_>>() {
+            self.detach(consumer).await;
+        }
+        let _ = tokio::time::timeout(PATIENCE, self.node.remove_queues(&self.exclusive_queues())).await;
+    }
+
+    fn exclusive_queues(&self) -> Vec<QueueId> {
+        self.node.definitions.read().exclusive_queues(self.id()).collect()
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        for mail in self.mailbox.close().into_iter().chain(std::mem::take(&mut self.mail)) {
+            // Nobody will hear of these claims, so their messages need not wait for them to lapse.
+            if let Mail::Reply { queue, op, reply: Ok(Reply::Messages(taken, _)), .. } = mail
+                && matches!(*op, Op::Take(Take { hold: Hold::Claim { .. }, .. }))
+            {
+                let ids = taken.iter().map(|delivery| delivery.id).collect();
+                self.outbox.push(queue, Order::request(Op::Settle(None, Settlement::Unsent, ids), ReplyTo::Nobody));
+            }
+        }
+        self.waiting.keys().copied().collect::<Vec<_>>().into_iter().for_each(|ticket| self.stop_waiting(ticket));
+        self.consumers.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.close_consumer(id));
+        self.subscriptions.keys().copied().collect::<Vec<_>>().into_iter().for_each(|key| self.unsubscribe(key));
+        self.send();
+        self.node.clients.lock().remove(&self.mailbox.client.serial);
+        let exclusive = self.exclusive_queues();
+        if !exclusive.is_empty() && tokio::runtime::Handle::try_current().is_ok() {
+            self.node.remove_queues_later(exclusive);
+        }
+        metrics::gauge!("triq_connections", "protocol" => self.mailbox.identity.protocol.name()).decrement(1);
+    }
+}

@@ -1,0 +1,219 @@
+//! What a node's port and a queue's owner say to each other. All of it can cross a network.
+//!
+//! A port sends [`Commands`] and gets [`Notice`]s back, both in order and within a *session*. It starts a new session
+//! whenever the owner changes or something may have been lost: [`Command::Suspend`], then every request that has no
+//! answer yet, then [`Command::Resume`] with the state of its consumers.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::entry::{Content, Entry};
+use crate::ids::UniqueId;
+use crate::{Address, ConsumerId, History, Message, MessageId, Parts, QueueStats, Tally, Timestamp};
+
+/// The most messages that one take or peek returns.
+pub const TAKE_MAX: u32 = 1000;
+/// A claimant's name is stored with each claim, and a pack's claims must fit in one stored value.
+pub const CLAIMANT_BYTES_MAX: usize = 64;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Commands {
+    pub session: u64,
+    /// The port has the answers to all requests below this number, so the queue can forget them.
+    pub answered_below: u64,
+    pub commands: Vec<Command>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Command {
+    /// Gets exactly one [`Notice::Reply`]. A request that is sent again under its number gets the first answer.
+    Request(u64, Arc<Op>),
+    /// Lets the queue send this many more deliveries.
+    Credit(ConsumerId, u32),
+    Suspend,
+    Resume(Vec<ConsumerState>),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Op {
+    Publish(Vec<Entry>),
+    Attach(ConsumerId, ConsumerRules),
+    /// Stops deliveries. What the consumer holds stays held.
+    Cancel(ConsumerId),
+    /// Asks for up to this much unused credit back.
+    Recall(ConsumerId, u32),
+    /// Settles what a consumer holds or, without one, what anyone has claimed.
+    Settle(Option<ConsumerId>, Settlement, Vec<MessageId>),
+    Take(Take),
+    /// Answers the waiting take with this number now, with nothing.
+    StopWaiting(u64),
+    Peek {
+        from: MessageId,
+        through: MessageId,
+        max: u32,
+    },
+    Purge,
+    /// `as_use` restarts the countdown of queue expiry.
+    Inspect {
+        as_use: bool,
+    },
+    /// Stops the queue for good, if the conditions hold, so that it can be deleted.
+    Retire {
+        if_unused: bool,
+        if_empty: bool,
+    },
+    /// Takes in a parcel that was committed to the queue's inbox.
+    Absorb(UniqueId),
+    /// Asks whether the queue would accept these messages now.
+    Fits(Tally),
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct ConsumerRules {
+    pub priority: i32,
+    pub exclusive: bool,
+    /// Orders the consumers of a single-active-consumer queue, the same way under every owner.
+    pub since: Timestamp,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct ConsumerState {
+    pub id: ConsumerId,
+    /// `None` if it only holds messages, and takes no more.
+    pub rules: Option<ConsumerRules>,
+    pub credit: u32,
+    pub held: Vec<MessageId>,
+}
+
+/// How a delivery ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Settlement {
+    /// Done with.
+    Ack,
+    /// Try again, if it has attempts left.
+    Retry,
+    /// Do not try again: dead-letter it.
+    Reject,
+    /// The client got it, but the broker cut its work short. Spends no attempt.
+    Interrupted,
+    /// The client never got it. Spends no attempt, and does not mark it as redelivered.
+    Unsent,
+}
+
+/// A request for messages that are ready now.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Take {
+    /// Capped at [`TAKE_MAX`]. Fewer may come if they are large.
+    pub max: u32,
+    pub hold: Hold,
+    /// If there are none, compete with the consumers for the next, until `Client::stop_waiting`.
+    pub wait: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Hold {
+    /// Held as if delivered to this consumer, and so returned when it closes.
+    Consumer(ConsumerId),
+    /// Held until anyone settles it or the claim lapses: after `timeout_ms`, or else the queue's own time-out.
+    Claim { timeout_ms: Option<u64>, claimant: Option<Arc<str>> },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Notice {
+    Reply(u64, Result<Reply, QueueError>),
+    Deliveries(ConsumerId, Vec<Delivery<Content>>),
+    /// Messages are waiting, and this consumer has no credit.
+    Starved(ConsumerId),
+    /// Whoever got the session's commands does not own the queue, or knows nothing of the session.
+    Lost,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Reply {
+    Done,
+    Count(u64),
+    Published(Vec<Outcome>),
+    /// With the number of messages that are still ready.
+    Messages(Vec<Delivery<Content>>, u64),
+    Stats(Box<QueueStats>),
+    /// The request was carried out, and the queue has stopped for good.
+    Retired(u64),
+}
+
+/// What became of consecutive messages of one publish.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Outcome {
+    pub count: u32,
+    /// The id of the first. The rest follow it one by one.
+    pub first: Result<MessageId, Refusal>,
+}
+
+/// Why a queue did not confirm a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Refusal {
+    #[error("queue is full")]
+    Full,
+    #[error("the message has no last-value key")]
+    NoKey,
+    #[error("the message is over the size limit")]
+    TooLarge,
+    /// The message may have been stored all the same.
+    #[error("the queue is unavailable")]
+    Unavailable,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum QueueError {
+    #[error("no such queue")]
+    Gone,
+    /// No answer came in time. The request may take effect all the same.
+    #[error("the queue is unavailable")]
+    Unavailable,
+    #[error("the queue is in exclusive use")]
+    ExclusiveUse,
+    #[error("the queue is in use")]
+    InUse,
+    #[error("the queue is not empty")]
+    NotEmpty,
+    #[error("queue is full")]
+    Full,
+}
+
+/// A message as a queue hands it out.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Delivery<M = Message> {
+    pub id: MessageId,
+    pub message: M,
+    /// Attempts that were spent before this one.
+    pub earlier_attempts: u32,
+    /// Whether a client may have had it before.
+    pub redelivered: bool,
+    /// When the message's own expiry runs out. Dead-lettering removes it.
+    pub expires_at: Option<Timestamp>,
+    pub history: Option<Arc<History>>,
+}
+
+impl Delivery {
+    /// The message's parts, with the address and expiry that dead-lettering has given it.
+    pub fn parts(&self) -> Parts<'_> {
+        let mut parts = self.message.parts();
+        if let Some(history) = &self.history {
+            parts.address = history.address();
+            parts.ttl_ms = None;
+        }
+        parts
+    }
+
+    /// Where the publisher sent it, whatever has happened since.
+    pub fn first_address(&self) -> Address<'_> {
+        self.message.parts().address
+    }
+}
+
+impl<M> Delivery<M> {
+    pub(crate) fn with<N>(self, message: N) -> Delivery<N> {
+        let Self { id, earlier_attempts, redelivered, expires_at, history, .. } = self;
+        Delivery { id, message, earlier_attempts, redelivered, expires_at, history }
+    }
+}

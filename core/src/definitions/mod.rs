@@ -1,0 +1,272 @@
+//! [`Definitions`]: a node's copy of all that is defined in the cluster, at one version of the stored log.
+
+mod draft;
+mod records;
+mod routing;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+pub use draft::DefineError;
+pub(crate) use draft::Draft;
+pub use records::{Binding, Exchange, ExchangeKind, Matching, NodeRecord, Target};
+pub(crate) use records::{Change, Definition, to_json};
+pub use routing::RouteError;
+
+use crate::{ClientId, NodeId, QueueId, QueueSpec, Rules, Settings};
+
+pub const DEFAULT_VHOST: &str = "/";
+/// The exchange whose routing keys are the topics of every protocol.
+pub const TOPIC_EXCHANGE: &str = "amq.topic";
+
+/// A queue's definition at one moment. A change makes a new one.
+#[derive(Debug)]
+pub struct QueueInfo {
+    pub id: QueueId,
+    pub vhost: String,
+    pub name: String,
+    pub spec: QueueSpec,
+    pub rules: Arc<Rules>,
+}
+
+#[derive(Default)]
+struct Vhost {
+    queues: HashMap<String, Arc<QueueInfo>>,
+    exchanges: BTreeMap<String, Exchange>,
+    by_source: HashMap<String, routing::Bindings>,
+    by_target: HashMap<Target, HashSet<Arc<Binding>>>,
+}
+
+pub struct Definitions {
+    version: u64,
+    vhosts: BTreeMap<String, Vhost>,
+    queues: BTreeMap<QueueId, Arc<QueueInfo>>,
+    /// How many queues are not internal.
+    visible_queues: u64,
+    exclusive: BTreeSet<(ClientId, QueueId)>,
+    nodes: BTreeMap<NodeId, NodeRecord>,
+    base_settings: Settings,
+    overrides: BTreeMap<String, serde_json::Value>,
+    settings: Arc<Settings>,
+}
+
+/// What a node must look at again after some changes.
+#[derive(Default)]
+pub(crate) struct Affected {
+    pub queues: Vec<QueueId>,
+    pub all_queues: bool,
+    pub members: bool,
+}
+
+impl Definitions {
+    pub(crate) fn new(settings: Settings) -> Self {
+        Self {
+            version: 0,
+            vhosts: BTreeMap::new(),
+            queues: BTreeMap::new(),
+            visible_queues: 0,
+            exclusive: BTreeSet::new(),
+            nodes: BTreeMap::new(),
+            settings: Arc::new(settings.clone()),
+            base_settings: settings,
+            overrides: BTreeMap::new(),
+        }
+    }
+
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
+    pub fn settings(&self) -> &Arc<Settings> {
+        &self.settings
+    }
+
+    /// The settings that this node started with, before the stored overrides.
+    pub fn base_settings(&self) -> &Settings {
+        &self.base_settings
+    }
+
+    pub fn overrides(&self) -> &BTreeMap<String, serde_json::Value> {
+        &self.overrides
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = &NodeRecord> {
+        self.nodes.values()
+    }
+
+    pub fn node(&self, id: NodeId) -> Option<&NodeRecord> {
+        self.nodes.get(&id)
+    }
+
+    pub fn vhosts(&self) -> impl Iterator<Item = &str> {
+        self.vhosts.keys().map(String::as_str)
+    }
+
+    pub fn has_vhost(&self, name: &str) -> bool {
+        self.vhosts.contains_key(name)
+    }
+
+    /// Oldest first, without the internal ones.
+    pub fn queues(&self) -> impl Iterator<Item = &Arc<QueueInfo>> {
+        self.all_queues().filter(|queue| !queue.spec.internal)
+    }
+
+    pub fn all_queues(&self) -> impl Iterator<Item = &Arc<QueueInfo>> {
+        self.queues.values()
+    }
+
+    pub fn queue(&self, vhost: &str, name: &str) -> Option<&Arc<QueueInfo>> {
+        self.vhosts.get(vhost)?.queues.get(name)
+    }
+
+    pub fn queue_by_id(&self, id: QueueId) -> Option<&Arc<QueueInfo>> {
+        self.queues.get(&id)
+    }
+
+    pub fn exclusive_queues(&self, client: ClientId) -> impl Iterator<Item = QueueId> {
+        self.exclusive.range((client, QueueId(0))..=(client, QueueId(u64::MAX))).map(|(_, queue)| *queue)
+    }
+
+    /// The default exchange, `""`, is not among them.
+    pub fn exchanges(&self, vhost: &str) -> impl Iterator<Item = &Exchange> {
+        self.vhosts.get(vhost).into_iter().flat_map(|vhost| vhost.exchanges.values())
+    }
+
+    pub fn exchange(&self, vhost: &str, name: &str) -> Option<&Exchange> {
+        self.vhosts.get(vhost)?.exchanges.get(name)
+    }
+
+    pub fn bindings_from(&self, vhost: &str, exchange: &str) -> impl Iterator<Item = &Arc<Binding>> + use<'_> {
+        let bindings = self.vhosts.get(vhost).and_then(|vhost| vhost.by_source.get(exchange));
+        bindings.into_iter().flat_map(|bindings| &bindings.all)
+    }
+
+    pub fn bindings_to(&self, vhost: &str, target: &Target) -> impl Iterator<Item = &Arc<Binding>> + use<'_> {
+        self.vhosts.get(vhost).and_then(|vhost| vhost.by_target.get(target)).into_iter().flatten()
+    }
+
+    /// The node that should own a queue. Every node works out the same one, by rendezvous hashing, so a node that joins
+    /// or leaves moves only its own share of the queues.
+    pub fn owner_of(&self, queue: &QueueInfo) -> Option<NodeId> {
+        let rank = |node: &&NodeRecord| (!node.draining, xxh3_64_with_seed(&queue.id.0.to_be_bytes(), node.id.0));
+        queue.spec.exclusive_to.map(|client| client.node).or_else(|| self.nodes().max_by_key(rank).map(|node| node.id))
+    }
+
+    /// Applying a change again, or over a later state, is harmless once the changes after it have been applied too.
+    pub(crate) fn apply(&mut self, version: u64, changes: Vec<Change>) -> Affected {
+        let mut affected = Affected::default();
+        for change in changes {
+            match change {
+                Change::Put(definition) => self.put(definition, &mut affected),
+                Change::Remove(definition) => self.remove(definition, &mut affected),
+            }
+        }
+        if affected.all_queues {
+            self.resolve_rules();
+        }
+        affected.all_queues |= affected.members;
+        self.version = version;
+        affected
+    }
+
+    fn put(&mut self, definition: Definition, affected: &mut Affected) {
+        match definition {
+            Definition::Setting { key, value } => {
+                self.overrides.insert(key, value);
+                affected.all_queues = true;
+            }
+            Definition::Node(node) => {
+                self.nodes.insert(node.id, node);
+                affected.members = true;
+            }
+            Definition::Vhost(name) => drop(self.vhosts.entry(name).or_default()),
+            Definition::Exchange(exchange) => {
+                self.vhosts
+                    .entry(exchange.vhost.clone())
+                    .or_default()
+                    .exchanges
+                    .insert(exchange.name.clone(), exchange);
+            }
+            Definition::Queue(record) => {
+                let records::QueueRecord { id, vhost, name, spec } = *record;
+                affected.queues.push(id);
+                self.put_queue(id, vhost, name, spec);
+            }
+            Definition::Binding(binding) => {
+                let binding = Arc::new(binding);
+                let vhost = self.vhosts.entry(binding.vhost.clone()).or_default();
+                vhost.by_target.entry(binding.target.clone()).or_default().insert(binding.clone());
+                vhost.by_source.entry(binding.source.clone()).or_default().insert(binding);
+            }
+        }
+    }
+
+    fn put_queue(&mut self, id: QueueId, vhost: String, name: String, spec: QueueSpec) {
+        let rules = Arc::new(Rules::resolve(&spec, &self.settings));
+        let queue = Arc::new(QueueInfo { id, vhost, name, spec, rules });
+        self.exclusive.extend(queue.spec.exclusive_to.map(|client| (client, id)));
+        self.vhosts.entry(queue.vhost.clone()).or_default().queues.insert(queue.name.clone(), queue.clone());
+        let visible = !queue.spec.internal;
+        if self.queues.insert(id, queue).is_none() && visible {
+            self.visible_queues += 1;
+        }
+    }
+
+    fn remove(&mut self, definition: Definition, affected: &mut Affected) {
+        match definition {
+            Definition::Setting { key, .. } => {
+                self.overrides.remove(&key);
+                affected.all_queues = true;
+            }
+            Definition::Node(node) => {
+                self.nodes.remove(&node.id);
+                affected.members = true;
+            }
+            Definition::Vhost(name) => drop(self.vhosts.remove(&name)),
+            Definition::Exchange(exchange) => {
+                self.vhosts.get_mut(&exchange.vhost).and_then(|vhost| vhost.exchanges.remove(&exchange.name));
+            }
+            Definition::Queue(record) => {
+                let Some(queue) = self.queues.remove(&record.id) else { return };
+                affected.queues.push(queue.id);
+                self.visible_queues -= u64::from(!queue.spec.internal);
+                queue.spec.exclusive_to.map(|client| self.exclusive.remove(&(client, queue.id)));
+                if let Some(vhost) = self.vhosts.get_mut(&queue.vhost)
+                    && vhost.queues.get(&queue.name).is_some_and(|named| named.id == queue.id)
+                {
+                    vhost.queues.remove(&queue.name);
+                }
+            }
+            Definition::Binding(binding) => {
+                let Some(vhost) = self.vhosts.get_mut(&binding.vhost) else { return };
+                let binding = Arc::new(binding);
+                if vhost.by_target.get_mut(&binding.target).is_some_and(|set| set.remove(&binding) && set.is_empty()) {
+                    vhost.by_target.remove(&binding.target);
+                }
+                if vhost
+                    .by_source
+                    .get_mut(&binding.source)
+                    .is_some_and(|from| from.remove(&binding) && from.all.is_empty())
+                {
+                    vhost.by_source.remove(&binding.source);
+                }
+            }
+        }
+    }
+
+    fn resolve_rules(&mut self) {
+        match self.base_settings.overridden(&self.overrides) {
+            Ok(settings) => self.settings = Arc::new(settings),
+            Err(error) => tracing::warn!(%error, "a stored setting is not valid for this version, so none is applied"),
+        }
+        let queues: Vec<_> = self.queues.values().cloned().collect();
+        for queue in queues {
+            if Rules::resolve(&queue.spec, &self.settings) != *queue.rules {
+                self.put_queue(queue.id, queue.vhost.clone(), queue.name.clone(), queue.spec.clone());
+            }
+        }
+    }
+}

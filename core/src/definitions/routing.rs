@@ -1,0 +1,153 @@
+//! From an address to the queues and topics that a message goes to.
+
+use std::sync::Arc;
+
+use foldhash::HashSet;
+use serde_json::Value;
+
+use super::{Binding, Definitions, ExchangeKind, Matching, QueueInfo, TOPIC_EXCHANGE, Target, Vhost};
+use crate::topic::{self, Pattern};
+use crate::trie::Trie;
+use crate::{Address, Parts, TOPIC_AS_QUEUE_PREFIX};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum RouteError {
+    #[error("no such exchange")]
+    NoExchange,
+    #[error("the exchange is internal")]
+    InternalExchange,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Route {
+    /// Each once.
+    pub queues: Vec<Arc<QueueInfo>>,
+    /// For those who subscribe without a queue.
+    pub topics: Vec<Vec<u8>>,
+    /// Whether another message to the same address could go elsewhere.
+    pub depends_on_headers: bool,
+}
+
+/// The bindings from one exchange.
+#[derive(Default)]
+pub(super) struct Bindings {
+    pub all: HashSet<Arc<Binding>>,
+    by_key: Trie<Arc<Binding>>,
+}
+
+impl Bindings {
+    pub(super) fn insert(&mut self, binding: Arc<Binding>) {
+        if let Some(pattern) = binding.pattern() {
+            self.by_key.insert(&pattern, binding.clone());
+        }
+        self.all.insert(binding);
+    }
+
+    pub(super) fn remove(&mut self, binding: &Arc<Binding>) -> bool {
+        if let Some(pattern) = binding.pattern() {
+            self.by_key.remove(&pattern, binding.clone());
+        }
+        self.all.remove(binding)
+    }
+}
+
+impl Binding {
+    /// `None` for a binding on headers, or with a filter that is not valid.
+    pub(super) fn pattern(&self) -> Option<Pattern> {
+        let key = self.key.as_bytes();
+        match self.matching {
+            Matching::Key(ExchangeKind::Direct) => Some(Pattern::exactly(&topic::swap_separators(key))),
+            Matching::Key(ExchangeKind::Fanout) => Some(Pattern::everything()),
+            Matching::Key(ExchangeKind::Topic) => Some(Pattern::from_binding_key(key)),
+            Matching::Key(ExchangeKind::Headers) => None,
+            Matching::Filter => Pattern::from_filter(&self.key).ok(),
+        }
+    }
+
+    /// Values are compared as text, which is what every protocol's headers have in common.
+    fn matches_headers(&self, parts: &Parts<'_>) -> bool {
+        let mode = self.arguments.get("x-match").and_then(Value::as_str).unwrap_or("all");
+        let counts = |name: &str| name != "x-match" && (mode.ends_with("-with-x") || !name.starts_with("x-"));
+        let mut wanted = self.arguments.iter().filter(|(name, _)| counts(name));
+        let present = |(name, value): (&String, &Value)| {
+            parts.header(name.as_bytes()).is_some_and(|found| match value {
+                Value::Null => true,
+                Value::String(text) => found == text.as_bytes(),
+                other => found == other.to_string().as_bytes(),
+            })
+        };
+        if mode.starts_with("any") { wanted.any(present) } else { wanted.all(present) }
+    }
+}
+
+impl Definitions {
+    /// Refuses an address that a client may not publish to.
+    pub fn check_address(&self, vhost: &str, address: &Address<'_>) -> Result<(), RouteError> {
+        match address {
+            Address::Exchange { exchange, .. } if !exchange.is_empty() => match self.exchange(vhost, exchange) {
+                Some(exchange) if exchange.internal => Err(RouteError::InternalExchange),
+                Some(_) => Ok(()),
+                None => Err(RouteError::NoExchange),
+            },
+            _ => Ok(()),
+        }
+    }
+
+    /// `blind_keys` route like the address's own, but are not part of the message.
+    pub(crate) fn route(&self, vhost: &str, parts: &Parts<'_>, blind_keys: &[&str]) -> Route {
+        let mut route = Route::default();
+        let Some(vhost) = self.vhosts.get(vhost) else { return route };
+        let (exchange, key) = parts.address.exchange_and_key();
+        let also = if let Address::Exchange { also, .. } = &parts.address { also.as_slice() } else { &[] };
+        for key in [&*key].into_iter().chain(also.iter().chain(blind_keys).map(|key| key.as_bytes())) {
+            match exchange {
+                "" => vhost.route_by_name(key, parts, &mut route),
+                exchange => vhost.route_through(exchange, &topic::swap_separators(key), parts, &mut route),
+            }
+        }
+        route.queues.sort_unstable_by_key(|queue| queue.id);
+        route.queues.dedup_by_key(|queue| queue.id);
+        route.topics.sort_unstable();
+        route.topics.dedup();
+        route
+    }
+}
+
+impl Vhost {
+    fn route_by_name(&self, name: &[u8], parts: &Parts<'_>, route: &mut Route) {
+        let queue = str::from_utf8(name).ok().and_then(|name| self.queues.get(name));
+        match (queue, name.strip_prefix(TOPIC_AS_QUEUE_PREFIX.as_bytes())) {
+            (Some(queue), _) if !queue.spec.internal => route.queues.push(queue.clone()),
+            (_, Some(topic)) => self.route_through(TOPIC_EXCHANGE, topic, parts, route),
+            _ => {}
+        }
+    }
+
+    fn route_through(&self, exchange: &str, topic: &[u8], parts: &Parts<'_>, route: &mut Route) {
+        let mut seen = HashSet::default();
+        let mut pending = vec![exchange];
+        while let Some(name) = pending.pop() {
+            let Some(exchange) = self.exchanges.get(name).filter(|_| seen.insert(name)) else { continue };
+            if name == TOPIC_EXCHANGE {
+                route.topics.push(topic.into());
+            }
+            let mut matched: Vec<&Binding> = Vec::new();
+            match (self.by_source.get(name), exchange.kind) {
+                (Some(bindings), ExchangeKind::Headers) => {
+                    route.depends_on_headers = true;
+                    matched
+                        .extend(bindings.all.iter().map(Arc::as_ref).filter(|binding| binding.matches_headers(parts)));
+                }
+                (Some(bindings), _) => bindings.by_key.find(topic, |binding| matched.push(binding)),
+                (None, _) => {}
+            }
+            pending.extend(exchange.alternate.as_deref().filter(|_| matched.is_empty()));
+            for binding in matched {
+                match &binding.target {
+                    Target::Queue(queue) => route.queues.extend(self.queues.get(queue).cloned()),
+                    Target::Exchange(next) => pending.push(next),
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! [`Entry`]: a message on its way into one queue, with all that the queue's rules need to know about it.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
+
+use crate::ids::UniqueId;
+use crate::key_expression::KeyContext;
+use crate::{Address, Message, Reason, Rules, Timestamp};
+
+/// A larger message is stored as a blob, so that a pack always fits in one stored value.
+pub(crate) const INLINE_BYTES_MAX: usize = 32 << 10;
+/// These bound a [`History`], which is stored in the pack beside its message.
+const DEATHS_MAX: usize = 16;
+const DEATH_KEYS_BYTES_MAX: usize = 1024;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Content {
+    Inline(Message),
+    Blob(BlobRef),
+    /// Left on disk by a last-value queue, which keeps the rest of the entry in memory.
+    Unloaded,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct BlobRef {
+    pub id: UniqueId,
+    pub bytes: u32,
+}
+
+/// The hash of a last-value key, so that a key of any length costs a queue 16 bytes.
+pub(crate) type Key = [u8; 16];
+
+/// The order of these fields is part of the stored format.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Entry {
+    pub content: Content,
+    /// Of the body alone, which is what length limits count.
+    pub bytes: u32,
+    pub priority: u8,
+    pub ttl_ms: Option<u64>,
+    pub key: Option<Key>,
+    pub shard: u8,
+    pub history: Option<Arc<History>>,
+}
+
+impl Entry {
+    pub(crate) fn new(content: Content, context: &KeyContext<'_>, rules: &Rules) -> Self {
+        let parts = context.parts;
+        let key = rules.last_value.as_ref().and_then(|expression| expression.evaluate(context));
+        let shard = match rules.shards {
+            1 => 0,
+            shards => (xxh3_64(key.as_deref().unwrap_or(parts.from.as_bytes())) % u64::from(shards)) as u8,
+        };
+        Self {
+            content,
+            bytes: u32::try_from(parts.body.len()).unwrap_or(u32::MAX),
+            priority: parts.priority.min(rules.max_priority),
+            ttl_ms: parts.ttl_ms,
+            key: key.map(|key| xxh3_128(&key).to_le_bytes()),
+            shard,
+            history: None,
+        }
+    }
+
+    pub(crate) fn blob(&self) -> Option<BlobRef> {
+        match self.content {
+            Content::Blob(blob) => Some(blob),
+            _ => None,
+        }
+    }
+
+    /// At least what the entry adds to a commit.
+    pub(crate) fn weight(&self) -> usize {
+        const FIELDS: usize = 56;
+        const BLOB_HOLD: usize = 800;
+        let content = match &self.content {
+            Content::Inline(message) => message.encoded().len(),
+            Content::Blob(_) => BLOB_HOLD,
+            Content::Unloaded => 0,
+        };
+        FIELDS + content + self.history.as_deref().map_or(0, History::weight)
+    }
+
+    /// The entry as a last-value queue keeps it in memory while its body stays on disk.
+    pub(crate) fn unloaded(&self) -> Self {
+        let content = self.blob().map_or(Content::Unloaded, Content::Blob);
+        Self { content, history: None, ..*self }
+    }
+}
+
+/// What dead-lettering has done to a message. It stands beside the message, so that a move rewrites no body.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct History {
+    /// The address that the message has had since its last death, in place of its own.
+    pub exchange: String,
+    #[serde(with = "serde_bytes")]
+    pub key: Vec<u8>,
+    /// Newest first, one for each queue and reason, and at most 16.
+    pub deaths: Vec<Death>,
+    /// The very first, as it was then.
+    pub first: Death,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Death {
+    pub queue: String,
+    pub reason: Reason,
+    pub count: u64,
+    pub time: Timestamp,
+    /// How the message had reached `queue`.
+    pub exchange: String,
+    pub keys: Vec<Vec<u8>>,
+    /// The message's own expiry, which dying removes.
+    pub ttl_ms: Option<u64>,
+}
+
+impl History {
+    pub fn address(&self) -> Address<'_> {
+        Address::Exchange { exchange: &self.exchange, key: &self.key, also: Vec::new() }
+    }
+
+    pub(crate) fn after(earlier: Option<&Self>, mut death: Death, exchange: &str, key: &[u8]) -> Self {
+        let mut room = DEATH_KEYS_BYTES_MAX;
+        death.keys.retain_mut(|key| {
+            let fits = room > 0;
+            key.truncate(room);
+            room = room.saturating_sub(key.len() + 2);
+            fits
+        });
+        let first = earlier.map_or_else(|| death.clone(), |history| history.first.clone());
+        let mut deaths = earlier.map_or_else(Vec::new, |history| history.deaths.clone());
+        if let Some(repeat) = deaths.iter().position(|old| old.queue == death.queue && old.reason == death.reason) {
+            death = deaths.remove(repeat);
+            death.count += 1;
+        }
+        deaths.insert(0, death);
+        deaths.truncate(DEATHS_MAX);
+        Self { exchange: exchange.into(), key: key[..key.len().min(DEATH_KEYS_BYTES_MAX)].into(), deaths, first }
+    }
+
+    /// Whether going to `queue` would close a loop that no consumer's rejection is part of, and that nothing would end.
+    pub(crate) fn would_cycle(&self, queue: &str) -> bool {
+        let automatic = self.deaths.iter().take_while(|death| death.reason != Reason::Rejected);
+        automatic.into_iter().any(|death| death.queue == queue)
+    }
+
+    fn weight(&self) -> usize {
+        let death =
+            |d: &Death| 40 + d.queue.len() + d.exchange.len() + d.keys.iter().map(|k| k.len() + 2).sum::<usize>();
+        8 + self.exchange.len() + self.key.len() + self.deaths.iter().chain([&self.first]).map(death).sum::<usize>()
+    }
+}

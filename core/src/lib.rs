@@ -1,0 +1,53 @@
+//! Messages, queues, routing and the cluster: everything of triq that no wire protocol owns.
+//!
+//! An adapter holds a [`Broker`] and makes one [`Client`] for each connection. It changes definitions (queues,
+//! exchanges, bindings, settings) through the broker, and moves messages through the client. It never sees the store,
+//! and never needs to know which node owns a queue.
+//!
+//! Inside, each queue is a state machine without I/O or a clock (`queue`), driven on one node by its owner task
+//! (`broker::owner`). Each node reaches it through a port (`broker::port`), by batches that can cross a network
+//! (`command`). `docs/architecture.md` has the whole map.
+
+mod blob;
+mod broker;
+mod client;
+mod clock;
+mod cluster;
+mod command;
+mod definitions;
+mod entry;
+mod ids;
+mod key_expression;
+mod layout;
+mod message;
+mod queue;
+mod rules;
+mod settings;
+mod spec;
+mod stats;
+mod throttle;
+pub mod topic;
+mod trie;
+
+pub use broker::{Broker, BrokerOptions, Declared, DefineError, DeleteIf, StartError, Stopped};
+pub use client::{
+    Accepted, Answer, Client, Closing, Confirmation, ConsumeOptions, Event, Identity, PublishOptions, Routed,
+    SubscribeOptions, Ticket, TopicMessage, WindowId,
+};
+pub use clock::{Clock, Timestamp};
+pub use cluster::{ClusterOptions, Frame, LINK_VERSION, Link, Network};
+pub use command::{CLAIMANT_BYTES_MAX, Delivery, Hold, QueueError, Refusal, Settlement, TAKE_MAX, Take};
+pub use definitions::{
+    Binding, DEFAULT_VHOST, Definitions, Exchange, ExchangeKind, Matching, NodeRecord, QueueInfo, RouteError,
+    TOPIC_EXCHANGE, Target,
+};
+pub use entry::{Death, History};
+pub use ids::{ClientId, ConsumerId, MessageId, NodeId, QueueId};
+pub use key_expression::{KeyExpression, KeyExpressionError};
+pub use layout::FORMAT_VERSION;
+pub use message::{Address, Header, Message, Parts, Protocol, TOPIC_AS_QUEUE_PREFIX};
+pub use rules::{DeadLetterTarget, Rules, dead_letter_queue_name};
+pub use settings::{AutoCreate, MqSettings, MqttSettings, QueueExpiry, Settings, Span};
+pub use spec::{Backoff, Dispatch, NAME_BYTES_MAX, Overflow, QueueSpec, SpecError};
+pub use stats::{Counters, QueueStats, Reason, Tally};
+pub use throttle::Throttle;

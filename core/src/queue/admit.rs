@@ -1,0 +1,114 @@
+//! Taking messages in, from publishers and from the inbox: keys, last values and the refusing length limits.
+
+use std::collections::BTreeSet;
+
+use super::{Parcel, Queue, Read, Stall, Step};
+use crate::command::Outcome;
+use crate::entry::Entry;
+use crate::ids::UniqueId;
+use crate::{MessageId, Overflow, Reason, Refusal, Tally, blob};
+
+use super::At;
+use super::pack::State;
+
+#[derive(Default)]
+pub(super) struct Inbox {
+    /// What the last read found.
+    pub fetched: Option<Vec<(UniqueId, Parcel)>>,
+    /// Parcels that are taken in but still stored: until the next commit lands, and until the one in flight does.
+    absorbed: [BTreeSet<UniqueId>; 2],
+}
+
+impl Inbox {
+    pub(super) fn commit_taken(&mut self) {
+        self.absorbed.swap(0, 1);
+    }
+
+    pub(super) fn commit_landed(&mut self) {
+        // A read from before this commit may show parcels that it deleted.
+        self.fetched = None;
+        self.absorbed[1].clear();
+    }
+}
+
+impl Queue {
+    pub(super) fn publish(&mut self, entries: &[Entry]) -> Vec<Outcome> {
+        let mut outcomes: Vec<Outcome> = Vec::with_capacity(1);
+        for entry in entries {
+            let outcome = self.admit(entry.clone(), false);
+            let continues = |run: &Outcome| run.first.map(|first| MessageId(first.0 + u64::from(run.count))) == outcome;
+            match outcomes.last_mut() {
+                Some(run) if continues(run) => run.count += 1,
+                _ => outcomes.push(Outcome { count: 1, first: outcome }),
+            }
+        }
+        outcomes
+    }
+
+    /// Whether a length limit would refuse these messages.
+    pub(super) fn would_refuse(&self, arriving: Tally, replaced: Tally) -> bool {
+        let after = self.ready().minus(replaced).plus(arriving);
+        self.rules.overflow != Overflow::DropHead && after.exceeds(self.rules.max_length, self.rules.max_length_bytes)
+    }
+
+    fn admit(&mut self, entry: Entry, past_limits: bool) -> Result<MessageId, Refusal> {
+        self.totals.counters.arrived += 1;
+        if self.rules.last_value.is_some() && entry.key.is_none() {
+            return self.refuse(Reason::NoKey, Refusal::NoKey);
+        }
+        let older = entry.key.and_then(|key| self.latest.get(&key));
+        let older = older.and_then(|(priority, id)| self.find_in_log(usize::from(*priority), *id));
+        let replaced = older.map(|at| self.slot(at)).filter(|slot| slot.marks.state == State::Ready);
+        let replaced = replaced.map_or(Tally::default(), |slot| Tally::one(slot.entry.bytes));
+        if !past_limits && self.would_refuse(Tally::one(entry.bytes), replaced) {
+            if self.rules.overflow == Overflow::RejectPublishDlx {
+                self.dead_letter(entry, Reason::MaxLength);
+            }
+            return self.refuse(Reason::Refused, Refusal::Full);
+        }
+        if let Some(older) = older {
+            self.supersede(older);
+        }
+        let at = self.append(entry);
+        let id = self.slot(at).id;
+        // Offering it now is what lets a waiting consumer have a message that a TTL or length of 0 would remove.
+        if self.ready().count == 1 {
+            self.offer(at);
+        }
+        Ok(id)
+    }
+
+    fn refuse(&mut self, reason: Reason, refusal: Refusal) -> Result<MessageId, Refusal> {
+        self.totals.counters.count_removed(reason, 1);
+        self.commits.charge(0);
+        Err(refusal)
+    }
+
+    fn supersede(&mut self, older: At) {
+        if self.slot(older).marks.state.is_held() {
+            self.marks_mut(older).stale = true;
+        } else {
+            self.remove(older, Reason::Superseded);
+        }
+    }
+
+    /// Takes in what `read` finds in the inbox, and returns the id of the last parcel.
+    pub(super) fn absorb(&mut self, read: Read) -> Step<Option<UniqueId>> {
+        let parcels = self.inbox.fetched.take().ok_or(Stall::Read(read))?;
+        let last = parcels.last().map(|(id, _)| *id);
+        for (id, parcel) in parcels {
+            if self.inbox.absorbed[1].contains(&id) || !self.inbox.absorbed[0].insert(id) {
+                continue;
+            }
+            self.commits.shared().delete(self.keys.inbox().unique(id));
+            for (place, entry) in parcel.entries.into_iter().enumerate() {
+                if let Some(blob) = entry.blob() {
+                    blob::release(self.commits.shared(), blob.id, &self.keys.parcel_hold(id, place));
+                }
+                // The sender is not waiting for the outcome. A refusal is counted all the same.
+                let _ = self.admit(entry, parcel.admitted);
+            }
+        }
+        Ok(last)
+    }
+}

@@ -1,0 +1,77 @@
+//! [`Rules`]: what holds for a queue now, worked out from its declaration and the broker's settings.
+
+use crate::clock::lowest;
+use crate::{Backoff, Dispatch, KeyExpression, Overflow, QueueExpiry, QueueSpec, Settings};
+
+/// The name of the queue that takes `queue`'s dead letters when it has a delivery maximum and no dead-letter exchange.
+pub fn dead_letter_queue_name(queue: &str) -> String {
+    format!("{queue}::mq:dlq")
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum DeadLetterTarget {
+    /// Without a key, the message keeps its own.
+    Exchange { exchange: String, key: Option<String> },
+    /// The queue named by [`dead_letter_queue_name`], made when first needed.
+    OwnQueue,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rules {
+    pub last_value: Option<KeyExpression>,
+    pub dispatch: Dispatch,
+    pub single_active_consumer: bool,
+    pub max_priority: u8,
+    /// The lowest of the queue's retention and TTL. A message's own expiry may be lower still.
+    pub ttl_ms: Option<u64>,
+    pub auto_delete: bool,
+    pub expires_ms: Option<u64>,
+    pub queue_expiry: QueueExpiry,
+    pub max_length: Option<u64>,
+    pub max_length_bytes: Option<u64>,
+    pub overflow: Overflow,
+    pub shards: u16,
+    pub max_shard_message_count: Option<u64>,
+    pub max_shard_message_bytes: Option<u64>,
+    pub gc_interval_ms: u64,
+    /// How many deliveries a message may have in all.
+    pub attempts_max: Option<u32>,
+    pub backoff: Option<Backoff>,
+    pub ack_timeout_ms: u64,
+    pub dead_letter: Option<DeadLetterTarget>,
+}
+
+impl Rules {
+    pub(crate) fn resolve(spec: &QueueSpec, settings: &Settings) -> Self {
+        let regular_retention = (spec.follows_regular_retention && spec.last_value.is_none())
+            .then(|| settings.mq.regular_queue_retention_period.ms());
+        let dead_letter = match &spec.dead_letter_exchange {
+            Some(exchange) => Some(DeadLetterTarget::Exchange {
+                exchange: exchange.clone(),
+                key: spec.dead_letter_routing_key.clone(),
+            }),
+            None => spec.max_deliveries.map(|_| DeadLetterTarget::OwnQueue),
+        };
+        Self {
+            last_value: spec.last_value.as_deref().and_then(|text| KeyExpression::parse(text).ok()),
+            dispatch: spec.dispatch,
+            single_active_consumer: spec.single_active_consumer,
+            max_priority: spec.max_priority,
+            ttl_ms: lowest(lowest(spec.retention_ms, regular_retention), spec.message_ttl_ms),
+            auto_delete: spec.auto_delete,
+            expires_ms: spec.expires_ms,
+            queue_expiry: settings.mq.queue_expiry,
+            max_length: spec.max_length,
+            max_length_bytes: spec.max_length_bytes,
+            overflow: spec.overflow.unwrap_or_default(),
+            shards: spec.shards,
+            max_shard_message_count: spec.max_shard_message_count,
+            max_shard_message_bytes: spec.max_shard_message_bytes,
+            gc_interval_ms: settings.mq.gc_interval.ms().max(1),
+            attempts_max: lowest(spec.max_deliveries, spec.delivery_limit.map(|limit| limit.saturating_add(1))),
+            backoff: spec.backoff,
+            ack_timeout_ms: spec.ack_timeout_ms,
+            dead_letter,
+        }
+    }
+}

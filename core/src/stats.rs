@@ -1,0 +1,125 @@
+//! What a queue holds and has done: [`QueueStats`].
+
+use serde::{Deserialize, Serialize};
+
+use crate::{MessageId, Timestamp};
+
+/// Why a message left a queue unacknowledged, or never got in. New reasons go last: the order is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Reason {
+    Rejected,
+    Expired,
+    MaxLength,
+    DeliveryLimit,
+    Superseded,
+    ShardLimit,
+    Purged,
+    Deleted,
+    /// Never got in: the queue was full.
+    Refused,
+    /// Never got in: it had no last-value key.
+    NoKey,
+}
+
+impl Reason {
+    pub const ALL: [Self; 10] = [
+        Self::Rejected,
+        Self::Expired,
+        Self::MaxLength,
+        Self::DeliveryLimit,
+        Self::Superseded,
+        Self::ShardLimit,
+        Self::Purged,
+        Self::Deleted,
+        Self::Refused,
+        Self::NoKey,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Rejected => "rejected",
+            Self::Expired => "expired",
+            Self::MaxLength => "maxlen",
+            Self::DeliveryLimit => "delivery_limit",
+            Self::Superseded => "superseded",
+            Self::ShardLimit => "shard_limit",
+            Self::Purged => "purged",
+            Self::Deleted => "deleted",
+            Self::Refused => "refused",
+            Self::NoKey => "no_key",
+        }
+    }
+
+    pub(crate) fn dead_letters(self) -> bool {
+        matches!(self, Self::Rejected | Self::Expired | Self::MaxLength | Self::DeliveryLimit)
+    }
+}
+
+/// A number of messages, and the bytes of their bodies.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tally {
+    pub count: u64,
+    pub bytes: u64,
+}
+
+impl Tally {
+    pub(crate) fn one(bytes: u32) -> Self {
+        Self { count: 1, bytes: bytes.into() }
+    }
+
+    pub(crate) fn plus(self, other: Self) -> Self {
+        Self { count: self.count + other.count, bytes: self.bytes + other.bytes }
+    }
+
+    pub(crate) fn minus(self, other: Self) -> Self {
+        debug_assert!(self.count >= other.count && self.bytes >= other.bytes, "{self:?} - {other:?}");
+        Self { count: self.count.saturating_sub(other.count), bytes: self.bytes.saturating_sub(other.bytes) }
+    }
+
+    pub(crate) fn exceeds(self, count: Option<u64>, bytes: Option<u64>) -> bool {
+        count.is_some_and(|max| self.count > max) || bytes.is_some_and(|max| self.bytes > max)
+    }
+}
+
+/// Totals since the queue was made. `arrived` = `acknowledged` + all that were removed + all that are in the queue.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counters {
+    pub arrived: u64,
+    pub delivered: u64,
+    pub acknowledged: u64,
+    /// By `Reason`, as far as the last one that has occurred.
+    removed: Vec<u64>,
+}
+
+impl Counters {
+    pub fn removed(&self, reason: Reason) -> u64 {
+        self.removed.get(reason as usize).copied().unwrap_or(0)
+    }
+
+    pub(crate) fn count_removed(&mut self, reason: Reason, count: u64) {
+        if self.removed.len() <= reason as usize {
+            self.removed.resize(reason as usize + 1, 0);
+        }
+        self.removed[reason as usize] += count;
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct QueueStats {
+    pub ready: Tally,
+    /// Waiting out a back-off.
+    pub delayed: Tally,
+    /// Delivered or claimed, and not yet acknowledged.
+    pub unacked: Tally,
+    pub consumers: u32,
+    /// When the oldest ready message arrived.
+    pub oldest: Option<Timestamp>,
+    pub last_id: MessageId,
+    pub counters: Counters,
+}
+
+impl QueueStats {
+    pub fn total(&self) -> Tally {
+        self.ready.plus(self.delayed).plus(self.unacked)
+    }
+}

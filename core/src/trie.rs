@@ -1,0 +1,198 @@
+//! [`Trie`]: finds the patterns that match a topic, at a cost that does not grow with those that do not.
+
+use std::hash::Hash;
+
+use foldhash::{HashMap, HashSet};
+use slab::Slab;
+
+use crate::topic::{self, Level, Pattern};
+
+/// Nodes refer to each other by index, so neither matching nor dropping recurses.
+pub(crate) struct Trie<T> {
+    nodes: Slab<Node<T>>,
+}
+
+struct Node<T> {
+    words: HashMap<Box<[u8]>, usize>,
+    one: Option<usize>,
+    many: Option<usize>,
+    /// Reached through `Level::Many`, so it may take any number of further levels itself.
+    loops: bool,
+    /// Each with its pattern's `skips_system_topics`.
+    values: HashSet<(T, bool)>,
+}
+
+const ROOT: usize = 0;
+
+impl<T> Node<T> {
+    fn new(loops: bool) -> Self {
+        Self { words: HashMap::default(), one: None, many: None, loops, values: HashSet::default() }
+    }
+
+    fn child(&self, level: &Level) -> Option<usize> {
+        match level {
+            Level::Word(word) => self.words.get(word).copied(),
+            Level::One => self.one,
+            Level::Many => self.many,
+        }
+    }
+
+    fn set_child(&mut self, level: &Level, child: Option<usize>) {
+        match (level, child) {
+            (Level::Word(word), Some(child)) => drop(self.words.insert(word.clone(), child)),
+            (Level::Word(word), None) => drop(self.words.remove(word)),
+            (Level::One, _) => self.one = child,
+            (Level::Many, _) => self.many = child,
+        }
+    }
+
+    fn is_empty(&self) -> bool {
+        self.words.is_empty() && self.one.is_none() && self.many.is_none() && self.values.is_empty()
+    }
+}
+
+impl<T> Default for Trie<T> {
+    fn default() -> Self {
+        Self { nodes: Slab::from_iter([(ROOT, Node::new(false))]) }
+    }
+}
+
+impl<T: Eq + Hash> Trie<T> {
+    pub(crate) fn insert(&mut self, pattern: &Pattern, value: T) {
+        let mut at = ROOT;
+        for level in &pattern.levels {
+            at = self.nodes[at].child(level).unwrap_or_else(|| {
+                let child = self.nodes.insert(Node::new(*level == Level::Many));
+                self.nodes[at].set_child(level, Some(child));
+                child
+            });
+        }
+        self.nodes[at].values.insert((value, pattern.skips_system_topics));
+    }
+
+    pub(crate) fn remove(&mut self, pattern: &Pattern, value: T) {
+        let mut path = Vec::with_capacity(pattern.levels.len());
+        let mut at = ROOT;
+        for level in &pattern.levels {
+            let Some(child) = self.nodes[at].child(level) else { return };
+            path.push((at, level));
+            at = child;
+        }
+        self.nodes[at].values.remove(&(value, pattern.skips_system_topics));
+        while self.nodes[at].is_empty()
+            && let Some((parent, level)) = path.pop()
+        {
+            self.nodes.remove(at);
+            self.nodes[parent].set_child(level, None);
+            at = parent;
+        }
+    }
+
+    /// Calls `found` once for each stored pair of a pattern that matches and its value.
+    pub(crate) fn find<'a>(&'a self, topic: &[u8], mut found: impl FnMut(&'a T)) {
+        if self.nodes[ROOT].is_empty() {
+            return;
+        }
+        // All live nodes advance together, which keeps patterns such as `#.a.#.a.#` from taking exponential time.
+        let (mut live, mut next) = (Vec::new(), Vec::new());
+        self.enter(Some(ROOT), &mut live);
+        for level in topic::levels(topic) {
+            for at in live.drain(..) {
+                let node = &self.nodes[at];
+                self.enter(node.words.get(level).copied(), &mut next);
+                self.enter(node.one, &mut next);
+                self.enter(node.loops.then_some(at), &mut next);
+            }
+            next.sort_unstable();
+            next.dedup();
+            std::mem::swap(&mut live, &mut next);
+            if live.is_empty() {
+                return;
+            }
+        }
+        let system = topic::is_system(topic);
+        let values = live.into_iter().flat_map(|at| &self.nodes[at].values);
+        values.filter(|(_, skips_system)| !(system && *skips_system)).for_each(|(value, _)| found(value));
+    }
+
+    /// Adds a node, and those that follow it by a `Many` which takes no level.
+    fn enter(&self, node: Option<usize>, live: &mut Vec<usize>) {
+        live.extend(std::iter::successors(node, |at| self.nodes[*at].many));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn matches(pattern: &Pattern, topic: &str) -> bool {
+        let mut trie = Trie::default();
+        trie.insert(pattern, ());
+        let mut found = 0;
+        trie.find(topic.as_bytes(), |()| found += 1);
+        assert_eq!(found, usize::from(pattern.matches(topic.as_bytes())), "{pattern:?} on {topic:?}");
+        found == 1
+    }
+
+    #[test]
+    fn filters_match_as_mqtt_says() {
+        for (filter, topic, expected) in [
+            ("a/+/c", "a/b/c", true),
+            ("a/+/c", "a//c", true),
+            ("a/+", "a", false),
+            ("a/#", "a", true),
+            ("a/#", "a/b/c", true),
+            ("#", "$SYS/x", false),
+            ("+/x", "$SYS/x", false),
+            ("$SYS/#", "$SYS/x", true),
+            ("+/a", "é/a", true),
+            ("*", "a", false),
+        ] {
+            assert_eq!(matches(&Pattern::from_filter(filter).unwrap(), topic), expected, "{filter} on {topic}");
+        }
+    }
+
+    #[test]
+    fn binding_keys_match_as_amqp_says() {
+        for (key, topic, expected) in [
+            ("#.c", "a/b/c", true),
+            ("a.#.c", "a/c", true),
+            ("a.v1/2", "a/v1.2", true),
+            ("*", "", false),
+            ("#", "", true),
+            ("", "", true),
+            ("#", "$SYS/x", true),
+            ("+", "a", false),
+        ] {
+            assert_eq!(matches(&Pattern::from_binding_key(key.as_bytes()), topic), expected, "{key} on {topic}");
+        }
+    }
+
+    #[test]
+    fn a_pattern_full_of_wildcards_does_not_blow_up() {
+        let pattern = Pattern::from_binding_key(["#.a"; 60].join(".").as_bytes());
+        assert!(!matches(&pattern, &(["a"; 2000].join("/") + "/b")));
+    }
+
+    proptest! {
+        #[test]
+        fn the_trie_agrees_with_each_pattern_and_empties(
+            keys in prop::collection::vec("[ab*#](\\.[ab*#]){0,4}", 1..12),
+            topic in "([ab](/[ab]){0,5})?",
+        ) {
+            let patterns: Vec<_> = keys.iter().map(|key| Pattern::from_binding_key(key.as_bytes())).collect();
+            let mut trie = Trie::default();
+            patterns.iter().enumerate().for_each(|(index, pattern)| trie.insert(pattern, index));
+            let mut found = Vec::new();
+            trie.find(topic.as_bytes(), |index| found.push(*index));
+            found.sort_unstable();
+            let expected: Vec<_> = (0..keys.len()).filter(|index| patterns[*index].matches(topic.as_bytes())).collect();
+            prop_assert_eq!(found, expected);
+
+            patterns.iter().enumerate().for_each(|(index, pattern)| trie.remove(pattern, index));
+            prop_assert_eq!(trie.nodes.len(), 1);
+        }
+    }
+}

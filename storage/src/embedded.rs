@@ -1,0 +1,199 @@
+//! [`EmbeddedStore`]: fjall in a local folder, with one fsync for all the batches that arrived during the last one.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::mpsc;
+use std::thread::JoinHandle;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use fjall::{Database, Keyspace, KeyspaceCreateOptions, KvSeparationOptions, PersistMode, Readable};
+use tokio::sync::oneshot;
+
+use crate::{Batch, OpenError, Page, PageLimit, Store, StoreError, Write};
+
+const CACHE_BYTES: u64 = 8 << 20;
+const MEMTABLE_BYTES: u64 = 16 << 20;
+/// The least that fjall accepts. It bounds both recovery time and the disk that an empty store takes.
+const JOURNAL_BYTES: u64 = 64 << 20;
+const BLOB_FILE_BYTES: u64 = 32 << 20;
+/// A group stops taking batches at this size, so that a flood of them does not delay the first without bound.
+const GROUP_BYTES: usize = 16 << 20;
+
+type Outcome = Result<(), StoreError>;
+/// Each caller waits for its answer, so the channel holds at most one of these for each task that commits.
+type Submission = (Batch, oneshot::Sender<Outcome>);
+
+pub struct EmbeddedStore {
+    database: Database,
+    keyspace: Keyspace,
+    writer: Option<(mpsc::Sender<Submission>, JoinHandle<()>)>,
+}
+
+impl EmbeddedStore {
+    /// Opens or creates the store in `folder`, and locks it against other processes.
+    pub fn open(folder: &Path) -> Result<Self, OpenError> {
+        let refused = |error| match error {
+            fjall::Error::Locked => OpenError::Locked(folder.into()),
+            error => OpenError::Folder { path: folder.into(), cause: describe(&error) },
+        };
+        let database = Database::builder(folder)
+            .cache_size(CACHE_BYTES)
+            .max_journaling_size(JOURNAL_BYTES)
+            .open()
+            .map_err(refused)?;
+        let options = || {
+            KeyspaceCreateOptions::default()
+                .max_memtable_size(MEMTABLE_BYTES)
+                .with_kv_separation(Some(KvSeparationOptions::default().file_target_size(BLOB_FILE_BYTES)))
+        };
+        let keyspace = database.keyspace("triq", options).map_err(refused)?;
+        let (submissions, received) = mpsc::channel();
+        let writer = Writer { database: database.clone(), keyspace: keyspace.clone(), failure: None };
+        let thread = std::thread::Builder::new()
+            .name("triq-commit".into())
+            .spawn(move || writer.run(&received))
+            .map_err(|error| refused(error.into()))?;
+        Ok(Self { database, keyspace, writer: Some((submissions, thread)) })
+    }
+
+    /// Reads through a snapshot, which never shows half of a batch, and off the async threads, as it may wait for disk.
+    async fn read<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(fjall::Snapshot, &Keyspace) -> fjall::Result<T> + Send + 'static,
+    ) -> Result<T, StoreError> {
+        let (snapshot, keyspace) = (self.database.snapshot(), self.keyspace.clone());
+        let outcome = tokio::task::spawn_blocking(move || read(snapshot, &keyspace)).await;
+        outcome.map_err(|error| StoreError::Failed(error.to_string()))?.map_err(|error| failed(&error))
+    }
+}
+
+impl Drop for EmbeddedStore {
+    fn drop(&mut self) {
+        // The folder stays locked until the writer has let go of the database.
+        if let Some((submissions, thread)) = self.writer.take() {
+            drop(submissions);
+            let _ = thread.join();
+        }
+    }
+}
+
+#[async_trait]
+impl Store for EmbeddedStore {
+    async fn get(&self, key: &[u8]) -> Result<Option<Bytes>, StoreError> {
+        let key = key.to_vec();
+        self.read(move |snapshot, keyspace| Ok(snapshot.get(keyspace, key)?.map(Bytes::from))).await
+    }
+
+    async fn scan(&self, range: Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError> {
+        if range.is_empty() {
+            return Ok(Page::default());
+        }
+        self.read(move |snapshot, keyspace| {
+            let entries = snapshot.range(keyspace, range).map(fjall::Guard::into_inner);
+            Page::fill(entries.map(|entry| entry.map(|(key, value)| (key.into(), value.into()))), limit)
+        })
+        .await
+    }
+
+    async fn commit(&self, batch: Batch) -> Outcome {
+        batch.check_limits()?;
+        let (answer, answered) = oneshot::channel();
+        if let Some((submissions, _)) = &self.writer {
+            // A failed send drops `answer`, which the wait below reports.
+            let _ = submissions.send((batch, answer));
+        }
+        answered.await.unwrap_or_else(|_| Err(StoreError::Failed("its writer has stopped".into())))
+    }
+}
+
+/// The only thread that writes, which is what makes checking a guard and applying its batch one step.
+struct Writer {
+    database: Database,
+    keyspace: Keyspace,
+    /// After a failed write or fsync nobody knows what the disk holds, so nothing more is tried.
+    failure: Option<StoreError>,
+}
+
+/// The final value of each key that a group of batches touches. `None` deletes it.
+type Group = BTreeMap<Bytes, Option<Bytes>>;
+
+impl Writer {
+    fn run(mut self, submissions: &mpsc::Receiver<Submission>) {
+        while let Ok(first) = submissions.recv() {
+            let mut group = Group::new();
+            let mut answers = Vec::new();
+            let mut bytes = 0;
+            for (batch, answer) in std::iter::once(first).chain(submissions.try_iter()) {
+                bytes += batch.bytes();
+                let outcome = self.stage(batch, &mut group).unwrap_or_else(|error| Err(self.fail(&error)));
+                answers.push((answer, outcome));
+                if bytes >= GROUP_BYTES {
+                    break;
+                }
+            }
+            if self.failure.is_none()
+                && let Err(error) = self.write(group)
+            {
+                self.fail(&error);
+            }
+            for (answer, outcome) in answers {
+                let _ = answer.send(self.failure.clone().map_or(outcome, Err));
+            }
+        }
+    }
+
+    fn stage(&self, batch: Batch, group: &mut Group) -> fjall::Result<Outcome> {
+        for (position, guard) in batch.guards.iter().enumerate() {
+            let current = match group.get(&guard.key) {
+                Some(staged) => staged.clone(),
+                None => self.keyspace.get(&guard.key)?.map(Bytes::from),
+            };
+            if current != guard.expected {
+                return Ok(Err(StoreError::GuardFailed(position)));
+            }
+        }
+        for write in batch.writes {
+            match write {
+                Write::Put(key, value) => drop(group.insert(key, Some(value))),
+                Write::Delete(key) => drop(group.insert(key, None)),
+                Write::DeleteRange(range) => {
+                    group.range_mut(range.clone()).for_each(|(_, staged)| *staged = None);
+                    for entry in self.keyspace.range(range) {
+                        group.insert(entry.key()?.into(), None);
+                    }
+                }
+            }
+        }
+        Ok(Ok(()))
+    }
+
+    fn write(&self, group: Group) -> fjall::Result<()> {
+        // fdatasync also covers a change of the journal's length, which is all the metadata that recovery needs.
+        let mut batch = self.database.batch().durability(Some(PersistMode::SyncData));
+        for (key, value) in group {
+            match value {
+                Some(value) => batch.insert(&self.keyspace, key, value),
+                None => batch.remove(&self.keyspace, key),
+            }
+        }
+        batch.commit()
+    }
+
+    fn fail(&mut self, error: &fjall::Error) -> StoreError {
+        self.failure.get_or_insert_with(|| failed(error)).clone()
+    }
+}
+
+fn failed(error: &fjall::Error) -> StoreError {
+    StoreError::Failed(describe(error))
+}
+
+fn describe(error: &fjall::Error) -> String {
+    match error {
+        fjall::Error::Io(error) | fjall::Error::Storage(fjall::LsmError::Io(error)) => error.to_string(),
+        fjall::Error::Poisoned => "a write to disk failed earlier".into(),
+        error => format!("its files are damaged ({error:?})"),
+    }
+}

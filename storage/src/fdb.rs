@@ -1,0 +1,149 @@
+//! [`FdbStore`]: one FoundationDB transaction for each call, under a key prefix.
+//!
+//! The binding's own retry loop is not used: it repeats a commit whose outcome is unknown without saying so.
+
+use std::ops::Range;
+use std::path::Path;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use foundationdb::api::{FdbApiBuilder, NetworkAutoStop};
+use foundationdb::options::{DatabaseOption, StreamingMode};
+use foundationdb::{Database, FdbError, RangeOption, Transaction};
+use futures_util::future::try_join_all;
+
+use crate::{Batch, OpenError, Page, PageLimit, Store, StoreError, Write};
+
+/// Without a time-out a call to an unreachable cluster waits forever. This one is under the five-second limit.
+const TIMEOUT: Duration = Duration::from_secs(4);
+const PREFIX_BYTES_MAX: usize = 64;
+/// A conflict means that a guarded key was written meanwhile, and reading it again tells whether the guard still holds.
+const CONFLICT_TRIES: usize = 8;
+const NOT_COMMITTED: i32 = 1020;
+
+/// The client library's network thread. A process starts it once, and drops it after its last [`FdbStore`].
+pub struct FdbNetwork {
+    _running: NetworkAutoStop,
+}
+
+impl FdbNetwork {
+    /// # Panics
+    /// When called twice in a process.
+    #[expect(unsafe_code, reason = "the client library can only be started by an unsafe call")]
+    pub fn start() -> Result<Self, OpenError> {
+        let refused = |error: FdbError| OpenError::FdbClient(error.message().into());
+        let network = FdbApiBuilder::default().build().map_err(refused)?;
+        // SAFETY: the network must be stopped before the library's destructors run at exit. Dropping `Self` stops it.
+        let running = unsafe { network.boot() }.map_err(refused)?;
+        Ok(Self { _running: running })
+    }
+}
+
+pub struct FdbStore {
+    database: Database,
+    prefix: Vec<u8>,
+}
+
+impl FdbStore {
+    /// Reads the cluster file. The cluster itself is first reached by the first call.
+    pub fn open(_network: &FdbNetwork, cluster_file: &Path, prefix: &str) -> Result<Self, OpenError> {
+        if prefix.is_empty() || prefix.len() > PREFIX_BYTES_MAX {
+            return Err(OpenError::Prefix(PREFIX_BYTES_MAX));
+        }
+        let refused = |error: FdbError| OpenError::ClusterFile { path: cluster_file.into(), cause: error.to_string() };
+        let database = Database::from_path(&cluster_file.to_string_lossy()).map_err(refused)?;
+        database.set_option(DatabaseOption::TransactionTimeout(TIMEOUT.as_millis() as i32)).map_err(refused)?;
+        // UTF-8 never holds 0xFF, so `triq` and `triq2` do not share keys.
+        Ok(Self { database, prefix: [prefix.as_bytes(), &[0xFF]].concat() })
+    }
+
+    fn key(&self, key: &[u8]) -> Vec<u8> {
+        [&self.prefix, key].concat()
+    }
+
+    fn begin(&self) -> Result<Transaction, StoreError> {
+        self.database.create_trx().map_err(unavailable)
+    }
+
+    async fn prepare(&self, batch: &Batch) -> Result<Transaction, StoreError> {
+        let transaction = self.begin()?;
+        let reads = batch.guards.iter().map(|guard| transaction.get(&self.key(&guard.key), false));
+        let current = try_join_all(reads).await.map_err(unavailable)?;
+        let mut pairs = batch.guards.iter().zip(&current);
+        if let Some(position) = pairs.position(|(guard, value)| guard.expected.as_deref() != value.as_deref()) {
+            return Err(StoreError::GuardFailed(position));
+        }
+        for write in &batch.writes {
+            match write {
+                Write::Put(key, value) => transaction.set(&self.key(key), value),
+                Write::Delete(key) => transaction.clear(&self.key(key)),
+                Write::DeleteRange(range) => transaction.clear_range(&self.key(&range.start), &self.key(&range.end)),
+            }
+        }
+        Ok(transaction)
+    }
+}
+
+#[async_trait]
+impl Store for FdbStore {
+    async fn get(&self, key: &[u8]) -> Result<Option<Bytes>, StoreError> {
+        let transaction = self.begin()?;
+        let value = transaction.get(&self.key(key), true).await.map_err(unavailable)?;
+        Ok(value.map(|value| Bytes::copy_from_slice(&value)))
+    }
+
+    async fn scan(&self, range: Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError> {
+        if range.is_empty() {
+            return Ok(Page::default());
+        }
+        let transaction = self.begin()?;
+        let mut page = Page { entries: Vec::new(), more: true };
+        let mut start = range.start;
+        let mut bytes = 0;
+        // The server cuts a reply at about 80 KB. Going on in one transaction saves a read version for each.
+        while page.more && page.entries.len() < limit.entries && bytes < limit.bytes {
+            let options = RangeOption {
+                limit: Some(limit.entries - page.entries.len()),
+                target_bytes: limit.bytes - bytes,
+                mode: StreamingMode::WantAll,
+                ..RangeOption::from((self.key(&start), self.key(&range.end)))
+            };
+            let values = transaction.get_range(&options, 1, true).await.map_err(unavailable)?;
+            for entry in &values {
+                let key = Bytes::copy_from_slice(&entry.key()[self.prefix.len()..]);
+                bytes += key.len() + entry.value().len();
+                page.entries.push((key, Bytes::copy_from_slice(entry.value())));
+            }
+            page.more = values.more();
+            start = page.resume_at().unwrap_or(start);
+        }
+        Ok(page)
+    }
+
+    async fn commit(&self, batch: Batch) -> Result<(), StoreError> {
+        batch.check_limits()?;
+        for _ in 0..CONFLICT_TRIES {
+            let error: FdbError = match self.prepare(&batch).await?.commit().await {
+                Ok(_) => return Ok(()),
+                Err(error) => error.into(),
+            };
+            if error.code() != NOT_COMMITTED {
+                // The library's `is_maybe_committed` leaves out time-outs, after which a commit may land all the same.
+                return Err(match error.is_retryable_not_committed() {
+                    true => unavailable(error),
+                    false => StoreError::OutcomeUnknown(describe(error)),
+                });
+            }
+        }
+        Err(unavailable(FdbError::from_code(NOT_COMMITTED)))
+    }
+}
+
+fn unavailable(error: FdbError) -> StoreError {
+    StoreError::Unavailable(describe(error))
+}
+
+fn describe(error: FdbError) -> String {
+    format!("FoundationDB error {}: {}", error.code(), error.message())
+}

@@ -1,0 +1,156 @@
+//! [`MemoryStore`]: a store that keeps nothing, and fails on request.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::convert::Infallible;
+use std::ops::Range;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+use crate::{Batch, Page, PageLimit, Store, StoreError, Write};
+
+/// What happens to one commit instead of a plain success.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// Not written, and reported so.
+    Unavailable,
+    /// Written, but reported as unknown.
+    UnknownLanded,
+    /// Not written, and reported as unknown.
+    UnknownLost,
+    /// Reported as unknown at once, and tried just after the next commit, as a timed-out commit can be.
+    UnknownLate,
+    /// Written after this delay.
+    Stall(Duration),
+    /// Not written, and every later call fails too.
+    Fail,
+}
+
+#[derive(Default)]
+pub struct MemoryStore {
+    state: Mutex<State>,
+    unlimited: bool,
+}
+
+#[derive(Default)]
+struct State {
+    entries: BTreeMap<Bytes, Bytes>,
+    faults: VecDeque<Fault>,
+    late: Vec<Batch>,
+    outage: Option<StoreError>,
+    commits: u64,
+    bytes_read: u64,
+}
+
+impl MemoryStore {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// A store without size limits, for data that never goes to another store as it is.
+    pub fn unlimited(entries: impl IntoIterator<Item = (Bytes, Bytes)>) -> Self {
+        let state = State { entries: entries.into_iter().collect(), ..State::default() };
+        Self { state: Mutex::new(state), unlimited: true }
+    }
+
+    /// Queues a fault. Each commit takes the next one.
+    pub fn inject(&self, fault: Fault) {
+        self.state.lock().faults.push_back(fault);
+    }
+
+    /// While `false`, every call fails with [`StoreError::Unavailable`].
+    pub fn set_available(&self, available: bool) {
+        self.state.lock().outage = (!available).then(|| StoreError::Unavailable("injected outage".into()));
+    }
+
+    pub fn entries(&self) -> Vec<(Bytes, Bytes)> {
+        self.state.lock().entries.iter().map(|(key, value)| (key.clone(), value.clone())).collect()
+    }
+
+    /// How many batches have been written.
+    pub fn commits(&self) -> u64 {
+        self.state.lock().commits
+    }
+
+    /// How many bytes of values all reads have returned.
+    pub fn bytes_read(&self) -> u64 {
+        self.state.lock().bytes_read
+    }
+}
+
+impl State {
+    fn check_up(&self) -> Result<(), StoreError> {
+        self.outage.clone().map_or(Ok(()), Err)
+    }
+
+    fn apply(&mut self, batch: Batch) -> Result<(), StoreError> {
+        self.check_up()?;
+        let broken = batch.guards.iter().position(|guard| self.entries.get(&guard.key) != guard.expected.as_ref());
+        if let Some(position) = broken {
+            return Err(StoreError::GuardFailed(position));
+        }
+        for write in batch.writes {
+            match write {
+                Write::Put(key, value) => drop(self.entries.insert(key, value)),
+                Write::Delete(key) => drop(self.entries.remove(&key)),
+                Write::DeleteRange(range) => self.entries.extract_if(range, |_, _| true).for_each(drop),
+            }
+        }
+        self.commits += 1;
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Store for MemoryStore {
+    async fn get(&self, key: &[u8]) -> Result<Option<Bytes>, StoreError> {
+        let mut state = self.state.lock();
+        state.check_up()?;
+        let value = state.entries.get(key).cloned();
+        state.bytes_read += value.as_ref().map_or(0, |value| value.len() as u64);
+        Ok(value)
+    }
+
+    async fn scan(&self, range: Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError> {
+        let mut state = self.state.lock();
+        state.check_up()?;
+        if range.is_empty() {
+            return Ok(Page::default());
+        }
+        let entries = state.entries.range(range).map(|(key, value)| Ok::<_, Infallible>((key.clone(), value.clone())));
+        let Ok(page) = Page::fill(entries, limit);
+        state.bytes_read += page.entries.iter().map(|(_, value)| value.len() as u64).sum::<u64>();
+        Ok(page)
+    }
+
+    async fn commit(&self, batch: Batch) -> Result<(), StoreError> {
+        if !self.unlimited {
+            batch.check_limits()?;
+        }
+        let fault = self.state.lock().faults.pop_front();
+        if let Some(Fault::Stall(delay)) = fault {
+            tokio::time::sleep(delay).await;
+        }
+        let mut state = self.state.lock();
+        let late = std::mem::take(&mut state.late);
+        let unknown = || Err(StoreError::OutcomeUnknown("injected".into()));
+        let outcome = match fault {
+            None | Some(Fault::Stall(_)) => state.apply(batch),
+            Some(Fault::Unavailable) => Err(StoreError::Unavailable("injected".into())),
+            Some(Fault::UnknownLanded) => state.apply(batch).and_then(|()| unknown()),
+            Some(Fault::UnknownLost) => unknown(),
+            Some(Fault::UnknownLate) => {
+                state.late.push(batch);
+                unknown()
+            }
+            Some(Fault::Fail) => Err(state.outage.insert(StoreError::Failed("injected".into())).clone()),
+        };
+        for batch in late {
+            // Nobody waits for a late commit, so its outcome goes nowhere.
+            let _ = state.apply(batch);
+        }
+        outcome
+    }
+}
