@@ -1,21 +1,75 @@
-use std::net::SocketAddr;
+//! The HTTP service: the probes, Prometheus metrics and the REST API.
+//!
+//! It outlives any one broker, so that the probes answer while a node is starting or has lost its store.
 
+mod probes;
+mod prometheus;
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use axum::Router;
+use axum::extract::{ConnectInfo, Request};
+use axum::routing::get;
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
 use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::watch;
+use tower::ServiceExt;
 use triq_core::Broker;
+
+/// How long a client may take over a request's head. It also ends a kept-alive connection that sends no more.
+const HEAD_TIMEOUT: Duration = Duration::from_secs(30);
+const HEAD_BYTES_MAX: usize = 64 << 10;
 
 /// The running broker, or why there is none now.
 pub type BrokerSlot = watch::Receiver<Result<Broker, String>>;
 
+/// What every handler can reach.
 #[derive(Clone)]
-pub struct Service;
+pub(crate) struct Shared {
+    slot: BrokerSlot,
+    metrics: PrometheusHandle,
+}
+
+impl Shared {
+    /// The running broker, or why there is none.
+    pub(crate) fn broker(&self) -> Result<Broker, String> {
+        self.slot.borrow().clone()
+    }
+}
+
+#[derive(Clone)]
+pub struct Service {
+    router: Router,
+}
 
 impl Service {
-    pub fn new(_broker: BrokerSlot, _metrics: PrometheusHandle) -> Self {
-        Self
+    pub fn new(broker: BrokerSlot, metrics: PrometheusHandle) -> Self {
+        let router = Router::new()
+            .route("/healthz", get(probes::alive))
+            .route("/readyz", get(probes::ready))
+            .route("/metrics", get(prometheus::scrape))
+            .with_state(Shared { slot: broker, metrics });
+        Self { router }
     }
 
     /// Serves one connection until it ends.
-    pub async fn serve(self, _stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, _peer: SocketAddr) {}
+    pub async fn serve(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, peer: SocketAddr) {
+        let service = self.router.map_request(move |mut request: Request<Incoming>| {
+            request.extensions_mut().insert(ConnectInfo(peer));
+            request
+        });
+        let connection = http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(HEAD_TIMEOUT)
+            .max_buf_size(HEAD_BYTES_MAX)
+            .serve_connection(TokioIo::new(stream), TowerToHyperService::new(service));
+        if let Err(error) = connection.await {
+            tracing::debug!(%peer, %error, "an HTTP connection failed");
+        }
+    }
 }
