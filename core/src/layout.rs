@@ -129,6 +129,15 @@ pub(crate) fn blob_holds(prefix: &[u8]) -> Key {
     Key(prefix.into()).byte(b'B')
 }
 
+/// Followed by the record's own key.
+pub(crate) fn records(space: &str) -> Key {
+    Key::new(b'K').bytes(space.as_bytes()).byte(0)
+}
+
+pub(crate) fn record_hold(blob: UniqueId) -> Key {
+    Key::new(b'R').unique(blob)
+}
+
 pub(crate) fn all_under(prefix: &[u8]) -> Range<Bytes> {
     Key(prefix.into()).range()
 }

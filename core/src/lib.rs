@@ -25,11 +25,16 @@ mod rules;
 mod settings;
 mod spec;
 mod stats;
+#[cfg(feature = "testing")]
+pub mod testing;
 mod throttle;
 pub mod topic;
 mod trie;
 
-pub use broker::{Broker, BrokerOptions, Declared, DefineError, DeleteIf, StartError, Stopped};
+pub use broker::{
+    Alarm, Broker, BrokerOptions, Declared, DefineError, DeleteIf, RECORD_KEY_BYTES_MAX, Reached, Record, RecordPage,
+    StartError, Stopped, TRANSACTION_BYTES_MAX, Transaction, TransactionError,
+};
 pub use client::{
     Accepted, Answer, Client, Closing, Confirmation, ConsumeOptions, Event, Identity, PublishOptions, Routed,
     SubscribeOptions, Ticket, TopicMessage, WindowId,

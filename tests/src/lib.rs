@@ -1,1 +1,33 @@
+//! What the black-box tests start: the real binary, and clusters of nodes.
+//!
+//! Everything listens on loopback, on ports that the system picks.
 
+mod cluster;
+mod endpoints;
+mod process;
+
+use std::time::{Duration, Instant};
+
+pub use cluster::Cluster;
+pub use endpoints::Endpoints;
+pub use process::{Launch, Triq};
+
+/// How long a test waits for something that should happen. It is long because the machine may be busy.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Asks until the answer is `expected`.
+pub async fn eventually<T: PartialEq + std::fmt::Debug>(expected: T, mut ask: impl AsyncFnMut() -> T) {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        let seen = ask().await;
+        if seen == expected || Instant::now() > deadline {
+            return assert_eq!(seen, expected);
+        }
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}
+
+/// Fails the test, where it would otherwise hang.
+pub async fn in_time<T>(future: impl Future<Output = T>) -> T {
+    tokio::time::timeout(PATIENCE, future).await.expect("it took too long")
+}

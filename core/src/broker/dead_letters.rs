@@ -68,8 +68,9 @@ impl Node {
         route.queues.retain(|queue| !history.would_cycle(&queue.name));
         let mut heard = false;
         for topic in route.topics {
-            if !self.topics.read().audience(&from.vhost, &topic, None).is_empty() {
-                parcels.for_subscribers.push((from.vhost.clone(), topic, Message::new(parts)));
+            let audience = self.topics.read().audience(&from.vhost, &topic, None);
+            if !audience.is_empty() {
+                parcels.for_subscribers.add(&from.vhost, &audience, &Message::new(parts), parts.qos);
                 heard = true;
             }
         }

@@ -35,6 +35,10 @@ impl Lanes {
             available: Semaphore::new(LANES.into()),
         }
     }
+
+    pub(super) fn are_all_busy(&self) -> bool {
+        self.available.available_permits() == 0
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

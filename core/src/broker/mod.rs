@@ -1,6 +1,8 @@
 //! [`Broker`]: starting and stopping a node, and what adapters can ask of it besides moving messages.
 
 mod admin;
+mod alarm;
+mod calls;
 mod changes;
 mod dead_letters;
 mod driver;
@@ -12,9 +14,11 @@ mod owner;
 mod parcels;
 pub(crate) mod port;
 mod reads;
+mod records;
 pub(crate) mod staging;
 mod tenure;
 pub(crate) mod topics;
+mod transaction;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -24,7 +28,10 @@ use bytes::Bytes;
 use triq_storage::{Batch, Store, StoreError};
 
 pub use admin::{Declared, DeleteIf};
+pub use alarm::Alarm;
 pub(crate) use node::{Node, PATIENCE};
+pub use records::{RECORD_KEY_BYTES_MAX, Record, RecordPage};
+pub use transaction::{Reached, TRANSACTION_BYTES_MAX, Transaction, TransactionError};
 
 pub use crate::definitions::DefineError;
 use crate::definitions::Draft;

@@ -1,7 +1,7 @@
 //! [`Node`]: all that one broker process shares between its tasks.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -11,7 +11,7 @@ use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use triq_storage::{Store, StoreError};
 
-use super::{BrokerOptions, Stopped, lanes, owner, port, staging, topics};
+use super::{BrokerOptions, Stopped, calls, lanes, owner, port, staging, topics};
 use crate::client::Mailbox;
 use crate::cluster::Peers;
 use crate::definitions::Affected;
@@ -41,6 +41,9 @@ pub(crate) struct Node {
     pub peers: Peers,
     pub clients: Mutex<HashMap<u64, Arc<Mailbox>>>,
     pub staging: staging::Staging,
+    pub calls: calls::Calls,
+    /// An `Alarm`, or 0.
+    pub alarm: AtomicU8,
     /// Why the last call to the store failed, if it did.
     pub store_trouble: Mutex<Option<StoreError>>,
     /// From the start of a shutdown. New clients are turned away.
@@ -68,6 +71,8 @@ impl Node {
             peers: Peers::default(),
             clients: Mutex::default(),
             staging: staging::Staging::default(),
+            calls: calls::Calls::default(),
+            alarm: AtomicU8::new(0),
             store_trouble: Mutex::new(None),
             draining: AtomicBool::new(false),
             stopped: watch::Sender::new(None),
@@ -103,6 +108,7 @@ impl Node {
         }
         self.halt.cancel();
         self.peers.disconnect_all();
+        self.calls.clear();
         let ports: Vec<_> = self.ports.write().drain().collect();
         ports.into_iter().for_each(|(_, port)| port.close(QueueError::Unavailable));
         self.close_clients(if why == Stopped::ShutDown { Closing::ShuttingDown } else { Closing::Failed });

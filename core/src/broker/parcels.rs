@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use futures_util::future::join_all;
 use triq_storage::Batch;
 
 use super::port::{Order, ReplyTo};
@@ -13,7 +14,7 @@ use crate::entry::Entry;
 use crate::ids::UniqueId;
 use crate::layout::{self, QueueKeys};
 use crate::queue::Parcel;
-use crate::{Message, QueueId, blob};
+use crate::{QueueId, blob};
 
 /// With one more entry, a parcel still fits in a stored value.
 const PARCEL_BYTES: usize = 32 << 10;
@@ -25,8 +26,8 @@ pub(crate) struct Parcels {
     most_copies: usize,
     /// Blobs that were staged for the entries, held until the parcels hold them.
     pub staged: Vec<Staged>,
-    /// For subscribers, once the commit has landed: the virtual host, the topic and the message.
-    pub for_subscribers: Vec<(String, Vec<u8>, Message)>,
+    /// Sent once the commit has landed.
+    pub for_subscribers: topics::Outgoing,
 }
 
 impl Parcels {
@@ -67,15 +68,16 @@ impl Parcels {
     }
 
     /// Tells the owners and subscribers, after the commit.
-    pub(crate) fn announce(self, node: &Arc<Node>) {
+    pub(crate) fn announce(mut self, node: &Arc<Node>) {
         for (queue, parcel) in self.sealed {
             node.port(queue).submit(node, [Order::request(Op::Absorb(parcel), ReplyTo::Nobody)]);
         }
-        let mut outgoing = topics::Outgoing::default();
-        for (vhost, topic, message) in &self.for_subscribers {
-            let audience = node.topics.read().audience(vhost, topic, None);
-            outgoing.add(vhost, &audience, message, 1);
-        }
-        outgoing.send(node);
+        self.for_subscribers.send(node);
+    }
+
+    /// As [`Self::announce`], and waits for the owners. One that does not answer takes its parcels in later.
+    pub(crate) async fn deliver(mut self, node: &Arc<Node>) {
+        self.for_subscribers.send(node);
+        join_all(self.sealed.into_iter().map(|(queue, parcel)| node.ask(queue, Op::Absorb(parcel)))).await;
     }
 }

@@ -34,6 +34,8 @@ pub enum Closing {
     ShuttingDown,
     /// The node has lost its store or its place in the cluster.
     Failed,
+    /// An operator asked for it.
+    Kicked,
 }
 
 #[derive(Clone, Copy, Debug, Default)]

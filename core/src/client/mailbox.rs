@@ -122,6 +122,10 @@ impl Mailbox {
         self.arrived.notify_one();
     }
 
+    pub(crate) fn wake(&self) {
+        self.arrived.notify_one();
+    }
+
     pub(crate) fn ask_to_close(&self, why: Closing) {
         self.closing.get_or_init(|| why);
         self.asked_to_close.notify_waiters();

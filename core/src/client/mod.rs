@@ -94,6 +94,10 @@ impl Client {
         self.mailbox.client
     }
 
+    pub(crate) fn mailbox(&self) -> &Arc<Mailbox> {
+        &self.mailbox
+    }
+
     pub fn identity(&self) -> &Identity {
         &self.mailbox.identity
     }

@@ -12,7 +12,7 @@ use crate::command::Reply;
 use crate::entry::{Content, Entry, INLINE_BYTES_MAX};
 use crate::ids::UniqueId;
 use crate::key_expression::KeyContext;
-use crate::{Address, Message, MessageId, Parts, QueueError, QueueInfo, Refusal, RouteError};
+use crate::{Address, Alarm, Message, MessageId, Parts, QueueError, QueueInfo, Refusal, RouteError};
 
 /// What one client may have on its way to queues before it is told to stop reading.
 const UNANSWERED_MAX: usize = 16_384;
@@ -44,6 +44,8 @@ pub(super) struct Publishing {
     first: u64,
     bytes: usize,
     route: LastRoute,
+    /// Whether the last publish came during an alarm.
+    in_alarm: bool,
     /// Blobs to store before the publishes that refer to them may go.
     pub unstaged: Vec<(UniqueId, Bytes)>,
     pub for_subscribers: Outgoing,
@@ -54,6 +56,7 @@ impl Client {
     pub fn publish(&mut self, parts: &Parts<'_>, options: PublishOptions<'_>) -> Result<Accepted, RouteError> {
         self.find_route(parts, options.blind_keys)?;
         let publishing = &mut self.publishing;
+        publishing.in_alarm = self.node.alarm().is_some();
         let route = &publishing.route;
         let ticket = Ticket(publishing.first + publishing.pending.len() as u64);
         let subscribers = route.audiences.iter().map(Audience::len).sum::<usize>() as u32;
@@ -93,7 +96,15 @@ impl Client {
 
     /// Whether to go on reading from the connection. Events make room again.
     pub fn has_room(&self) -> bool {
-        self.publishing.pending.len() < UNANSWERED_MAX && self.publishing.bytes < UNANSWERED_BYTES_MAX
+        self.publishing.pending.len() < UNANSWERED_MAX
+            && self.publishing.bytes < UNANSWERED_BYTES_MAX
+            && self.held_back().is_none()
+    }
+
+    /// The alarm that leaves this client no room, which it does once the client has published during it.
+    /// [`Self::wait`] returns when it ends.
+    pub fn held_back(&self) -> Option<Alarm> {
+        self.node.alarm().filter(|_| self.publishing.in_alarm)
     }
 
     /// How many publishes have no outcome yet, or one that has not been taken as an event.

@@ -245,6 +245,15 @@ impl Node {
             Payload::Interested(interests) => self.add_interests(peer, interests),
             Payload::NotInterested(interest) => self.remove_interests(peer, Some(interest)),
             Payload::TopicMessages { vhost, messages } => self.receive_topic_messages(&vhost, messages),
+            Payload::Call { call, name, request } => {
+                let node = self.clone();
+                self.spawn(async move {
+                    let answer = node.handle_call(&name, request).await;
+                    node.peers.send(peer, Payload::Return { call, answer });
+                });
+            }
+            Payload::Return { call, answer } => self.calls.returned(call, answer),
+            Payload::Kick(serial) => self.kick(serial),
             Payload::Ping(ping) => self.peers.send(peer, Payload::Pong(ping)),
             Payload::Pong(ping) => self
                 .peers

@@ -83,6 +83,17 @@ pub(crate) enum Payload {
         vhost: String,
         messages: Vec<(Bytes, Message)>,
     },
+    Call {
+        call: u64,
+        name: String,
+        request: Bytes,
+    },
+    Return {
+        call: u64,
+        answer: Option<Bytes>,
+    },
+    /// The serial of a client.
+    Kick(u64),
     /// A pong shows that all before its ping has been dealt with, and that the link is alive.
     Ping(u64),
     Pong(u64),

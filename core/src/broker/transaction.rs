@@ -1,0 +1,291 @@
+//! [`Transaction`]: publishes to any queues and writes to records, in one commit of the store.
+//!
+//! Its messages are checked against their queues' limits first, then committed to those queues' inboxes. From then on
+//! they are admitted even if a queue has filled meanwhile.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::future::{join_all, try_join_all};
+use triq_storage::{Batch, StoreError};
+
+use super::lanes::Landing;
+use super::parcels::Parcels;
+use super::records::{RECORD_KEY_BYTES_MAX, StoredRecord, StoredValue};
+use super::{Node, PATIENCE};
+use crate::client::Mailbox;
+use crate::command::Op;
+use crate::entry::{BlobRef, Content, Entry, INLINE_BYTES_MAX};
+use crate::ids::UniqueId;
+use crate::key_expression::KeyContext;
+use crate::{Broker, Client, Message, Parts, QueueError, QueueId, Record, Refusal, Tally, blob, layout};
+
+/// Blobs aside.
+pub const TRANSACTION_BYTES_MAX: usize = 1_000_000;
+/// What a transaction may hold in memory while it is built, blobs included.
+const BUFFERED_BYTES_MAX: usize = 256 << 20;
+/// What each write is counted as, besides its content.
+const WRITE_BYTES: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum TransactionError {
+    #[error("a record has changed since it was read")]
+    Conflict,
+    #[error(transparent)]
+    Refused(Refusal),
+    #[error("the transaction is over the limit of 1 MB, large values aside, or 256 MiB in all")]
+    TooLarge,
+    #[error("a key is over the limit of {RECORD_KEY_BYTES_MAX} bytes")]
+    KeyTooLong,
+    /// The only error after which the transaction may have been committed.
+    #[error("the store is unavailable")]
+    Unavailable,
+}
+
+impl From<StoreError> for TransactionError {
+    fn from(error: StoreError) -> Self {
+        if let StoreError::TooLarge { .. } = error { Self::TooLarge } else { Self::Unavailable }
+    }
+}
+
+/// Where one message of a committed transaction went.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Reached {
+    pub queues: u32,
+    pub subscribers: u32,
+    /// Why some queue did not take it. Only set after [`Transaction::skip_refusing_queues`].
+    pub refusal: Option<Refusal>,
+}
+
+/// Nothing happens until [`Broker::commit`], which is also when messages are routed.
+#[derive(Clone, Default)]
+pub struct Transaction {
+    messages: Vec<(Arc<Mailbox>, Message, Vec<String>)>,
+    /// By stored key. `None` deletes.
+    writes: BTreeMap<Bytes, Option<Bytes>>,
+    expected: BTreeMap<Bytes, Option<Bytes>>,
+    skips_refusing_queues: bool,
+    bytes: usize,
+    buffered: usize,
+}
+
+impl Transaction {
+    pub fn is_empty(&self) -> bool {
+        self.messages.is_empty() && self.writes.is_empty()
+    }
+
+    /// Lets a queue that refuses go without its copy, where it would otherwise fail the whole transaction.
+    pub fn skip_refusing_queues(&mut self) {
+        self.skips_refusing_queues = true;
+    }
+
+    /// After an error the transaction is as it was.
+    pub fn publish(&mut self, by: &Client, parts: &Parts<'_>, blind_keys: &[&str]) -> Result<(), TransactionError> {
+        let message = Message::new(parts);
+        self.count(blind_keys.iter().map(|key| key.len() + 1).sum(), message.encoded().len())?;
+        self.messages.push((by.mailbox().clone(), message, blind_keys.iter().map(|key| key.to_string()).collect()));
+        Ok(())
+    }
+
+    pub fn put(&mut self, space: &str, key: &[u8], value: Bytes) -> Result<(), TransactionError> {
+        self.count(key.len(), value.len())?;
+        self.writes.insert(stored_key(space, key)?, Some(value));
+        Ok(())
+    }
+
+    pub fn delete(&mut self, space: &str, key: &[u8]) -> Result<(), TransactionError> {
+        self.count(key.len(), 0)?;
+        self.writes.insert(stored_key(space, key)?, None);
+        Ok(())
+    }
+
+    /// Commits only if the record is still as it was read, or still absent.
+    pub fn expect(&mut self, space: &str, key: &[u8], record: Option<&Record>) -> Result<(), TransactionError> {
+        self.count(key.len(), 0)?;
+        self.expected.insert(stored_key(space, key)?, record.map(|record| record.stored.clone()));
+        Ok(())
+    }
+
+    fn count(&mut self, key_bytes: usize, content_bytes: usize) -> Result<(), TransactionError> {
+        let inline = if content_bytes > INLINE_BYTES_MAX { 0 } else { content_bytes };
+        let (bytes, buffered) = (self.bytes + WRITE_BYTES + key_bytes + inline, self.buffered + content_bytes);
+        if bytes > TRANSACTION_BYTES_MAX || buffered > BUFFERED_BYTES_MAX {
+            return Err(TransactionError::TooLarge);
+        }
+        (self.bytes, self.buffered) = (bytes, buffered);
+        Ok(())
+    }
+}
+
+fn stored_key(space: &str, key: &[u8]) -> Result<Bytes, TransactionError> {
+    (key.len() <= RECORD_KEY_BYTES_MAX)
+        .then(|| layout::records(space).bytes(key).into())
+        .ok_or(TransactionError::KeyTooLong)
+}
+
+impl Broker {
+    /// Starts at once, and goes on even if the future is dropped. It resolves when the queues have taken their messages
+    /// in, with where each went. Flush the client first, or its earlier publishes may be overtaken.
+    pub fn commit(
+        &self,
+        transaction: Transaction,
+    ) -> impl Future<Output = Result<Vec<Reached>, TransactionError>> + Send + use<> {
+        let node = self.node.clone();
+        let task = self.node.spawn(async move {
+            let troubled = node.store_trouble.lock().is_some();
+            // Transactions that nobody waits for any more must not pile up while the store is away.
+            if troubled && node.lanes.are_all_busy() {
+                Err(TransactionError::Unavailable)
+            } else {
+                node.run(transaction).await
+            }
+        });
+        async move {
+            let outcome = tokio::time::timeout(PATIENCE, task).await;
+            outcome.ok().and_then(Result::ok).flatten().unwrap_or(Err(TransactionError::Unavailable))
+        }
+    }
+}
+
+/// A transaction's parcels and blobs while they are worked out.
+#[derive(Default)]
+struct Prepared {
+    parcels: Parcels,
+    blobs: Vec<(UniqueId, Bytes)>,
+}
+
+impl Prepared {
+    /// `None` if the content is small enough to be stored in place.
+    fn blob_for(&mut self, node: &Arc<Node>, content: &Bytes) -> Option<BlobRef> {
+        let staged = (content.len() > INLINE_BYTES_MAX).then(|| node.new_blob(content))?;
+        self.blobs.push((staged.reference.id, content.clone()));
+        Some(self.parcels.staged.push_mut(staged).reference)
+    }
+}
+
+impl Node {
+    async fn run(self: &Arc<Self>, transaction: Transaction) -> Result<Vec<Reached>, TransactionError> {
+        let mut prepared = Prepared::default();
+        let reached = self.address_messages(&transaction, &mut prepared).await?;
+        let mut batch = Batch::default();
+        for parcel in prepared.parcels.seal(self, true) {
+            batch.append(parcel);
+        }
+        for (key, value) in &transaction.writes {
+            let Some(value) = value else {
+                batch.delete(key.clone());
+                continue;
+            };
+            let blob = prepared.blob_for(self, value);
+            blob.into_iter().for_each(|blob| blob::hold(&mut batch, blob.id, &layout::record_hold(blob.id)));
+            let value = blob.map_or_else(|| StoredValue::Inline(value.clone()), StoredValue::Blob);
+            batch.put(key.clone(), layout::encode(&StoredRecord { written_by: self.unique_id(), value }));
+        }
+        self.write_blobs(&prepared.blobs).await?;
+        if !(batch.writes.is_empty() && transaction.expected.is_empty()) {
+            while !self.try_commit(&transaction, batch.clone()).await? {}
+        }
+        prepared.parcels.deliver(self).await;
+        Ok(reached)
+    }
+
+    /// `false` if a record that it only overwrites was changed meanwhile, which is no conflict.
+    async fn try_commit(
+        self: &Arc<Self>,
+        transaction: &Transaction,
+        mut batch: Batch,
+    ) -> Result<bool, TransactionError> {
+        // What is overwritten must be known, so that its blob can be released.
+        let unread = transaction.writes.keys().filter(|key| !transaction.expected.contains_key(*key));
+        let read = unread
+            .map(|key| async move { self.persist(|| self.store.get(key)).await.map(|value| (key.clone(), value)) });
+        for (key, stored) in transaction.expected.clone().into_iter().chain(try_join_all(read).await?) {
+            if let Some(stored) = stored.as_ref().filter(|_| transaction.writes.contains_key(&key))
+                && let StoredValue::Blob(old) = layout::decode::<StoredRecord>(&key, stored)?.value
+            {
+                blob::release(&mut batch, old.id, &layout::record_hold(old.id));
+            }
+            batch.guard(key, stored);
+        }
+        // An evicted node's view of its clients and locks is out of date.
+        batch.guard(layout::NodeKeys(self.id).alive(), Some(Bytes::new()));
+        let guards = batch.guards.len();
+        match self.commit_once(batch).await? {
+            Landing::Landed => Ok(true),
+            Landing::Refused(guard) if guard < transaction.expected.len() => Err(TransactionError::Conflict),
+            Landing::Refused(guard) if guard + 1 < guards => Ok(false),
+            Landing::Refused(_) | Landing::ShutOut => Err(TransactionError::Unavailable),
+        }
+    }
+
+    async fn address_messages(
+        self: &Arc<Self>,
+        transaction: &Transaction,
+        prepared: &mut Prepared,
+    ) -> Result<Vec<Reached>, TransactionError> {
+        let mut addressed: Vec<(Reached, Vec<(QueueId, Entry)>)> = Vec::new();
+        let mut arriving: BTreeMap<QueueId, Tally> = BTreeMap::new();
+        let mut bytes = 0;
+        for (sender, message, blind_keys) in &transaction.messages {
+            let (parts, vhost) = (message.parts(), &sender.identity.vhost);
+            let blind_keys: Vec<&str> = blind_keys.iter().map(String::as_str).collect();
+            let (route, body_bytes_max) = {
+                let definitions = self.definitions.read();
+                (definitions.route(vhost, &parts, &blind_keys), definitions.settings().max_body_bytes)
+            };
+            if parts.body.len() > body_bytes_max as usize {
+                return Err(TransactionError::Refused(Refusal::TooLarge));
+            }
+            let mut reached = Reached::default();
+            for topic in &route.topics {
+                let audience = self.topics.read().audience(vhost, topic, Some(sender.client));
+                reached.subscribers += audience.len() as u32;
+                prepared.parcels.for_subscribers.add(vhost, &audience, message, parts.qos);
+            }
+            let blob = if route.queues.is_empty() { None } else { prepared.blob_for(self, message.encoded()) };
+            let content = blob.map_or_else(|| Content::Inline(message.clone()), Content::Blob);
+            let context = KeyContext { parts: &parts, sender: Some(&sender.identity), clock: &self.clock };
+            let mut copies = Vec::new();
+            for queue in &route.queues {
+                let entry = Entry::new(content.clone(), &context, &queue.rules);
+                if queue.rules.last_value.is_some() && entry.key.is_none() && parts.address.queue().is_some() {
+                    reached.refusal = Some(Refusal::NoKey);
+                    continue;
+                }
+                bytes += if blob.is_some() { WRITE_BYTES } else { message.encoded().len() };
+                let tally = arriving.entry(queue.id).or_default();
+                *tally = tally.plus(Tally::one(entry.bytes));
+                copies.push((queue.id, entry));
+            }
+            if bytes > TRANSACTION_BYTES_MAX {
+                return Err(TransactionError::TooLarge);
+            }
+            addressed.push((reached, copies));
+        }
+
+        let asked = arriving
+            .into_iter()
+            .map(|(queue, tally)| async move { (queue, self.ask(queue, Op::Fits(tally)).await.err()) });
+        let answers: BTreeMap<QueueId, Option<QueueError>> = join_all(asked).await.into_iter().collect();
+        if answers.values().any(|answer| *answer == Some(QueueError::Unavailable)) {
+            return Err(TransactionError::Unavailable);
+        }
+        let mut all = Vec::with_capacity(addressed.len());
+        for (mut reached, mut copies) in addressed {
+            if copies.iter().any(|(queue, _)| answers[queue] == Some(QueueError::Full)) {
+                reached.refusal = Some(Refusal::Full);
+            }
+            if let Some(refusal) = reached.refusal {
+                metrics::counter!("triq_publishes_refused_total", "reason" => "transaction").increment(1);
+                if !transaction.skips_refusing_queues {
+                    return Err(TransactionError::Refused(refusal));
+                }
+            }
+            copies.retain(|(queue, _)| answers[queue].is_none());
+            all.push(Reached { queues: copies.len() as u32, ..reached });
+            prepared.parcels.add(copies);
+        }
+        Ok(all)
+    }
+}

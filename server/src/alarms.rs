@@ -1,0 +1,58 @@
+//! Watching memory and disk, and holding publishers back before either runs out.
+
+use std::fs::read_to_string;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use triq_core::{Alarm, Broker};
+
+const CHECK_EVERY: Duration = Duration::from_millis(250);
+/// Of the memory that the process may have. The rest is for consumers to drain the queues with.
+const DEFAULT_BUDGET_PERCENT: u64 = 70;
+
+#[derive(Clone)]
+pub(crate) struct Limits {
+    memory: Option<u64>,
+    /// The data folder, and how much must stay free there.
+    disk: Option<(PathBuf, u64)>,
+}
+
+impl Limits {
+    pub(crate) fn new(memory_budget: Option<u64>, disk: Option<(PathBuf, u64)>) -> Self {
+        Self { memory: memory_budget.or_else(|| Some(memory_limit()? / 100 * DEFAULT_BUDGET_PERCENT)), disk }
+    }
+
+    pub(crate) async fn watch(&self, broker: &Broker) -> ! {
+        let mut alarm = None;
+        loop {
+            // An alarm ends a tenth short of where it began, so that it does not flap.
+            let margin = |which, limit: u64| if alarm == Some(which) { limit / 10 } else { 0 };
+            let memory =
+                self.memory.zip(resident_bytes()).filter(|(limit, used)| used + margin(Alarm::Memory, *limit) > *limit);
+            let disk = self.disk.as_ref().filter(|(folder, floor)| {
+                let free = rustix::fs::statvfs(folder).map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize));
+                free.is_ok_and(|free| free < floor.saturating_add(margin(Alarm::Disk, *floor)))
+            });
+            alarm = disk.map(|_| Alarm::Disk).or(memory.map(|_| Alarm::Memory));
+            broker.set_alarm(alarm);
+            tokio::time::sleep(CHECK_EVERY).await;
+        }
+    }
+}
+
+/// `None` where there is no `/proc`.
+pub(crate) fn resident_bytes() -> Option<u64> {
+    kibibytes(&read_to_string("/proc/self/status").ok()?, "VmRSS:")
+}
+
+/// The container's limit, or the machine's memory if that is lower.
+fn memory_limit() -> Option<u64> {
+    let cgroup = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+    let container = cgroup.iter().filter_map(|path| read_to_string(path).ok()?.trim().parse().ok());
+    container.chain(read_to_string("/proc/meminfo").ok().and_then(|text| kibibytes(&text, "MemTotal:"))).min()
+}
+
+fn kibibytes(table: &str, row: &str) -> Option<u64> {
+    let value = table.lines().find_map(|line| line.strip_prefix(row))?;
+    Some(value.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
+}

@@ -1,0 +1,216 @@
+//! [`TcpNetwork`]: links between nodes, as length-delimited postcard frames over TCP.
+//!
+//! Each end opens with a [`Hello`], then proves that it has the cluster's secret by an HMAC of both hellos and its own
+//! role. The secret itself never crosses the wire.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::{SinkExt, StreamExt};
+use ring::hmac;
+use serde::{Deserialize, Serialize};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Semaphore, mpsc};
+use tokio_util::codec::{Framed, LengthDelimitedCodec};
+use triq_core::{Clock, Frame, LINK_VERSION, Link, Network, NodeId, NodeRecord, Throttle};
+
+const MAGIC: [u8; 4] = *b"triq";
+/// What a stranger can make this node hold, for how long, and how many times over.
+const HANDSHAKE_FRAME_BYTES: usize = 256;
+const HANDSHAKE_TIME: Duration = Duration::from_secs(3);
+const HANDSHAKES_AT_ONCE: usize = 256;
+const FRAMES_PER_WRITE: usize = 256;
+
+type Wire = Framed<TcpStream, LengthDelimitedCodec>;
+
+/// The first two fields must stay as they are in every version.
+#[derive(Serialize, Deserialize)]
+struct Hello {
+    magic: [u8; 4],
+    version: u32,
+    node: NodeId,
+    nonce: [u8; 32],
+}
+
+#[derive(Clone, Copy)]
+enum Role {
+    Dialler,
+    Listener,
+}
+
+pub(crate) struct TcpNetwork {
+    socket: Arc<TcpListener>,
+}
+
+impl TcpNetwork {
+    pub(crate) fn new(socket: TcpListener) -> Self {
+        Self { socket: Arc::new(socket) }
+    }
+}
+
+#[async_trait]
+impl Network for TcpNetwork {
+    fn listen(&self, own: NodeId, secret: Bytes) -> mpsc::Receiver<(NodeId, Link)> {
+        static LOG: Throttle = Throttle::new();
+        let (links, accepted) = mpsc::channel(16);
+        let socket = self.socket.clone();
+        let handshakes = Arc::new(Semaphore::new(HANDSHAKES_AT_ONCE));
+        tokio::spawn(async move {
+            while let Ok(permit) = handshakes.clone().acquire_owned().await {
+                let (stream, peer) = tokio::select! {
+                    biased;
+                    () = links.closed() => return,
+                    accepted = crate::listeners::accept(&socket) => accepted,
+                };
+                let (links, secret) = (links.clone(), secret.clone());
+                tokio::spawn(async move {
+                    match in_time(handshake(stream, Role::Listener, own, &secret)).await {
+                        Ok((node, wire)) => drop(links.send((node, carry(wire))).await),
+                        Err(error) if LOG.allow(Clock::System.now()).is_some() => {
+                            tracing::warn!(%peer, %error, "refused a node link")
+                        }
+                        Err(_) => {}
+                    }
+                    drop(permit);
+                });
+            }
+        });
+        accepted
+    }
+
+    async fn connect(&self, own: NodeId, peer: &NodeRecord, secret: Bytes) -> io::Result<Link> {
+        let (node, wire) = in_time(async {
+            let stream = TcpStream::connect(&peer.address).await?;
+            stream.set_nodelay(true)?;
+            handshake(stream, Role::Dialler, own, &secret).await
+        })
+        .await?;
+        if node != peer.id {
+            return Err(io::Error::other("another node has its address now"));
+        }
+        Ok(carry(wire))
+    }
+}
+
+async fn in_time<T>(step: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    tokio::time::timeout(HANDSHAKE_TIME, step).await.map_err(|_| io::Error::from(io::ErrorKind::TimedOut))?
+}
+
+async fn exchange(wire: &mut Wire, sent: Bytes) -> io::Result<Bytes> {
+    wire.send(sent).await?;
+    Ok(wire.next().await.ok_or(io::ErrorKind::UnexpectedEof)??.freeze())
+}
+
+async fn handshake(stream: TcpStream, role: Role, own: NodeId, secret: &[u8]) -> io::Result<(NodeId, Wire)> {
+    let mut wire = LengthDelimitedCodec::builder().max_frame_length(HANDSHAKE_FRAME_BYTES).new_framed(stream);
+    let mut nonce = [0; 32];
+    getrandom::fill(&mut nonce).map_err(|error| io::Error::other(error.to_string()))?;
+    let ours = encode(&Hello { magic: MAGIC, version: LINK_VERSION, node: own, nonce })?;
+    let theirs = exchange(&mut wire, ours.clone()).await?;
+    match postcard::from_bytes::<([u8; 4], u32)>(&theirs) {
+        Ok((MAGIC, LINK_VERSION)) => {}
+        Ok((MAGIC, version)) => {
+            return Err(io::Error::other(format!("it speaks link version {version}, and this node {LINK_VERSION}")));
+        }
+        _ => return Err(io::Error::other("it is not a triq node")),
+    }
+    let hello: Hello = postcard::from_bytes(&theirs).map_err(io::Error::other)?;
+
+    let key = hmac::Key::new(hmac::HMAC_SHA256, secret);
+    let (other_role, hellos) = match role {
+        Role::Dialler => (Role::Listener, [ours, theirs].concat()),
+        Role::Listener => (Role::Dialler, [theirs, ours].concat()),
+    };
+    let signed = |role: Role| [&[role as u8], &hellos[..]].concat();
+    let proof = exchange(&mut wire, Bytes::copy_from_slice(hmac::sign(&key, &signed(role)).as_ref())).await?;
+    hmac::verify(&key, &signed(other_role), &proof)
+        .map_err(|_| io::Error::other("it does not have this cluster's secret"))?;
+    wire.codec_mut().set_max_frame_length(u32::MAX as usize);
+    Ok((hello.node, wire))
+}
+
+fn encode(value: &impl Serialize) -> io::Result<Bytes> {
+    postcard::to_stdvec(value).map(Bytes::from).map_err(io::Error::other)
+}
+
+/// Moves frames between the socket and a [`Link`] until either ends.
+fn carry(wire: Wire) -> Link {
+    let (for_broker, Link { outgoing: received, incoming: mut to_send }) = Link::pair();
+    let (mut sink, mut stream) = wire.split();
+    let write = async move {
+        let mut frames: Vec<Frame> = Vec::new();
+        while to_send.recv_many(&mut frames, FRAMES_PER_WRITE).await > 0 {
+            for frame in frames.drain(..) {
+                sink.feed(encode(&frame)?).await?;
+            }
+            sink.flush().await?;
+        }
+        io::Result::Ok(())
+    };
+    tokio::spawn(async move {
+        let read = async {
+            while let Some(bytes) = stream.next().await {
+                let _ = received.send(postcard::from_bytes(&bytes?).map_err(io::Error::other)?);
+            }
+            Ok(())
+        };
+        // The last is for a peer that has stopped reading, which would keep a write waiting for good.
+        let outcome =
+            tokio::select! { ended = write => ended, ended = read => ended, () = received.closed() => Ok(()) };
+        if let Err(error) = outcome {
+            tracing::debug!(%error, "a node link broke");
+        }
+    });
+    for_broker
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What each end of a connection makes of the other.
+    async fn meet(
+        listener_secret: &'static [u8],
+        dial: impl AsyncFnOnce(TcpStream) -> io::Result<NodeId>,
+    ) -> [Result<NodeId, String>; 2] {
+        let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let listen =
+            async { Ok(handshake(socket.accept().await?.0, Role::Listener, NodeId(1), listener_secret).await?.0) };
+        let (listener, dialler) =
+            tokio::join!(listen, dial(TcpStream::connect(socket.local_addr().unwrap()).await.unwrap()));
+        [listener, dialler].map(|outcome: io::Result<NodeId>| outcome.map_err(|error| error.to_string()))
+    }
+
+    #[tokio::test]
+    async fn only_nodes_with_the_same_secret_link() {
+        let dial = async |stream| Ok(handshake(stream, Role::Dialler, NodeId(2), b"secret").await?.0);
+        assert_eq!(meet(b"secret", dial).await, [Ok(NodeId(2)), Ok(NodeId(1))]);
+        for refusal in meet(b"another", dial).await {
+            assert_eq!(refusal.unwrap_err(), "it does not have this cluster's secret");
+        }
+    }
+
+    #[tokio::test]
+    async fn echoing_a_nodes_own_words_proves_nothing() {
+        let echo = async |stream| {
+            let mut wire = Framed::new(stream, LengthDelimitedCodec::new());
+            while let Some(Ok(frame)) = wire.next().await {
+                wire.send(frame.freeze()).await?;
+            }
+            Ok(NodeId(0))
+        };
+        assert_eq!(meet(b"secret", echo).await[0], Err("it does not have this cluster's secret".into()));
+    }
+
+    #[tokio::test]
+    async fn another_link_version_is_refused_by_name() {
+        let newer = async |stream| {
+            let mut wire = Framed::new(stream, LengthDelimitedCodec::new());
+            exchange(&mut wire, encode(&(MAGIC, 99u32))?).await.map(|_| NodeId(0))
+        };
+        assert!(meet(b"secret", newer).await[0].as_ref().unwrap_err().contains("link version 99"));
+    }
+}

@@ -1,0 +1,112 @@
+//! `triq serve`: from start-up to a clean stop.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio_util::task::TaskTracker;
+use triq_core::{Broker, BrokerOptions, ClusterOptions, Protocol, StartError, Stopped};
+use triq_storage::Store;
+
+use crate::cli::ServeArguments;
+use crate::config::Config;
+use crate::link::TcpNetwork;
+use crate::{Failure, alarms, listeners, store, telemetry};
+
+/// How long connections get to say goodbye once the broker has stopped.
+const GOODBYE: Duration = Duration::from_millis(500);
+
+pub(crate) fn run(arguments: &ServeArguments) -> Result<(), Failure> {
+    telemetry::start_logging();
+    let config = Config::load(arguments)?;
+    // Every connection is a file, and the usual soft limit is 1,024. If this fails, that limit stays.
+    let files = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+    let opened = store::open(arguments, &config)?;
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().max_blocking_threads(16).build()?;
+    runtime.block_on(serve(arguments, config, opened.store.clone()))
+}
+
+async fn serve(arguments: &ServeArguments, config: Config, store: Arc<dyn Store>) -> Result<(), Failure> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut asked_to_stop = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
+    let listeners = listeners::bind_all(arguments)?;
+    let options =
+        BrokerOptions { settings: config.settings, cluster: cluster_options(arguments)?, ..BrokerOptions::new(store) };
+    let disk = options.cluster.is_none().then(|| (arguments.data_dir.clone(), config.free_disk_floor));
+    let limits = alarms::Limits::new(config.memory_budget, disk);
+
+    let (slot, watched) = watch::channel(Err("starting: waiting for the store".to_owned()));
+    let http = triq_http::Service::new(watched.clone(), telemetry::start_metrics()?);
+    let connections = TaskTracker::new();
+    let (mut for_clients, mut for_http) = (JoinSet::new(), JoinSet::new());
+    for listener in listeners {
+        listener.announce();
+        let tasks = if listener.protocol == Protocol::Http { &mut for_http } else { &mut for_clients };
+        tasks.spawn(listener.run(watched.clone(), http.clone(), connections.clone()));
+    }
+
+    let outcome = loop {
+        let broker = tokio::select! {
+            started = start(&options) => started?,
+            () = asked_to_stop() => break Ok(()),
+        };
+        tracing::info!(version = env!("CARGO_PKG_VERSION"), node = %broker.node_id(), "ready");
+        slot.send_replace(Ok(broker.clone())).ok();
+        let stopped = tokio::select! {
+            stopped = broker.stopped() => stopped,
+            () = asked_to_stop() => Stopped::ShutDown,
+            never = limits.watch(&broker) => never,
+        };
+        match stopped {
+            Stopped::ShutDown => {
+                tracing::info!("stopping");
+                for_clients.abort_all();
+                // A second signal means now.
+                tokio::select! { () = broker.shut_down() => {}, () = asked_to_stop() => broker.halt() }
+                break Ok(());
+            }
+            Stopped::Evicted => {
+                tracing::warn!("{stopped}; its clients are dropped, and it joins again");
+                slot.send_replace(Err(format!("joining again: {stopped}"))).ok();
+            }
+            // Nobody knows what the disk holds after a failed write. Only a fresh start finds out.
+            Stopped::StoreFailed(cause) => break Err(cause.into()),
+        }
+    };
+    connections.close();
+    let _ = tokio::time::timeout(GOODBYE, connections.wait()).await;
+    outcome
+}
+
+async fn start(options: &BrokerOptions) -> Result<Broker, StartError> {
+    loop {
+        match Broker::start(options.clone()).await {
+            Err(error @ StartError::Join(_)) if options.cluster.is_some() => tracing::warn!(%error, "trying again"),
+            outcome => return outcome,
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+}
+
+fn cluster_options(arguments: &ServeArguments) -> Result<Option<ClusterOptions>, Failure> {
+    if arguments.fdb_cluster_file.is_none() {
+        return Ok(None);
+    }
+    let wanted =
+        arguments.cluster.ok_or("--fdb-cluster-file needs --cluster ADDR, on which the other nodes reach this one")?;
+    if wanted.ip().is_unspecified() && arguments.cluster_advertise.is_none() {
+        return Err(format!(
+            "other nodes cannot dial {wanted}; give --cluster this node's own address, or add --cluster-advertise"
+        )
+        .into());
+    }
+    let socket = listeners::bind("cluster", wanted)?;
+    let bound = socket.local_addr()?;
+    tracing::info!("listening for cluster on {bound}");
+    let address = arguments.cluster_advertise.clone().unwrap_or_else(|| bound.to_string());
+    Ok(Some(ClusterOptions { address, network: Arc::new(TcpNetwork::new(socket)) }))
+}

@@ -1,0 +1,10 @@
+//! Every test that drives triq from outside, linked into one binary.
+
+mod startup;
+
+use triq_tests::Launch;
+
+/// The binary under test, not yet started.
+fn triq() -> Launch {
+    Launch::new(env!("CARGO_BIN_EXE_triq-under-test"))
+}
