@@ -30,6 +30,7 @@ pub mod testing;
 mod throttle;
 pub mod topic;
 mod trie;
+mod wire;
 
 pub use broker::{
     Alarm, Broker, BrokerOptions, Declared, DefineError, DeleteIf, RECORD_KEY_BYTES_MAX, Reached, Record, RecordPage,
@@ -56,3 +57,4 @@ pub use settings::{AutoCreate, MqSettings, MqttSettings, QueueExpiry, Settings, 
 pub use spec::{Backoff, Dispatch, NAME_BYTES_MAX, Overflow, QueueSpec, SpecError};
 pub use stats::{Counters, QueueStats, Reason, Tally};
 pub use throttle::Throttle;
+pub use wire::{Transfer, Wire};
