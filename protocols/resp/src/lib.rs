@@ -1,7 +1,15 @@
-use std::net::SocketAddr;
+//! The Redis protocol, RESP 2 and 3.
+//!
+//! `request` turns bytes into commands and `reply` writes the answers. `connection` runs each command through the table
+//! in `commands`, without waiting for the ones before it; `pipeline` puts their replies back in order. `fields` is how a
+//! message looks as a list of fields.
 
-use tokio::io::{AsyncRead, AsyncWrite};
-use triq_core::Broker;
+mod commands;
+mod connection;
+mod fields;
+mod pipeline;
+mod reply;
+mod request;
+mod session;
 
-/// Serves one connection until it ends.
-pub async fn serve(_stream: impl AsyncRead + AsyncWrite + Unpin + Send, _peer: SocketAddr, _broker: Broker) {}
+pub use connection::serve;

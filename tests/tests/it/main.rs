@@ -1,5 +1,6 @@
 //! Every test that drives triq from outside, linked into one binary.
 
+mod resp;
 mod startup;
 
 use triq_tests::Launch;
