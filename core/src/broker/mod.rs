@@ -98,7 +98,7 @@ impl Drop for Starting {
 impl Broker {
     /// Waits for as long as the store is unavailable.
     pub async fn start(options: BrokerOptions) -> Result<Self, StartError> {
-        let node = Arc::new(Node::new(NodeId(fastrand::u64(..) ^ unpredictable()), &options));
+        let node = Arc::new(Node::new(new_node_id(&options.clock), &options));
         let mut starting = Starting(Some(node.clone()));
         check_format(&node).await?;
         node.load_definitions().await?;
@@ -201,9 +201,10 @@ async fn until(condition: impl Fn() -> bool) {
     }
 }
 
-/// Two processes that start at the same moment must not draw the same id.
-fn unpredictable() -> u64 {
-    getrandom::u64().unwrap_or_default()
+/// Two processes that start at the same moment must not draw the same id, but a simulation must be able to replay.
+fn new_node_id(clock: &Clock) -> NodeId {
+    let unpredictable = matches!(clock, Clock::System).then(getrandom::u64).and_then(Result::ok);
+    NodeId(unpredictable.unwrap_or_else(|| fastrand::u64(..)))
 }
 
 async fn check_format(node: &Node) -> Result<(), StartError> {

@@ -1,0 +1,120 @@
+//! The stored layout: packs, backlog on disk, blobs, and what is left when all is gone.
+
+use triq_core::*;
+use triq_storage::{Batch, Store};
+
+use crate::world::*;
+
+/// Long enough for the janitor to clear a queue, and then the blobs that it held.
+const SWEPT_MS: u64 = 30_000;
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_is_a_few_keys_in_one_commit_and_leaves_nothing_behind() {
+    let world = World::with(QueueSpec::default()).await;
+    let mut user = world.user();
+    user.send("q", &["warm-up"]).await;
+    user.drain("q").await;
+    let (commits, keys) = (world.store.commits(), world.store.entries().len());
+    user.send("q", &numbers(0..2000)).await;
+    assert_eq!((world.store.commits() - commits, world.store.entries().len() - keys), (1, 3));
+    assert_eq!(user.drain("q").await, numbers(0..2000));
+    assert_eq!(world.store.entries().len(), keys);
+}
+
+#[tokio::test(start_paused = true)]
+async fn start_up_reads_no_backlog_and_a_take_reads_only_the_head() {
+    let mut world = World::with(QueueSpec::default()).await;
+    let all: Vec<String> = (0..10_000).map(|number| format!("{number:0500}")).collect();
+    world.user().send("q", &all).await;
+    let read = world.store.bytes_read();
+    world.crash().await;
+    let stats = world.stats("q").await;
+    assert_eq!((stats.ready, stats.oldest), (Tally { count: 10_000, bytes: 5_000_000 }, Some(START)));
+    assert!(world.store.bytes_read() - read < 5_000);
+    let first = world.user().pop("q", 1).await;
+    assert!(world.store.bytes_read() - read < 400_000);
+    assert_eq!([bodies(&first), world.user().drain("q").await].concat(), all);
+}
+
+#[tokio::test(start_paused = true)]
+async fn purge_spares_what_is_held_and_clears_the_disk() {
+    for with_blob in [false, true] {
+        let mut world = World::with(spec(|spec| spec.backoff = Some(Backoff { first_ms: 5000, max_ms: 5000 }))).await;
+        let mut user = world.user();
+        user.send("q", &numbers(0..10_000)).await;
+        user.send("q", &["x".repeat(if with_blob { 200_000 } else { 1 })]).await;
+        let taken = user.pop("q", 2).await;
+        user.settle_claims("q", &taken[1..], Settlement::Retry).await;
+        world.crash().await;
+
+        assert_eq!(world.broker().purge(world.id("q")).await, Ok(10_000));
+
+        world.user().send("q", &["after"]).await;
+        world.crash().await;
+        pass(SWEPT_MS + 6000).await;
+        assert!(world.stored_bytes() < 4000, "{}", world.stored_bytes());
+        assert_eq!(world.user().drain("q").await, ["0", "after"]);
+        assert_eq!(world.removed("q", Reason::Purged).await, 10_000);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn peek_goes_by_id_across_priorities_and_spends_nothing() {
+    let mut world = World::with(spec(|spec| spec.max_priority = 2)).await;
+    let mut user = world.user();
+    for (number, body) in numbers(0..30).iter().enumerate() {
+        user.publish(Parts { priority: number as u8 % 3, ..to_queue("q", body) }).await.unwrap();
+    }
+    world.crash().await;
+    let all = world.broker().peek(world.id("q"), MessageId::MIN..=MessageId::MAX, 100).await.unwrap();
+    assert_eq!(bodies(&all), numbers(0..30));
+    assert_eq!(bodies(&world.broker().peek(world.id("q"), all[10].id..=all[20].id, 5).await.unwrap()), numbers(10..15));
+    assert!(world.user().drain_messages("q").await.iter().all(|delivery| !delivery.redelivered));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_large_body_is_stored_once_for_all_its_queues_and_goes_with_the_last() {
+    let mut world = World::alone().await;
+    for queue in ["acked", "deleted", "last"] {
+        world.declare(queue, spec(|spec| spec.topic_filter = Some("t".into()))).await;
+    }
+    let large: String = (0..400_000).map(|number| format!("{number:010}")).collect();
+    world.user().publish(to_topic("t", &large)).await.unwrap();
+    world.crash().await;
+    assert_eq!(world.user().drain("acked").await, std::slice::from_ref(&large));
+    world.broker().delete_queue(world.id("deleted"), DeleteIf::default()).await.unwrap();
+    pass(SWEPT_MS).await;
+    assert!((4_000_000..4_020_000).contains(&world.stored_bytes()));
+    let mut user = world.user();
+    let consumer = user.consume("last", 1).await;
+    let got = user.received().await;
+    assert_eq!(bodies(&got), [large]);
+    user.settle(consumer, &got, Settlement::Ack).await;
+    pass(SWEPT_MS).await;
+    assert!(world.stored_bytes() < 5000);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_blob_that_a_crash_left_half_written_is_swept() {
+    let mut world = World::with(QueueSpec::default()).await;
+    let mut user = world.user();
+    pass(100).await;
+    world.store.inject(triq_storage::Fault::Stall(std::time::Duration::from_secs(1)));
+    user.client.publish(&to_queue("q", &"x".repeat(3_000_000)), PublishOptions::CONFIRMED).unwrap();
+    assert!(tokio::time::timeout(std::time::Duration::from_millis(10), user.client.flush()).await.is_err());
+    assert!(world.stored_bytes() > 1_000_000);
+    world.crash().await;
+    pass(SWEPT_MS).await;
+    assert!(world.stored_bytes() < 5000);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_newer_format_is_refused_by_name() {
+    let world = World::alone().await;
+    world.nodes[0].halt();
+    let mut batch = Batch::default();
+    batch.put("F", "2");
+    world.store.commit(batch).await.unwrap();
+    let refusal = Broker::start(world.options()).await.err().unwrap().to_string();
+    assert!(refusal.contains("format version 2"), "{refusal}");
+}

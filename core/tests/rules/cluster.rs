@@ -1,0 +1,249 @@
+//! Several nodes on one store: ownership, forwarding, and what holds everywhere.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tokio::sync::watch;
+use tokio::time::Instant;
+use triq_core::topic::Pattern;
+use triq_core::*;
+use triq_storage::{Batch, Fault, MemoryStore, Page, PageLimit, Store, StoreError};
+
+use crate::world::*;
+
+/// Three nodes and a queue, with the numbers of its owner and of the other two.
+async fn three(spec: QueueSpec) -> (World, [usize; 3]) {
+    let world = World::cluster(3).await;
+    world.declare("q", spec).await;
+    let owner = world.owner_of("q");
+    (world, [owner, (owner + 1) % 3, (owner + 2) % 3])
+}
+
+/// One node's way to the store. While it is shut, calls wait, as those of a paused process do.
+pub(crate) struct Gated {
+    pub store: Arc<MemoryStore>,
+    pub open: watch::Sender<bool>,
+}
+
+impl Gated {
+    async fn pass(&self) {
+        self.open.subscribe().wait_for(|open| *open).await.unwrap();
+    }
+}
+
+#[async_trait::async_trait]
+impl Store for Gated {
+    async fn get(&self, key: &[u8]) -> Result<Option<Bytes>, StoreError> {
+        self.pass().await;
+        self.store.get(key).await
+    }
+
+    async fn scan(&self, range: Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError> {
+        self.pass().await;
+        self.store.scan(range, limit).await
+    }
+
+    async fn commit(&self, batch: Batch) -> Result<(), StoreError> {
+        self.pass().await;
+        self.store.commit(batch).await
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_change_holds_on_every_node_when_its_call_returns() {
+    let (world, _) = three(QueueSpec::default()).await;
+    assert!(world.nodes.iter().all(|node| node.queue(DEFAULT_VHOST, "q").is_some()));
+    world.nodes[1].bind(Binding::filter(DEFAULT_VHOST, "q", "t")).await.unwrap();
+    assert!(matches!(world.user_on(2).publish(to_topic("t", "")).await, Ok(Routed::Queue(_))));
+    world.set("mq.gc_interval", "2h").await;
+    assert!(world.nodes.iter().all(|node| node.settings().mq.gc_interval.ms() == 7_200_000));
+    world.nodes[2].delete_queue(world.id("q"), DeleteIf::default()).await.unwrap();
+    assert!(world.nodes.iter().all(|node| node.queue(DEFAULT_VHOST, "q").is_none()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn nodes_that_declare_the_same_queue_at_once_get_the_same_one() {
+    let world = World::cluster(3).await;
+    let declared = world.nodes.iter().map(|node| node.declare_queue(DEFAULT_VHOST, "q", QueueSpec::default()));
+    let declared = futures_util::future::try_join_all(declared).await.unwrap();
+    assert_eq!(declared.iter().filter(|declared| declared.created).count(), 1);
+    assert_eq!(declared.iter().map(|declared| declared.queue.id).collect::<BTreeSet<_>>().len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn queues_spread_onto_a_node_that_joins_with_their_messages() {
+    let mut world = World::cluster(1).await;
+    for name in numbers(0..60) {
+        world.declare(&name, spec(|spec| spec.durable = name.len() == 2)).await;
+        world.user().send(&name, &[&name]).await;
+    }
+    let joined = world.add_node().await;
+    pass(100).await;
+    let owned = [0, joined].map(|node| world.nodes[node].owned_queues().len());
+    assert!(owned[0] + owned[1] == 60 && owned.iter().all(|count| *count >= 10), "{owned:?}");
+    for name in numbers(0..60) {
+        assert_eq!(world.user_on(joined).drain(&name).await, [name]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_consumer_outlives_its_queues_owner_and_its_acknowledgements_count() {
+    for graceful in [true, false] {
+        let (world, [owner, writer, reader]) = three(spec(|spec| spec.max_deliveries = Some(1))).await;
+        let (mut writer, mut reader) = (world.user_on(writer), world.user_on(reader));
+        writer.send("q", &numbers(0..4)).await;
+        let consumer = reader.consume("q", 2).await;
+        let held = reader.received().await;
+        let began = Instant::now();
+        match graceful {
+            true => world.nodes[owner].shut_down().await,
+            false => world.nodes[owner].halt(),
+        }
+        reader.settle(consumer, &held[..1], Settlement::Ack).await;
+        writer.send("q", &["4"]).await;
+        assert!(began.elapsed().as_millis() < if graceful { 1000 } else { 10_000 }, "{:?}", began.elapsed());
+        reader.settle(consumer, &held[1..], Settlement::Ack).await;
+
+        let next = reader.received().await;
+        assert_eq!((bodies(&next), next[0].redelivered), (numbers(2..4), false));
+        let stats = world.stats("q").await;
+        assert_eq!((stats.counters.acknowledged, stats.unacked.count, stats.ready.count), (2, 2, 1));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_forwarded_request_whose_answer_is_lost_is_carried_out_once() {
+    let (world, [owner, other, _]) = three(QueueSpec::default()).await;
+    let mut user = world.user_on(other);
+    user.send("q", &["first"]).await;
+    world.store.inject(Fault::Stall(std::time::Duration::from_millis(20)));
+    user.client.publish(&to_queue("q", "once"), PublishOptions::CONFIRMED).unwrap();
+    user.client.take(world.id("q"), claim(1));
+    user.client.flush().await;
+    pass(10).await;
+    world.network.as_ref().unwrap().set_isolated(world.nodes[owner].node_id(), true);
+    pass(20).await;
+    world.nodes[owner].halt();
+
+    assert!(matches!(user.confirmation().await.verdict(), Ok(Routed::Queue(_))));
+    let Ok(Answer::Messages(taken, _)) = user.answer().await else { panic!() };
+    assert_eq!((bodies(&taken), user.drain("q").await), (vec!["first".into()], vec!["once".into()]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dead_nodes_deliveries_return_and_its_exclusive_queues_go() {
+    let (world, [_, doomed, other]) = three(QueueSpec::default()).await;
+    let mut user = world.user_on(doomed);
+    world.declare("mine", spec(|spec| spec.exclusive_to = Some(user.client.id()))).await;
+    user.send("q", &["held"]).await;
+    user.consume("q", 1).await;
+    assert_eq!(user.received().await.len(), 1);
+    world.nodes[doomed].halt();
+    pass(10_000).await;
+    assert_eq!(world.user_on(other).pop("q", 1).await[0].earlier_attempts, 1);
+    assert!(!world.exists("mine"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_owner_that_was_paused_past_its_lease_is_shut_out_and_drops_its_clients() {
+    let mut world = World::cluster(0).await;
+    let gate = Arc::new(Gated { store: world.store.clone(), open: watch::Sender::new(true) });
+    world.nodes.push(Broker::start(BrokerOptions { store: gate.clone(), ..world.options() }).await.unwrap());
+    world.add_node().await;
+    let mut names = numbers(0..100).into_iter();
+    let name = loop {
+        let name = names.next().unwrap();
+        world.declare(&name, QueueSpec::default()).await;
+        if world.owner_of(&name) == 0 {
+            break name;
+        }
+    };
+    let (mut local, mut remote) = (world.user_on(0), world.user_on(1));
+    local.send(&name, &["before"]).await;
+    gate.open.send_replace(false);
+    local.client.publish(&to_queue(&name, "stale"), PublishOptions::CONFIRMED).unwrap();
+    local.client.flush().await;
+    remote.send(&name, &["during"]).await;
+
+    gate.open.send_replace(true);
+
+    assert_eq!(local.confirmation().await.verdict(), Err(Refusal::Unavailable));
+    assert_eq!((world.nodes[0].stopped().await, local.client.closing().await), (Stopped::Evicted, Closing::Failed));
+    world.nodes[1].shut_down().await;
+    let fresh = world.add_node().await;
+    assert_eq!(world.user_on(fresh).drain(&name).await, ["before", "during"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_cut_off_from_its_peers_fails_only_what_needs_them_and_recovers() {
+    let (world, [owner, cut_off, _]) = three(QueueSpec::default()).await;
+    let (network, id) = (world.network.as_ref().unwrap(), world.nodes[cut_off].node_id());
+    network.set_isolated(id, true);
+    world.nodes[owner].declare_queue(DEFAULT_VHOST, "new", QueueSpec::default()).await.unwrap();
+    assert!(world.nodes[cut_off].queue(DEFAULT_VHOST, "new").is_some());
+    let mut user = world.user_on(cut_off);
+    assert_eq!(user.publish(to_queue("q", "in doubt")).await, Err(Refusal::Unavailable));
+    network.set_isolated(id, false);
+    pass(1000).await;
+    user.send("q", &["after"]).await;
+    assert_eq!(user.drain("q").await, ["in doubt", "after"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_is_sent_only_the_topics_that_it_has_subscribers_for() {
+    let mut world = World::cluster(3).await;
+    let mut listener = world.user_on(1);
+    listener.client.subscribe(0, Pattern::from_filter("a/#").unwrap(), SubscribeOptions::default()).await;
+    let late = world.add_node().await;
+    let sent = |node: usize| world.network.as_ref().unwrap().bytes_sent_to(world.nodes[node].node_id()) / 100_000;
+    let body = "x".repeat(100_000);
+    for (node, topic) in [(0, "a/1"), (0, "b"), (late, "a/2")] {
+        world.user_on(node).publish(to_topic(topic, &body)).await.unwrap();
+    }
+    assert_eq!((listener.events().await.len(), sent(1), sent(2)), (2, 2, 0));
+    drop(listener);
+    pass(10).await;
+    assert_eq!(world.user_on(0).publish(to_topic("a/1", &body)).await, Ok(Routed::Nowhere));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_non_durable_queue_moves_with_a_hand_over_and_is_emptied_by_a_crash() {
+    let (world, [owner, ..]) = three(spec(|spec| spec.durable = false)).await;
+    world.user().send("q", &["small".into(), "large".repeat(100_000)]).await;
+    world.nodes[owner].shut_down().await;
+    assert_eq!(world.ready("q").await, 2);
+    world.nodes[world.owner_of("q")].halt();
+    assert_eq!(world.ready("q").await, 0);
+    pass(30_000).await;
+    assert!(world.stored_bytes() < 20_000);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hand_over_does_not_expire_a_queue_whose_consumer_is_elsewhere() {
+    let (world, [owner, other, _]) = three(spec(|spec| (spec.auto_delete, spec.expires_ms) = (true, Some(1000)))).await;
+    let mut user = world.user_on(other);
+    let consumer = user.consume("q", 1).await;
+    pass(100).await;
+    world.nodes[owner].halt();
+    pass(20_000).await;
+    assert_eq!(world.stats("q").await.consumers, 1);
+    user.client.cancel(consumer).await;
+    assert!(!world.exists("q"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_and_kicks_reach_other_nodes() {
+    let world = World::cluster(3).await;
+    for node in &world.nodes[..2] {
+        node.answer_calls("echo", |_, request| async move { request });
+    }
+    assert_eq!(
+        world.nodes[0].call_all("echo", "hello".into()).await.iter().map(|(_, answer)| &answer[..]).collect::<Vec<_>>(),
+        [b"hello"; 2]
+    );
+    let user = world.user_on(2);
+    world.nodes[0].kick(user.client.id());
+    assert_eq!(user.client.closing().await, Closing::Kicked);
+}

@@ -1,0 +1,88 @@
+//! What clients see when the store misbehaves.
+
+use std::time::Duration;
+
+use triq_core::*;
+use triq_storage::{Batch, Fault, Store};
+
+use crate::world::*;
+
+#[tokio::test(start_paused = true)]
+async fn nothing_is_confirmed_or_delivered_before_its_commit() {
+    let world = World::with(QueueSpec::default()).await;
+    let mut user = world.user();
+    user.consume("q", 1).await;
+    pass(100).await;
+    world.store.inject(Fault::Stall(Duration::from_secs(1)));
+    user.client.publish(&to_queue("q", "slow"), PublishOptions::CONFIRMED).unwrap();
+    assert!(user.events().await.is_empty());
+    pass(1000).await;
+    assert_eq!(user.events().await.len(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_unknown_outcome_neither_loses_nor_repeats() {
+    for fault in [Fault::Unavailable, Fault::UnknownLanded, Fault::UnknownLost, Fault::UnknownLate] {
+        let mut world = World::alone().await;
+        world.store.inject(fault);
+        assert!(world.broker().declare_queue(DEFAULT_VHOST, "q", QueueSpec::default()).await.unwrap().created);
+        for body in numbers(0..3) {
+            world.store.inject(fault);
+            world.user().send("q", &[body]).await;
+        }
+        world.crash().await;
+        assert_eq!(world.user().drain("q").await, numbers(0..3), "{fault:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_the_store_fails_nothing_more_is_confirmed() {
+    let world = World::with(QueueSpec::default()).await;
+    let mut user = world.user();
+    user.send("q", &["safe"]).await;
+    world.store.inject(Fault::Fail);
+    assert_eq!(user.publish(to_queue("q", "doomed")).await, Err(Refusal::Unavailable));
+    world.store.set_available(true);
+    assert_eq!(user.publish(to_queue("q", "later")).await, Err(Refusal::Unavailable));
+    assert_eq!(user.client.closing().await, Closing::Failed);
+    assert!(matches!(world.nodes[0].stopped().await, Stopped::StoreFailed(_)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_damaged_pack_stops_the_broker_and_is_named() {
+    let mut world = World::with(QueueSpec::default()).await;
+    world.user().send("q", &["a body to find the pack by"]).await;
+    let (key, value) =
+        world.store.entries().into_iter().find(|(_, value)| value.windows(6).any(|part| part == b"a body")).unwrap();
+    let mut batch = Batch::default();
+    batch.put(key, value.slice(..value.len() / 2));
+    world.store.commit(batch).await.unwrap();
+    world.crash().await;
+    let mut user = world.user();
+    user.client.take(world.id("q"), claim(1));
+    assert!(matches!(user.answer().await, Err(QueueError::Unavailable)));
+    assert!(world.nodes[0].stopped().await.to_string().contains("is damaged"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn while_the_store_is_away_publishers_wait_then_fail_and_service_resumes_unaided() {
+    let world = World::cluster(3).await;
+    world.declare("q", QueueSpec::default()).await;
+    let mut user = world.user_on((world.owner_of("q") + 1) % 3);
+    user.send("q", &["before"]).await;
+    world.store.set_available(false);
+
+    let began = tokio::time::Instant::now();
+    assert_eq!(user.publish(to_queue("q", "in doubt")).await, Err(Refusal::Unavailable));
+    assert!((15..=16).contains(&began.elapsed().as_secs()));
+    assert_eq!(user.publish(to_queue("q", "refused at once")).await, Err(Refusal::Unavailable));
+    assert!(began.elapsed().as_secs() <= 16);
+    assert!(world.nodes.iter().all(|node| node.unready_reason().unwrap().contains("injected outage")));
+    pass(60_000).await;
+    world.store.set_available(true);
+    pass(2000).await;
+
+    assert!(world.nodes.iter().all(|node| node.unready_reason().is_none()));
+    user.send("q", &["after"]).await;
+    assert_eq!(user.drain("q").await, ["before", "in doubt", "after"]);
+}

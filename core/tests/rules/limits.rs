@@ -1,0 +1,131 @@
+//! Length limits, shard limits, and the limits of the broker.
+
+use triq_core::*;
+
+use crate::world::*;
+
+async fn limited(edit: impl FnOnce(&mut QueueSpec)) -> World {
+    let world = World::with(dead_lettering_to("dead", edit)).await;
+    world.declare("dead", QueueSpec::default()).await;
+    world
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_overflow_mode_is_exact() {
+    for (overflow, refused, kept, dead) in [
+        (Overflow::DropHead, false, ["1", "2"], &["0"][..]),
+        (Overflow::RejectPublish, true, ["0", "1"], &[]),
+        (Overflow::RejectPublishDlx, true, ["0", "1"], &["2"]),
+    ] {
+        for (count, bytes) in [(Some(2), None), (None, Some(2))] {
+            let world = limited(|spec| {
+                (spec.max_length, spec.max_length_bytes, spec.overflow) = (count, bytes, Some(overflow))
+            })
+            .await;
+            let mut user = world.user();
+            user.send("q", &["0", "1"]).await;
+            assert_eq!(user.publish(to_queue("q", "2")).await == Err(Refusal::Full), refused);
+            assert_eq!(user.drain("q").await, kept);
+            assert_eq!(user.drain("dead").await, dead);
+            assert_eq!(world.removed("q", if refused { Reason::Refused } else { Reason::MaxLength }).await, 1);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_ready_messages_count_and_a_return_past_the_limit_trims_only_drop_head() {
+    for (overflow, left) in [(Overflow::DropHead, &["new"][..]), (Overflow::RejectPublish, &["held", "new"])] {
+        let world = limited(|spec| (spec.max_length, spec.overflow) = (Some(1), Some(overflow))).await;
+        let mut user = world.user();
+        user.send("q", &["held"]).await;
+        let held = user.pop("q", 1).await;
+        user.send("q", &["new"]).await;
+        user.settle_claims("q", &held, Settlement::Retry).await;
+        assert_eq!(user.drain("q").await, left);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_limit_of_zero_reaches_a_ready_consumer_and_an_oversized_body_empties_the_queue() {
+    let world = limited(|spec| spec.max_length = Some(0)).await;
+    let mut user = world.user();
+    user.consume("q", 1).await;
+    user.send("q", &["caught", "dropped"]).await;
+    assert_eq!(
+        (bodies(&user.received().await), user.drain("dead").await),
+        (vec!["caught".into()], vec!["dropped".into()])
+    );
+
+    let world = limited(|spec| spec.max_length_bytes = Some(4)).await;
+    world.user().send("q", &["ab", "cd", "too long"]).await;
+    assert_eq!((world.ready("q").await, world.ready("dead").await), (0, 3));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lowered_limit_trims_a_large_backlog_in_batches() {
+    let world = limited(|spec| spec.overflow = Some(Overflow::RejectPublish)).await;
+    world.user().send("q", &numbers(0..20_000)).await;
+    let commits = world.store.commits();
+    world.update("q", |spec| spec.max_length = Some(10)).await;
+    pass(1000).await;
+    assert!(world.store.commits() - commits > 5);
+    assert_eq!(world.user().drain("q").await, numbers(19_990..20_000));
+    assert_eq!(world.user().drain("dead").await, numbers(0..19_990));
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_full_queue_does_not_refuse_a_topic_that_another_takes() {
+    let full = |spec: &mut QueueSpec| (spec.max_length, spec.overflow) = (Some(0), Some(Overflow::RejectPublish));
+    let world = World::with(QueueSpec { topic_filter: Some("t".into()), ..spec(full) }).await;
+    let mut user = world.user();
+    assert_eq!(user.publish(to_topic("t", "")).await, Err(Refusal::Full));
+    world.declare("roomy", spec(|spec| spec.topic_filter = Some("t".into()))).await;
+    user.client.publish(&to_topic("t", ""), PublishOptions::CONFIRMED).unwrap();
+    let confirmation = user.confirmation().await;
+    assert_eq!((confirmation.verdict().is_ok(), confirmation.strict_verdict()), (true, Err(Refusal::Full)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn gc_trims_each_shard_to_exactly_its_limit() {
+    for (count, bytes) in [(Some(3), None), (None, Some(9))] {
+        let limits =
+            |spec: &mut QueueSpec| (spec.max_shard_message_count, spec.max_shard_message_bytes) = (count, bytes);
+        let mut world = World::with(QueueSpec { shards: 256, ..spec(limits) }).await;
+        world.set("mq.gc_interval", "10s").await;
+        let mut user = world.user();
+        for body in ["a-0", "b-0", "a-1", "a-2", "a-3", "b-1", "a-4"] {
+            user.publish(Parts { from: &body[..1], ..to_queue("q", body) }).await.unwrap();
+        }
+        world.crash().await;
+        assert_eq!(world.ready("q").await, 7);
+        pass(10_001).await;
+        assert_eq!(world.user().drain("q").await, ["b-0", "a-2", "a-3", "b-1", "a-4"]);
+        assert_eq!(world.removed("q", Reason::ShardLimit).await, 2);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_queue_count_the_name_and_the_body_are_limited() {
+    let world = World::with(QueueSpec::default()).await;
+    let limits = vec![("mq.max_queue_count".into(), Some(1.into())), ("max_body_bytes".into(), Some(3.into()))];
+    world.broker().set_settings(limits).await.unwrap();
+    let declare = async |name: &str| {
+        world.broker().declare_queue(DEFAULT_VHOST, name, QueueSpec::default()).await.map(|d| d.created)
+    };
+    assert_eq!(declare("q").await, Ok(false));
+    assert_eq!(declare("second").await, Err(DefineError::TooManyQueues(1)));
+    assert!(matches!(declare(&"n".repeat(256)).await, Err(DefineError::Invalid(SpecError { field: "name", .. }))));
+    assert_eq!(world.user().publish(to_queue("q", "four")).await, Err(Refusal::TooLarge));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_alarm_holds_back_publishers_and_not_consumers() {
+    let world = World::with(QueueSpec::default()).await;
+    let (mut publisher, mut consumer) = (world.user(), world.user());
+    world.broker().set_alarm(Some(Alarm::Disk));
+    publisher.send("q", &["already read"]).await;
+    assert_eq!(consumer.drain("q").await, ["already read"]);
+    assert_eq!((publisher.client.has_room(), consumer.client.has_room()), (false, true));
+    world.broker().set_alarm(None);
+    assert!(publisher.client.has_room());
+}

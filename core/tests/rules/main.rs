@@ -1,0 +1,14 @@
+//! The core through its public face, on virtual time and the in-memory store.
+
+mod attempts;
+mod backlog;
+mod cluster;
+mod dead_letters;
+mod dispatch;
+mod expiry;
+mod faults;
+mod last_value;
+mod limits;
+mod simulation;
+mod transactions;
+mod world;
