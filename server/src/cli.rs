@@ -19,6 +19,8 @@ pub(crate) struct Cli {
 pub(crate) enum Command {
     /// Run the broker (the default)
     Serve(ServeArguments),
+    /// Measure any MQTT, Redis or AMQP broker, and check that every message arrives once
+    Bench(crate::bench::BenchArguments),
 }
 
 #[derive(Debug, Args)]

@@ -1,6 +1,7 @@
 //! The `triq` program: its command line, and all that ties the broker to the operating system.
 
 mod alarms;
+mod bench;
 mod cli;
 mod config;
 mod link;
@@ -23,6 +24,7 @@ pub fn main() -> ExitCode {
     let cli = Cli::parse();
     let outcome = match cli.command.unwrap_or(Command::Serve(cli.serve)) {
         Command::Serve(arguments) => serve::run(&arguments),
+        Command::Bench(arguments) => bench::run(&arguments),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

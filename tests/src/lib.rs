@@ -4,12 +4,14 @@
 
 mod cluster;
 mod endpoints;
+mod fdb;
 mod process;
 
 use std::time::{Duration, Instant};
 
 pub use cluster::Cluster;
 pub use endpoints::Endpoints;
+pub use fdb::FdbServer;
 pub use process::{Launch, Triq};
 
 /// How long a test waits for something that should happen. It is long because the machine may be busy.

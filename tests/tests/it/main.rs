@@ -2,6 +2,7 @@
 
 mod resp;
 mod startup;
+mod store_contract;
 
 use triq_tests::Launch;
 

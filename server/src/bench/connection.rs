@@ -1,0 +1,104 @@
+//! [`Connection`]: a socket with its two buffers, and the two roles that a protocol can play on it.
+
+use std::io;
+
+use bytes::{Buf, BytesMut};
+use tokio::io::Interest;
+use tokio::net::TcpStream;
+
+use super::options::Endpoint;
+use crate::Failure;
+
+const READ_BYTES: usize = 256 << 10;
+
+pub(super) struct Connection {
+    socket: TcpStream,
+    pub input: BytesMut,
+    pub output: BytesMut,
+}
+
+pub(super) trait Producer {
+    fn publish(&mut self, body: &[u8], output: &mut BytesMut);
+
+    /// Takes whole replies from the input, and returns how many more messages are confirmed.
+    fn take_confirmations(&mut self, connection: &mut Connection) -> Result<u64, Failure>;
+
+    /// The broker's own limit on unconfirmed messages.
+    fn window_max(&self) -> u64 {
+        u64::MAX
+    }
+}
+
+pub(super) trait Consumer {
+    /// Takes whole messages from the input, and writes their acknowledgements.
+    fn take_messages(&mut self, connection: &mut Connection, received: &mut dyn FnMut(&[u8])) -> Result<(), Failure>;
+
+    /// Whether acknowledgements still wait for a reply.
+    fn is_settling(&self) -> bool {
+        false
+    }
+}
+
+impl Connection {
+    pub(super) async fn open(endpoint: &Endpoint) -> Result<Self, Failure> {
+        let socket =
+            TcpStream::connect(&endpoint.address).await.map_err(|error| format!("{}: {error}", endpoint.address))?;
+        socket.set_nodelay(true)?;
+        Ok(Self { socket, input: BytesMut::new(), output: BytesMut::new() })
+    }
+
+    /// Writes what the socket will take, and waits until something was read or a full socket has been emptied into.
+    /// Both go on together, or a broker that is blocked on its replies could never be unblocked. It is safe to cancel.
+    pub(super) async fn exchange(&mut self) -> Result<(), Failure> {
+        let mut was_full = false;
+        loop {
+            if self.try_write()? && was_full {
+                return Ok(());
+            }
+            was_full = !self.output.is_empty();
+            let interest = if was_full { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
+            if self.socket.ready(interest).await?.is_readable() {
+                self.input.reserve(READ_BYTES.max(self.input.len()));
+                match self.socket.try_read_buf(&mut self.input) {
+                    Ok(0) => return Err("the broker closed the connection".into()),
+                    Ok(_) => return Ok(()),
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                    Err(error) => return Err(error.into()),
+                }
+            }
+        }
+    }
+
+    /// `true` if nothing is left to write.
+    pub(super) fn try_write(&mut self) -> io::Result<bool> {
+        while !self.output.is_empty() {
+            match self.socket.try_write(&self.output) {
+                Ok(written) => self.output.advance(written),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(false),
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(true)
+    }
+
+    pub(super) async fn flush(&mut self) -> Result<(), Failure> {
+        while !self.try_write()? {
+            self.socket.writable().await?;
+        }
+        Ok(())
+    }
+
+    /// Sends what is buffered, and reads until `parse` finds a whole reply, whose length it gives.
+    pub(super) async fn reply<T>(
+        &mut self,
+        parse: impl Fn(&[u8]) -> Result<Option<(T, usize)>, Failure>,
+    ) -> Result<T, Failure> {
+        loop {
+            if let Some((reply, length)) = parse(&self.input)? {
+                self.input.advance(length);
+                return Ok(reply);
+            }
+            self.exchange().await?;
+        }
+    }
+}

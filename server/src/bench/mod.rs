@@ -1,0 +1,168 @@
+//! `triq bench`: a load generator for any MQTT, Redis or AMQP broker.
+//!
+//! It has clients of its own, on one thread, because it must cost less than the broker that it shares a machine with.
+
+mod amqp;
+mod connection;
+mod load;
+mod mqtt;
+mod options;
+mod resp;
+mod score;
+
+use std::io::IsTerminal;
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::task::{JoinSet, LocalSet};
+
+use connection::{Connection, Consumer, Producer};
+use load::Load;
+pub(crate) use options::BenchArguments;
+use options::{Endpoint, Scheme};
+use score::Report;
+
+use crate::Failure;
+
+/// With all confirmed and nothing arriving for this long, what has not come counts as missing.
+const STRAGGLER_WAIT: Duration = Duration::from_secs(5);
+const STALL_WAIT: Duration = Duration::from_secs(60);
+
+pub(crate) fn run(arguments: &BenchArguments) -> Result<(), Failure> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let report = LocalSet::new().block_on(&runtime, bench(arguments))?;
+    if arguments.json {
+        println!("{}", serde_json::to_string(&report)?);
+    } else {
+        println!("{} messages in {:.2} s: {:.0} a second", report.messages, report.seconds, report.rate);
+        if let Some(at) = &report.latency_ms {
+            println!("latency in ms: median {}, 99% {}, 99.9% {}, most {}", at.p50, at.p99, at.p999, at.max);
+        }
+    }
+    let Report { missing, duplicates, damaged, .. } = report;
+    if duplicates + damaged > 0 || (missing > 0 && !arguments.existing) {
+        return Err(format!("{missing} messages are missing, {duplicates} came twice and {damaged} are damaged").into());
+    }
+    Ok(())
+}
+
+fn check(arguments: &BenchArguments, receive: &Endpoint) -> Result<(), &'static str> {
+    let sides = [arguments.producers, arguments.consumers];
+    let on_topics = arguments.topic_qos.is_some();
+    if sides == [0, 0] || sides.iter().any(|side| (1..arguments.queues).contains(side)) {
+        Err("each queue needs a producer and a consumer, or no queue does")
+    } else if sides.contains(&0) && arguments.queue.is_none() {
+        Err("filling or draining needs --queue")
+    } else if on_topics
+        && (arguments.consumers != arguments.queues || [arguments.send.scheme, receive.scheme] != [Scheme::Mqtt; 2])
+    {
+        Err("--topic-qos needs MQTT on both sides, and as many consumers as queues")
+    } else if arguments.queue.as_ref().is_some_and(|name| name.len() > 200) {
+        Err("--queue is too long")
+    } else {
+        Ok(())
+    }
+}
+
+async fn bench(arguments: &BenchArguments) -> Result<Report, Failure> {
+    let receive = arguments.receive.as_ref().unwrap_or(&arguments.send);
+    check(arguments, receive)?;
+    let name = arguments.queue.clone().unwrap_or_else(|| format!("bench{:04x}", fastrand::u16(..)));
+    let queues: Vec<String> = (0..arguments.queues).map(|number| format!("{name}-{number}")).collect();
+    let makes_queues = !arguments.existing && arguments.topic_qos.is_none();
+    let setup =
+        arguments.setup.iter().chain([&arguments.send, receive]).find(|endpoint| endpoint.scheme != Scheme::Mqtt);
+    match setup {
+        _ if !makes_queues => {}
+        Some(setup) if setup.scheme == Scheme::Amqp => {
+            amqp::declare(setup, &queues, arguments.queue_type.as_deref()).await?
+        }
+        Some(setup) => resp::declare(setup, &queues).await?,
+        None => {
+            return Err("MQTT cannot make a regular queue: give --setup URL, or --topic-qos for plain topics".into());
+        }
+    }
+    let report = measure(arguments, receive, &queues).await;
+    let removed = match setup.filter(|_| makes_queues && arguments.queue.is_none()) {
+        Some(setup) if setup.scheme == Scheme::Amqp => amqp::delete(setup, &queues).await,
+        Some(setup) => resp::delete(setup, &queues).await,
+        None => Ok(()),
+    };
+    removed.unwrap_or_else(|failure| eprintln!("triq: the queues {name}-* are left behind: {failure}"));
+    report
+}
+
+async fn measure(arguments: &BenchArguments, receive: &Endpoint, queues: &[String]) -> Result<Report, Failure> {
+    let (mut producers, mut consumers) = (Vec::new(), Vec::new());
+    for queue in queues.iter().cycle().take(arguments.producers.into()) {
+        producers.push(open_producer(arguments, queue).await?);
+    }
+    for queue in queues.iter().cycle().take(arguments.consumers.into()) {
+        consumers.push(open_consumer(arguments, receive, queue).await?);
+    }
+    let load = Rc::new(Load::new(arguments));
+    let mut tasks = JoinSet::new();
+    for ((connection, producer), number) in producers.into_iter().zip(0..) {
+        let load = load.clone();
+        tasks.spawn_local(async move { load.produce(number, connection, producer).await });
+    }
+    for (connection, consumer) in consumers {
+        let load = load.clone();
+        tasks.spawn_local(async move { load.consume(connection, consumer).await });
+    }
+    let mut seconds = tokio::time::interval(Duration::from_secs(1));
+    while !tasks.is_empty() {
+        tokio::select! {
+            Some(ended) = tasks.join_next() => ended??,
+            _ = seconds.tick() => watch(&load)?,
+        }
+    }
+    let elapsed = load.progressed_at.get() - load.started;
+    Ok(load.score.borrow().report(elapsed, arguments.consumers > 0, arguments.producers > 0))
+}
+
+/// Shows progress, and ends a run that makes none.
+fn watch(load: &Load) -> Result<(), Failure> {
+    let (score, arguments) = (load.score.borrow(), &load.arguments);
+    let progress = format!("{} confirmed and {} received of {}", score.confirmed, score.received, arguments.messages);
+    if std::io::stderr().is_terminal() && score.confirmed + score.received > 0 {
+        eprintln!("{:4} s: {progress}", load.started.elapsed().as_secs());
+    }
+    let quiet = load.progressed_at.get().elapsed();
+    if quiet > STRAGGLER_WAIT && (arguments.producers == 0 || score.confirmed == arguments.messages) {
+        load.end();
+    }
+    if quiet > STALL_WAIT { Err(format!("stalled with {progress}").into()) } else { Ok(()) }
+}
+
+fn mqtt_topic(arguments: &BenchArguments, queue: &str) -> (String, u8) {
+    arguments.topic_qos.map_or_else(|| (format!("$queue/{queue}"), 1), |qos| (queue.into(), qos))
+}
+
+async fn open_producer(arguments: &BenchArguments, queue: &str) -> Result<(Connection, Box<dyn Producer>), Failure> {
+    fn boxed((connection, producer): (Connection, impl Producer + 'static)) -> (Connection, Box<dyn Producer>) {
+        (connection, Box::new(producer))
+    }
+    let (endpoint, (topic, qos)) = (&arguments.send, mqtt_topic(arguments, queue));
+    Ok(match endpoint.scheme {
+        Scheme::Amqp => boxed(amqp::Publisher::open(endpoint, queue, arguments.size).await?),
+        Scheme::Redis => boxed(resp::Publisher::open(endpoint, queue, arguments.size).await?),
+        Scheme::Mqtt => boxed(mqtt::Publisher::open(endpoint, &topic, qos).await?),
+    })
+}
+
+async fn open_consumer(
+    arguments: &BenchArguments,
+    endpoint: &Endpoint,
+    queue: &str,
+) -> Result<(Connection, Box<dyn Consumer>), Failure> {
+    fn boxed((connection, consumer): (Connection, impl Consumer + 'static)) -> (Connection, Box<dyn Consumer>) {
+        (connection, Box::new(consumer))
+    }
+    let (topic, qos) = mqtt_topic(arguments, queue);
+    Ok(match endpoint.scheme {
+        Scheme::Amqp => boxed(amqp::Subscriber::open(endpoint, queue, arguments.window).await?),
+        Scheme::Redis => boxed(resp::Subscriber::open(endpoint, queue, arguments.window).await?),
+        Scheme::Mqtt => boxed(mqtt::Subscriber::open(endpoint, &topic, qos, arguments.window).await?),
+    })
+}

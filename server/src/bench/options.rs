@@ -1,0 +1,103 @@
+//! The flags of `triq bench`.
+
+use std::str::FromStr;
+
+use clap::Args;
+
+#[derive(Clone, Debug, Args)]
+pub(crate) struct BenchArguments {
+    /// Where to publish: amqp://, redis:// or mqtt://, then [USER:PASSWORD@]HOST:PORT
+    #[arg(value_name = "URL")]
+    pub send: Endpoint,
+
+    /// Where to consume, if not where it publishes
+    #[arg(long, value_name = "URL")]
+    pub receive: Option<Endpoint>,
+
+    /// An amqp:// or redis:// URL through which to make the queues, when both sides are MQTT
+    #[arg(long, value_name = "URL")]
+    pub setup: Option<Endpoint>,
+
+    /// Use plain MQTT topics at this QoS, in place of `$queue/`
+    #[arg(long, value_name = "QOS", value_parser = clap::value_parser!(u8).range(0..=1))]
+    pub topic_qos: Option<u8>,
+
+    /// How many messages to send in all, or to expect if there are no producers
+    #[arg(long, short = 'n', default_value_t = 1_000_000)]
+    pub messages: u64,
+
+    /// With 0, it drains what an earlier run left in the queues named by --queue
+    #[arg(long, default_value_t = 1)]
+    pub producers: u16,
+
+    /// With 0, it only fills the queues named by --queue
+    #[arg(long, default_value_t = 1)]
+    pub consumers: u16,
+
+    /// Producers and consumers are spread over this many queues
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    pub queues: u16,
+
+    /// Use queues named NAME-0, NAME-1…, and leave them in place [default: temporary ones]
+    #[arg(long, value_name = "NAME")]
+    pub queue: Option<String>,
+
+    /// The queues exist, and may drop messages, as last-value and limited queues do
+    #[arg(long, requires = "queue")]
+    pub existing: bool,
+
+    /// Declare AMQP queues with this x-queue-type
+    #[arg(long, value_name = "TYPE")]
+    pub queue_type: Option<String>,
+
+    /// Bytes in each body
+    #[arg(long, default_value_t = 16, value_parser = clap::value_parser!(u32).range(16..=128 << 20))]
+    pub size: u32,
+
+    /// Unconfirmed messages for each producer, and unacknowledged ones for each consumer
+    #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u16).range(1..))]
+    pub window: u16,
+
+    /// Messages a second in all. Latency then counts from when each was due [default: as fast as it can]
+    #[arg(long, value_parser = clap::value_parser!(u64).range(1..))]
+    pub rate: Option<u64>,
+
+    /// Print the result as JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Scheme {
+    Amqp,
+    Redis,
+    Mqtt,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Endpoint {
+    pub scheme: Scheme,
+    pub address: String,
+    pub credentials: Option<(String, String)>,
+}
+
+impl FromStr for Endpoint {
+    type Err = &'static str;
+
+    fn from_str(url: &str) -> Result<Self, Self::Err> {
+        let (scheme, default_port, rest) = match url.split_once("://") {
+            Some(("amqp", rest)) => (Scheme::Amqp, 5672, rest),
+            Some(("redis", rest)) => (Scheme::Redis, 6379, rest),
+            Some(("mqtt", rest)) => (Scheme::Mqtt, 1883, rest),
+            _ => return Err("expected a URL that starts with amqp://, redis:// or mqtt://"),
+        };
+        let (credentials, host) = rest.rsplit_once('@').map_or((None, rest), |(who, host)| (who.split_once(':'), host));
+        let host = host.trim_end_matches('/');
+        let has_port = host.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+        Ok(Self {
+            scheme,
+            address: if has_port { host.into() } else { format!("{host}:{default_port}") },
+            credentials: credentials.map(|(user, password)| (user.into(), password.into())),
+        })
+    }
+}

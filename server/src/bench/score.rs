@@ -1,0 +1,132 @@
+//! [`Score`]: which messages have come, and how late.
+//!
+//! A body starts with its producer and number in one word, and with when it was due to be sent in another.
+
+use std::time::Duration;
+
+use hdrhistogram::Histogram;
+use serde::Serialize;
+
+pub(super) const STAMP_BYTES: usize = 16;
+const NUMBER_BITS: u32 = 48;
+
+pub(super) fn stamp(body: &mut [u8], producer: u16, number: u64, due: Duration) {
+    body[..8].copy_from_slice(&(u64::from(producer) << NUMBER_BITS | number).to_le_bytes());
+    body[8..STAMP_BYTES].copy_from_slice(&(due.as_micros() as u64).to_le_bytes());
+}
+
+pub(super) struct Score {
+    /// No message of the run has a number this high.
+    messages: u64,
+    size: usize,
+    /// A bit for each message, by producer.
+    seen: Vec<Vec<u64>>,
+    pub received_from: Vec<u64>,
+    pub confirmed: u64,
+    pub received: u64,
+    duplicates: u64,
+    /// Bodies that no producer could have sent.
+    damaged: u64,
+    latency_us: Histogram<u64>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Report {
+    pub messages: u64,
+    pub seconds: f64,
+    pub rate: f64,
+    pub missing: u64,
+    pub duplicates: u64,
+    pub damaged: u64,
+    /// From when a message was due to be sent until a consumer read it.
+    pub latency_ms: Option<Percentiles>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Percentiles {
+    pub p50: f64,
+    pub p99: f64,
+    pub p999: f64,
+    pub max: f64,
+}
+
+impl Score {
+    pub(super) fn new(messages: u64, size: usize) -> Self {
+        let latency_us = Histogram::new(3).expect("three digits are within its range");
+        Self {
+            messages,
+            size,
+            seen: Vec::new(),
+            received_from: Vec::new(),
+            confirmed: 0,
+            received: 0,
+            duplicates: 0,
+            damaged: 0,
+            latency_us,
+        }
+    }
+
+    pub(super) fn receive(&mut self, body: &[u8], now: Duration) {
+        let word =
+            |at: usize| body.get(at..).and_then(<[u8]>::first_chunk).map_or(u64::MAX, |word| u64::from_le_bytes(*word));
+        let (producer, number) = ((word(0) >> NUMBER_BITS) as usize, word(0) & ((1 << NUMBER_BITS) - 1));
+        if body.len() != self.size || number >= self.messages {
+            self.damaged += 1;
+            return;
+        }
+        if self.seen.len() <= producer {
+            self.seen.resize(producer + 1, Vec::new());
+            self.received_from.resize(producer + 1, 0);
+        }
+        let (seen, index, bit) = (&mut self.seen[producer], (number / 64) as usize, 1 << (number % 64));
+        if seen.len() <= index {
+            seen.resize(index + 1, 0);
+        }
+        if seen[index] & bit != 0 {
+            self.duplicates += 1;
+            return;
+        }
+        seen[index] |= bit;
+        self.received += 1;
+        self.received_from[producer] += 1;
+        // It grows to take any value.
+        let _ = self.latency_us.record((now.as_micros() as u64).saturating_sub(word(8)));
+    }
+
+    pub(super) fn report(&self, elapsed: Duration, has_consumers: bool, has_producers: bool) -> Report {
+        let at = |quantile| self.latency_us.value_at_quantile(quantile) as f64 / 1000.0;
+        let messages = if has_producers { self.confirmed } else { self.received };
+        Report {
+            messages,
+            seconds: elapsed.as_secs_f64(),
+            rate: messages as f64 / elapsed.as_secs_f64(),
+            missing: if has_consumers { self.messages.saturating_sub(self.received) } else { 0 },
+            duplicates: self.duplicates,
+            damaged: self.damaged,
+            latency_ms: (has_consumers && has_producers).then(|| Percentiles {
+                p50: at(0.5),
+                p99: at(0.99),
+                p999: at(0.999),
+                max: at(1.0),
+            }),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_notices_what_is_missing_repeated_or_damaged() {
+        let mut score = Score::new(4, 16);
+        for (producer, number) in [(0, 0), (1, 0), (1, 0), (0, 1), (0, 9)] {
+            let mut body = [0; 16];
+            stamp(&mut body, producer, number, Duration::from_millis(1));
+            score.receive(&body, Duration::from_millis(3));
+        }
+        score.receive(b"short", Duration::ZERO);
+        let report = score.report(Duration::from_secs(1), true, true);
+        assert_eq!((report.missing, report.duplicates, report.damaged, report.latency_ms.unwrap().p50), (1, 1, 2, 2.0));
+    }
+}

@@ -1,0 +1,73 @@
+//! [`FdbServer`]: a real `fdbserver` from `PATH`, on loopback, with a database of its own.
+
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+
+use tempfile::TempDir;
+
+use crate::Launch;
+
+pub struct FdbServer {
+    child: Child,
+    address: String,
+    folder: TempDir,
+}
+
+impl FdbServer {
+    pub fn start() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let address = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+        std::fs::write(folder.path().join("fdb.cluster"), format!("triq:test@{address}\n")).unwrap();
+        let server = Self { child: spawn(&folder, &address), address, folder };
+        let mut fdbcli = Command::new("fdbcli");
+        fdbcli.arg("-C").arg(server.cluster_file()).args(["--timeout", "60", "--exec", "configure new single ssd"]);
+        let output = fdbcli.output().expect("fdbcli is not on PATH");
+        assert!(output.status.success(), "{output:?}");
+        server
+    }
+
+    pub fn cluster_file(&self) -> PathBuf {
+        self.folder.path().join("fdb.cluster")
+    }
+
+    /// Makes a launch that of a node on this database.
+    pub fn node(&self, launch: Launch) -> Launch {
+        launch.arguments(&["--fdb-cluster-file", self.cluster_file().to_str().unwrap(), "--cluster", "127.0.0.1:0"])
+    }
+
+    /// `kill -9`.
+    pub fn kill(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+
+    pub fn restart(&mut self) {
+        self.kill();
+        self.child = spawn(&self.folder, &self.address);
+    }
+}
+
+impl Drop for FdbServer {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+fn spawn(folder: &TempDir, address: &str) -> Child {
+    let mut command = Command::new("fdbserver");
+    command.current_dir(folder.path()).args([
+        "-C",
+        "fdb.cluster",
+        "-p",
+        address,
+        "-l",
+        address,
+        "-d",
+        "data",
+        "-L",
+        ".",
+    ]);
+    // By default it stops taking writes on a disk that is 95% full, however large.
+    command.arg("--knob_min_available_space_ratio=0");
+    command.stdout(Stdio::null()).spawn().expect("fdbserver is not on PATH")
+}
