@@ -7,6 +7,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use crate::ids::UniqueId;
 use crate::key_expression::KeyContext;
+use crate::queue::Affinity;
 use crate::{Address, Message, Reason, Rules, Timestamp};
 
 /// A larger message is stored as a blob, so that a pack always fits in one stored value.
@@ -42,6 +43,7 @@ pub(crate) struct Entry {
     pub ttl_ms: Option<u64>,
     pub key: Option<Key>,
     pub shard: u8,
+    pub affinity: Affinity,
     pub history: Option<Arc<History>>,
 }
 
@@ -60,6 +62,7 @@ impl Entry {
             ttl_ms: parts.ttl_ms,
             key: key.map(|key| xxh3_128(&key).to_le_bytes()),
             shard,
+            affinity: rules.group.map(|group| Affinity::of(context, group)).unwrap_or_default(),
             history: None,
         }
     }

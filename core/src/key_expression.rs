@@ -20,6 +20,7 @@ pub(crate) struct KeyContext<'a> {
     /// Absent for a message that no connection is publishing now, such as a dead letter.
     pub sender: Option<&'a Identity>,
     pub clock: &'a Clock,
+    pub node: crate::NodeId,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -95,7 +96,7 @@ mod tests {
         let address = Address::Exchange { exchange: "amq.topic", key: b"a.v1/2", also: Vec::new() };
         let mut parts = Parts::new(Protocol::Amqp, address, "dev-7", b"body");
         parts.headers = vec![Header { name: b"a.b", value: b"old" }, Header { name: b"a.b", value: b"new" }];
-        let context = KeyContext { parts: &parts, sender: None, clock: &Clock::System };
+        let context = KeyContext { parts: &parts, sender: None, clock: &Clock::System, node: crate::NodeId(0) };
         KeyExpression::parse(expression).unwrap().evaluate(&context).map(|key| String::from_utf8_lossy(&key).into())
     }
 

@@ -52,9 +52,12 @@ pub use ids::{ClientId, ConsumerId, MessageId, NodeId, QueueId};
 pub use key_expression::{KeyExpression, KeyExpressionError};
 pub use layout::FORMAT_VERSION;
 pub use message::{Address, Header, Message, Parts, Protocol, TOPIC_AS_QUEUE_PREFIX};
-pub use rules::{DeadLetterTarget, Rules, dead_letter_queue_name};
-pub use settings::{AutoCreate, MqSettings, MqttSettings, QueueExpiry, Settings, Span};
-pub use spec::{Backoff, Dispatch, NAME_BYTES_MAX, Overflow, QueueSpec, SpecError};
+pub use rules::{DeadLetterTarget, GroupRules, Rules, dead_letter_queue_name};
+pub use settings::{
+    AutoCreate, AutoSubscribe, AutoSubscription, BackoffFields, DelayedSettings, FieldError, Limit, MqSettings,
+    MqttSettings, QueueExpiry, QueueFields, Settings, ShardLimits, Sharing, Size, Span,
+};
+pub use spec::{Backoff, Dispatch, NAME_BYTES_MAX, Overflow, QueueSpec, SpecError, StandsFor};
 pub use stats::{Counters, QueueStats, Reason, Tally};
 pub use throttle::Throttle;
 pub use wire::{Transfer, Wire};

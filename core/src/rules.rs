@@ -1,7 +1,7 @@
 //! [`Rules`]: what holds for a queue now, worked out from its declaration and the broker's settings.
 
 use crate::clock::lowest;
-use crate::{Backoff, Dispatch, KeyExpression, Overflow, QueueExpiry, QueueSpec, Settings};
+use crate::{Backoff, Dispatch, KeyExpression, Overflow, QueueExpiry, QueueSpec, Settings, Sharing, StandsFor};
 
 /// The name of the queue that takes `queue`'s dead letters when it has a delivery maximum and no dead-letter exchange.
 pub fn dead_letter_queue_name(queue: &str) -> String {
@@ -16,10 +16,19 @@ pub enum DeadLetterTarget {
     OwnQueue,
 }
 
+/// How a group shares out its messages, in place of [`Rules::dispatch`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GroupRules {
+    pub sharing: Sharing,
+    /// How [`Sharing::Sticky`] first chooses.
+    pub first_pick: Sharing,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rules {
     pub last_value: Option<KeyExpression>,
     pub dispatch: Dispatch,
+    pub group: Option<GroupRules>,
     pub single_active_consumer: bool,
     pub max_priority: u8,
     /// The lowest of the queue's retention and TTL. A message's own expiry may be lower still.
@@ -55,13 +64,17 @@ impl Rules {
         Self {
             last_value: spec.last_value.as_deref().and_then(|text| KeyExpression::parse(text).ok()),
             dispatch: spec.dispatch,
+            group: (spec.stands_for == Some(StandsFor::Group)).then_some(GroupRules {
+                sharing: settings.mqtt.shared_subscription_strategy,
+                first_pick: settings.mqtt.shared_subscription_initial_sticky_pick,
+            }),
             single_active_consumer: spec.single_active_consumer,
             max_priority: spec.max_priority,
             ttl_ms: lowest(lowest(spec.retention_ms, regular_retention), spec.message_ttl_ms),
             auto_delete: spec.auto_delete,
             expires_ms: spec.expires_ms,
             queue_expiry: settings.mq.queue_expiry,
-            max_length: spec.max_length,
+            max_length: spec.stands_for.map_or(spec.max_length, |_| settings.mqtt.max_mqueue_len.0.map(u64::from)),
             max_length_bytes: spec.max_length_bytes,
             overflow: spec.overflow.unwrap_or_default(),
             shards: spec.shards,

@@ -76,6 +76,16 @@ impl Backoff {
     }
 }
 
+/// Whose messages an internal queue holds. The settings of subscriptions then give it its rules.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StandsFor {
+    /// One persistent session, which gets messages at QoS 0 straight from their topics.
+    Session,
+    /// The members of a shared subscription.
+    Group,
+}
+
 /// The default is a durable, regular, round-robin queue that keeps messages until they are consumed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -87,6 +97,7 @@ pub struct QueueSpec {
     pub exclusive_to: Option<ClientId>,
     /// The broker's own: outside the queue count, listings, policies and per-queue metrics.
     pub internal: bool,
+    pub stands_for: Option<StandsFor>,
     /// Binds the queue to the topics that match.
     pub topic_filter: Option<String>,
     /// The key expression of a last-value queue. Whether there is one cannot be changed.
@@ -128,6 +139,7 @@ impl Default for QueueSpec {
             auto_delete: false,
             exclusive_to: None,
             internal: false,
+            stands_for: None,
             topic_filter: None,
             last_value: None,
             dispatch: Dispatch::RoundRobin,

@@ -88,7 +88,7 @@ impl Node {
             }
             content => content.clone(),
         };
-        let context = KeyContext { parts, sender: None, clock: &self.clock };
+        let context = KeyContext { parts, sender: None, clock: &self.clock, node: self.id };
         let entry = |queue: &QueueInfo| Entry {
             history: Some(history.clone()),
             ..Entry::new(content.clone(), &context, &queue.rules)

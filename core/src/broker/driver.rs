@@ -34,6 +34,7 @@ pub(super) struct Driver {
     ending: Option<Duty>,
     keyless_seen: u64,
     keyless_log: Throttle,
+    overflow_seen: u64,
 }
 
 impl Driver {
@@ -63,6 +64,7 @@ impl Driver {
         Ok(Box::new(Self {
             keyless_seen: queue.stats().counters.removed(Reason::NoKey),
             keyless_log: Throttle::new(),
+            overflow_seen: queue.stats().counters.removed(Reason::MaxLength),
             members,
             tenure: Arc::new(tenure),
             queue,
@@ -203,6 +205,12 @@ impl Driver {
         {
             let queue = &self.tenure.queue.name;
             tracing::warn!(?queue, total = keyless, "mq_key_missing: discarded a message without a last-value key");
+        }
+        // A subscriber's queue has no series of its own to show its losses.
+        let overflow = stats.counters.removed(Reason::MaxLength);
+        let dropped = overflow.saturating_sub(std::mem::replace(&mut self.overflow_seen, overflow));
+        if dropped > 0 && self.tenure.queue.spec.stands_for.is_some() {
+            metrics::counter!("triq_topic_messages_dropped_total", "reason" => "session_full").increment(dropped);
         }
         *shared.lock() = Some(stats);
     }

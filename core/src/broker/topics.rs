@@ -2,6 +2,7 @@
 //!
 //! Each node tells the others which patterns it has subscribers for, and is sent only what matches one.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
 use std::hash::{Hash, Hasher};
@@ -16,7 +17,7 @@ use crate::client::{Mailbox, TopicMessage};
 use crate::cluster::Payload;
 use crate::topic::Pattern;
 use crate::trie::Trie;
-use crate::{ClientId, Message, NodeId};
+use crate::{ClientId, Message, NodeId, SubscribeOptions, Timestamp};
 
 /// A virtual host, and a pattern in it.
 pub(crate) type Interest = (String, Pattern);
@@ -27,8 +28,7 @@ pub(crate) type Addressed = Vec<(Bytes, Message)>;
 pub(crate) struct Subscriber {
     pub mailbox: Arc<Mailbox>,
     pub key: u64,
-    pub qos: u8,
-    pub no_local: bool,
+    pub options: SubscribeOptions,
 }
 
 impl PartialEq for Subscriber {
@@ -89,7 +89,13 @@ impl Subscribers {
     fn local_audience(&self, vhost: &str, topic: &[u8], publisher: Option<ClientId>) -> Audience {
         let mut audience = Audience::default();
         self.local.get(vhost).into_iter().for_each(|trie| trie.find(topic, |found| audience.local.push(found.clone())));
-        audience.local.retain(|subscriber| !(subscriber.no_local && Some(subscriber.mailbox.client) == publisher));
+        audience
+            .local
+            .retain(|subscriber| !(subscriber.options.no_local && Some(subscriber.mailbox.client) == publisher));
+        audience
+            .local
+            .sort_unstable_by_key(|it| (it.mailbox.client.serial, it.options.merged, Reverse(it.options.qos)));
+        audience.local.dedup_by(|later, kept| kept.options.merged && later.mailbox.client == kept.mailbox.client);
         audience
     }
 
@@ -169,9 +175,12 @@ pub(crate) struct Outgoing {
 impl Outgoing {
     pub(crate) fn add(&mut self, vhost: &str, audience: &Audience, message: &Message, qos: u8) {
         for subscriber in &audience.local {
-            let mailbox = &subscriber.mailbox;
+            let (mailbox, qos) = (&subscriber.mailbox, qos.min(subscriber.options.qos));
+            if qos > 0 && subscriber.options.queued {
+                continue;
+            }
             let (_, batch) = self.local.entry(mailbox.client.serial).or_insert_with(|| (mailbox.clone(), Vec::new()));
-            batch.push(TopicMessage { key: subscriber.key, qos: qos.min(subscriber.qos), message: message.clone() });
+            batch.push(TopicMessage { key: subscriber.key, qos, message: message.clone(), arrived: Timestamp(0) });
         }
         for node in &audience.nodes {
             let batches = self.remote.entry(*node).or_default();
@@ -185,7 +194,12 @@ impl Outgoing {
 
     pub(crate) fn send(&mut self, node: &Node) {
         // Taken, not drained, so that an idle publisher keeps no table the size of its last audience.
-        std::mem::take(&mut self.local).into_values().for_each(|(mailbox, batch)| mailbox.post_topic_messages(batch));
+        let mut now = None;
+        for (mailbox, mut batch) in std::mem::take(&mut self.local).into_values() {
+            let now = *now.get_or_insert_with(|| node.clock.now());
+            batch.iter_mut().for_each(|message| message.arrived = now);
+            mailbox.post_topic_messages(batch);
+        }
         for (to, batches) in std::mem::take(&mut self.remote) {
             batches.into_iter().for_each(|(vhost, messages)| node.peers.send_topic_messages(to, vhost, messages));
         }

@@ -245,7 +245,8 @@ impl Node {
             }
             let blob = if route.queues.is_empty() { None } else { prepared.blob_for(self, message.encoded()) };
             let content = blob.map_or_else(|| Content::Inline(message.clone()), Content::Blob);
-            let context = KeyContext { parts: &parts, sender: Some(&sender.identity), clock: &self.clock };
+            let context =
+                KeyContext { parts: &parts, sender: Some(&sender.identity), clock: &self.clock, node: self.id };
             let mut copies = Vec::new();
             for queue in &route.queues {
                 let entry = Entry::new(content.clone(), &context, &queue.rules);

@@ -158,8 +158,7 @@ impl Client {
     /// key. When this returns, it gets what is published on any node.
     pub async fn subscribe(&mut self, key: u64, pattern: Pattern, options: SubscribeOptions) {
         self.unsubscribe(key);
-        let subscriber =
-            Subscriber { mailbox: self.mailbox.clone(), key, qos: options.qos, no_local: options.no_local };
+        let subscriber = Subscriber { mailbox: self.mailbox.clone(), key, options };
         self.node.subscribe((self.mailbox.identity.vhost.clone(), pattern.clone()), subscriber);
         self.subscriptions.insert(key, pattern);
         if self.node.clustered {
@@ -170,7 +169,8 @@ impl Client {
     /// Messages that had already arrived under the key still come.
     pub fn unsubscribe(&mut self, key: u64) {
         if let Some(pattern) = self.subscriptions.remove(&key) {
-            let subscriber = Subscriber { mailbox: Arc::clone(&self.mailbox), key, qos: 0, no_local: false };
+            let subscriber =
+                Subscriber { mailbox: Arc::clone(&self.mailbox), key, options: SubscribeOptions::default() };
             self.node.unsubscribe((self.mailbox.identity.vhost.clone(), pattern), subscriber);
         }
     }
@@ -180,6 +180,18 @@ impl Client {
     pub fn limit_topic_messages(&mut self, window: WindowId) {
         self.credit.add(TOPIC_CONSUMER, Some(window), None);
         self.topics_are_windowed = true;
+    }
+
+    /// Takes a place in the window for a message that the caller has from elsewhere, to be settled as a topic message.
+    /// After `false`, [`Self::wait`] returns when there may be one.
+    pub fn reserve_topic_message(&mut self) -> bool {
+        let has_room = self.credit.lent(TOPIC_CONSUMER) > 0;
+        if has_room {
+            self.credit.delivered(TOPIC_CONSUMER, 1)
+        } else {
+            self.credit.starved(TOPIC_CONSUMER)
+        }
+        has_room
     }
 
     pub fn settle_topic_message(&mut self) {

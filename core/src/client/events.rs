@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use super::WindowId;
-use crate::{ConsumerId, DEFAULT_VHOST, Delivery, Message, MessageId, Protocol, QueueError, Refusal};
+use crate::{ConsumerId, DEFAULT_VHOST, Delivery, Message, MessageId, Protocol, QueueError, Refusal, Timestamp};
 
 /// Who is at the other end of a connection.
 #[derive(Clone, Debug)]
@@ -75,6 +75,10 @@ pub struct SubscribeOptions {
     pub qos: u8,
     /// Leaves out what this client publishes itself.
     pub no_local: bool,
+    /// Of a client's subscriptions that have this set and match a message, only one with the highest QoS gets it.
+    pub merged: bool,
+    /// Leaves out what it would get above QoS 0, which reaches it through a queue.
+    pub queued: bool,
 }
 
 #[derive(Debug)]
@@ -104,6 +108,7 @@ pub struct TopicMessage {
     /// The lower of the message's and the subscription's. Above 0, call `Client::settle_topic_message` for it.
     pub qos: u8,
     pub message: Message,
+    pub arrived: Timestamp,
 }
 
 /// What became of one publish, once every queue that it went to has committed it or refused.

@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, VecDeque};
 use foldhash::HashMap;
 
 use super::outbox::Session;
+use super::sharing::{Affinity, Group, Members};
 use crate::command::ConsumerRules;
-use crate::{ConsumerId, Dispatch, NodeId, Rules, Take};
+use crate::{ConsumerId, Dispatch, NodeId, Rules, Take, Timestamp};
 
 pub(super) type Taker = (NodeId, ConsumerId);
 
@@ -43,8 +44,10 @@ pub(super) struct Consumers {
     /// Those that have run out of credit since they were last told of waiting messages.
     dry: Vec<Taker>,
     /// Those that are not waiting takes, in the order in which they would be the single active consumer.
-    by_seniority: std::collections::BTreeSet<(crate::Timestamp, Taker)>,
+    by_seniority: std::collections::BTreeSet<(Timestamp, Taker)>,
     random: fastrand::Rng,
+    /// Made by the first pick in a queue that stands for a group.
+    group: Option<Box<Group>>,
 }
 
 impl Consumers {
@@ -55,6 +58,7 @@ impl Consumers {
             dry: Vec::new(),
             by_seniority: std::collections::BTreeSet::new(),
             random: fastrand::Rng::with_seed(seed),
+            group: None,
         }
     }
 
@@ -93,6 +97,7 @@ impl Consumers {
         self.take_credit(taker, u32::MAX);
         let consumer = self.all.remove(&taker)?;
         self.by_seniority.remove(&(consumer.rules.since, taker));
+        self.group.iter_mut().for_each(|group| group.left(taker));
         if consumer.listed_dry {
             self.dry.retain(|other| *other != taker);
         }
@@ -108,6 +113,7 @@ impl Consumers {
         let Some(consumer) = self.all.get_mut(&taker) else { return };
         if consumer.credit == 0 && credit > 0 {
             self.with_room.entry(consumer.rules.priority).or_default().push_back(taker);
+            self.group.iter_mut().for_each(|group| group.got_room(taker));
         }
         consumer.credit = consumer.credit.saturating_add(credit);
     }
@@ -146,11 +152,22 @@ impl Consumers {
         self.single_active(rules).map_or(!self.with_room.is_empty(), |active| self.all[&active].credit > 0)
     }
 
+    /// When a message stops waiting for one member of a group.
+    pub(super) fn deadline(&self, now: Timestamp) -> Option<Timestamp> {
+        self.group.as_ref()?.deadline(now)
+    }
+
     /// Picks who gets the next message, and spends one of its credits.
-    pub(super) fn pick(&mut self, rules: &Rules) -> Option<Taker> {
-        let taker = match self.single_active(rules) {
-            Some(active) => active,
-            None => {
+    pub(super) fn pick(&mut self, rules: &Rules, affinity: Affinity, now: Timestamp) -> Option<Taker> {
+        let taker = match (self.single_active(rules), rules.group) {
+            (Some(active), _) => active,
+            (None, Some(group)) => {
+                let all = self.by_seniority.iter().map(|(_, taker)| *taker);
+                let members =
+                    Members { all, with_room: self.with_room.last_entry()?.into_mut(), random: &mut self.random };
+                self.group.get_or_insert_default().pick(group, affinity, members, now)?
+            }
+            (None, None) => {
                 let line = self.with_room.last_entry()?.into_mut();
                 let place = match rules.dispatch {
                     Dispatch::RoundRobin => 0,

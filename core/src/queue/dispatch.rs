@@ -38,7 +38,9 @@ impl Queue {
         while self.consumers.any_has_room(&self.rules) {
             let Some(at) = self.next_deliverable()? else { return Ok(()) };
             self.commits.check_room()?;
-            self.offer(at);
+            if !self.offer(at) {
+                break;
+            }
         }
         if self.ready().count > 0 {
             for (consumer, session, gate) in self.consumers.take_starved() {
@@ -60,19 +62,22 @@ impl Queue {
         Ok(None)
     }
 
-    /// Delivers a ready message if any consumer has room.
-    pub(super) fn offer(&mut self, at: At) {
-        let Some(taker) = self.consumers.pick(&self.rules) else { return };
+    /// Delivers a ready message, or returns `false` if no consumer that it may go to has room.
+    pub(super) fn offer(&mut self, at: At) -> bool {
+        let affinity = self.slot(at).entry.affinity;
+        let Some(taker) = self.consumers.pick(&self.rules, affinity, self.now) else { return false };
         let gate = self.delivery_gate(at);
         let consumer = self.consumers.get_mut(taker).expect("it was just picked");
         if consumer.waiting.is_some() {
-            return self.serve_waiter(taker, at);
+            self.serve_waiter(taker, at);
+            return true;
         }
         consumer.in_flight += 1;
         consumer.gate = consumer.gate.max(gate);
         let (session, commits_ahead) = (consumer.session, self.commits.awaited(consumer.gate));
         let delivery = self.hand_out(at, State::Held(taker.0, Some(taker.1)));
         self.outbox.deliver(session, commits_ahead, taker.1, delivery);
+        true
     }
 
     /// The commit that must land before the message goes out. An attempt that counts towards a limit is stored first,

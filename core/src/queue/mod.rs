@@ -22,6 +22,7 @@ mod paging;
 mod peers;
 mod records;
 mod settle;
+mod sharing;
 mod slots;
 mod upkeep;
 
@@ -36,6 +37,7 @@ pub(crate) use lifetime::Retirement;
 pub(crate) use outbox::Addressed;
 pub(crate) use paging::{Filled, Read};
 pub(crate) use records::{Head, LoadedPack, Parcel, ReceiptRecord, Wake};
+pub(crate) use sharing::Affinity;
 
 use crate::entry::Key;
 use crate::layout::QueueKeys;
@@ -166,8 +168,12 @@ impl Queue {
 
     /// When [`Self::run`] has work even if nothing is submitted. Work that waits for a commit does not count.
     pub(crate) fn deadline(&self) -> Option<Timestamp> {
-        let deadlines =
-            [self.upkeep_deadline(), self.eviction_deadline(), self.retirement_deadline().map(|(at, _)| at)];
+        let deadlines = [
+            self.upkeep_deadline(),
+            self.eviction_deadline(),
+            self.retirement_deadline().map(|(at, _)| at),
+            self.consumers.deadline(self.now),
+        ];
         deadlines.into_iter().flatten().filter(|at| *at > self.now).min()
     }
 
