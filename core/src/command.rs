@@ -4,13 +4,14 @@
 //! whenever the owner changes or something may have been lost: [`Command::Suspend`], then every request that has no
 //! answer yet, then [`Command::Resume`] with the state of its consumers.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use crate::entry::{Content, Entry};
 use crate::ids::UniqueId;
-use crate::{Address, ConsumerId, History, Message, MessageId, Parts, QueueStats, Tally, Timestamp};
+use crate::{Address, ConsumerId, History, Message, MessageId, Parts, QueueId, QueueStats, Tally, Timestamp};
 
 /// The most messages that one take or peek returns.
 pub const TAKE_MAX: u32 = 1000;
@@ -49,9 +50,22 @@ pub(crate) enum Op {
     /// Answers the waiting take with this number now, with nothing.
     StopWaiting(u64),
     Peek {
-        from: MessageId,
-        through: MessageId,
+        ids: RangeInclusive<MessageId>,
         max: u32,
+        only_ready: bool,
+    },
+    Claims(ClaimFilter),
+    Extend(Vec<MessageId>, Option<u64>),
+    Reclaim(Reclaim),
+    Delete(Vec<MessageId>),
+    Trim {
+        keep: u64,
+        below: MessageId,
+    },
+    /// Moves those that are ready to another queue's inbox.
+    Move {
+        ids: Vec<MessageId>,
+        to: QueueId,
     },
     Purge,
     /// `as_use` restarts the countdown of queue expiry.
@@ -119,6 +133,36 @@ pub enum Hold {
     Claim { timeout_ms: Option<u64>, claimant: Option<Arc<str>> },
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claim {
+    pub id: MessageId,
+    pub claimant: Option<Arc<str>>,
+    /// Since it was made, extended or passed on.
+    pub idle_ms: u64,
+    pub attempts: u32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ClaimFilter {
+    pub ids: RangeInclusive<MessageId>,
+    /// Capped at [`TAKE_MAX`].
+    pub max: u32,
+    pub claimant: Option<Arc<str>>,
+    /// The least.
+    pub idle_ms: u64,
+}
+
+/// A request to pass claims to another claimant, if they have been idle for at least `idle_ms`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Reclaim {
+    /// Only the first [`TAKE_MAX`] that are found, and fewer if they are large.
+    pub ids: Vec<MessageId>,
+    pub idle_ms: u64,
+    pub claimant: Arc<str>,
+    pub timeout_ms: Option<u64>,
+    pub spends_attempt: bool,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Notice {
     Reply(u64, Result<Reply, QueueError>),
@@ -137,6 +181,7 @@ pub(crate) enum Reply {
     /// With the number of messages that are still ready.
     Messages(Vec<Delivery<Content>>, u64),
     Stats(Box<QueueStats>),
+    Claims(Vec<Claim>),
     /// The request was carried out, and the queue has stopped for good.
     Retired(u64),
 }

@@ -24,6 +24,17 @@ pub(crate) enum Content {
     Unloaded,
 }
 
+impl Content {
+    /// For a blob, a little more than that.
+    pub(crate) fn body_bytes(&self) -> u32 {
+        match self {
+            Self::Inline(message) => message.parts().body.len() as u32,
+            Self::Blob(blob) => blob.bytes,
+            Self::Unloaded => 0,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct BlobRef {
     pub id: UniqueId,

@@ -32,9 +32,11 @@ pub mod topic;
 mod trie;
 mod wire;
 
+pub use broker::topics::TopicFilter;
 pub use broker::{
     Alarm, Broker, BrokerOptions, Declared, DefineError, DeleteIf, RECORD_KEY_BYTES_MAX, Reached, Record, RecordPage,
-    StartError, Stopped, TRANSACTION_BYTES_MAX, Transaction, TransactionError,
+    StartError, Stopped, StoredString, StringTransaction, TRANSACTION_BYTES_MAX, Transaction, TransactionError,
+    string_position,
 };
 pub use client::{
     Accepted, Answer, Client, Closing, Confirmation, ConsumeOptions, Event, Identity, PublishOptions, Routed,
@@ -42,7 +44,9 @@ pub use client::{
 };
 pub use clock::{Clock, Timestamp};
 pub use cluster::{ClusterOptions, Frame, LINK_VERSION, Link, Network};
-pub use command::{CLAIMANT_BYTES_MAX, Delivery, Hold, QueueError, Refusal, Settlement, TAKE_MAX, Take};
+pub use command::{
+    CLAIMANT_BYTES_MAX, Claim, ClaimFilter, Delivery, Hold, QueueError, Reclaim, Refusal, Settlement, TAKE_MAX, Take,
+};
 pub use definitions::{
     Binding, DEFAULT_VHOST, Definitions, Exchange, ExchangeKind, Matching, NodeRecord, QueueInfo, RouteError,
     TOPIC_EXCHANGE, Target,
@@ -57,7 +61,7 @@ pub use settings::{
     AutoCreate, AutoSubscribe, AutoSubscription, BackoffFields, DelayedSettings, FieldError, Limit, MqSettings,
     MqttSettings, QueueExpiry, QueueFields, Settings, ShardLimits, Sharing, Size, Span,
 };
-pub use spec::{Backoff, Dispatch, NAME_BYTES_MAX, Overflow, QueueSpec, SpecError, StandsFor};
+pub use spec::{Backoff, Dispatch, NAME_BYTES_MAX, Overflow, QueueSpec, SpecError, StandsFor, Trigger};
 pub use stats::{Counters, QueueStats, Reason, Tally};
 pub use throttle::Throttle;
 pub use wire::{Transfer, Wire};

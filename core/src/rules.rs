@@ -1,7 +1,11 @@
 //! [`Rules`]: what holds for a queue now, worked out from its declaration and the broker's settings.
 
 use crate::clock::lowest;
-use crate::{Backoff, Dispatch, KeyExpression, Overflow, QueueExpiry, QueueSpec, Settings, Sharing, StandsFor};
+use crate::{
+    Backoff, Dispatch, KeyExpression, Overflow, QueueExpiry, QueueSpec, Settings, Sharing, StandsFor, Trigger,
+};
+
+const TRIGGER_WINDOW_MS: u64 = 1000;
 
 /// The name of the queue that takes `queue`'s dead letters when it has a delivery maximum and no dead-letter exchange.
 pub fn dead_letter_queue_name(queue: &str) -> String {
@@ -48,6 +52,8 @@ pub struct Rules {
     pub backoff: Option<Backoff>,
     pub ack_timeout_ms: u64,
     pub dead_letter: Option<DeadLetterTarget>,
+    pub trigger: Option<Trigger>,
+    pub trigger_window_ms: u64,
 }
 
 impl Rules {
@@ -61,6 +67,7 @@ impl Rules {
             }),
             None => spec.max_deliveries.map(|_| DeadLetterTarget::OwnQueue),
         };
+        let trigger_window = spec.trigger.as_ref().and_then(|trigger| trigger.debounce_ms);
         Self {
             last_value: spec.last_value.as_deref().and_then(|text| KeyExpression::parse(text).ok()),
             dispatch: spec.dispatch,
@@ -85,6 +92,8 @@ impl Rules {
             backoff: spec.backoff,
             ack_timeout_ms: spec.ack_timeout_ms,
             dead_letter,
+            trigger: spec.trigger.clone(),
+            trigger_window_ms: trigger_window.or(spec.debounce_ms).unwrap_or(TRIGGER_WINDOW_MS),
         }
     }
 }

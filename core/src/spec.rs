@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::topic::Pattern;
-use crate::{ClientId, KeyExpression};
+use crate::{ClientId, KeyExpression, Message};
 
 pub const NAME_BYTES_MAX: usize = 255;
 const SHARDS_MAX: u16 = 256;
@@ -86,6 +86,16 @@ pub enum StandsFor {
     Group,
 }
 
+/// What a queue publishes, once, at the end of a window that an arrival opens.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Trigger {
+    /// As the user wrote it, to be shown.
+    pub text: String,
+    pub messages: Vec<Message>,
+    /// The window, if not the queue's.
+    pub debounce_ms: Option<u64>,
+}
+
 /// The default is a durable, regular, round-robin queue that keeps messages until they are consumed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -128,6 +138,9 @@ pub struct QueueSpec {
     pub ack_timeout_ms: u64,
     pub dead_letter_exchange: Option<String>,
     pub dead_letter_routing_key: Option<String>,
+    pub trigger: Option<Trigger>,
+    /// The window of a trigger that states none.
+    pub debounce_ms: Option<u64>,
     /// What the declaring protocol stated in its own terms, kept to be shown and compared. No rule reads it.
     pub arguments: BTreeMap<String, serde_json::Value>,
 }
@@ -161,6 +174,8 @@ impl Default for QueueSpec {
             ack_timeout_ms: 30_000,
             dead_letter_exchange: None,
             dead_letter_routing_key: None,
+            trigger: None,
+            debounce_ms: None,
             arguments: BTreeMap::new(),
         }
     }

@@ -19,10 +19,12 @@ pub enum Reason {
     Refused,
     /// Never got in: it had no last-value key.
     NoKey,
+    /// A dead letter that was moved back to where it died.
+    Redriven,
 }
 
 impl Reason {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::Rejected,
         Self::Expired,
         Self::MaxLength,
@@ -33,6 +35,7 @@ impl Reason {
         Self::Deleted,
         Self::Refused,
         Self::NoKey,
+        Self::Redriven,
     ];
 
     pub fn name(self) -> &'static str {
@@ -47,6 +50,7 @@ impl Reason {
             Self::Deleted => "deleted",
             Self::Refused => "refused",
             Self::NoKey => "no_key",
+            Self::Redriven => "redriven",
         }
     }
 

@@ -11,9 +11,7 @@ use super::Node;
 use crate::command::{Op, Reply};
 use crate::definitions::Draft;
 use crate::spec::check_name;
-use crate::{
-    Binding, Broker, DefineError, Delivery, Exchange, MessageId, QueueError, QueueId, QueueInfo, QueueSpec, QueueStats,
-};
+use crate::{Binding, Broker, DefineError, Delivery, Exchange, QueueError, QueueId, QueueInfo, QueueSpec, QueueStats};
 
 #[derive(Clone, Debug)]
 pub struct Declared {
@@ -89,19 +87,6 @@ impl Broker {
     /// As [`Self::inspect`], and restarts the countdown of queue expiry, as a declaration does.
     pub async fn touch(&self, queue: QueueId) -> Result<QueueStats, QueueError> {
         self.node.ask(queue, Op::Inspect { as_use: true }).await?.stats()
-    }
-
-    /// The first messages with ids in `ids`, held ones included. It spends no attempt.
-    pub async fn peek(
-        &self,
-        queue: QueueId,
-        ids: std::ops::RangeInclusive<MessageId>,
-        max: u32,
-    ) -> Result<Vec<Delivery>, QueueError> {
-        match self.node.ask(queue, Op::Peek { from: *ids.start(), through: *ids.end(), max }).await? {
-            Reply::Messages(found, _) => self.node.fetch_all(found).await,
-            _ => Err(QueueError::Unavailable),
-        }
     }
 
     /// `false` if it exists.
@@ -188,7 +173,11 @@ impl Node {
 
 impl Reply {
     pub(crate) fn count(&self) -> u64 {
-        if let Self::Count(count) | Self::Retired(count) = self { *count } else { 0 }
+        match self {
+            Self::Count(count) | Self::Retired(count) => *count,
+            Self::Stats(stats) => stats.ready.count,
+            _ => 0,
+        }
     }
 
     fn stats(self) -> Result<QueueStats, QueueError> {

@@ -1,4 +1,4 @@
-//! Where dead letters go, and what they carry there.
+//! What a queue sends to other queues, above all dead letters: where they go, and what they carry there.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use crate::entry::{Content, Entry, INLINE_BYTES_MAX};
 use crate::key_expression::KeyContext;
 use crate::queue::DeadLetter;
 use crate::{
-    Address, DeadLetterTarget, Death, DefineError, History, Message, Parts, QueueInfo, QueueSpec, Throttle,
+    Address, DeadLetterTarget, Death, DefineError, History, Message, Parts, QueueId, QueueInfo, QueueSpec, Throttle,
     dead_letter_queue_name,
 };
 
@@ -50,36 +50,70 @@ impl Node {
             let (key, also) = fixed_key.as_ref().map_or((&*own_key, also), |key| (key.as_bytes(), Vec::new()));
             let history = Arc::new(History::after(entry.history.as_deref(), death, exchange, key));
             (parts.address, parts.ttl_ms) = (Address::Exchange { exchange, key, also }, None);
-            self.address(from, &parts, &entry.content, history, parcels).await?;
+            if let Some(reason) = self.address(&from.vhost, &parts, &entry.content, Some(history), parcels).await? {
+                self.count_unrouted(from, reason);
+            }
         }
         Ok(())
     }
 
-    async fn address(
+    /// Routes a message that the broker itself sends. If it goes nowhere, returns why.
+    pub(super) async fn address(
         self: &Arc<Self>,
-        from: &QueueInfo,
+        vhost: &str,
         parts: &Parts<'_>,
         content: &Content,
-        history: Arc<History>,
+        history: Option<Arc<History>>,
         parcels: &mut Parcels,
-    ) -> Result<(), StoreError> {
-        let mut route = self.definitions.read().route(&from.vhost, parts, &[]);
-        let matched = route.queues.len();
-        route.queues.retain(|queue| !history.would_cycle(&queue.name));
-        let mut heard = false;
+    ) -> Result<Option<&'static str>, StoreError> {
+        let mut route = self.definitions.read().route(vhost, parts, &[]);
+        let mut unrouted = Some(if route.queues.is_empty() { "no_route" } else { "cycle" });
+        route.queues.retain(|queue| !history.as_ref().is_some_and(|history| history.would_cycle(&queue.name)));
         for topic in route.topics {
-            let audience = self.topics.read().audience(&from.vhost, &topic, None);
+            let audience = self.topics.read().audience(vhost, &topic, None);
             if !audience.is_empty() {
-                parcels.for_subscribers.add(&from.vhost, &audience, &Message::new(parts), parts.qos);
-                heard = true;
+                parcels.for_subscribers.add(vhost, &audience, &Message::new(parts), parts.qos);
+                unrouted = None;
             }
         }
         if route.queues.is_empty() {
-            if !heard {
-                self.count_unrouted(from, if matched > 0 { "cycle" } else { "no_route" });
-            }
-            return Ok(());
+            return Ok(unrouted);
         }
+        let copies = self.copies(&route.queues, parts, content, history, parcels).await?;
+        parcels.add(copies, false);
+        Ok(None)
+    }
+
+    /// The message goes back under the address that it had when it died, and keeps the record of its deaths.
+    pub(super) async fn address_redriven(
+        self: &Arc<Self>,
+        to: QueueId,
+        entry: Entry,
+        parcels: &mut Parcels,
+    ) -> Result<(), StoreError> {
+        let queue = self.definitions.read().queue_by_id(to).cloned();
+        let (Some(queue), Some(message), Some(history)) = (queue, self.fetch(&entry.content).await?, entry.history)
+        else {
+            metrics::counter!("triq_messages_deleted_with_queue_total").increment(1);
+            return Ok(());
+        };
+        let death = history.deaths.first().unwrap_or(&history.first);
+        let key = death.keys.first().cloned().unwrap_or_default();
+        let history = Arc::new(History { exchange: death.exchange.clone(), key, ..History::clone(&history) });
+        let parts = Parts { address: history.address(), ttl_ms: None, ..message.parts() };
+        let copies = self.copies(&[queue], &parts, &entry.content, Some(history.clone()), parcels).await?;
+        parcels.add(copies, true);
+        Ok(())
+    }
+
+    async fn copies(
+        self: &Arc<Self>,
+        queues: &[Arc<QueueInfo>],
+        parts: &Parts<'_>,
+        content: &Content,
+        history: Option<Arc<History>>,
+        parcels: &mut Parcels,
+    ) -> Result<Vec<(QueueId, Entry)>, StoreError> {
         let content = match content {
             // A queue that is not durable keeps even a large message inline, but an inbox is stored.
             Content::Inline(message) if message.encoded().len() > INLINE_BYTES_MAX => {
@@ -88,13 +122,12 @@ impl Node {
             }
             content => content.clone(),
         };
-        let context = KeyContext { parts, sender: None, clock: &self.clock, node: self.id };
+        let context = KeyContext { parts, sender: None, node: self.id, clock: &self.clock };
         let entry = |queue: &QueueInfo| Entry {
-            history: Some(history.clone()),
+            history: history.clone(),
             ..Entry::new(content.clone(), &context, &queue.rules)
         };
-        parcels.add(route.queues.iter().map(|queue| (queue.id, entry(queue))).collect());
-        Ok(())
+        Ok(queues.iter().map(|queue| (queue.id, entry(queue))).collect())
     }
 
     fn count_unrouted(&self, from: &QueueInfo, reason: &'static str) {

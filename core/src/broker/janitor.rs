@@ -1,4 +1,5 @@
-//! Clearing what nothing refers to any more: the keys of deleted queues and departed nodes, and blobs without holders.
+//! Clearing what nothing refers to any more: the keys of deleted queues and departed nodes, blobs without holders, and
+//! expired strings.
 //!
 //! One node does it for all. It acts on a mark only in the round after it first saw it, which gives a commit or a read
 //! that was already on its way the time to finish.
@@ -11,9 +12,11 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use triq_storage::{Batch, PageLimit, StoreError};
 
 use super::Node;
-use crate::{blob, layout};
+use crate::{Broker, Timestamp, blob, layout};
 
 const ROUND: Duration = Duration::from_secs(5);
+/// A sweep of expired strings starts this far before the last one ended, for writers whose clocks or commits were late.
+const SWEEP_OVERLAP_MS: u64 = 60_000;
 const MARKS_PER_ROUND: PageLimit = PageLimit { entries: 100_000, bytes: 16 << 20 };
 const MARKS_PER_BATCH: usize = 200;
 const BATCHES_AT_ONCE: usize = 8;
@@ -23,12 +26,17 @@ type Marks = Vec<(Bytes, Bytes)>;
 impl Node {
     pub(super) async fn keep_house(self: Arc<Self>) {
         let mut seen = (Marks::new(), Marks::new());
+        let mut swept_until = Timestamp::default();
         loop {
             tokio::time::sleep(ROUND).await;
             let (tombstones, released) = std::mem::take(&mut seen);
             if self.is_janitor() {
                 // A mark stays stored until its work is done, so a round that fails is made up for by the next.
                 seen = self.clean(tombstones, released).await.unwrap_or_default();
+                let began = self.clock.now();
+                if (Broker { node: self.clone() }).sweep_strings(swept_until).await.is_ok() {
+                    swept_until = Timestamp(began.0.saturating_sub(SWEEP_OVERLAP_MS));
+                }
             }
         }
     }

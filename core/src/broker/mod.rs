@@ -2,6 +2,7 @@
 
 mod admin;
 mod alarm;
+mod browse;
 mod calls;
 mod changes;
 mod dead_letters;
@@ -16,6 +17,7 @@ pub(crate) mod port;
 mod reads;
 mod records;
 pub(crate) mod staging;
+mod strings;
 mod tenure;
 pub(crate) mod topics;
 mod transaction;
@@ -31,6 +33,7 @@ pub use admin::{Declared, DeleteIf};
 pub use alarm::Alarm;
 pub(crate) use node::{Node, PATIENCE};
 pub use records::{RECORD_KEY_BYTES_MAX, Record, RecordPage};
+pub use strings::{StoredString, StringTransaction, string_position};
 pub use transaction::{Reached, TRANSACTION_BYTES_MAX, Transaction, TransactionError};
 
 pub use crate::definitions::DefineError;

@@ -21,7 +21,8 @@ const PARCEL_BYTES: usize = 32 << 10;
 
 #[derive(Default)]
 pub(crate) struct Parcels {
-    unsealed: BTreeMap<QueueId, Vec<Entry>>,
+    /// By queue, and by whether they are admitted whatever its limits say.
+    unsealed: BTreeMap<(QueueId, bool), Vec<Entry>>,
     sealed: Vec<(QueueId, UniqueId)>,
     most_copies: usize,
     /// Blobs that were staged for the entries, held until the parcels hold them.
@@ -32,9 +33,9 @@ pub(crate) struct Parcels {
 
 impl Parcels {
     /// Adds the copies of one message.
-    pub(crate) fn add(&mut self, copies: Vec<(QueueId, Entry)>) {
+    pub(crate) fn add(&mut self, copies: Vec<(QueueId, Entry)>, admitted: bool) {
         self.most_copies = self.most_copies.max(copies.len());
-        copies.into_iter().for_each(|(queue, entry)| self.unsealed.entry(queue).or_default().push(entry));
+        copies.into_iter().for_each(|(queue, entry)| self.unsealed.entry((queue, admitted)).or_default().push(entry));
     }
 
     pub(super) fn most_copies(&self) -> usize {
@@ -42,9 +43,9 @@ impl Parcels {
     }
 
     /// The writes for each parcel.
-    pub(crate) fn seal(&mut self, node: &Node, admitted: bool) -> Vec<Batch> {
+    pub(crate) fn seal(&mut self, node: &Node) -> Vec<Batch> {
         let mut batches = Vec::new();
-        for (queue, entries) in std::mem::take(&mut self.unsealed) {
+        for ((queue, admitted), entries) in std::mem::take(&mut self.unsealed) {
             let mut entries = entries.into_iter().peekable();
             while entries.peek().is_some() {
                 let mut bytes = 0;

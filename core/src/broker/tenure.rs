@@ -10,7 +10,7 @@ use triq_storage::{Batch, MemoryStore, Store, StoreError};
 use super::lanes::{Landing, Witness};
 use super::parcels::Parcels;
 use super::{Node, Stopped};
-use crate::entry::BlobRef;
+use crate::entry::{BlobRef, Content};
 use crate::layout::{self, NodeKeys, QueueKeys};
 use crate::queue::Commit;
 use crate::{NodeId, QueueInfo, blob};
@@ -111,13 +111,20 @@ impl Tenure {
 
     /// Returns the most queues that one of its dead letters went to.
     pub(super) async fn commit(&self, commit: Commit) -> Result<usize, Ended> {
-        let Commit { own, mut shared, dead_letters, dead_letter_target } = commit;
+        let Commit { own, mut shared, dead_letters, dead_letter_target, moves, fired } = commit;
         let mut parcels = Parcels::default();
         if let Some(target) = dead_letter_target {
             self.node.address_dead_letters(&self.queue, &target, dead_letters, &mut parcels).await?;
         }
+        for (to, entry) in moves {
+            self.node.address_redriven(to, entry, &mut parcels).await?;
+        }
+        for message in fired {
+            let content = Content::Inline(message.clone());
+            self.node.address(&self.queue.vhost, &message.parts(), &content, None, &mut parcels).await?;
+        }
         let mut parcel_bytes = 0;
-        for parcel in parcels.seal(&self.node, false) {
+        for parcel in parcels.seal(&self.node) {
             parcel_bytes += parcel.bytes();
             if parcel_bytes > ATOMIC_BYTES {
                 self.fenced(parcel, Some(self.node.id)).await?;

@@ -24,11 +24,15 @@ pub(crate) type Interest = (String, Pattern);
 /// Messages, each with the topic that it was routed to.
 pub(crate) type Addressed = Vec<(Bytes, Message)>;
 
+/// Narrows a subscription in a way that no pattern can.
+pub type TopicFilter = Arc<dyn Fn(&[u8]) -> bool + Send + Sync>;
+
 #[derive(Clone)]
 pub(crate) struct Subscriber {
     pub mailbox: Arc<Mailbox>,
     pub key: u64,
     pub options: SubscribeOptions,
+    pub filter: Option<TopicFilter>,
 }
 
 impl PartialEq for Subscriber {
@@ -92,6 +96,7 @@ impl Subscribers {
         audience
             .local
             .retain(|subscriber| !(subscriber.options.no_local && Some(subscriber.mailbox.client) == publisher));
+        audience.local.retain(|subscriber| subscriber.filter.as_ref().is_none_or(|passes| passes(topic)));
         audience
             .local
             .sort_unstable_by_key(|it| (it.mailbox.client.serial, it.options.merged, Reverse(it.options.qos)));

@@ -169,7 +169,7 @@ impl Node {
         let mut prepared = Prepared::default();
         let reached = self.address_messages(&transaction, &mut prepared).await?;
         let mut batch = Batch::default();
-        for parcel in prepared.parcels.seal(self, true) {
+        for parcel in prepared.parcels.seal(self) {
             batch.append(parcel);
         }
         for (key, value) in &transaction.writes {
@@ -285,7 +285,7 @@ impl Node {
             }
             copies.retain(|(queue, _)| answers[queue].is_none());
             all.push(Reached { queues: copies.len() as u32, ..reached });
-            prepared.parcels.add(copies);
+            prepared.parcels.add(copies, true);
         }
         Ok(all)
     }

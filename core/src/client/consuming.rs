@@ -7,7 +7,7 @@ use tokio::sync::oneshot;
 use super::credit::Loan;
 use super::{Client, ConsumeOptions, SubscribeOptions, Ticket, WindowId};
 use crate::broker::port::{Order, ReplyTo};
-use crate::broker::topics::Subscriber;
+use crate::broker::topics::{Subscriber, TopicFilter};
 use crate::command::{ConsumerRules, Op, Reply};
 use crate::topic::Pattern;
 use crate::{ConsumerId, MessageId, QueueError, QueueId, Settlement, Take};
@@ -138,6 +138,16 @@ impl Client {
         self.request(queue, Op::Settle(None, settlement, messages))
     }
 
+    /// Answered with the [`super::Answer::Count`] of ready messages, as it is after this client's earlier publishes.
+    pub fn count_ready(&mut self, queue: QueueId) -> Ticket {
+        self.request(queue, Op::Inspect { as_use: false })
+    }
+
+    /// As [`crate::Broker::trim`], in order with this client's publishes.
+    pub fn trim(&mut self, queue: QueueId, keep: u64, below: MessageId) -> Ticket {
+        self.request(queue, Op::Trim { keep, below })
+    }
+
     fn request(&mut self, queue: QueueId, op: Op) -> Ticket {
         // Counting down keeps these apart from the tickets of publishes.
         self.last_request -= 1;
@@ -157,8 +167,19 @@ impl Client {
     /// Subscribes to the topics that match, under a key of the caller's choice, in place of any subscription with that
     /// key. When this returns, it gets what is published on any node.
     pub async fn subscribe(&mut self, key: u64, pattern: Pattern, options: SubscribeOptions) {
+        self.subscribe_filtered(key, pattern, options, None).await;
+    }
+
+    /// As [`Self::subscribe`], for only those of the matching topics that the filter passes.
+    pub async fn subscribe_filtered(
+        &mut self,
+        key: u64,
+        pattern: Pattern,
+        options: SubscribeOptions,
+        filter: Option<TopicFilter>,
+    ) {
         self.unsubscribe(key);
-        let subscriber = Subscriber { mailbox: self.mailbox.clone(), key, options };
+        let subscriber = Subscriber { filter, mailbox: self.mailbox.clone(), key, options };
         self.node.subscribe((self.mailbox.identity.vhost.clone(), pattern.clone()), subscriber);
         self.subscriptions.insert(key, pattern);
         if self.node.clustered {

@@ -72,8 +72,12 @@ impl Queue {
         let at = self.append(entry);
         let id = self.slot(at).id;
         // Offering it now is what lets a waiting consumer have a message that a TTL or length of 0 would remove.
-        if self.ready().count == 1 {
+        // A waiting take is otherwise left to dispatch, which can give it the whole batch.
+        if self.ready().count == 1 && (self.consumers.attached() > 0 || self.is_expired(at)) {
             self.offer(at);
+        }
+        if self.rules.trigger.is_some() {
+            self.upkeep.trigger_at.get_or_insert(self.now.plus(self.rules.trigger_window_ms));
         }
         Ok(id)
     }

@@ -1,22 +1,32 @@
-//! Work on the whole backlog: peeking at it and purging it.
+//! Work on the whole backlog: peeking at it, and deleting, moving or purging what is in it.
+
+use std::ops::RangeInclusive;
 
 use super::jobs::Progress;
+use super::pack::State;
 use super::{At, Queue, Step};
-use crate::{MessageId, Reason, Tally};
+use crate::{MessageId, QueueId, Reason, Tally};
 
 impl Queue {
     /// Finds messages in the order of their ids, held ones included, and changes nothing.
-    pub(super) fn peek(&mut self, from: MessageId, through: MessageId, max: u32, progress: &mut Progress) -> Step {
-        progress.cursor = progress.cursor.max(from);
+    pub(super) fn peek(
+        &mut self,
+        ids: &RangeInclusive<MessageId>,
+        max: u32,
+        only_ready: bool,
+        progress: &mut Progress,
+    ) -> Step {
+        progress.cursor = progress.cursor.max(*ids.start());
         while progress.wants_more(max) {
             self.keep_packs(true);
-            let next = self.next_live(progress.cursor)?.filter(|at| self.slot(*at).id <= through);
+            let next = self.next_live(progress.cursor)?.filter(|at| self.slot(*at).id <= *ids.end());
             next.map_or(Ok(()), |at| self.load_bodies(at.pack))?;
             self.keep_packs(false);
             let Some(at) = next else { break };
             let slot = self.slot(at);
             progress.cursor = slot.id.next();
-            if slot.marks.state.is_held() || !self.is_expired(at) {
+            if (slot.marks.state.is_held() || !self.is_expired(at)) && (!only_ready || slot.marks.state == State::Ready)
+            {
                 progress.count += u64::from(slot.entry.bytes);
                 progress.found.push(slot.delivery());
             }
@@ -42,6 +52,46 @@ impl Queue {
             }
         }
         Ok(best)
+    }
+
+    pub(super) fn delete(&mut self, ids: &[MessageId], progress: &mut Progress) -> Step {
+        while let Some(&id) = ids.get(progress.done) {
+            self.commits.check_room()?;
+            if let Some(at) = self.find(id)? {
+                self.remove(at, Reason::Deleted);
+                progress.count += 1;
+            }
+            progress.done += 1;
+        }
+        Ok(())
+    }
+
+    pub(super) fn trim_oldest(&mut self, keep: u64, below: MessageId, progress: &mut Progress) -> Step {
+        while self.totals.all.count > keep || progress.cursor < below {
+            self.commits.check_room()?;
+            self.keep_packs(true);
+            let oldest = self.next_live(progress.cursor)?;
+            self.keep_packs(false);
+            let Some(at) = oldest.filter(|at| self.totals.all.count > keep || self.slot(*at).id < below) else { break };
+            progress.cursor = self.slot(at).id.next();
+            progress.count += 1;
+            self.remove(at, Reason::Deleted);
+        }
+        Ok(())
+    }
+
+    pub(super) fn move_to(&mut self, to: QueueId, ids: &[MessageId], progress: &mut Progress) -> Step {
+        while let Some(&id) = ids.get(progress.done) {
+            self.commits.check_room()?;
+            if let Some(at) = self.find(id)?.filter(|at| self.slot(*at).marks.state == State::Ready) {
+                self.load_bodies(at.pack)?;
+                self.commits.add_move(to, self.slot(at).entry.clone());
+                self.remove(at, Reason::Redriven);
+                progress.count += 1;
+            }
+            progress.done += 1;
+        }
+        Ok(())
     }
 
     /// Removes all that nobody holds, and counts it in `progress`.

@@ -8,7 +8,7 @@ use super::records::LogHead;
 use super::{Addressed, COMMIT_BYTES, Head, Queue, Stall, Step, Wake};
 use crate::clock::lowest;
 use crate::entry::Entry;
-use crate::{DeadLetterTarget, MessageId, Reason, Timestamp, layout};
+use crate::{DeadLetterTarget, Message, MessageId, QueueId, Reason, Timestamp, layout};
 
 /// What dying adds to an entry.
 const DEATH_BYTES: usize = 400;
@@ -29,6 +29,10 @@ pub(crate) struct Commit {
     pub shared: Batch,
     pub dead_letters: Vec<DeadLetter>,
     pub dead_letter_target: Option<DeadLetterTarget>,
+    /// Dead letters on their way back.
+    pub moves: Vec<(QueueId, Entry)>,
+    /// What the queue's trigger publishes, if it fires with this commit.
+    pub fired: Vec<Message>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -123,6 +127,17 @@ impl Commits {
         self.charge((letter.entry.weight() + DEATH_BYTES) * self.dead_letter_copies);
         self.next.dead_letters.push(letter);
         self.next.dead_letter_target.get_or_insert_with(|| target.clone());
+        self.hurry();
+    }
+
+    pub(super) fn add_move(&mut self, to: QueueId, entry: Entry) {
+        self.charge(entry.weight());
+        self.next.moves.push((to, entry));
+    }
+
+    /// Firings that fall in the same commit are one.
+    pub(super) fn fire(&mut self, messages: &[Message]) {
+        self.next.fired = messages.into();
         self.hurry();
     }
 
@@ -247,6 +262,7 @@ impl Queue {
             totals: self.totals.clone(),
             logs: if self.totals.all.count > 0 { logs.collect() } else { Vec::new() },
             next_wake: self.upkeep.next_wake(),
+            trigger_at: self.upkeep.trigger_at,
             had_consumer: self.lifetime.had_consumer,
             peers: self.peer_heads(),
         }

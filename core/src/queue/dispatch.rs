@@ -8,7 +8,7 @@ use super::records::Receipt;
 use super::{At, Queue, Step};
 use crate::command::{ConsumerRules, Delivery, Notice, Reply};
 use crate::entry::Content;
-use crate::{CLAIMANT_BYTES_MAX, ConsumerId, Hold, MessageId, NodeId, QueueError, Reason, TAKE_MAX, Take};
+use crate::{ConsumerId, Hold, MessageId, NodeId, QueueError, Reason, TAKE_MAX, Take};
 
 /// A take or peek ends with the message that reaches this many bytes, since its answer is held in memory whole.
 const ANSWER_BYTES: u64 = 64 << 20;
@@ -126,10 +126,7 @@ impl Queue {
         let (holder, gate) = match &take.hold {
             Hold::Consumer(consumer) => (State::Held(node, Some(*consumer)), self.delivery_gate(at)),
             Hold::Claim { timeout_ms, claimant } => {
-                let until = self.now.plus(timeout_ms.unwrap_or(self.rules.ack_timeout_ms));
-                let claimant = claimant.clone().filter(|name| name.len() <= CLAIMANT_BYTES_MAX);
-                self.commits.charge(32 + CLAIMANT_BYTES_MAX);
-                (State::Claimed { since: self.now, until, claimant }, self.commits.next_number())
+                (self.new_claim(*timeout_ms, claimant.as_ref()), self.commits.next_number())
             }
         };
         progress.gate = progress.gate.max(gate);
@@ -137,7 +134,7 @@ impl Queue {
         progress.found.push(self.hand_out(at, holder));
     }
 
-    fn taken(&mut self, progress: &mut Progress) -> Answer {
+    pub(super) fn taken(&mut self, progress: &mut Progress) -> Answer {
         let found = std::mem::take(&mut progress.found);
         let receipt = (self.keeps_receipts && !found.is_empty())
             .then(|| Receipt::Taken(found.iter().map(|delivery| delivery.id).collect()));
@@ -170,20 +167,19 @@ impl Queue {
     /// The first answer to a take, without those messages that its sender no longer holds.
     pub(super) fn taken_again(
         &mut self,
-        node: NodeId,
-        take: &Take,
+        holder: Option<Taker>,
         ids: &[MessageId],
         progress: &mut Progress,
     ) -> Step<Reply> {
         while let Some(id) = ids.get(progress.done) {
             if let Some(at) = self.find_in_memory(*id) {
                 self.load_bodies(at.pack)?;
-                match (&take.hold, &self.slot(at).marks.state) {
-                    (Hold::Consumer(consumer), State::Held(holder, None)) if *holder == node => {
-                        self.set_state(at, State::Held(node, Some(*consumer)));
+                match (holder, &self.slot(at).marks.state) {
+                    (Some((node, consumer)), State::Held(by, None)) if *by == node => {
+                        self.set_state(at, State::Held(node, Some(consumer)));
                         progress.found.push(self.slot(at).delivery());
                     }
-                    (Hold::Claim { .. }, State::Claimed { .. }) => progress.found.push(self.slot(at).delivery()),
+                    (None, State::Claimed { .. }) => progress.found.push(self.slot(at).delivery()),
                     _ => {}
                 }
             }

@@ -6,7 +6,7 @@ use super::{Queue, Read, Step};
 use crate::command::{Command, Commands, Delivery, Notice, Op, Reply};
 use crate::entry::Content;
 use crate::ids::UniqueId;
-use crate::{MessageId, NodeId, QueueError, Tally};
+use crate::{Hold, MessageId, NodeId, QueueError, Take, Tally};
 
 pub(super) struct Job {
     task: Task,
@@ -157,8 +157,30 @@ impl Queue {
                 self.stop_waiting(node, *waiting);
                 Answer::now(Reply::Done)
             }
-            Op::Peek { from, through, max } => {
-                self.peek(*from, *through, *max, progress)?;
+            Op::Claims(filter) => self.once_committed(Reply::Claims(self.list_claims(filter))),
+            Op::Extend(ids, timeout_ms) => {
+                self.extend_claims(ids, *timeout_ms, progress)?;
+                self.counted(progress.count, true)
+            }
+            Op::Reclaim(reclaim) => {
+                self.reclaim(reclaim, progress)?;
+                progress.gate = self.commits.latest_number();
+                self.taken(progress)
+            }
+            Op::Delete(ids) => {
+                self.delete(ids, progress)?;
+                self.counted(progress.count, true)
+            }
+            Op::Trim { keep, below } => {
+                self.trim_oldest(*keep, *below, progress)?;
+                self.counted(progress.count, true)
+            }
+            Op::Move { ids, to } => {
+                self.move_to(*to, ids, progress)?;
+                self.counted(progress.count, true)
+            }
+            Op::Peek { ids, max, only_ready } => {
+                self.peek(ids, *max, *only_ready, progress)?;
                 self.once_committed(Reply::Messages(std::mem::take(&mut progress.found), self.ready().count))
             }
             Op::Purge => {
@@ -187,8 +209,10 @@ impl Queue {
         let reply = match (receipt, op) {
             (Receipt::Published(outcomes), _) => Reply::Published(outcomes),
             (Receipt::Count(count), _) => Reply::Count(count),
-            (Receipt::Taken(ids), Op::Take(take)) => self.taken_again(node, take, &ids, progress)?,
-            (Receipt::Taken(_), _) => Reply::Done,
+            (Receipt::Taken(ids), Op::Take(Take { hold: Hold::Consumer(holder), .. })) => {
+                self.taken_again(Some((node, *holder)), &ids, progress)?
+            }
+            (Receipt::Taken(ids), _) => self.taken_again(None, &ids, progress)?,
         };
         Ok(self.once_committed(reply))
     }

@@ -9,6 +9,7 @@
 
 mod admit;
 mod browse;
+mod claims;
 mod commit;
 mod consumers;
 mod dispatch;
@@ -114,7 +115,7 @@ impl Queue {
             latest: HashMap::default(),
             timers: BTreeSet::new(),
             paging: paging::Paging::default(),
-            upkeep: upkeep::Upkeep::new(head.next_wake, now.plus(rules.gc_interval_ms)),
+            upkeep: upkeep::Upkeep::new(head.next_wake, head.trigger_at, now.plus(rules.gc_interval_ms)),
             lifetime: lifetime::Lifetime::new(now, head.had_consumer),
             consumers: consumers::Consumers::new(seed),
             peers: BTreeMap::new(),

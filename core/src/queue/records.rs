@@ -19,6 +19,7 @@ pub(crate) struct Head {
     pub(super) logs: Vec<LogHead>,
     /// No entry of the wake index comes before this one.
     pub(super) next_wake: Option<Wake>,
+    pub(super) trigger_at: Option<Timestamp>,
     pub(super) had_consumer: bool,
     pub(super) peers: Vec<PeerHead>,
 }

@@ -1,4 +1,4 @@
-//! What a queue does unasked: expiry, lapsing claims, ending back-offs, trimming to its limits, and GC.
+//! What a queue does unasked: expiry, lapsing claims, ending back-offs, firing its trigger, trimming to its limits, and GC.
 
 use std::collections::VecDeque;
 
@@ -13,6 +13,8 @@ pub(super) struct Upkeep {
     wakes_from: Option<Wake>,
     /// A lowered length limit trims even a queue that otherwise refuses instead.
     shrinking: bool,
+    /// When the trigger fires, if an arrival has armed it.
+    pub trigger_at: Option<Timestamp>,
     gc_at: Timestamp,
     /// While GC trims shards: the log and id that it has got to.
     gc_cursor: Option<(usize, MessageId)>,
@@ -21,8 +23,16 @@ pub(super) struct Upkeep {
 }
 
 impl Upkeep {
-    pub(super) fn new(wakes_from: Option<Wake>, gc_at: Timestamp) -> Self {
-        Self { due_wakes: VecDeque::new(), wakes_from, shrinking: false, gc_at, gc_cursor: None, gc_sparse: Vec::new() }
+    pub(super) fn new(wakes_from: Option<Wake>, trigger_at: Option<Timestamp>, gc_at: Timestamp) -> Self {
+        Self {
+            trigger_at,
+            due_wakes: VecDeque::new(),
+            wakes_from,
+            shrinking: false,
+            gc_at,
+            gc_cursor: None,
+            gc_sparse: Vec::new(),
+        }
     }
 
     pub(super) fn note_wake(&mut self, wake: Wake) {
@@ -39,6 +49,9 @@ impl Queue {
         let rules = &self.rules;
         self.upkeep.shrinking |= (old.max_length, old.max_length_bytes) != (rules.max_length, rules.max_length_bytes);
         self.upkeep.gc_at = self.upkeep.gc_at.min(self.now.plus(rules.gc_interval_ms));
+        if old.trigger != rules.trigger && self.upkeep.trigger_at.take().is_some() {
+            self.commits.charge(0);
+        }
         if old.ttl_ms != rules.ttl_ms {
             let packs: Vec<usize> = self.packs.iter().map(|(index, _)| index).collect();
             packs.into_iter().for_each(|pack| self.reset_timer(pack));
@@ -51,12 +64,16 @@ impl Queue {
             self.timers.first().map(|(at, _)| *at),
             self.upkeep.wakes_from.map(|wake| wake.at),
             head,
+            self.upkeep.trigger_at,
             (self.totals.all.count > 0).then_some(self.upkeep.gc_at),
         ];
         deadlines.into_iter().flatten().filter(|at| *at > self.now).min()
     }
 
     pub(super) fn expire(&mut self) -> Step {
+        if self.upkeep.trigger_at.take_if(|at| *at <= self.now).is_some() {
+            self.commits.fire(self.rules.trigger.as_ref().map_or(&[], |trigger| &trigger.messages));
+        }
         loop {
             while let Some(&(_, pack)) = self.timers.first().filter(|(at, _)| *at <= self.now) {
                 self.attend(pack)?;

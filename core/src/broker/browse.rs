@@ -1,0 +1,96 @@
+//! Looking into a queue and changing what is in it, other than by consuming: for operators, and for views of a queue.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+use crate::command::{Op, Reply};
+use crate::{
+    Broker, Claim, ClaimFilter, Delivery, MessageId, QueueError, QueueId, QueueInfo, Reclaim, TAKE_MAX, Tally,
+};
+
+impl Broker {
+    /// The first messages with ids in `ids`, held ones included. It spends no attempt.
+    pub async fn peek(
+        &self,
+        queue: QueueId,
+        ids: RangeInclusive<MessageId>,
+        max: u32,
+    ) -> Result<Vec<Delivery>, QueueError> {
+        self.messages(queue, Op::Peek { ids, max, only_ready: false }).await
+    }
+
+    /// As [`Self::peek`], without the messages that are held or waiting out a back-off.
+    pub async fn peek_ready(
+        &self,
+        queue: QueueId,
+        ids: RangeInclusive<MessageId>,
+        max: u32,
+    ) -> Result<Vec<Delivery>, QueueError> {
+        self.messages(queue, Op::Peek { ids, max, only_ready: true }).await
+    }
+
+    pub async fn claims(&self, queue: QueueId, filter: ClaimFilter) -> Result<Vec<Claim>, QueueError> {
+        let Reply::Claims(claims) = self.node.ask(queue, Op::Claims(filter)).await? else {
+            return Err(QueueError::Unavailable);
+        };
+        Ok(claims)
+    }
+
+    /// Starts claims afresh, to lapse after `timeout_ms` or else the queue's time-out. Returns how many were found.
+    pub async fn extend_claims(
+        &self,
+        queue: QueueId,
+        ids: Vec<MessageId>,
+        timeout_ms: Option<u64>,
+    ) -> Result<u64, QueueError> {
+        Ok(self.node.ask(queue, Op::Extend(ids, timeout_ms)).await?.count())
+    }
+
+    pub async fn reclaim(&self, queue: QueueId, reclaim: Reclaim) -> Result<Vec<Delivery>, QueueError> {
+        self.messages(queue, Op::Reclaim(reclaim)).await
+    }
+
+    /// Deletes messages, held or not, and returns how many were found.
+    pub async fn delete_messages(&self, queue: QueueId, ids: Vec<MessageId>) -> Result<u64, QueueError> {
+        Ok(self.node.ask(queue, Op::Delete(ids)).await?.count())
+    }
+
+    /// Deletes the oldest messages while the queue has more than `keep` or their ids are under `below`.
+    pub async fn trim(&self, queue: QueueId, keep: u64, below: MessageId) -> Result<u64, QueueError> {
+        Ok(self.node.ask(queue, Op::Trim { keep, below }).await?.count())
+    }
+
+    /// Moves up to `max` ready dead letters back to the queues that they last died in, each in one commit and with fresh
+    /// attempts. Those whose queue is gone or full stay. Returns how many were moved.
+    pub async fn redrive(&self, queue: &QueueInfo, max: u64) -> Result<u64, QueueError> {
+        // What dies again meanwhile is not moved again.
+        let last = self.inspect(queue.id).await?.last_id;
+        let (mut from, mut moved) = (MessageId::MIN, 0);
+        while moved < max {
+            let peek = Op::Peek { ids: from..=last, max: (max - moved).min(TAKE_MAX.into()) as u32, only_ready: true };
+            let Reply::Messages(found, _) = self.node.ask(queue.id, peek).await? else { break };
+            let Some(newest) = found.last() else { break };
+            from = newest.id.next();
+            let mut by_origin: BTreeMap<QueueId, (Vec<MessageId>, Tally)> = BTreeMap::new();
+            for letter in &found {
+                let death = letter.history.as_ref().and_then(|history| history.deaths.first());
+                if let Some(origin) = death.and_then(|death| self.queue(&queue.vhost, &death.queue)) {
+                    let (ids, tally) = by_origin.entry(origin.id).or_default();
+                    ids.push(letter.id);
+                    *tally = tally.plus(Tally::one(letter.message.body_bytes()));
+                }
+            }
+            for (to, (ids, tally)) in by_origin {
+                if self.node.ask(to, Op::Fits(tally)).await.is_ok() {
+                    moved += self.node.ask(queue.id, Op::Move { ids, to }).await?.count();
+                }
+            }
+        }
+        Ok(moved)
+    }
+
+    async fn messages(&self, queue: QueueId, op: Op) -> Result<Vec<Delivery>, QueueError> {
+        let Reply::Messages(found, _) = self.node.ask(queue, op).await? else { return Err(QueueError::Unavailable) };
+        self.node.fetch_all(found).await
+    }
+}
