@@ -58,8 +58,8 @@ pub use layout::FORMAT_VERSION;
 pub use message::{Address, Header, Message, Parts, Protocol, TOPIC_AS_QUEUE_PREFIX};
 pub use rules::{DeadLetterTarget, GroupRules, Rules, dead_letter_queue_name};
 pub use settings::{
-    AutoCreate, AutoSubscribe, AutoSubscription, BackoffFields, DelayedSettings, FieldError, Limit, MqSettings,
-    MqttSettings, QueueExpiry, QueueFields, Settings, ShardLimits, Sharing, Size, Span,
+    AmqpSettings, AutoCreate, AutoSubscribe, AutoSubscription, BackoffFields, DelayedSettings, FieldError, Limit,
+    MqSettings, MqttSettings, QueueExpiry, QueueFields, Settings, ShardLimits, Sharing, Size, Span,
 };
 pub use spec::{Backoff, Dispatch, NAME_BYTES_MAX, Overflow, QueueSpec, SpecError, StandsFor, Trigger};
 pub use stats::{Counters, QueueStats, Reason, Tally};

@@ -136,6 +136,8 @@ pub struct QueueSpec {
     pub backoff: Option<Backoff>,
     /// How long a claim lasts.
     pub ack_timeout_ms: u64,
+    /// How long a consumer may hold a delivery, in protocols that can end one that takes longer.
+    pub consumer_timeout_ms: Option<u64>,
     pub dead_letter_exchange: Option<String>,
     pub dead_letter_routing_key: Option<String>,
     pub trigger: Option<Trigger>,
@@ -172,6 +174,7 @@ impl Default for QueueSpec {
             delivery_limit: None,
             backoff: None,
             ack_timeout_ms: 30_000,
+            consumer_timeout_ms: None,
             dead_letter_exchange: None,
             dead_letter_routing_key: None,
             trigger: None,

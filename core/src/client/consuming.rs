@@ -190,8 +190,12 @@ impl Client {
     /// Messages that had already arrived under the key still come.
     pub fn unsubscribe(&mut self, key: u64) {
         if let Some(pattern) = self.subscriptions.remove(&key) {
-            let subscriber =
-                Subscriber { mailbox: Arc::clone(&self.mailbox), key, options: SubscribeOptions::default() };
+            let subscriber = Subscriber {
+                filter: None,
+                mailbox: Arc::clone(&self.mailbox),
+                key,
+                options: SubscribeOptions::default(),
+            };
             self.node.unsubscribe((self.mailbox.identity.vhost.clone(), pattern), subscriber);
         }
     }

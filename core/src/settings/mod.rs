@@ -57,6 +57,7 @@ pub struct Settings {
     pub max_body_bytes: u32,
     pub mq: MqSettings,
     pub mqtt: MqttSettings,
+    pub amqp: AmqpSettings,
     pub auto_subscribe: AutoSubscribe,
     pub delayed: DelayedSettings,
 }
@@ -67,6 +68,7 @@ impl Default for Settings {
             max_body_bytes: 64 << 20,
             mq: MqSettings::default(),
             mqtt: MqttSettings::default(),
+            amqp: AmqpSettings::default(),
             auto_subscribe: AutoSubscribe::default(),
             delayed: DelayedSettings::default(),
         }
@@ -79,6 +81,19 @@ fn body_size<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<u32, D
 
 fn span(text: &str) -> Span {
     text.parse().expect("a valid span")
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct AmqpSettings {
+    /// How long a consumer may hold a delivery before its channel is closed. 0 is no limit.
+    pub consumer_timeout: Span,
+}
+
+impl Default for AmqpSettings {
+    fn default() -> Self {
+        Self { consumer_timeout: "30m".parse().expect("a valid span") }
+    }
 }
 
 impl Settings {
