@@ -1,7 +1,16 @@
-use std::net::SocketAddr;
+//! AMQP 0-9-1, as RabbitMQ speaks it.
+//!
+//! `frame` cuts bytes into frames and `output` writes them. `handshake` opens a connection, and `connection` then hands
+//! each frame to its `channel` and each event of the broker to the channel that it is for. What properties, arguments and
+//! errors mean is in `triq-amqp-model`, which the management API shares.
 
-use tokio::io::{AsyncRead, AsyncWrite};
-use triq_core::Broker;
+mod channel;
+mod connection;
+mod frame;
+mod handshake;
+mod method;
+mod output;
+mod report;
+mod session;
 
-/// Serves one connection until it ends.
-pub async fn serve(_stream: impl AsyncRead + AsyncWrite + Unpin + Send, _peer: SocketAddr, _broker: Broker) {}
+pub use connection::serve;

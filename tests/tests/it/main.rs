@@ -1,5 +1,6 @@
 //! Every test that drives triq from outside, linked into one binary.
 
+mod amqp;
 mod resp;
 mod startup;
 mod store_contract;

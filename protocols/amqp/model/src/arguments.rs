@@ -1,0 +1,252 @@
+//! A queue's `x-` arguments: what each does to a [`QueueSpec`], and how it is read back from one.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+use triq_core::{Backoff, Dispatch, Overflow, QueueSpec};
+
+use crate::{Exception, Named};
+
+pub type Arguments = BTreeMap<String, Value>;
+
+/// Ten years.
+pub(crate) const DURATION_MS_MAX: u64 = 315_360_000_000;
+const DEFAULT_BACKOFF_MAX_MS: u64 = 300_000;
+
+struct Argument {
+    name: &'static str,
+    /// The field of the spec that the core's errors name.
+    field: &'static str,
+    /// `None` if it is not set.
+    get: fn(&QueueSpec) -> Option<Value>,
+    /// An error is a problem in RabbitMQ's notation.
+    set: fn(&mut QueueSpec, &Value) -> Result<(), String>,
+}
+
+/// An argument that fills an optional field.
+macro_rules! optional {
+    ($name:literal, $field:ident, $read:expr) => {
+        Argument {
+            name: $name,
+            field: stringify!($field),
+            get: |spec| spec.$field.as_ref().map(|value| serde_json::json!(value)),
+            set: |spec, value| $read(value).map(|read| spec.$field = Some(read)),
+        }
+    };
+}
+
+/// An argument for a field that has a default.
+macro_rules! defaulted {
+    ($name:literal, $field:ident, $read:expr) => {
+        Argument {
+            name: $name,
+            field: stringify!($field),
+            get: |spec| {
+                let is_set = spec.$field != QueueSpec::default().$field || spec.arguments.contains_key($name);
+                is_set.then(|| serde_json::json!(spec.$field))
+            },
+            set: |spec, value| $read(value).map(|read| spec.$field = read),
+        }
+    };
+}
+
+/// They are applied in this order.
+const ARGUMENTS: &[Argument] = &[
+    optional!("x-message-ttl", message_ttl_ms, duration),
+    optional!("x-expires", expires_ms, positive_duration),
+    optional!("x-max-length", max_length, count),
+    optional!("x-max-length-bytes", max_length_bytes, count),
+    optional!("x-overflow", overflow, |value| choice(value, Overflow::from_name, "invalid_overflow")),
+    optional!("x-dead-letter-exchange", dead_letter_exchange, text),
+    optional!("x-dead-letter-routing-key", dead_letter_routing_key, text),
+    optional!("x-delivery-limit", delivery_limit, count),
+    optional!("x-consumer-timeout", consumer_timeout_ms, positive_duration),
+    defaulted!("x-max-priority", max_priority, count),
+    defaulted!("x-single-active-consumer", single_active_consumer, flag),
+    // The rest are triq's own.
+    optional!("x-key-expression", last_value, text),
+    defaulted!("x-dispatch-strategy", dispatch, |value| choice(
+        value,
+        Dispatch::from_name,
+        "invalid_dispatch_strategy"
+    )),
+    Argument {
+        name: "x-backoff",
+        field: "backoff",
+        get: |spec| spec.backoff.map(|backoff| backoff.first_ms.into()),
+        set: |spec, value| {
+            let first_ms = positive_duration(value)?;
+            spec.backoff = Some(Backoff { first_ms, max_ms: first_ms.max(DEFAULT_BACKOFF_MAX_MS) });
+            Ok(())
+        },
+    },
+    Argument {
+        name: "x-backoff-max",
+        field: "backoff",
+        get: |spec| spec.backoff.map(|backoff| backoff.max_ms.into()),
+        set: |spec, value| {
+            spec.backoff.as_mut().ok_or("x_backoff_is_not_set")?.max_ms = duration(value)?;
+            Ok(())
+        },
+    },
+    optional!("x-topic-filter", topic_filter, text),
+    optional!("x-max-deliveries", max_deliveries, count),
+    defaulted!("x-claim-timeout", ack_timeout_ms, positive_duration),
+    optional!("x-retention", retention_ms, duration),
+    defaulted!("x-follows-regular-retention", follows_regular_retention, flag),
+    defaulted!("x-shards", shards, count),
+    optional!("x-max-shard-message-count", max_shard_message_count, count),
+    optional!("x-max-shard-message-bytes", max_shard_message_bytes, count),
+];
+
+/// Arguments that choose among RabbitMQ's ways of storing a queue, and the choices that triq's one way can stand for.
+const STORAGE: [(&str, [&str; 2]); 2] =
+    [("x-queue-type", ["classic", "quorum"]), ("x-queue-mode", ["default", "lazy"])];
+
+fn unacceptable_type(value: &Value) -> String {
+    format!("{{unacceptable_type,{}}}", type_name(value))
+}
+
+fn type_name(value: &Value) -> &'static str {
+    match value {
+        Value::Null => "void",
+        Value::Bool(_) => "bool",
+        Value::Number(number) if number.is_f64() => "double",
+        Value::Number(_) => "long",
+        Value::String(_) => "longstr",
+        Value::Array(_) => "array",
+        Value::Object(_) => "table",
+    }
+}
+
+fn count<T: TryFrom<u64>>(value: &Value) -> Result<T, String> {
+    match (value.as_u64(), value.as_i64()) {
+        (Some(count), _) => T::try_from(count).map_err(|_| format!("{{value_too_large,{count}}}")),
+        (None, Some(negative)) => Err(format!("{{value_negative,{negative}}}")),
+        (None, None) => Err(unacceptable_type(value)),
+    }
+}
+
+fn duration(value: &Value) -> Result<u64, String> {
+    count(value).and_then(|ms| if ms > DURATION_MS_MAX { Err(format!("{{value_too_large,{ms}}}")) } else { Ok(ms) })
+}
+
+pub fn positive_duration(value: &Value) -> Result<u64, String> {
+    duration(value).and_then(|ms| if ms == 0 { Err("{value_zero,0}".into()) } else { Ok(ms) })
+}
+
+pub(crate) fn text(value: &Value) -> Result<String, String> {
+    value.as_str().map(String::from).ok_or_else(|| unacceptable_type(value))
+}
+
+fn flag(value: &Value) -> Result<bool, String> {
+    value.as_bool().ok_or_else(|| unacceptable_type(value))
+}
+
+fn choice<T>(value: &Value, from_name: impl Fn(&str) -> Option<T>, problem: &str) -> Result<T, String> {
+    from_name(&text(value)?).ok_or_else(|| problem.into())
+}
+
+/// The argument that sets a field of the spec, or else the field's own name.
+pub(crate) fn name_of(field: &'static str) -> &'static str {
+    ARGUMENTS.iter().find(|argument| argument.field == field).map_or(field, |argument| argument.name)
+}
+
+/// Whether triq does what the argument asks. Any other is only stored.
+pub fn is_known(name: &str) -> bool {
+    ARGUMENTS.iter().any(|argument| argument.name == name) || STORAGE.iter().any(|(known, _)| *known == name)
+}
+
+/// `classic` or `quorum`, as it was declared.
+pub fn queue_type(spec: &QueueSpec) -> &str {
+    spec.arguments.get("x-queue-type").and_then(Value::as_str).unwrap_or("classic")
+}
+
+pub fn to_spec(
+    queue: Named<'_>,
+    durable: bool,
+    auto_delete: bool,
+    arguments: Arguments,
+) -> Result<QueueSpec, Exception> {
+    let mut spec = QueueSpec { durable, auto_delete, ..QueueSpec::default() };
+    for argument in ARGUMENTS {
+        if let Some(value) = arguments.get(argument.name) {
+            (argument.set)(&mut spec, value).map_err(|problem| queue.invalid(argument.name, problem))?;
+        }
+    }
+    for (name, choices) in STORAGE {
+        if let Some(value) = arguments.get(name).filter(|value| !choices.iter().any(|choice| value == choice)) {
+            return Err(queue.invalid(name, format_args!("{value} is not supported")));
+        }
+    }
+    if spec.dead_letter_routing_key.is_some() && spec.dead_letter_exchange.is_none() {
+        return Err(queue.invalid("x-dead-letter-routing-key", "routing_key_but_no_dlx_defined"));
+    }
+    spec.check().map_err(|invalid| queue.define_error(invalid.into()))?;
+    Ok(QueueSpec { arguments, ..spec })
+}
+
+/// The arguments that would declare this queue as it is now, whoever made or changed it.
+pub fn of(spec: &QueueSpec) -> Arguments {
+    let mut arguments = spec.arguments.clone();
+    for argument in ARGUMENTS {
+        match (argument.get)(spec) {
+            Some(value) => arguments.insert(argument.name.into(), value),
+            None => arguments.remove(argument.name),
+        };
+    }
+    arguments
+}
+
+/// An argument is compared if either declaration stated it. What only another protocol has set is no difference.
+pub fn check_equivalent(queue: Named<'_>, received: &QueueSpec, current: &QueueSpec) -> Result<(), Exception> {
+    check_flag(queue, "durable", received.durable, current.durable)?;
+    check_flag(queue, "auto_delete", received.auto_delete, current.auto_delete)?;
+    let stated =
+        |argument: &&Argument| [received, current].iter().any(|spec| spec.arguments.contains_key(argument.name));
+    ARGUMENTS.iter().filter(stated).try_for_each(|argument| {
+        check_value(queue, argument.name, (argument.get)(received).as_ref(), (argument.get)(current).as_ref())
+    })
+}
+
+pub(crate) fn check_flag(named: Named<'_>, name: &str, received: bool, current: bool) -> Result<(), Exception> {
+    check_value(named, name, Some(&received.into()), Some(&current.into()))
+}
+
+pub(crate) fn check_value(
+    named: Named<'_>,
+    name: &str,
+    received: Option<&Value>,
+    current: Option<&Value>,
+) -> Result<(), Exception> {
+    let describe = |value: Option<&Value>, other: Option<&Value>| {
+        let Some(value) = value else { return "none".into() };
+        let text = value.as_str().map_or_else(|| value.to_string(), String::from);
+        if other.is_some() { format!("'{text}'") } else { format!("the value '{text}' of type '{}'", type_name(value)) }
+    };
+    match received == current {
+        true => Ok(()),
+        false => Err(named.inequivalent(name, &describe(received, current), &describe(current, received))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_arguments_of_any_queue_declare_the_same_queue() {
+        let made_elsewhere = QueueSpec {
+            backoff: Some(Backoff { first_ms: 5, max_ms: 50 }),
+            overflow: Some(Overflow::RejectPublishDlx),
+            max_deliveries: Some(3),
+            ack_timeout_ms: 10,
+            shards: 4,
+            max_shard_message_count: Some(7),
+            ..QueueSpec::collecting("plant/#")
+        };
+        let declared = to_spec(Named::queue("/", "q"), true, false, of(&made_elsewhere)).unwrap();
+        assert_eq!(check_equivalent(Named::queue("/", "q"), &declared, &made_elsewhere), Ok(()));
+        assert_eq!(QueueSpec { arguments: Arguments::new(), ..declared }, made_elsewhere);
+    }
+}

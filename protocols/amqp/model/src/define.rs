@@ -1,0 +1,134 @@
+//! Declaring, binding and deleting, with the checks that RabbitMQ makes.
+
+use std::sync::Arc;
+
+use serde_json::Value;
+use triq_core::{Binding, Broker, ClientId, Declared, Exchange, ExchangeKind, Matching, QueueInfo, QueueSpec, Target};
+
+use crate::arguments::{self, Arguments, check_flag, check_value};
+use crate::{Code, Exception, Named};
+
+const RESERVED_PREFIX: &str = "amq.";
+pub const ALTERNATE_EXCHANGE: &str = "alternate-exchange";
+const HEADER_MATCHES: [&str; 4] = ["all", "any", "all-with-x", "any-with-x"];
+
+pub fn check_not_reserved(named: Named<'_>) -> Result<(), Exception> {
+    if named.name.starts_with(RESERVED_PREFIX) { Err(named.reserved()) } else { Ok(()) }
+}
+
+pub fn check_not_default(exchange: &str) -> Result<(), Exception> {
+    match exchange {
+        "" => Err(Code::AccessRefused.because("operation not permitted on the default exchange")),
+        _ => Ok(()),
+    }
+}
+
+fn locked(queue: Named<'_>) -> Exception {
+    Code::ResourceLocked.because(format_args!(
+        "cannot obtain exclusive access to locked {queue}. It could be originally declared on another connection or \
+         the exclusive property value does not match that of the original declaration."
+    ))
+}
+
+/// A queue that `client` may use: one that is not exclusive to another.
+pub fn find_queue(broker: &Broker, queue: Named<'_>, client: Option<ClientId>) -> Result<Arc<QueueInfo>, Exception> {
+    match broker.queue(queue.vhost, queue.name) {
+        None => Err(queue.not_found()),
+        Some(found) if found.spec.exclusive_to.is_some_and(|owner| Some(owner) != client) => Err(locked(queue)),
+        Some(found) => Ok(found),
+    }
+}
+
+/// Makes the queue, or checks that the one that exists is equivalent.
+pub async fn declare_queue(broker: &Broker, queue: Named<'_>, spec: QueueSpec) -> Result<Declared, Exception> {
+    let declared = match broker.queue(queue.vhost, queue.name) {
+        Some(queue) => Declared { queue, created: false },
+        None => {
+            check_not_reserved(queue)?;
+            let declared = broker.declare_queue(queue.vhost, queue.name, spec.clone()).await;
+            declared.map_err(|error| queue.define_error(error))?
+        }
+    };
+    if declared.queue.spec.exclusive_to != spec.exclusive_to {
+        return Err(locked(queue));
+    }
+    arguments::check_equivalent(queue, &spec, &declared.queue.spec)?;
+    Ok(declared)
+}
+
+/// A durable exchange, for the caller to set the flags of.
+pub fn exchange(named: Named<'_>, kind: &str, arguments: Arguments) -> Result<Exchange, Exception> {
+    check_not_default(named.name)?;
+    let unknown = || Code::PreconditionFailed.because(format_args!("unknown exchange type '{kind}'"));
+    let kind = ExchangeKind::from_name(kind).ok_or_else(unknown)?;
+    let alternate = arguments.get(ALTERNATE_EXCHANGE).map(arguments::text).transpose();
+    let alternate = alternate.map_err(|problem| named.invalid(ALTERNATE_EXCHANGE, problem))?;
+    Ok(Exchange { alternate, arguments, ..Exchange::new(named.vhost, named.name, kind) })
+}
+
+/// Makes the exchange, or checks that the one that exists is equivalent. Returns whether it is new.
+pub async fn declare_exchange(broker: &Broker, exchange: &Exchange) -> Result<bool, Exception> {
+    let named = Named::exchange(&exchange.vhost, &exchange.name);
+    loop {
+        let current = broker.definitions().exchange(named.vhost, named.name).cloned();
+        if let Some(current) = current {
+            return check_exchanges_equivalent(exchange, &current).map(|()| false);
+        }
+        check_not_reserved(named)?;
+        if broker.declare_exchange(exchange.clone()).await.map_err(|error| named.define_error(error))? {
+            return Ok(true);
+        }
+    }
+}
+
+pub fn check_exchanges_equivalent(received: &Exchange, current: &Exchange) -> Result<(), Exception> {
+    let named = Named::exchange(&current.vhost, &current.name);
+    check_value(named, "type", Some(&received.kind.name().into()), Some(&current.kind.name().into()))?;
+    check_flag(named, "durable", received.durable, current.durable)?;
+    check_flag(named, "auto_delete", received.auto_delete, current.auto_delete)?;
+    check_flag(named, "internal", received.internal, current.internal)?;
+    let [received, current] = [received, current].map(|exchange| exchange.arguments.get(ALTERNATE_EXCHANGE));
+    check_value(named, ALTERNATE_EXCHANGE, received, current)
+}
+
+/// `false` if there was none.
+pub async fn delete_exchange(broker: &Broker, exchange: Named<'_>, if_unused: bool) -> Result<bool, Exception> {
+    check_not_default(exchange.name)?;
+    if exchange.name.starts_with(RESERVED_PREFIX) {
+        return Err(Code::AccessRefused.because(format_args!("deletion of system {exchange} not allowed")));
+    }
+    broker.delete_exchange(exchange.vhost, exchange.name, if_unused).await.map_err(|error| exchange.define_error(error))
+}
+
+pub fn binding(source: Named<'_>, target: Target, key: &str, arguments: Arguments) -> Result<Binding, Exception> {
+    check_not_default(source.name)?;
+    if let Target::Exchange(name) = &target {
+        check_not_default(name)?;
+    }
+    // The core puts the source's real kind in place of this one.
+    let matching = Matching::Key(ExchangeKind::Direct);
+    Ok(Binding { vhost: source.vhost.into(), source: source.name.into(), target, key: key.into(), matching, arguments })
+}
+
+/// Checks the arguments of a binding from an exchange of this kind.
+pub fn check_binding(binding: &Binding, source: ExchangeKind) -> Result<(), Exception> {
+    let is_known = |mode: &&Value| HEADER_MATCHES.iter().any(|known| mode == known);
+    match binding.arguments.get("x-match").filter(|mode| source == ExchangeKind::Headers && !is_known(mode)) {
+        Some(mode) => Err(Code::PreconditionFailed
+            .because(format_args!("Invalid x-match field value {mode}; expected all, any, all-with-x, or any-with-x"))),
+        None => Ok(()),
+    }
+}
+
+pub async fn bind(broker: &Broker, binding: &Binding) -> Result<(), Exception> {
+    let source = Named::exchange(&binding.vhost, &binding.source);
+    let kind = broker.definitions().exchange(source.vhost, source.name).map(|exchange| exchange.kind);
+    check_binding(binding, kind.ok_or_else(|| source.not_found())?)?;
+    broker.bind(binding.clone()).await.map_err(|error| source.define_error(error))
+}
+
+/// `false` if there was no such binding.
+pub async fn unbind(broker: &Broker, binding: &Binding) -> Result<bool, Exception> {
+    let source = Named::exchange(&binding.vhost, &binding.source);
+    broker.unbind(binding.clone()).await.map_err(|error| source.define_error(error))
+}

@@ -1,0 +1,28 @@
+//! What AMQP's message properties, `x-` arguments and errors mean in triq's terms.
+//!
+//! The AMQP adapter and the management API both speak in these, and must agree to the letter. This crate is what they
+//! share, so that neither imports the other and the core need not know either. It has no frames and no connections.
+
+pub mod arguments;
+pub mod define;
+pub mod encoding;
+mod exception;
+mod incoming;
+mod outgoing;
+pub mod properties;
+pub mod table;
+
+pub use exception::{Code, Exception, Named};
+pub use incoming::{Incoming, Scratch};
+pub use outgoing::Outgoing;
+
+/// The pseudo-queue of direct reply-to. With a dot and a token after it, it names the queue of one channel's replies.
+pub const DIRECT_REPLY_TO: &str = "amq.rabbitmq.reply-to";
+
+/// The call by which a node lists what its AMQP clients have open. The request is `connections`, `channels` or
+/// `consumers`, and the answer a JSON array in the management API's shape.
+pub const REPORT_CALL: &str = "amqp.report";
+
+pub fn is_reply_queue(name: &str) -> bool {
+    name.strip_prefix(DIRECT_REPLY_TO).is_some_and(|rest| rest.starts_with('.'))
+}

@@ -1,0 +1,280 @@
+//! Consumers and `basic.get`: starting them, writing their deliveries, and settling those.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use amq_protocol::protocol::{AMQPClass, basic};
+use bytes::BufMut;
+use serde_json::{Value, json};
+use tokio::time::Instant;
+use triq_amqp_model::arguments::{Arguments, positive_duration};
+use triq_amqp_model::encoding::put_short_string;
+use triq_amqp_model::{Code, DIRECT_REPLY_TO, Exception, Outgoing};
+use triq_core::{
+    Answer, Broker, ConsumeOptions, ConsumerId, DeleteIf, Delivery, Hold, QueueError, QueueId, QueueInfo, QueueSpec,
+    Settlement, Take, Ticket,
+};
+
+use super::unacked::Held;
+use super::{Channel, Mode, generated_name, precondition_failed};
+use crate::method::{self, CANCEL, CANCEL_OK, CONSUME_OK, DELIVER, GET_OK, Settle};
+use crate::output::Output;
+use crate::session::Session;
+
+/// LavinMQ's name for [`DIRECT_REPLY_TO`].
+const LAVINMQ_DIRECT_REPLY_TO: &str = "amq.direct.reply-to";
+
+pub(crate) struct Consumer {
+    pub channel: u16,
+    tag: String,
+    queue: Arc<QueueInfo>,
+    /// How long it may take to settle a delivery. `None` if it does not acknowledge.
+    timeout: Option<Duration>,
+    options: ConsumeOptions,
+    arguments: Arguments,
+}
+
+impl Consumer {
+    pub(crate) fn describe(&self) -> Value {
+        json!({
+            "consumer_tag": self.tag,
+            "queue": { "name": self.queue.name, "vhost": self.queue.vhost },
+            "ack_required": self.timeout.is_some(),
+            "exclusive": self.options.exclusive,
+            "prefetch_count": self.options.limit.unwrap_or(0),
+            "consumer_timeout": self.timeout.map(|timeout| timeout.as_millis() as u64),
+            "arguments": self.arguments,
+        })
+    }
+}
+
+/// A `basic.get` that waits for its queue's answer.
+pub(crate) struct Get {
+    pub channel: u16,
+    pub ticket: Ticket,
+    holder: ConsumerId,
+    queue: Arc<QueueInfo>,
+    no_ack: bool,
+}
+
+fn limit(prefetch: u16) -> Option<u32> {
+    (prefetch > 0).then_some(prefetch.into())
+}
+
+fn ack_timeout(broker: &Broker, queue: &QueueInfo, asked_ms: Option<u64>) -> Duration {
+    let default_ms = || broker.settings().amqp.consumer_timeout.ms();
+    // Ten years stand for no limit, and keep the sum with any instant in range.
+    const LONGEST: Duration = Duration::from_secs(315_360_000);
+    match asked_ms.or(queue.rules.consumer_timeout_ms).unwrap_or_else(default_ms) {
+        0 => LONGEST,
+        ms => Duration::from_millis(ms).min(LONGEST),
+    }
+}
+
+/// Rules only matter to a redelivery, and may have changed since the consumer began.
+fn outgoing<'a>(broker: &Broker, out: &Output, queue: QueueId, delivery: &'a Delivery) -> Outgoing<'a> {
+    let queue = (delivery.earlier_attempts > 0).then(|| broker.definitions().queue_by_id(queue).cloned()).flatten();
+    Outgoing::new(delivery, queue.as_deref(), out.properties_bytes_max())
+}
+
+/// The fields that `basic.deliver` and `basic.get-ok` share.
+fn put_delivery(out: &mut impl BufMut, tag: u64, delivery: &Delivery, message: &Outgoing<'_>) {
+    out.put_u64(tag);
+    out.put_u8(delivery.redelivered.into());
+    put_short_string(out, message.exchange.as_bytes());
+    put_short_string(out, &message.key);
+}
+
+impl Channel {
+    pub(super) fn set_prefetch(&mut self, session: &mut Session, count: u16, is_global: bool) {
+        if is_global || session.terms.expects_prefetch_by_channel() {
+            self.shared_prefetch = count;
+            self.window.into_iter().for_each(|window| session.client.resize_window(window, limit(count)));
+        } else {
+            self.prefetch = count;
+        }
+    }
+
+    pub(super) async fn consume(&mut self, session: &mut Session, consume: basic::Consume) -> Result<(), Exception> {
+        let tag = match consume.consumer_tag.as_str() {
+            "" => generated_name("amq.ctag-")?,
+            tag if self.consumers.contains_key(tag) => {
+                return Err(Code::NotAllowed.because(format_args!("attempt to reuse consumer tag '{tag}'")));
+            }
+            tag => tag.into(),
+        };
+        let is_for_replies = [DIRECT_REPLY_TO, LAVINMQ_DIRECT_REPLY_TO].contains(&consume.queue.as_str());
+        let (name, arguments) = (self.queue_name(consume.queue.as_str())?, method::arguments(&consume.arguments)?);
+        let named = session.queue(name);
+        let priority = arguments.get("x-priority").map_or(Some(0), Value::as_i64);
+        let priority = priority.ok_or_else(|| named.invalid("x-priority", "expected an integer"))?;
+        let asked_ms = arguments.get("x-consumer-timeout").map(positive_duration).transpose();
+        let asked_ms = asked_ms.map_err(|problem| named.invalid("x-consumer-timeout", problem))?;
+        let queue = match is_for_replies {
+            true => self.make_reply_queue(session, consume.no_ack).await?,
+            false => session.find_queue(name)?,
+        };
+        if consume.exclusive && queue.rules.single_active_consumer {
+            return Err(session.queue(name).queue_error(QueueError::ExclusiveUse));
+        }
+        let mut options = ConsumeOptions {
+            priority: priority.clamp(i32::MIN.into(), i32::MAX.into()) as i32,
+            exclusive: consume.exclusive,
+            ..ConsumeOptions::default()
+        };
+        if !consume.no_ack {
+            let window = self.window.get_or_insert_with(|| session.client.open_window(limit(self.shared_prefetch)));
+            (options.window, options.limit) = (Some(*window), limit(self.prefetch));
+        }
+        let attached = session.client.consume(queue.id, options).await;
+        let id = attached.map_err(|error| session.queue(&queue.name).queue_error(error))?;
+        if !consume.nowait {
+            session.out.method(self.number, CONSUME_OK, |out| put_short_string(out, tag.as_bytes()));
+        }
+        if is_for_replies {
+            self.replies = Some((id, queue.clone()));
+        }
+        self.consumers.insert(tag.clone(), id);
+        let timeout = (!consume.no_ack).then(|| ack_timeout(&session.broker, &queue, asked_ms));
+        session.consumers.insert(id, Consumer { channel: self.number, tag, queue, timeout, options, arguments });
+        Ok(())
+    }
+
+    /// Direct replies go to a real queue that is never stored, which any node and any protocol can send to by name.
+    async fn make_reply_queue(&self, session: &Session, no_ack: bool) -> Result<Arc<QueueInfo>, Exception> {
+        if self.replies.is_some() {
+            return Err(precondition_failed("reply consumer already set"));
+        }
+        if !no_ack {
+            return Err(precondition_failed("reply consumer cannot acknowledge"));
+        }
+        let name = generated_name(&format!("{DIRECT_REPLY_TO}."))?;
+        let spec = QueueSpec { durable: false, exclusive_to: Some(session.client.id()), ..QueueSpec::default() };
+        let declared = session.broker.declare_queue(session.vhost(), &name, spec).await;
+        Ok(declared.map_err(|error| session.queue(&name).define_error(error))?.queue)
+    }
+
+    pub(super) async fn end_replies(&mut self, session: &Session) {
+        if let Some((_, queue)) = self.replies.take() {
+            // It goes with the connection in any case.
+            let _ = session.broker.delete_queue(queue.id, DeleteIf::default()).await;
+        }
+    }
+
+    /// What the consumer has been sent stays unacknowledged. An unknown tag is no error.
+    pub(super) async fn cancel(&mut self, session: &mut Session, cancel: basic::Cancel) {
+        let tag = cancel.consumer_tag.as_str();
+        if let Some(id) = self.consumers.remove(tag) {
+            session.consumers.remove(&id);
+            session.client.cancel(id).await;
+            if self.replies.as_ref().is_some_and(|(consumer, _)| *consumer == id) {
+                self.end_replies(session).await;
+            }
+        }
+        if !cancel.nowait {
+            session.out.method(self.number, CANCEL_OK, |out| put_short_string(out, tag.as_bytes()));
+        }
+    }
+
+    /// Forgets a consumer or holder whose queue was deleted, if it is this channel's.
+    pub(crate) fn queue_ended(&mut self, session: &mut Session, id: ConsumerId) {
+        self.holders.retain(|_, holder| *holder != id);
+        self.replies.take_if(|(consumer, _)| *consumer == id);
+        if session.consumers.get(&id).is_some_and(|consumer| consumer.channel == self.number)
+            && let Some(Consumer { tag, .. }) = session.consumers.remove(&id)
+        {
+            self.consumers.remove(&tag);
+            if session.terms.client_can("consumer_cancel_notify") {
+                session.out.method(self.number, CANCEL, |out| {
+                    put_short_string(out, tag.as_bytes());
+                    out.put_u8(true.into());
+                });
+            }
+        }
+    }
+
+    pub(crate) fn deliver(&mut self, session: &mut Session, id: ConsumerId, delivery: &Delivery) {
+        let Some(timeout) = session.consumers.get(&id).map(|consumer| consumer.timeout) else { return };
+        let tag = self.hold(session, id, delivery, timeout);
+        let consumer = &session.consumers[&id];
+        let message = outgoing(&session.broker, &session.out, consumer.queue.id, delivery);
+        session.out.method(self.number, DELIVER, |out| {
+            put_short_string(out, consumer.tag.as_bytes());
+            put_delivery(out, tag, delivery, &message);
+        });
+        session.out.content(self.number, &message.properties, &message.body);
+    }
+
+    /// Returns the delivery's tag. Without a `timeout` it needs no acknowledgement, and is settled now.
+    fn hold(
+        &mut self,
+        session: &mut Session,
+        consumer: ConsumerId,
+        delivery: &Delivery,
+        timeout: Option<Duration>,
+    ) -> u64 {
+        match timeout.map(|timeout| session.now + timeout) {
+            Some(due) => session.first_ack_due = Some(session.first_ack_due.map_or(due, |first| first.min(due))),
+            None => session.client.settle(consumer, delivery.id, Settlement::Ack),
+        }
+        self.unacked.add(timeout.map(|timeout| Held { consumer, message: delivery.id, since: session.now, timeout }))
+    }
+
+    /// When the first acknowledgement time-out ends, and how long it is.
+    pub(crate) fn ack_due(&self) -> Option<(Instant, Duration)> {
+        let uncommitted = if let Mode::Transactional(pending) = &self.mode { &pending.settlements[..] } else { &[] };
+        let held = self.unacked.iter().chain(uncommitted.iter().map(|(_, held, _)| held));
+        held.map(|held| (held.since + held.timeout, held.timeout)).min()
+    }
+
+    pub(super) fn start_get(&mut self, session: &mut Session, get: &basic::Get) -> Result<(), Exception> {
+        let queue = session.find_queue(self.queue_name(get.queue.as_str())?)?;
+        let holder = *self.holders.entry(queue.id).or_insert_with(|| session.client.holder(queue.id));
+        let ticket = session.client.take(queue.id, Take { max: 1, hold: Hold::Consumer(holder), wait: false });
+        session.get = Some(Get { channel: self.number, ticket, holder, queue, no_ack: get.no_ack });
+        Ok(())
+    }
+
+    pub(crate) fn finish_get(
+        &mut self,
+        session: &mut Session,
+        get: &Get,
+        answer: Result<Answer, QueueError>,
+    ) -> Result<(), Exception> {
+        let answer = answer.map_err(|error| session.queue(&get.queue.name).queue_error(error))?;
+        let (found, ready) = if let Answer::Messages(found, ready) = answer { (found, ready) } else { (Vec::new(), 0) };
+        let Some(delivery) = found.first() else {
+            session.out.control(self.number, AMQPClass::Basic(basic::AMQPMethod::GetEmpty(basic::GetEmpty {})));
+            return Ok(());
+        };
+        let timeout = (!get.no_ack).then(|| ack_timeout(&session.broker, &get.queue, None));
+        let tag = self.hold(session, get.holder, delivery, timeout);
+        let message = outgoing(&session.broker, &session.out, get.queue.id, delivery);
+        session.out.method(self.number, GET_OK, |out| {
+            put_delivery(out, tag, delivery, &message);
+            out.put_u32(u32::try_from(ready).unwrap_or(u32::MAX));
+        });
+        session.out.content(self.number, &message.properties, &message.body);
+        Ok(())
+    }
+
+    pub(super) fn settle(
+        &mut self,
+        session: &mut Session,
+        Settle { tag, multiple, settlement }: Settle,
+    ) -> Result<(), Exception> {
+        let is_known = self.unacked.remove(tag, multiple, |tag, held| match &mut self.mode {
+            Mode::Transactional(pending) => pending.settlements.push((tag, held, settlement)),
+            _ => session.client.settle(held.consumer, held.message, settlement),
+        });
+        is_known.then_some(()).ok_or_else(|| precondition_failed(format_args!("unknown delivery tag {tag}")))
+    }
+
+    pub(super) fn recover(&mut self, session: &mut Session, requeue: bool) -> Result<(), Exception> {
+        if !requeue {
+            return Err(Code::NotImplemented.because("requeue=false"));
+        }
+        self.unacked.remove(0, true, |_, held| session.client.settle(held.consumer, held.message, Settlement::Retry));
+        Ok(())
+    }
+}

@@ -1,0 +1,188 @@
+//! Putting a publish together from its frames, sending it on, and confirming or returning it.
+
+use bytes::BufMut;
+use triq_amqp_model::encoding::put_short_string;
+use triq_amqp_model::{Code, Exception, Incoming, Scratch};
+use triq_core::{Parts, PublishOptions};
+
+use super::{Channel, Mode, precondition_failed};
+use crate::frame::{Frame, Kind};
+use crate::method::{ACK, NACK, Publish, RETURN};
+use crate::output::Output;
+use crate::session::{Session, Unconfirmed};
+
+const NO_ROUTE: u16 = 312;
+/// What the channels of a connection may hold in unfinished publishes, besides two bodies of the largest size.
+const PARTIAL_SPARE_BYTES: usize = 16 << 20;
+
+/// A publish whose frames did not all come in one read.
+pub(super) struct Partial {
+    exchange: String,
+    key: Vec<u8>,
+    mandatory: bool,
+    /// The size that the body will have, once the header has come.
+    size: Option<usize>,
+    properties: Vec<u8>,
+    body: Vec<u8>,
+}
+
+/// Publishes are numbered from 1, and confirmed in that order.
+#[derive(Default)]
+pub(super) struct Confirms {
+    decided: u64,
+    told: u64,
+}
+
+impl Confirms {
+    fn tell(&mut self, out: &mut Output, channel: u16, method: (u16, u16)) {
+        let count = self.decided - std::mem::replace(&mut self.told, self.decided);
+        if count > 0 {
+            out.method(channel, method, |out| {
+                out.put_u64(self.decided);
+                out.put_u8((count > 1).into());
+            });
+        }
+    }
+}
+
+/// Takes the properties and body off `rest`, if they come next and the body is in one piece.
+fn whole_content<'a>(rest: &mut &'a [u8], channel: u16, frame_max: usize) -> Option<(&'a [u8], &'a [u8])> {
+    let mut ahead = *rest;
+    let mut next =
+        |kind| Frame::take(&mut ahead, frame_max).ok()?.filter(|next| (next.kind, next.channel) == (kind, channel));
+    let (size, properties) = next(Kind::Header)?.content_header().ok()?;
+    let body = if size == 0 { &[] } else { next(Kind::Body)?.payload };
+    (body.len() as u64 == size).then(|| {
+        *rest = ahead;
+        (properties, body)
+    })
+}
+
+fn check_size(session: &Session, size: u64) -> Result<usize, Exception> {
+    let most = session.body_bytes_max;
+    let too_large =
+        || precondition_failed(format_args!("message size {size} is larger than configured max size {most}"));
+    usize::try_from(size).ok().filter(|size| *size <= most).ok_or_else(too_large)
+}
+
+pub(super) fn write_return(out: &mut Output, channel: u16, parts: &Parts<'_>) {
+    let (exchange, key) = parts.address.exchange_and_key();
+    out.method(channel, RETURN, |out| {
+        out.put_u16(NO_ROUTE);
+        [&b"NO_ROUTE"[..], exchange.as_bytes(), &key].into_iter().for_each(|text| put_short_string(out, text));
+    });
+    out.content(channel, parts.native, parts.body);
+}
+
+impl Channel {
+    pub(super) fn start_publish(
+        &mut self,
+        session: &mut Session,
+        method: Frame<'_>,
+        rest: &mut &[u8],
+    ) -> Result<(), Exception> {
+        let publish = Publish::read(&method, session.vhost())?;
+        if let Some((properties, body)) = whole_content(rest, self.number, session.out.frame_max) {
+            check_size(session, body.len() as u64)?;
+            return self.publish(session, publish, properties, body);
+        }
+        self.partial = Some(Partial {
+            exchange: publish.exchange.into(),
+            key: publish.key.into(),
+            mandatory: publish.mandatory,
+            size: None,
+            properties: Vec::new(),
+            body: Vec::new(),
+        });
+        Ok(())
+    }
+
+    pub(super) fn continue_publish(&mut self, session: &mut Session, frame: Frame<'_>) -> Result<(), Exception> {
+        let Some(partial) = &mut self.partial else { return Ok(()) };
+        let unexpected = |detail: &str| Err(Code::UnexpectedFrame.because(detail));
+        match (frame.kind, partial.size) {
+            (Kind::Header, None) => {
+                let (size, properties) = frame.content_header()?;
+                (partial.size, partial.properties) = (Some(check_size(session, size)?), properties.into());
+                session.partial_bytes += properties.len();
+            }
+            (Kind::Body, Some(size)) if partial.body.len() + frame.payload.len() <= size => {
+                partial.body.extend_from_slice(frame.payload);
+                session.partial_bytes += frame.payload.len();
+            }
+            (Kind::Body, Some(_)) => return Err(Code::FrameError.because("the body is longer than its header says")),
+            (_, None) => {
+                return unexpected("expected content header for class 60, got non content header frame instead");
+            }
+            (_, Some(_)) => return unexpected("expected content body, got non content body frame instead"),
+        }
+        if session.partial_bytes > 2 * session.body_bytes_max + PARTIAL_SPARE_BYTES {
+            return Err(Code::ResourceError.because("too many large messages are being sent at once"));
+        }
+        if partial.size == Some(partial.body.len())
+            && let Some(Partial { exchange, key, mandatory, properties, body, .. }) = self.drop_partial(session)
+        {
+            self.publish(session, Publish { exchange: &exchange, key: &key, mandatory }, &properties, &body)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn drop_partial(&mut self, session: &mut Session) -> Option<Partial> {
+        self.partial.take().inspect(|partial| session.partial_bytes -= partial.properties.len() + partial.body.len())
+    }
+
+    fn publish(
+        &mut self,
+        session: &mut Session,
+        Publish { exchange, key, mandatory }: Publish<'_>,
+        properties: &[u8],
+        body: &[u8],
+    ) -> Result<(), Exception> {
+        let (from, user) = (&session.from, Some(session.user.as_str()));
+        let reply_queue = self.replies.as_ref().map(|(_, queue)| queue.name.as_str());
+        let mut scratch = Scratch::default();
+        let (parts, blind_keys) =
+            Incoming { exchange, key, properties, body, from, user, reply_queue }.to_parts(&mut scratch)?;
+        if let Mode::Transactional(pending) = &mut self.mode {
+            let checked = session.broker.definitions().check_address(session.vhost(), &parts.address);
+            checked.map_err(|error| session.exchange(exchange).route_error(error))?;
+            return pending.publish(&session.client, &parts, &blind_keys, mandatory);
+        }
+        let confirm = matches!(self.mode, Mode::Confirm(_));
+        let accepted = session.client.publish(&parts, PublishOptions { confirm, blind_keys: &blind_keys });
+        if !accepted.map_err(|error| session.exchange(exchange).route_error(error))?.matched && mandatory {
+            write_return(&mut session.out, self.number, &parts);
+        }
+        if confirm {
+            session.unconfirmed.push_back(Unconfirmed { channel: self.number, serial: self.serial });
+        }
+        Ok(())
+    }
+
+    pub(super) fn select_confirms(&mut self) -> Result<(), Exception> {
+        match self.mode {
+            Mode::Plain => self.mode = Mode::Confirm(Confirms::default()),
+            Mode::Confirm(_) => {}
+            Mode::Transactional(_) => return Err(precondition_failed("cannot switch from tx to confirm mode")),
+        }
+        Ok(())
+    }
+
+    /// Decides the oldest publish that is not yet confirmed. Acknowledgements gather until [`Self::send_confirms`].
+    pub(crate) fn confirm(&mut self, out: &mut Output, is_taken: bool) {
+        let Mode::Confirm(confirms) = &mut self.mode else { return };
+        if is_taken {
+            confirms.decided += 1;
+        } else {
+            confirms.tell(out, self.number, ACK);
+            confirms.decided += 1;
+            confirms.tell(out, self.number, NACK);
+        }
+    }
+
+    pub(crate) fn send_confirms(&mut self, out: &mut Output) {
+        if let Mode::Confirm(confirms) = &mut self.mode {
+            confirms.tell(out, self.number, ACK);
+        }
+    }
+}
