@@ -22,6 +22,7 @@ mod layout;
 mod message;
 mod queue;
 mod rules;
+pub mod session;
 mod settings;
 mod spec;
 mod stats;

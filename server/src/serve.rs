@@ -54,6 +54,7 @@ async fn serve(arguments: &ServeArguments, config: Config, store: Arc<dyn Store>
             started = start(&options) => started?,
             () = asked_to_stop() => break Ok(()),
         };
+        triq_core::session::start(&broker);
         tracing::info!(version = env!("CARGO_PKG_VERSION"), node = %broker.node_id(), "ready");
         slot.send_replace(Ok(broker.clone())).ok();
         let stopped = tokio::select! {

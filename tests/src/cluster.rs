@@ -88,6 +88,7 @@ impl Drop for Cluster {
 
 async fn start_node(options: BrokerOptions) -> (Broker, Endpoints) {
     let broker = Broker::start(options).await.unwrap();
+    triq_core::session::start(&broker);
     let (slot, watched) = tokio::sync::watch::channel(Ok(broker.clone()));
     let service = triq_http::Service::new(watched, PrometheusBuilder::new().build_recorder().handle());
     broker.extension(|| slot);

@@ -121,7 +121,7 @@ async fn one_credit_serves_two_queues_and_a_topic_in_turn() {
     let (mut user, mut sender) = (world.user(), world.user());
     let window = user.client.open_window(Some(1));
     user.client.limit_topic_messages(window);
-    user.client.subscribe(0, Pattern::everything(), SubscribeOptions { qos: 1, no_local: false }).await;
+    user.client.subscribe(0, Pattern::everything(), SubscribeOptions { qos: 1, ..Default::default() }).await;
     for queue in ["q", "r"] {
         user.consume_with(queue, ConsumeOptions { window: Some(window), ..ConsumeOptions::default() }).await;
     }

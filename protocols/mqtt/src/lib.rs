@@ -1,7 +1,29 @@
+//! MQTT 3.1, 3.1.1 and 5, over any byte stream or over WebSocket.
+//!
+//! `codec` turns bytes into packets and back. `connection` turns packets into calls on a
+//! [`triq_core::session::Session`], which holds every rule, and its events into packets. `inbound` and `outbound` map a
+//! PUBLISH to and from the message that all protocols share.
+
+mod aliases;
+mod codec;
+mod connection;
+mod handshake;
+mod inbound;
+mod outbound;
+mod packets;
+mod websocket;
+
 use std::net::SocketAddr;
 
 use tokio::io::{AsyncRead, AsyncWrite};
 use triq_core::Broker;
 
-/// Serves one connection until it ends.
-pub async fn serve(_stream: impl AsyncRead + AsyncWrite + Unpin + Send, _peer: SocketAddr, _broker: Broker) {}
+pub use websocket::serve_websocket;
+
+/// Serves one connection until it ends. [`triq_core::session::start`] must have been called for the broker.
+pub async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + Send, peer: SocketAddr, broker: Broker) {
+    // What happens once is boxed, so that its state is not part of what a connection holds for all its life.
+    let Some(mut connection) = Box::pin(handshake::accept(stream, peer, broker)).await else { return };
+    let end = connection.run().await;
+    Box::pin(connection.close(end)).await;
+}

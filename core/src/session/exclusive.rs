@@ -1,0 +1,68 @@
+//! The locks of exclusive subscriptions, one for each filter in the cluster.
+//!
+//! A lock names its session, and counts only while that session has the subscription. So none outlasts a crash.
+
+use serde::{Deserialize, Serialize};
+
+use super::presence::Presence;
+use super::{SessionError, SessionId, Source, SubscribeError, decode, directory, encode, record_key, stored};
+use crate::{Broker, Transaction, TransactionError};
+
+const LOCKS: &str = "exclusive-subscriptions";
+
+#[derive(Serialize, Deserialize)]
+struct Lock {
+    session: SessionId,
+    client_id: String,
+}
+
+pub(super) async fn lock(
+    broker: &Broker,
+    by: &Presence,
+    session: SessionId,
+    filter: &str,
+) -> Result<(), SubscribeError> {
+    let key = record_key(by.vhost(), filter.as_bytes());
+    loop {
+        let record = broker.record(LOCKS, &key).await?;
+        match record.as_ref().map(|record| decode::<Lock>(broker, record)).transpose()? {
+            Some(lock) if lock.session == session => return Ok(()),
+            Some(lock) if is_held(broker, by.vhost(), &lock, filter).await? => return Err(SubscribeError::Taken),
+            _ => {}
+        }
+        let mut transaction = Transaction::default();
+        transaction.expect(LOCKS, &key, record.as_ref())?;
+        transaction.put(LOCKS, &key, encode(&Lock { session, client_id: by.client_id().into() }))?;
+        match broker.commit(transaction).await {
+            Err(TransactionError::Conflict) => {}
+            outcome => return Ok(outcome.map(drop)?),
+        }
+    }
+}
+
+/// A session that is connected may be in the middle of subscribing, so its word is not asked for.
+async fn is_held(broker: &Broker, vhost: &str, lock: &Lock, filter: &str) -> Result<bool, TransactionError> {
+    match stored::read(broker, &record_key(vhost, lock.client_id.as_bytes())).await? {
+        Some((_, head)) if head.id == lock.session => {
+            let is_it = |source: &Source| matches!(source, Source::Exclusive(held) if held == filter);
+            let has_it = head.subscriptions.values().any(|subscription| is_it(&subscription.source));
+            Ok(head.holder.is_some() || has_it && !head.has_expired(broker.now()))
+        }
+        _ => Ok(directory::may_be_connected(broker, vhost, &lock.client_id, lock.session.0).await),
+    }
+}
+
+pub(super) async fn unlock(broker: &Broker, vhost: &str, session: SessionId, filter: &str) -> Result<(), SessionError> {
+    let key = record_key(vhost, filter.as_bytes());
+    let Some(record) = broker.record(LOCKS, &key).await? else { return Ok(()) };
+    if decode::<Lock>(broker, &record)?.session != session {
+        return Ok(());
+    }
+    let mut transaction = Transaction::default();
+    transaction.expect(LOCKS, &key, Some(&record))?;
+    transaction.delete(LOCKS, &key)?;
+    match broker.commit(transaction).await {
+        Ok(_) | Err(TransactionError::Conflict) => Ok(()),
+        Err(_) => Err(SessionError::Unavailable),
+    }
+}

@@ -1,0 +1,211 @@
+//! Opening a session, by taking over or resuming any other of its name, and closing it.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::flights::Flights;
+use super::presence::{Presence, Registration};
+use super::stored::{self, Head, Stored};
+use super::subscribing::give_up;
+use super::{Ending, Publisher, Session, SessionError, SessionId, directory, timers};
+use crate::{Binding, Broker, Identity, Message, Record, Target};
+
+pub struct SessionOptions {
+    /// Its name is the session's.
+    pub identity: Identity,
+    /// The name is fresh from [`Session::unique_name`], so there is no other session to look for.
+    pub is_name_unique: bool,
+    /// Discards any session of the same name, where it would otherwise be resumed.
+    pub clean_start: bool,
+    /// How long the session outlasts its connection. `u32::MAX` is for ever.
+    pub expiry_s: u32,
+    /// How many messages above QoS 0 the client can have unfinished. `mqtt.max_inflight` caps it.
+    pub window: u16,
+    /// Only to be shown.
+    pub keep_alive_s: u16,
+    pub will: Option<Will>,
+}
+
+/// What is published for a client whose connection ends without a goodbye.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Will {
+    pub message: Message,
+    /// It is dropped if the session is resumed within this time, and published sooner if the session ends.
+    pub delay_s: u32,
+}
+
+/// What a client says as it leaves. The default is to say nothing.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Parting {
+    pub drops_will: bool,
+    /// In place of the one that a persistent session was opened with.
+    pub expiry_s: Option<u32>,
+}
+
+impl Session {
+    /// For a client that gives no name. It is within the 23 letters and digits that every client can hold.
+    pub fn unique_name() -> String {
+        let drawn = getrandom::u64().unwrap_or_default() ^ fastrand::u64(..);
+        format!("triq{:03x}{drawn:016x}", fastrand::u16(..0x1000))
+    }
+
+    /// Also returns whether it resumed an earlier session.
+    pub async fn open(broker: &Broker, options: SessionOptions) -> Result<(Self, bool), SessionError> {
+        let is_named = !options.is_name_unique;
+        let mut client = broker.client(options.identity.clone());
+        let presence = Presence::new(client.mailbox().clone(), &options, broker.now());
+        let (presence, earlier) = Registration::new(broker, presence);
+        let window = options.window.clamp(1, broker.settings().mqtt.max_inflight);
+        let mut session = Self {
+            broker: broker.clone(),
+            id: SessionId(client.id()),
+            flights: Flights::new(&mut client, window.into()),
+            client,
+            publishing: Default::default(),
+            subscriptions: Default::default(),
+            retained: Default::default(),
+            stored: None,
+            will: options.will.map(Box::new),
+            retry: None,
+            retry_is_due: false,
+            now: None,
+            presence,
+        };
+        if let Some(earlier) = earlier {
+            earlier.end(Ending::TakenOver).await;
+        }
+        if is_named && broker.node.clustered {
+            directory::take_over(broker, &session.presence).await?;
+        }
+        match session.start(is_named).await {
+            Ok(resumed) => Ok((session, resumed)),
+            Err(error) => {
+                session.close(Parting { drops_will: true, expiry_s: None }).await;
+                Err(error)
+            }
+        }
+    }
+
+    async fn start(&mut self, is_named: bool) -> Result<bool, SessionError> {
+        // The last connection's farewell or a timer may get in between, but neither does so over and over.
+        let mut claimed = Err(SessionError::TakenOver);
+        for _ in 0..8 {
+            if !matches!(claimed, Err(SessionError::TakenOver)) || self.presence.ending.get().is_some() {
+                break;
+            }
+            claimed = self.claim(is_named).await;
+        }
+        let resumed = claimed?;
+        if let Some(head) = &resumed {
+            self.resume(head).await?;
+        }
+        self.auto_subscribe().await?;
+        self.save().await?;
+        self.presence.shared.lock().session = Some(self.id);
+        Ok(resumed.is_some())
+    }
+
+    /// Makes the name's record this connection's, or removes it. Returns the head of the session to resume.
+    async fn claim(&mut self, is_named: bool) -> Result<Option<Head>, SessionError> {
+        let (broker, key) = (&self.broker, self.presence.key());
+        let mut earlier = if is_named { stored::read(broker, &key).await? } else { None };
+        if let Some((record, head)) =
+            earlier.take_if(|(_, head)| self.presence.clean_start || head.has_expired(broker.now()))
+        {
+            stored::discard(broker, record, head).await?;
+        }
+        if let Some((record, head)) = earlier.take_if(|(_, head)| head.holder.is_some()) {
+            // Its node has crashed or does not answer. It is closed as that node would have closed it, will and all.
+            head.holder.into_iter().for_each(|holder| broker.kick(holder));
+            stored::attend(broker, record, head).await?;
+            return Err(SessionError::TakenOver);
+        }
+        if earlier.is_none() && self.presence.expiry_s == 0 {
+            return Ok(None);
+        }
+        let (record, earlier): (Option<Record>, Option<Head>) = earlier.unzip();
+        self.id = earlier.as_ref().map_or(SessionId(self.client.id()), |head| head.id);
+        {
+            let mut shared = self.presence.shared.lock();
+            shared.is_persistent = true;
+            shared.subscriptions = earlier.as_ref().map(|head| head.subscriptions.clone()).unwrap_or_default();
+        }
+        let record = stored::write(broker, &key, record.as_ref(), &self.head()).await?;
+        self.stored = Some(Box::new(Stored { record, is_changed: false, consumer: None }));
+        self.publishing.is_persistent = true;
+        Ok(earlier)
+    }
+
+    async fn resume(&mut self, head: &Head) -> Result<(), SessionError> {
+        let progress = stored::read_progress(&self.broker, &self.presence.key()).await?;
+        self.flights.restore(&mut self.client, progress.flights);
+        self.publishing.receipts.restore(progress.receipts);
+        for (text, subscription) in &head.subscriptions {
+            let installed = self.install(text, subscription.source.clone(), subscription.options).await;
+            installed.map_err(|_| SessionError::Unavailable)?;
+        }
+        self.attach_own_queue().await;
+        // A crash can come between a binding and the head that accounts for it.
+        let queue = Target::Queue(self.id.queue_name());
+        let bindings: Vec<Arc<Binding>> = self.broker.definitions().bindings_to(&head.vhost, &queue).cloned().collect();
+        for binding in bindings {
+            if !self.collects(&binding.key) {
+                self.broker.unbind(Binding::clone(&binding)).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns what the client has not finished with to its queues, publishes or stores the will, and ends the session
+    /// or leaves it to expire.
+    pub async fn close(mut self, parting: Parting) {
+        self.will.take_if(|_| parting.drops_will);
+        // What has been read is still sent on, though its sender will not hear of it.
+        let _ = self.send_staged().await;
+        self.flights.settle_received(&mut self.client);
+        let mut head = self.head().left(self.broker.now());
+        head.info.expiry_s = parting.expiry_s.unwrap_or(head.expiry_s);
+        let was_open = self.presence.shared.lock().session.is_some();
+        let leaving = self.stored.as_ref().map(|stored| {
+            let mut transaction =
+                stored::replacing(&self.broker, &stored.record.key, Some(&stored.record), Some(&head))?;
+            // One that failed to open may not have read its progress yet.
+            if was_open {
+                self.write_progress(&mut transaction, self.publishing.receipts.saved())?;
+            }
+            Ok::<_, SessionError>(transaction)
+        });
+        let Self { broker, client, presence, .. } = self;
+        let identity = client.identity().clone();
+        client.close().await;
+        let closed = async {
+            let Some(leaving) = leaving else { return end_unstored(&broker, identity, head).await };
+            broker.commit(leaving?).await?;
+            timers::wake(&broker);
+            if head.expiry_s == 0 || head.will.is_some_and(|will| will.delay_s == 0) {
+                let left = stored::read(&broker, &presence.key()).await?;
+                if let Some((record, head)) = left.filter(|(_, head)| head.holder.is_none()) {
+                    stored::attend(&broker, record, head).await?;
+                }
+            }
+            Ok(())
+        };
+        // Timers, or the next connection of this name, finish what a stored session could not.
+        if let Err(error) = closed.await {
+            tracing::debug!(client = ?presence.client_id(), %error, "a session was not closed in full");
+        }
+    }
+}
+
+async fn end_unstored(broker: &Broker, identity: Identity, head: Head) -> Result<(), SessionError> {
+    // First, so that whoever reads the will finds the exclusive subscriptions free.
+    let mut given_up = Ok(());
+    for subscription in head.subscriptions.values() {
+        given_up = given_up.and(give_up(broker, &head.vhost, head.id, &subscription.source).await);
+    }
+    if let Some(will) = head.will {
+        Publisher::new(broker, identity).publish(vec![(will.message, None)]).await?;
+    }
+    given_up
+}

@@ -1,0 +1,384 @@
+//! What a session publishes, and the answer to each publish in its turn.
+//!
+//! Most messages go straight to the [`Client`]. One that needs a record written (a retained or a delayed one, or an
+//! exactly-once one of a persistent session) is *staged* until the next flush, and so are those behind it.
+
+use std::collections::VecDeque;
+
+use foldhash::HashMap;
+
+use super::{Session, SessionError, SessionEvent, retained, timers};
+use crate::{
+    Broker, Client, Confirmation, Event, Identity, Message, MessageId, Parts, PublishOptions, Reached, Refusal, Routed,
+    Transaction, TransactionError,
+};
+
+/// What one commit takes, well within a transaction's limit whatever the messages are.
+pub(super) const RUN_MESSAGES: usize = 128;
+pub(super) const RUN_BYTES: usize = 256 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// A queue has stored it, with this id if that is known; or a subscriber has been passed it; or it is stored until
+    /// its delay is over.
+    Taken(Option<MessageId>),
+    /// No queue stored it, and nobody is subscribed.
+    Unheard,
+    NoQueue,
+    Refused(Refusal),
+    /// Its topic is no [`super::Destination`].
+    BadDestination,
+}
+
+impl Outcome {
+    fn of(confirmation: Confirmation, named_queue: bool) -> Self {
+        match confirmation.verdict() {
+            Ok(Routed::Queue(id)) => Self::Taken(Some(id)),
+            Ok(Routed::SubscribersOnly) => Self::Taken(None),
+            Ok(Routed::Nowhere) if named_queue => Self::NoQueue,
+            Ok(Routed::Nowhere | Routed::Discarded) => Self::Unheard,
+            Err(refusal) => Self::Refused(refusal),
+        }
+    }
+
+    fn of_reached(reached: Reached, named_queue: bool) -> Self {
+        match reached.refusal {
+            _ if reached.queues + reached.subscribers > 0 => Self::Taken(None),
+            Some(refusal) => Self::Refused(refusal),
+            None if named_queue => Self::NoQueue,
+            None => Self::Unheard,
+        }
+    }
+
+    pub fn is_refusal(self) -> bool {
+        !matches!(self, Self::Taken(_) | Self::Unheard)
+    }
+}
+
+/// The tags of exactly-once publishes that the client has not released, each with whether its message is committed.
+#[derive(Default)]
+pub(super) struct Receipts {
+    tags: HashMap<u16, bool>,
+    pub must_be_saved: bool,
+}
+
+impl Receipts {
+    pub(super) fn saved(&self) -> Vec<u16> {
+        self.tags.iter().filter(|(_, committed)| **committed).map(|(tag, _)| *tag).collect()
+    }
+
+    pub(super) fn restore(&mut self, tags: Vec<u16>) {
+        self.tags = tags.into_iter().map(|tag| (tag, true)).collect();
+    }
+
+    /// A refusal ends the exchange, and the client may use the tag again.
+    fn conclude(&mut self, tag: u16, outcome: Outcome) {
+        self.must_be_saved |= match outcome.is_refusal() {
+            true => self.tags.remove(&tag) == Some(true),
+            false => self.tags.get_mut(&tag).is_some_and(|committed| !std::mem::replace(committed, true)),
+        };
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Answer {
+    tag: u16,
+    qos: u8,
+    named_queue: bool,
+    /// `None` until the client has a confirmation for it.
+    outcome: Option<Outcome>,
+}
+
+struct Staged {
+    answer: Answer,
+    /// Absent if the answer is all there is to it.
+    message: Option<Message>,
+    delay_s: Option<u32>,
+}
+
+#[derive(Default)]
+pub(super) struct Publishing {
+    answers: VecDeque<Answer>,
+    staged: VecDeque<Staged>,
+    pub receipts: Receipts,
+    /// Whether receipts are stored.
+    pub is_persistent: bool,
+    /// How many publishes at QoS 1 have no answer yet.
+    unacknowledged: usize,
+}
+
+impl Publishing {
+    pub(super) fn accept(&mut self, client: &mut Client, parts: &Parts<'_>, delay_s: Option<u32>, tag: u16) {
+        let answer = Answer { tag, qos: parts.qos, named_queue: parts.address.queue().is_some(), outcome: None };
+        self.unacknowledged += usize::from(parts.qos == 1);
+        if parts.qos == 2 {
+            if self.receipts.tags.contains_key(&tag) {
+                return self.answer(Answer { outcome: Some(Outcome::Taken(None)), ..answer });
+            }
+            self.receipts.tags.insert(tag, false);
+        }
+        let needs_record = delay_s.is_some() || retained::topic_of(parts).is_some() || self.is_atomic(answer);
+        if needs_record || self.has_staged() {
+            self.staged.push_back(Staged { answer, message: Some(Message::new(parts)), delay_s });
+        } else {
+            self.route(client, parts, answer);
+        }
+    }
+
+    pub(super) fn refuse(&mut self, qos: u8, tag: u16) {
+        self.unacknowledged += usize::from(qos == 1);
+        metrics::counter!("triq_publishes_refused_total", "reason" => "bad_destination").increment(1);
+        self.answer(Answer { tag, qos, named_queue: false, outcome: Some(Outcome::BadDestination) });
+    }
+
+    fn answer(&mut self, answer: Answer) {
+        match self.has_staged() {
+            true => self.staged.push_back(Staged { answer, message: None, delay_s: None }),
+            false => self.line_up(answer),
+        }
+    }
+
+    fn line_up(&mut self, answer: Answer) {
+        self.answers.extend((answer.qos > 0).then_some(answer));
+    }
+
+    fn route(&mut self, client: &mut Client, parts: &Parts<'_>, answer: Answer) {
+        // Only an exchange can be missing, and sessions name none.
+        let routed = client.publish(parts, PublishOptions { confirm: answer.qos > 0, blind_keys: &[] });
+        self.line_up(Answer { outcome: routed.err().map(|_| Outcome::NoQueue), ..answer });
+    }
+
+    fn is_atomic(&self, answer: Answer) -> bool {
+        self.is_persistent && answer.qos == 2
+    }
+
+    pub(super) fn has_staged(&self) -> bool {
+        !self.staged.is_empty()
+    }
+
+    /// Those with an outcome have been taken by [`Self::next_answer`], so it is for the first in line.
+    pub(super) fn confirm(&mut self, confirmation: Confirmation) {
+        if let Some(answer) = self.answers.front_mut() {
+            answer.outcome = Some(Outcome::of(confirmation, answer.named_queue));
+        }
+    }
+
+    pub(super) fn next_answer(&mut self) -> Option<SessionEvent> {
+        let outcome = self.answers.front()?.outcome?;
+        let Answer { tag, qos, .. } = self.answers.pop_front()?;
+        match qos {
+            1 => self.unacknowledged -= 1,
+            _ => self.receipts.conclude(tag, outcome),
+        }
+        Some(SessionEvent::Published { tag, qos, outcome })
+    }
+
+    pub(super) fn release(&mut self, tag: u16) -> bool {
+        let was_committed = self.receipts.tags.remove(&tag);
+        self.receipts.must_be_saved |= was_committed == Some(true);
+        was_committed.is_some()
+    }
+
+    pub(super) fn unanswered(&self) -> usize {
+        self.answers.len() + self.staged.len()
+    }
+
+    pub(super) fn would_exceed(&self, limit: usize, qos: u8, tag: u16) -> bool {
+        let tags = &self.receipts.tags;
+        qos > 0 && self.unacknowledged + tags.len() >= limit && !(qos == 2 && tags.contains_key(&tag))
+    }
+
+    pub(super) fn shrink(&mut self) {
+        self.answers.shrink_to_fit();
+        self.receipts.tags.shrink_to_fit();
+    }
+
+    /// The next staged messages that one commit can take.
+    fn next_run(&mut self) -> Vec<Staged> {
+        let is_atomic = |staged: &Staged| self.is_atomic(staged.answer) && staged.message.is_some();
+        let (first, mut bytes) = (self.staged.front().map(is_atomic), 0);
+        let run = self.staged.iter().take(RUN_MESSAGES).take_while(|staged| {
+            let fits = bytes < RUN_BYTES;
+            bytes += staged.message.as_ref().map_or(0, |message| message.encoded().len());
+            fits && Some(is_atomic(staged)) == first
+        });
+        let length = run.count();
+        self.staged.drain(..length).collect()
+    }
+}
+
+impl Session {
+    pub(super) async fn send_staged(&mut self) -> Result<(), SessionError> {
+        while let mut run = self.publishing.next_run()
+            && let Some(first) = run.first()
+        {
+            let is_atomic = self.publishing.is_atomic(first.answer) && first.message.is_some();
+            write_records(&self.broker, &self.client, &mut run, !is_atomic).await?;
+            if is_atomic {
+                self.send_exactly_once(run).await?;
+            } else {
+                run.into_iter().for_each(|staged| self.publishing.send_on(&mut self.client, staged));
+            }
+            self.client.mailbox().wake();
+        }
+        self.publishing.staged = VecDeque::new();
+        Ok(())
+    }
+
+    /// Commits messages together with their tags, so that after a crash a repeat is known for one.
+    async fn send_exactly_once(&mut self, run: Vec<Staged>) -> Result<(), SessionError> {
+        self.client.flush().await;
+        let mut runs = vec![run];
+        while let Some(mut run) = runs.pop() {
+            match self.commit_exactly_once(&mut run).await {
+                Ok(()) => {}
+                Err(error @ (TransactionError::Conflict | TransactionError::Unavailable)) => return Err(error.into()),
+                // Each needs its own answer.
+                Err(_) if run.len() > 1 => runs.extend(run.drain(..).rev().map(|staged| vec![staged])),
+                Err(TransactionError::Refused(refusal)) => run[0].answer.outcome = Some(Outcome::Refused(refusal)),
+                // It has too many copies for one commit. Its tag is saved after them, and before it is answered.
+                Err(_) => {}
+            }
+            run.into_iter().for_each(|staged| self.publishing.send_on(&mut self.client, staged));
+        }
+        Ok(())
+    }
+
+    async fn commit_exactly_once(&mut self, run: &mut [Staged]) -> Result<(), TransactionError> {
+        let mut transaction = Transaction::default();
+        // Alone and to a topic, it is refused only if nobody takes it.
+        if matches!(run, [staged] if !staged.answer.named_queue) {
+            transaction.skip_refusing_queues();
+        }
+        let mut receipts = self.publishing.receipts.saved();
+        for staged in run.iter().filter(|staged| staged.answer.outcome.is_none()) {
+            let Some(message) = &staged.message else { continue };
+            match staged.delay_s {
+                Some(delay_s) => timers::delay(&mut transaction, &self.broker, &self.client, message, delay_s)?,
+                None => transaction.publish(&self.client, &message.parts(), &[])?,
+            }
+            receipts.push(staged.answer.tag);
+        }
+        self.write_progress(&mut transaction, receipts)?;
+        let mut reached = self.broker.commit(transaction).await?.into_iter();
+        for Staged { answer, delay_s, .. } in run.iter_mut().filter(|staged| staged.answer.outcome.is_none()) {
+            let reached = if delay_s.is_none() { reached.next() } else { None };
+            answer.outcome =
+                Some(reached.map_or(Outcome::Taken(None), |it| Outcome::of_reached(it, answer.named_queue)));
+            self.publishing.receipts.tags.entry(answer.tag).and_modify(|committed| *committed = true);
+            delay_s.inspect(|_| timers::wake(&self.broker));
+        }
+        Ok(())
+    }
+}
+
+impl Publishing {
+    fn send_on(&mut self, client: &mut Client, staged: Staged) {
+        match staged.message.filter(|_| staged.answer.outcome.is_none()) {
+            Some(message) => self.route(client, &message.parts(), staged.answer),
+            None => self.line_up(staged.answer),
+        }
+    }
+}
+
+/// Commits what is to be retained and, if `with_delayed`, what is delayed. Those that need no routing get their outcome.
+async fn write_records(
+    broker: &Broker,
+    client: &Client,
+    run: &mut [Staged],
+    with_delayed: bool,
+) -> Result<(), TransactionError> {
+    let (mut transaction, mut has_delayed) = (Transaction::default(), false);
+    let body_bytes_max = broker.settings().max_body_bytes as usize;
+    for Staged { answer, message, delay_s } in run {
+        match (message, *delay_s) {
+            (Some(message), _) if message.parts().body.len() > body_bytes_max => {
+                metrics::counter!("triq_publishes_refused_total", "reason" => "too_large").increment(1);
+                answer.outcome = Some(Outcome::Refused(Refusal::TooLarge));
+            }
+            (Some(message), None) => retained::write(&mut transaction, broker, &client.identity().vhost, message)?,
+            (Some(message), Some(delay_s)) if with_delayed => {
+                timers::delay(&mut transaction, broker, client, message, delay_s)?;
+                (answer.outcome, has_delayed) = (Some(Outcome::Taken(None)), true);
+            }
+            _ => {}
+        }
+    }
+    if !transaction.is_empty() {
+        broker.commit(transaction).await?;
+    }
+    if has_delayed {
+        timers::wake(broker);
+    }
+    Ok(())
+}
+
+/// Publishes as a session does, for a sender that has none.
+pub struct Publisher {
+    broker: Broker,
+    pub(super) client: Client,
+}
+
+impl Publisher {
+    pub fn new(broker: &Broker, identity: Identity) -> Self {
+        Self { broker: broker.clone(), client: broker.client(identity) }
+    }
+
+    /// Sends messages in order, each with its delay, and returns what became of them. It waits even at QoS 0.
+    pub async fn publish(&mut self, messages: Vec<(Message, Option<u32>)>) -> Result<Vec<Outcome>, SessionError> {
+        let mut publishing = Publishing::default();
+        for (message, delay_s) in messages {
+            let answer =
+                Answer { tag: 0, qos: 1, named_queue: message.parts().address.queue().is_some(), outcome: None };
+            publishing.staged.push_back(Staged { answer, message: Some(message), delay_s });
+            publishing.unacknowledged += 1;
+        }
+        let mut outcomes = Vec::new();
+        while publishing.has_staged() {
+            let mut run = publishing.next_run();
+            write_records(&self.broker, &self.client, &mut run, true).await?;
+            run.into_iter().for_each(|staged| publishing.send_on(&mut self.client, staged));
+            self.client.flush().await;
+            while !publishing.answers.is_empty() {
+                if let Some(SessionEvent::Published { outcome, .. }) = publishing.next_answer() {
+                    outcomes.push(outcome);
+                    continue;
+                }
+                match self.client.next_event() {
+                    Some(Event::Confirmed(confirmation)) => publishing.confirm(confirmation),
+                    Some(_) => {}
+                    None => tokio::select! {
+                        () = self.client.wait() => {}
+                        _ = self.broker.stopped() => return Err(SessionError::Unavailable),
+                    },
+                }
+            }
+        }
+        Ok(outcomes)
+    }
+
+    /// Sends messages that were stored, in one commit with `removal` if they fit in one, and otherwise before it.
+    pub(super) async fn publish_stored(
+        &mut self,
+        messages: &[Message],
+        removal: Transaction,
+    ) -> Result<(), SessionError> {
+        let mut transaction = removal.clone();
+        transaction.skip_refusing_queues();
+        let added = messages.iter().try_for_each(|message| {
+            retained::write(&mut transaction, &self.broker, &self.client.identity().vhost, message)?;
+            transaction.publish(&self.client, &message.parts(), &[])
+        });
+        match if let Err(error) = added { Err(error) } else { self.broker.commit(transaction).await } {
+            Ok(_) => Ok(()),
+            Err(error @ (TransactionError::Conflict | TransactionError::Unavailable)) => Err(error.into()),
+            Err(_) => {
+                let outcomes = self.publish(messages.iter().map(|message| (message.clone(), None)).collect()).await?;
+                if outcomes.contains(&Outcome::Refused(Refusal::Unavailable)) {
+                    return Err(SessionError::Unavailable);
+                }
+                Ok(self.broker.commit(removal).await.map(drop)?)
+            }
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! Retained messages: the last one of each topic, as a record, for those who subscribe later.
+//!
+//! One is committed before it is routed, and a new subscription reads them after it has begun to listen. So the
+//! subscriber gets the latest by one way or the other.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::{decode, encode, key_prefix, record_key};
+use crate::topic::Pattern;
+use crate::{Address, Broker, Message, Parts, Record, Timestamp, Transaction, TransactionError};
+
+const RETAINED: &str = "retained";
+const PAGE: usize = 256;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Retained {
+    pub since: Timestamp,
+    pub message: Message,
+}
+
+impl Retained {
+    fn has_expired(&self, now: Timestamp) -> bool {
+        self.message.parts().ttl_ms.is_some_and(|ttl_ms| self.since.plus(ttl_ms) <= now)
+    }
+}
+
+/// The topic for which a message asks to be retained. A queue keeps its messages anyway.
+pub(super) fn topic_of<'a>(parts: &Parts<'a>) -> Option<&'a [u8]> {
+    match parts.address {
+        Address::Topic(topic) if parts.retain => Some(topic),
+        _ => None,
+    }
+}
+
+/// Retains a message that asks for it. One without a body removes its topic's.
+pub(super) fn write(
+    transaction: &mut Transaction,
+    broker: &Broker,
+    vhost: &str,
+    message: &Message,
+) -> Result<(), TransactionError> {
+    let parts = message.parts();
+    match topic_of(&parts).map(|topic| record_key(vhost, topic)) {
+        Some(key) if parts.body.is_empty() => transaction.delete(RETAINED, &key),
+        Some(key) => {
+            transaction.put(RETAINED, &key, encode(&Retained { since: broker.now(), message: message.clone() }))
+        }
+        None => Ok(()),
+    }
+}
+
+impl Broker {
+    pub async fn retained(&self, vhost: &str, topic: &str) -> Result<Option<Retained>, TransactionError> {
+        let record = self.record(RETAINED, &record_key(vhost, topic.as_bytes())).await?;
+        Ok(self.unexpired(record.as_slice())?.pop())
+    }
+
+    /// Some of those that match a filter, by topic, and the `after` that gets more if there may be any.
+    pub async fn retained_page(
+        &self,
+        vhost: &str,
+        filter: Option<&str>,
+        after: Option<&[u8]>,
+    ) -> Result<(Vec<Retained>, Option<Bytes>), TransactionError> {
+        let (pattern, start) = match filter.map(|filter| (filter, filter.find(['+', '#']))) {
+            None => (Some(Pattern::everything()), ""),
+            Some((topic, None)) => return Ok((self.retained(vhost, topic).await?.into_iter().collect(), None)),
+            // `a/#` matches `a` too.
+            Some((filter, Some(at))) => (Pattern::from_filter(filter).ok(), &filter[..at.saturating_sub(1)]),
+        };
+        let Some(pattern) = pattern else { return Ok((Vec::new(), None)) };
+        let page = self.records(RETAINED, &key_prefix(vhost, start.as_bytes()), after, PAGE).await?;
+        let mut found = self.unexpired(&page.records)?;
+        found.retain(|retained| pattern.matches(&retained.message.parts().address.topic()));
+        Ok((found, page.next))
+    }
+
+    /// `false` if the topic had none.
+    pub async fn delete_retained(&self, vhost: &str, topic: &str) -> Result<bool, TransactionError> {
+        if self.retained(vhost, topic).await?.is_none() {
+            return Ok(false);
+        }
+        let mut transaction = Transaction::default();
+        transaction.delete(RETAINED, &record_key(vhost, topic.as_bytes()))?;
+        self.commit(transaction).await.map(|_| true)
+    }
+
+    /// Those that have expired are removed on the way.
+    fn unexpired(&self, records: &[Record]) -> Result<Vec<Retained>, TransactionError> {
+        let (now, mut found, mut removal) = (self.now(), Vec::new(), Transaction::default());
+        for record in records {
+            let retained: Retained = decode(self, record)?;
+            if retained.has_expired(now) {
+                removal.expect(RETAINED, &record.key, Some(record))?;
+                removal.delete(RETAINED, &record.key)?;
+            } else {
+                found.push(retained);
+            }
+        }
+        if !removal.is_empty() {
+            // It runs without being awaited. If it fails, the next reader tries again.
+            drop(self.commit(removal));
+        }
+        Ok(found)
+    }
+}
+
+struct Scan {
+    subscription: u64,
+    filter: String,
+    after: Option<Bytes>,
+}
+
+/// The retained messages that a session has yet to be sent. Only a page is in memory at a time.
+#[derive(Default)]
+pub(super) struct Backlog {
+    scans: VecDeque<Scan>,
+    /// Each with the key of its subscription.
+    pub page: VecDeque<(u64, Retained)>,
+}
+
+impl Backlog {
+    pub(super) fn add(&mut self, subscription: u64, filter: &str) {
+        match self.scans.iter_mut().find(|scan| scan.subscription == subscription) {
+            Some(scan) => scan.after = None,
+            None => self.scans.push_back(Scan { subscription, filter: filter.into(), after: None }),
+        }
+    }
+
+    pub(super) fn remove(&mut self, subscription: u64) {
+        self.scans.retain(|scan| scan.subscription != subscription);
+        self.page.retain(|(key, _)| *key != subscription);
+    }
+
+    pub(super) fn wants_page(&self) -> bool {
+        self.page.is_empty() && !self.scans.is_empty()
+    }
+
+    /// The page may turn out empty.
+    pub(super) async fn read_page(&mut self, broker: &Broker, vhost: &str) -> Result<(), TransactionError> {
+        let Some(scan) = self.scans.pop_front() else { return Ok(()) };
+        let (found, next) = broker.retained_page(vhost, Some(&scan.filter), scan.after.as_deref()).await?;
+        self.page = found.into_iter().map(|retained| (scan.subscription, retained)).collect();
+        match next {
+            Some(_) => self.scans.push_front(Scan { after: next, ..scan }),
+            None if self.scans.is_empty() => self.scans = VecDeque::new(),
+            None => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,159 @@
+//! [`Subscriptions`]: those of one session, found by their text, their consumer or a topic.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
+
+use super::Source;
+use crate::ConsumerId;
+use crate::topic::Pattern;
+use crate::trie::Trie;
+
+/// With more than this many, matching a topic goes through a trie.
+const FEW: usize = 16;
+
+/// When a subscription gets the retained messages.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RetainHandling {
+    #[default]
+    Always,
+    IfNew,
+    Never,
+}
+
+impl TryFrom<u8> for RetainHandling {
+    type Error = ();
+
+    fn try_from(number: u8) -> Result<Self, ()> {
+        [Self::Always, Self::IfNew, Self::Never].get(usize::from(number)).copied().ok_or(())
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SubscriptionOptions {
+    pub qos: u8,
+    /// Leaves out what the session publishes itself.
+    pub no_local: bool,
+    pub retain_as_published: bool,
+    pub retain_handling: RetainHandling,
+    /// Comes with each message that the subscription matches.
+    pub id: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SubscriptionState {
+    #[default]
+    Active,
+    /// Its queue is missing, or cannot be consumed now.
+    Waiting,
+    /// It is attached to a queue that collects something other than the filter that it gave.
+    FilterDiffers,
+}
+
+pub(super) struct Subscription {
+    pub text: String,
+    pub source: Source,
+    pub options: SubscriptionOptions,
+    /// That of [`Source::own_filter`].
+    pub pattern: Option<Pattern>,
+    pub consumer: Option<ConsumerId>,
+}
+
+#[derive(Default)]
+pub(super) struct Subscriptions {
+    by_key: HashMap<u64, Subscription>,
+    keys: BTreeMap<String, u64>,
+    by_consumer: HashMap<ConsumerId, u64>,
+    by_topic: Option<Box<Trie<u64>>>,
+    last_key: u64,
+    /// How many have an option that adds to a message which another of them brings.
+    marking: usize,
+}
+
+fn marks(subscription: &Subscription) -> usize {
+    let options = subscription.options;
+    usize::from(subscription.pattern.is_some() && (options.id.is_some() || options.retain_as_published))
+}
+
+impl Subscriptions {
+    pub(super) fn len(&self) -> usize {
+        self.keys.len()
+    }
+
+    pub(super) fn key_of(&self, text: &str) -> Option<u64> {
+        self.keys.get(text).copied()
+    }
+
+    pub(super) fn get(&self, key: u64) -> Option<&Subscription> {
+        self.by_key.get(&key)
+    }
+
+    pub(super) fn of_consumer(&self, consumer: ConsumerId) -> Option<(u64, &Subscription)> {
+        let key = *self.by_consumer.get(&consumer)?;
+        Some((key, self.get(key)?))
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (u64, &Subscription)> {
+        self.by_key.iter().map(|(key, subscription)| (*key, subscription))
+    }
+
+    /// One that has the same text keeps its key and its consumer, and takes the new options.
+    pub(super) fn put(&mut self, text: &str, source: Source, options: SubscriptionOptions) -> u64 {
+        self.last_key += 1;
+        let key = *self.keys.entry(text.into()).or_insert(self.last_key);
+        let pattern = source.own_filter().and_then(|filter| Pattern::from_filter(filter).ok());
+        let old = self.by_key.remove(&key);
+        self.marking -= old.as_ref().map_or(0, marks);
+        let consumer = old.and_then(|old| old.consumer);
+        let subscription = Subscription { text: text.into(), source, options, pattern, consumer };
+        self.marking += marks(&subscription);
+        self.by_key.insert(key, subscription);
+        let unindexed: Vec<u64> = match &self.by_topic {
+            None if self.len() > FEW => self.by_key.keys().copied().collect(),
+            None => Vec::new(),
+            Some(_) => vec![key],
+        };
+        for key in unindexed {
+            let trie = self.by_topic.get_or_insert_default();
+            self.by_key[&key].pattern.iter().for_each(|pattern| trie.insert(pattern, key));
+        }
+        key
+    }
+
+    pub(super) fn remove(&mut self, key: u64) -> Option<Subscription> {
+        let subscription = self.by_key.remove(&key)?;
+        self.keys.remove(&subscription.text);
+        self.marking -= marks(&subscription);
+        subscription.consumer.map(|consumer| self.by_consumer.remove(&consumer));
+        if let Some((trie, pattern)) = self.by_topic.as_mut().zip(subscription.pattern.as_ref()) {
+            trie.remove(pattern, key);
+        }
+        Some(subscription)
+    }
+
+    /// Returns the one that it had.
+    pub(super) fn set_consumer(&mut self, key: u64, consumer: Option<ConsumerId>) -> Option<ConsumerId> {
+        let old = std::mem::replace(&mut self.by_key.get_mut(&key)?.consumer, consumer);
+        old.map(|old| self.by_consumer.remove(&old));
+        self.by_consumer.extend(consumer.map(|consumer| (consumer, key)));
+        old
+    }
+
+    /// Whether a message needs [`Self::matching`], or the subscription that brought it tells all.
+    pub(super) fn overlaps_matter(&self) -> bool {
+        self.marking > 0 && self.len() > 1
+    }
+
+    /// Visits those that get their own copy of a message on this topic.
+    pub(super) fn matching(&self, topic: &[u8], mut visit: impl FnMut(SubscriptionOptions)) {
+        match &self.by_topic {
+            Some(trie) => trie.find(topic, |key| visit(self.by_key[key].options)),
+            None => {
+                let matches = |it: &&Subscription| it.pattern.as_ref().is_some_and(|pattern| pattern.matches(topic));
+                self.by_key.values().filter(matches).for_each(|subscription| visit(subscription.options));
+            }
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! [`Exchange`]: what each packet of a connected client means to its session, and each event of the session to it.
+
+use bytes::{Buf, BytesMut};
+use triq_core::session::{Destination, Outcome, Parting, Session, SessionEvent, SubscribeError, SubscriptionOptions};
+use triq_core::{Refusal, Settings};
+
+use crate::aliases::{InboundAliases, OutboundAliases};
+use crate::codec::encode::Encoder;
+use crate::codec::{self, AckKind, Code, Fault, Packet, Publish, Version};
+use crate::connection::End;
+use crate::{inbound, outbound};
+
+/// What the server told the client in its CONNACK. It holds for the connection, whatever the settings become.
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    pub packet_bytes: usize,
+    pub qos: u8,
+    pub retain: bool,
+    pub unfinished_publishes: u16,
+}
+
+impl Limits {
+    pub(crate) fn check(self, publish: &Publish<'_>) -> Result<(), Fault> {
+        Fault::new(Code::QOS_UNSUPPORTED, "the QoS is over mqtt.max_qos_allowed").when(publish.qos > self.qos)?;
+        Fault::new(Code::RETAIN_UNSUPPORTED, "retained messages are off (mqtt.retain_available)")
+            .when(publish.retain && !self.retain)
+    }
+}
+
+pub(crate) struct Exchange {
+    pub session: Session,
+    pub client_id: Box<str>,
+    pub encoder: Encoder,
+    pub limits: Limits,
+    pub may_outlast_connection: bool,
+    pub inbound_aliases: InboundAliases,
+    pub outbound_aliases: OutboundAliases,
+}
+
+impl Exchange {
+    /// Acts on every whole packet of the input.
+    pub(crate) async fn take_packets(&mut self, input: &mut BytesMut, output: &mut BytesMut) -> Result<(), End> {
+        let (settings, mut used) = (self.session.settings(), 0);
+        while let Some(frame) = codec::frame(&input[used..], self.limits.packet_bytes)? {
+            used += frame.bytes;
+            match frame.packet(self.encoder.version)? {
+                Packet::Publish(publish) => self.publish(&publish, &settings)?,
+                Packet::Ack(kind, packet_id, code) => self.acknowledge(kind, packet_id, code, output),
+                packet => Box::pin(self.take_other(packet, output)).await?,
+            }
+        }
+        input.advance(used);
+        Ok(())
+    }
+
+    fn publish(&mut self, publish: &Publish<'_>, settings: &Settings) -> Result<(), Fault> {
+        self.limits.check(publish)?;
+        let (qos, packet_id) = (publish.qos, publish.packet_id);
+        Fault::new(Code::RECEIVE_MAXIMUM_EXCEEDED, "more publishes are unfinished than the Receive Maximum").when(
+            self.encoder.version == Version::V5
+                && self.session.would_exceed(self.limits.unfinished_publishes.into(), qos, packet_id),
+        )?;
+        let topic = match publish.properties.as_ref().and_then(|properties| properties.topic_alias) {
+            Some(alias) => self.inbound_aliases.resolve(alias, publish.topic)?,
+            None => publish.topic,
+        };
+        match Destination::parse(topic, settings, || self.session.now()) {
+            Some(destination) => inbound::with_parts(publish, &destination, &self.client_id, settings, |parts| {
+                self.session.publish(parts, destination.delay_s, packet_id);
+            }),
+            None => self.session.refuse(qos, packet_id),
+        }
+        Ok(())
+    }
+
+    /// One for a packet identifier that is not in use does no harm, and is answered if it needs an answer.
+    fn acknowledge(&mut self, kind: AckKind, packet_id: u16, code: Code, output: &mut BytesMut) {
+        let found = |found| if found { Code::SUCCESS } else { Code::PACKET_ID_NOT_FOUND };
+        match kind {
+            AckKind::Acknowledge => self.session.acknowledge(packet_id, !code.is_failure()),
+            AckKind::Received if code.is_failure() => self.session.decline(packet_id),
+            AckKind::Received => {
+                self.encoder.ack(output, AckKind::Release, packet_id, found(self.session.mark_received(packet_id)));
+            }
+            AckKind::Release => {
+                self.encoder.ack(output, AckKind::Complete, packet_id, found(self.session.release(packet_id)));
+            }
+            AckKind::Complete => self.session.complete(packet_id),
+        }
+    }
+
+    async fn take_other(&mut self, packet: Packet<'_>, output: &mut BytesMut) -> Result<(), End> {
+        match packet {
+            Packet::Subscribe(packet_id, filters) => self.subscribe(packet_id, filters, output).await,
+            Packet::Unsubscribe(packet_id, filters) => {
+                let mut codes = Vec::with_capacity(filters.len());
+                for filter in filters {
+                    let existed = self.session.unsubscribe(filter).await;
+                    codes.push(if existed { Code::SUCCESS } else { Code::NO_SUBSCRIPTION_EXISTED });
+                }
+                self.encoder.unsuback(output, packet_id, &codes);
+            }
+            Packet::PingRequest => {
+                self.session.rest();
+                self.encoder.ping_response(output);
+            }
+            Packet::Disconnect { code, session_expiry_s } => {
+                Fault::protocol("a session that began without an expiry cannot be given one (3.14.2.2.2)")
+                    .when(!self.may_outlast_connection && session_expiry_s.is_some_and(|seconds| seconds > 0))?;
+                return Err(End::Left(Parting { drops_will: code == Code::SUCCESS, expiry_s: session_expiry_s }));
+            }
+            _ => return Err(Fault::protocol("a connection has only one CONNECT").into()),
+        }
+        Ok(())
+    }
+
+    async fn subscribe(&mut self, packet_id: u16, filters: Vec<(&str, SubscriptionOptions)>, output: &mut BytesMut) {
+        let (mut codes, mut why) = (Vec::with_capacity(filters.len()), None);
+        for (filter, options) in filters {
+            codes.push(self.session.subscribe(filter, options).await.map(Code).unwrap_or_else(|error| {
+                why.get_or_insert_with(|| error.to_string());
+                match error {
+                    SubscribeError::Invalid(_) => Code::FILTER_INVALID,
+                    SubscribeError::WildcardsOff => Code::WILDCARDS_UNSUPPORTED,
+                    SubscribeError::GroupsOff => Code::SHARED_UNSUPPORTED,
+                    SubscribeError::Taken | SubscribeError::TooMany => Code::QUOTA_EXCEEDED,
+                    SubscribeError::Unavailable => Code::IMPLEMENTATION_SPECIFIC,
+                }
+            }));
+        }
+        self.encoder.suback(output, packet_id, &codes, why.as_deref());
+    }
+
+    /// Writes the session's next event. `false` if it has none.
+    pub(crate) fn take_event(&mut self, output: &mut BytesMut) -> Result<bool, End> {
+        match self.session.next_event() {
+            None => return Ok(false),
+            Some(SessionEvent::Offer(offer)) => {
+                if outbound::write(output, self.encoder, &mut self.outbound_aliases, &offer).is_err() {
+                    self.session.withdraw(&offer);
+                }
+            }
+            Some(SessionEvent::Release(packet_id)) => {
+                self.encoder.ack(output, AckKind::Release, packet_id, Code::SUCCESS)
+            }
+            Some(SessionEvent::Published { tag, qos, outcome }) => {
+                let kind = if qos == 1 { AckKind::Acknowledge } else { AckKind::Received };
+                match answer(outcome) {
+                    Ok(code) => self.encoder.ack(output, kind, tag, code),
+                    Err(fault) if self.encoder.version == Version::V5 => {
+                        self.encoder.refuse_publish(output, kind, tag, fault);
+                    }
+                    // Any acknowledgement would say that the message is safe.
+                    Err(fault) => return Err(End::Cut(fault)),
+                }
+            }
+        }
+        Ok(true)
+    }
+}
+
+fn answer(outcome: Outcome) -> Result<Code, Fault> {
+    let (code, why) = match outcome {
+        Outcome::Taken(_) => return Ok(Code::SUCCESS),
+        Outcome::Unheard => return Ok(Code::NO_MATCHING_SUBSCRIBERS),
+        Outcome::NoQueue => (Code::TOPIC_INVALID, "no such queue"),
+        Outcome::BadDestination => (Code::TOPIC_INVALID, "expected $queue/<name> or $delayed/<seconds>/<topic>"),
+        Outcome::Refused(Refusal::Full) => (Code::QUOTA_EXCEEDED, "queue is full"),
+        Outcome::Refused(Refusal::TooLarge) => (Code::QUOTA_EXCEEDED, "the body is over max_body_bytes"),
+        Outcome::Refused(Refusal::NoKey) => (Code::IMPLEMENTATION_SPECIFIC, "the message has no last-value key"),
+        Outcome::Refused(Refusal::Unavailable) => (Code::UNSPECIFIED, "the queue is unavailable"),
+    };
+    Err(Fault::new(code, why))
+}
