@@ -70,6 +70,11 @@ impl MessageId {
         Self(self.0.saturating_add(1))
     }
 
+    /// The highest id below this one.
+    pub fn previous(self) -> Self {
+        Self(self.0.saturating_sub(1))
+    }
+
     /// The id for a message that arrives at `now`, after this one. A full millisecond spills into the next.
     pub(crate) fn following(self, now: Timestamp) -> Self {
         self.next().max(Self(now.0 << SEQUENCE_BITS))

@@ -85,6 +85,16 @@ impl Pattern {
         Self::from_levels(topic, |level| Level::Word(level.into()))
     }
 
+    /// Matches at least every topic that starts with these bytes.
+    pub fn starting_with(prefix: &[u8]) -> Self {
+        let mut levels: Vec<Level> =
+            prefix.split(|byte| *byte == b'/').map(|level| Level::Word(level.into())).collect();
+        // The last level is only the start of one.
+        levels.pop();
+        levels.push(Level::Many);
+        Self { levels, skips_system_topics: false }
+    }
+
     pub fn everything() -> Self {
         Self { levels: vec![Level::Many], skips_system_topics: false }
     }

@@ -1,13 +1,12 @@
 //! One connection's loop: run what was read, write what is ready, wait.
 
 use std::net::SocketAddr;
-use std::pin::pin;
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::{Instant, sleep_until};
-use triq_core::{Broker, Closing, Event, Transfer, Wire};
+use triq_core::{Broker, Closing, Transfer};
 
 use crate::commands::{self, Run};
 use crate::reply::Error;
@@ -19,16 +18,19 @@ use crate::session::Session;
 const FIRST_COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Serves one connection until it ends.
-pub async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + Send, peer: SocketAddr, broker: Broker) {
-    let mut wire = Wire::new(stream);
+pub async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, peer: SocketAddr, broker: Broker) {
     let mut connection = Connection {
-        session: Session::new(broker, peer),
+        session: Session::new(broker, Box::new(stream), peer),
         parser: Parser::default(),
         input: BytesMut::new(),
         has_spoken: false,
     };
-    match connection.run(&mut wire).await {
-        Ok(()) => wire.close(connection.into_output()).await,
+    let outcome = connection.run().await;
+    // The client must not hold anything back while the last replies linger.
+    let Session { wire, mut pipeline, client, .. } = connection.session;
+    drop(client);
+    match outcome {
+        Ok(()) => wire.close(std::mem::take(pipeline.output())).await,
         Err(error) => tracing::debug!(%peer, %error, "RESP connection lost"),
     }
 }
@@ -41,14 +43,13 @@ struct Connection {
 }
 
 impl Connection {
-    async fn run(&mut self, wire: &mut Wire<impl AsyncRead + AsyncWrite + Unpin>) -> std::io::Result<()> {
-        let mut closing = pin!(self.session.client.closing());
+    async fn run(&mut self) -> std::io::Result<()> {
         let mut first_command_due = None;
         loop {
             let (wants_input, wants_events) = self.work().await;
-            let Session { client, pipeline, is_ending, .. } = &mut self.session;
+            let Session { client, pipeline, is_ending, wire, closing, multi, .. } = &mut self.session;
             client.flush().await;
-            if *is_ending && pipeline.is_settled() {
+            if *is_ending && pipeline.is_settled() && !multi.is_running() {
                 return Ok(());
             }
             first_command_due = (!self.has_spoken && !self.input.is_empty())
@@ -58,7 +59,7 @@ impl Connection {
                     *is_ending |= transfer? == Transfer::Ended;
                 }
                 () = client.wait(), if wants_events => {}
-                why = &mut closing, if !*is_ending => match why {
+                why = closing, if !*is_ending => match why {
                     Closing::ShuttingDown => *is_ending = true,
                     _ => return Ok(()),
                 },
@@ -81,18 +82,16 @@ impl Connection {
 
     /// Returns whether there were any.
     fn take_events(&mut self) -> bool {
-        let Session { client, pipeline, .. } = &mut self.session;
+        let session = &mut self.session;
         let mut any = false;
-        while pipeline.has_room_for_events()
-            && let Some(event) = client.next_event()
+        while session.pipeline.has_room_for_events()
+            && let Some(event) = session.client.next_event()
         {
             any = true;
-            match event {
-                Event::Confirmed(confirmation) => pipeline.confirmed(confirmation),
-                Event::Answer(ticket, answer) => pipeline.answered(ticket, answer),
-                // No command makes a consumer or a subscription.
-                _ => {}
-            }
+            session.handle(event);
+        }
+        if session.subscriptions.has_held() && !session.is_amid_reply() {
+            session.subscriptions.write_held(session.pipeline.out_of_turn());
         }
         any
     }
@@ -101,33 +100,51 @@ impl Connection {
     async fn run_commands(&mut self) -> bool {
         let session = &mut self.session;
         let bulk_bytes_max = session.broker.definitions().settings().max_body_bytes as usize;
-        while !session.is_ending && session.pipeline.has_room_for_commands() && session.client.has_room() {
+        while (!session.is_ending || session.multi.is_running())
+            && session.pipeline.has_room_for_commands()
+            && session.client.has_room()
+        {
             let args = match self.parser.parse(&self.input, bulk_bytes_max) {
                 Ok(Some(args)) => args,
                 Ok(None) => return true,
                 Err(error) => {
                     metrics::counter!("triq_protocol_errors_total", "protocol" => "resp").increment(1);
                     session.pipeline.reply().error(&Error::because(format_args!("Protocol error: {error}")));
-                    session.is_ending = true;
+                    (session.is_ending, session.multi) = (true, commands::Multi::default());
                     break;
                 }
             };
             if args.len() > 0 {
-                let outcome = match commands::find(args) {
-                    Ok((Run::Ahead(run), args)) => run(session, args),
-                    Ok((Run::Alone(run), args)) if session.pipeline.is_settled() => run(session, args).await,
-                    Ok((Run::Alone(_), _)) => break,
+                let was_running = session.multi.is_running();
+                let outcome = match commands::admit(session, args) {
+                    Ok(None) => Ok(()),
+                    Ok(Some((Run::Ahead(run), args))) => match run(session, args) {
+                        Err(error) if error == Error::NO_QUEUE => Err(commands::why_no_queue(session, &args[0]).await),
+                        outcome => outcome,
+                    },
+                    Ok(Some((Run::InTurn(run), args))) => run(session, args).await,
+                    Ok(Some((Run::Alone(run), args))) if session.pipeline.is_settled() => {
+                        session.client.flush().await;
+                        run(session, args).await
+                    }
+                    Ok(Some((Run::Alone(_), _))) => break,
                     Err(error) => Err(error),
                 };
                 outcome.unwrap_or_else(|error| session.pipeline.reply().error(&error));
+                if was_running {
+                    session.multi.ran_one();
+                }
             }
             self.input.advance(self.parser.finish());
+            if !session.read_ahead.is_empty() {
+                self.input.unsplit(std::mem::take(&mut session.read_ahead));
+            }
+            if let Some(mut queued) = session.multi.take_released() {
+                queued.extend_from_slice(&self.input);
+                self.input = queued;
+            }
             self.has_spoken = true;
         }
         false
-    }
-
-    fn into_output(mut self) -> BytesMut {
-        std::mem::take(self.session.pipeline.output())
     }
 }

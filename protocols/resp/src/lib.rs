@@ -7,6 +7,7 @@
 mod commands;
 mod connection;
 mod fields;
+mod glob;
 mod pipeline;
 mod reply;
 mod request;

@@ -3,7 +3,7 @@
 //! A command either writes its reply at once, through [`Pipeline::reply`], or says which event it waits for and how to
 //! write that. Events come in any order; replies leave in one.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 
 use bytes::BytesMut;
 use triq_core::{Answer, Confirmation, QueueError, Ticket};
@@ -20,12 +20,14 @@ const OWED_KEPT: usize = 16;
 
 /// These write nothing if they fail.
 pub(crate) type OnConfirmation = fn(&mut Writer, Confirmation) -> Result<(), Error>;
-pub(crate) type OnAnswer = fn(&mut Writer, Result<Answer, QueueError>) -> Result<(), Error>;
+type OnAnswer = Box<dyn FnOnce(&mut Writer, Result<Answer, QueueError>) -> Result<(), Error> + Send>;
 
 enum Owed {
     /// The replies of consecutive commands that did not have to wait.
     Written(Writer),
     Confirmation(OnConfirmation),
+    /// A confirmation that has no reply of its own. If it is a refusal, that replaces the next answer.
+    Check,
     Answer {
         ticket: Ticket,
         messages: usize,
@@ -40,6 +42,8 @@ pub(crate) struct Pipeline {
     /// Events that came before their turn.
     confirmations: VecDeque<Confirmation>,
     answers: HashMap<Ticket, Result<Answer, QueueError>>,
+    ignored: HashSet<Ticket>,
+    refusal: Option<Error>,
     messages_asked: usize,
     /// Of the `Owed::Written` that are not last in line.
     written_bytes: usize,
@@ -63,9 +67,32 @@ impl Pipeline {
     }
 
     /// `messages` is the most that the answer may bring.
-    pub(crate) fn reply_on_answer(&mut self, ticket: Ticket, messages: usize, write: OnAnswer) {
+    pub(crate) fn reply_on_answer(
+        &mut self,
+        ticket: Ticket,
+        messages: usize,
+        write: impl FnOnce(&mut Writer, Result<Answer, QueueError>) -> Result<(), Error> + Send + 'static,
+    ) {
         self.messages_asked += messages;
-        self.owe(Owed::Answer { ticket, messages, write });
+        self.owe(Owed::Answer { ticket, messages, write: Box::new(write) });
+    }
+
+    /// For each publish of a command that makes several, before its [`Self::reply_on_answer`].
+    pub(crate) fn check_confirmation(&mut self) {
+        self.owe(Owed::Check);
+    }
+
+    pub(crate) fn ignore(&mut self, ticket: Ticket) {
+        self.ignored.insert(ticket);
+    }
+
+    /// Where to write what is no reply.
+    pub(crate) fn out_of_turn(&mut self) -> &mut Writer {
+        &mut self.out
+    }
+
+    pub(crate) fn is_resp3(&self) -> bool {
+        self.out.resp3
     }
 
     fn owe(&mut self, owed: Owed) {
@@ -83,41 +110,38 @@ impl Pipeline {
     }
 
     pub(crate) fn answered(&mut self, ticket: Ticket, answer: Result<Answer, QueueError>) {
-        match self.owed.front() {
-            Some(&Owed::Answer { ticket: first, messages, write }) if first == ticket => {
-                self.owed.pop_front();
-                self.messages_asked -= messages;
-                write(&mut self.out, answer).unwrap_or_else(|error| self.out.error(&error));
-                self.write_ready();
-            }
-            _ => drop(self.answers.insert(ticket, answer)),
+        if self.ignored.is_empty() || !self.ignored.remove(&ticket) {
+            self.answers.insert(ticket, answer);
+            self.write_ready();
         }
     }
 
     fn write_ready(&mut self) {
-        while let Some(first) = self.owed.front() {
+        while let Some(first) = self.owed.pop_front() {
             let written = match first {
                 Owed::Written(writer) => {
-                    self.written_bytes -= if self.owed.len() > 1 { writer.bytes.len() } else { 0 };
+                    self.written_bytes -= if self.owed.is_empty() { 0 } else { writer.bytes.len() };
                     self.out.bytes.extend_from_slice(&writer.bytes);
                     Ok(())
                 }
-                Owed::Confirmation(write) => {
-                    let Some(confirmation) = self.confirmations.pop_front() else { return };
+                Owed::Confirmation(write) if let Some(confirmation) = self.confirmations.pop_front() => {
                     write(&mut self.out, confirmation)
                 }
-                Owed::Answer { ticket, messages, write } => {
-                    let Some(answer) = self.answers.remove(ticket) else { return };
-                    self.messages_asked -= messages;
-                    write(&mut self.out, answer)
+                Owed::Check if let Some(confirmation) = self.confirmations.pop_front() => {
+                    self.refusal = self.refusal.take().or(confirmation.verdict().err().map(Error::from));
+                    Ok(())
                 }
+                Owed::Answer { ticket, messages, write } if let Some(answer) = self.answers.remove(&ticket) => {
+                    self.messages_asked -= messages;
+                    self.refusal.take().map_or_else(|| write(&mut self.out, answer), Err)
+                }
+                waiting => return self.owed.push_front(waiting),
             };
             written.unwrap_or_else(|error| self.out.error(&error));
-            self.owed.pop_front();
         }
         self.owed.shrink_to(OWED_KEPT);
         self.confirmations.shrink_to(OWED_KEPT);
-        self.answers.shrink_to(0);
+        self.answers.shrink_to(OWED_KEPT);
     }
 
     /// Whether every command so far has its reply in the output.

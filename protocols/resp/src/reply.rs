@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use bytes::BytesMut;
 use redis_protocol::resp2::encode::extend_encode_borrowed;
 use redis_protocol::resp2::types::BorrowedFrame;
-use triq_core::{DefineError, MessageId, QueueError, Refusal};
+use triq_core::{DefineError, MessageId, QueueError, Refusal, TransactionError};
 
 /// How much of a client's own text an error repeats.
 const ECHO_BYTES_MAX: usize = 128;
@@ -18,6 +18,15 @@ impl Error {
     pub(crate) const SYNTAX: Self = Self::fixed("ERR syntax error");
     pub(crate) const NOT_AN_INTEGER: Self = Self::fixed("ERR value is not an integer or out of range");
     pub(crate) const NO_QUEUE: Self = Self::fixed("ERR stream is not a durable queue");
+
+    pub(crate) const WRONG_TYPE: Self =
+        Self::fixed("WRONGTYPE Operation against a key holding the wrong kind of value");
+    pub(crate) const BAD_NAME: Self = Self::fixed("ERR a queue's name must be 1 to 255 bytes of UTF-8");
+
+    /// A reply is gathered whole before it is written.
+    pub(crate) fn check_reply_size(bytes: usize) -> Result<(), Self> {
+        if bytes > 256 << 20 { Err(Self::fixed("ERR the reply would be over 256 MiB: ask for less")) } else { Ok(()) }
+    }
 
     pub(crate) const fn fixed(text: &'static str) -> Self {
         Self(Cow::Borrowed(text))
@@ -47,6 +56,12 @@ impl From<Refusal> for Error {
 impl From<QueueError> for Error {
     fn from(error: QueueError) -> Self {
         if error == QueueError::Gone { Self::NO_QUEUE } else { Self::because(error) }
+    }
+}
+
+impl From<TransactionError> for Error {
+    fn from(error: TransactionError) -> Self {
+        Self::because(error)
     }
 }
 
@@ -88,6 +103,16 @@ impl Writer {
 
     pub(crate) fn null(&mut self) {
         if self.resp3 { self.bytes.extend_from_slice(b"_\r\n") } else { self.scalar(BorrowedFrame::Null) }
+    }
+
+    /// The library has no frame for this.
+    pub(crate) fn null_array(&mut self) {
+        self.bytes.extend_from_slice(if self.resp3 { b"_\r\n" } else { b"*-1\r\n" });
+    }
+
+    /// Starts something that no command asked for. RESP2 has an array instead.
+    pub(crate) fn push(&mut self, items: usize) {
+        self.header(if self.resp3 { b'>' } else { b'*' }, items);
     }
 
     pub(crate) fn bulk(&mut self, value: impl AsRef<[u8]>) {

@@ -1,37 +1,76 @@
 //! [`Session`]: all that a command can see and change of its connection.
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
+use std::pin::Pin;
 use std::sync::Arc;
 
-use triq_core::{Broker, Client, Identity, Protocol, QueueInfo};
+use bytes::BytesMut;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::time::{Instant, sleep_until};
+use triq_core::{
+    Answer, Broker, Client, Closing, Event, Identity, Protocol, QueueError, QueueId, QueueInfo, Settlement, Ticket,
+    Transfer, Wire,
+};
 
+use crate::commands::{Multi, Subscriptions, Txn};
 use crate::pipeline::Pipeline;
 use crate::reply::Error;
+
+/// What is read ahead while a command blocks. Reading is the only way to notice that the client has gone.
+const READ_AHEAD_BYTES_MAX: usize = 1 << 20;
+
+pub(crate) trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
+
+impl<S: AsyncRead + AsyncWrite + Unpin + Send> Stream for S {}
 
 pub(crate) struct Session {
     pub broker: Broker,
     pub client: Client,
     pub pipeline: Pipeline,
+    pub wire: Wire<Box<dyn Stream>>,
+    pub closing: Pin<Box<dyn Future<Output = Closing> + Send>>,
+    /// Input that came while a command was blocked.
+    pub read_ahead: BytesMut,
     /// The connection's name if `is_named`, and else its id. Its messages come from this.
     pub from: String,
     pub is_named: bool,
     pub library_name: String,
     pub library_version: String,
+    pub subscriptions: Subscriptions,
+    pub multi: Multi,
+    pub txn: Option<Box<Txn>>,
+    /// Takes whose messages are acknowledged as soon as they come.
+    pub consuming: HashMap<Ticket, QueueId>,
     /// No further command is run, and the connection closes once the replies are out.
     pub is_ending: bool,
 }
 
+/// Why [`Session::block`] returned.
+pub(crate) enum Woken {
+    Answer(Ticket, Result<Answer, QueueError>),
+    /// The time is up, or the connection is ending.
+    GaveUp,
+}
+
 impl Session {
-    pub(crate) fn new(broker: Broker, peer: SocketAddr) -> Self {
+    pub(crate) fn new(broker: Broker, stream: Box<dyn Stream>, peer: SocketAddr) -> Self {
         let client = broker.client(Identity { protocol_version: 2, peer: Some(peer), ..Identity::new(Protocol::Resp) });
         Self {
             from: client.id().to_string(),
+            closing: Box::pin(client.closing()),
             broker,
             client,
             pipeline: Pipeline::default(),
+            wire: Wire::new(stream),
+            read_ahead: BytesMut::new(),
             is_named: false,
             library_name: String::new(),
             library_version: String::new(),
+            subscriptions: Subscriptions::default(),
+            multi: Multi::default(),
+            txn: None,
+            consuming: HashMap::new(),
             is_ending: false,
         }
     }
@@ -58,5 +97,90 @@ impl Session {
             }
             queue => Ok(queue),
         }
+    }
+
+    /// Whether topic messages must wait, because the elements of an `EXEC`'s reply are still being written.
+    pub(crate) fn is_amid_reply(&mut self) -> bool {
+        self.multi.is_replying &= self.multi.is_running() || !self.pipeline.is_settled();
+        self.multi.is_replying
+    }
+
+    pub(crate) fn handle(&mut self, event: Event) {
+        match event {
+            Event::Confirmed(confirmation) => self.pipeline.confirmed(confirmation),
+            Event::Answer(ticket, answer) => {
+                if !self.consuming.is_empty()
+                    && let (Some(queue), Ok(taken)) = (self.consuming.remove(&ticket), &answer)
+                {
+                    self.settle_unheard(queue, taken, Settlement::Ack);
+                }
+                self.pipeline.answered(ticket, answer);
+            }
+            Event::Topic(message) => self.subscriptions.hold(message),
+            // No command makes a consumer.
+            Event::Delivery(..) | Event::Ended(_) => {}
+        }
+        if self.subscriptions.has_held() && !self.is_amid_reply() {
+            self.subscriptions.write_held(self.pipeline.out_of_turn());
+        }
+    }
+
+    /// Settles claims without a reply to the client.
+    pub(crate) fn settle_unheard(&mut self, queue: QueueId, taken: &Answer, settlement: Settlement) {
+        if let Answer::Messages(found, _) = taken
+            && !found.is_empty()
+        {
+            let ticket = self.client.settle_claims(queue, found.iter().map(|found| found.id).collect(), settlement);
+            self.pipeline.ignore(ticket);
+        }
+    }
+
+    /// Waits for an answer with one of the tickets, while earlier replies go on being written. Without a deadline it
+    /// waits as long as the client stays. With `None` for `until` it waits regardless, for an answer that is sure to come.
+    pub(crate) async fn block(&mut self, tickets: &[Ticket], until: Option<Deadline>) -> Woken {
+        loop {
+            while let Some(event) = self.client.next_event() {
+                match event {
+                    Event::Answer(ticket, answer) if tickets.contains(&ticket) => return Woken::Answer(ticket, answer),
+                    event => self.handle(event),
+                }
+            }
+            self.client.flush().await;
+            if until.is_some() && self.is_ending {
+                return Woken::GaveUp;
+            }
+            let may_read = self.read_ahead.len() < READ_AHEAD_BYTES_MAX;
+            let deadline = until.and_then(|until| until.0);
+            tokio::select! {
+                () = self.client.wait() => {}
+                transfer = self.wire.transfer(&mut self.read_ahead, self.pipeline.output(), may_read), if !self.is_ending => {
+                    self.is_ending = !matches!(transfer, Ok(Transfer::Read | Transfer::Wrote));
+                }
+                _ = &mut self.closing, if !self.is_ending => self.is_ending = true,
+                () = async { sleep_until(deadline.unwrap_or_else(Instant::now)).await }, if deadline.is_some() => {
+                    return Woken::GaveUp;
+                }
+            }
+        }
+    }
+}
+
+/// When a blocking command gives up. `None` is never.
+#[derive(Clone, Copy)]
+pub(crate) struct Deadline(pub Option<Instant>);
+
+impl Deadline {
+    /// As in Redis, 0 means never.
+    pub(crate) fn after_ms(ms: u64) -> Self {
+        Self((ms > 0).then(|| Instant::now().checked_add(std::time::Duration::from_millis(ms))).flatten())
+    }
+
+    pub(crate) fn has_passed(self) -> bool {
+        self.0.is_some_and(|at| at <= Instant::now())
+    }
+
+    /// This deadline, or one after `ms` if that is sooner.
+    pub(crate) fn at_most_ms(self, ms: u64) -> Self {
+        Self(self.0.into_iter().chain(Self::after_ms(ms).0).min())
     }
 }

@@ -2,7 +2,7 @@
 
 use triq_core::{Backoff, DefineError, Overflow, QueueSpec};
 
-use super::{Outcome, mq, ok};
+use super::{Outcome, keys, mq, ok};
 use crate::reply::Error;
 use crate::request::{Args, number};
 use crate::session::Session;
@@ -10,13 +10,11 @@ use crate::session::Session;
 const DEFAULT_MAX_DELIVERIES: u32 = 3;
 /// The longest back-off, if `BACKOFF` gives only the first.
 const DEFAULT_BACKOFF_MAX_MS: u64 = 300_000;
-/// Where in `QueueSpec::arguments` a queue keeps the window for its trigger, in ms.
-const DEBOUNCE_ARGUMENT: &str = "x-debounce";
 
 /// Each option, and the field of `QueueSpec` that errors name it by.
 const OPTIONS: [(&str, &str); 9] = [
     ("MAXDELIVERY", "max_deliveries"),
-    ("DEBOUNCE", "arguments"),
+    ("DEBOUNCE", "debounce_ms"),
     ("ACKTIMEOUT", "ack_timeout_ms"),
     ("BACKOFF", "backoff"),
     ("TTL", "message_ttl_ms"),
@@ -66,7 +64,7 @@ impl Setting {
     fn apply(&self, spec: &mut QueueSpec) {
         match self.clone() {
             Self::MaxDeliveries(count) => spec.max_deliveries = (count > 0).then_some(count),
-            Self::Debounce(ms) => drop(spec.arguments.insert(DEBOUNCE_ARGUMENT.into(), ms.into())),
+            Self::Debounce(ms) => spec.debounce_ms = Some(ms),
             Self::AckTimeout(ms) => spec.ack_timeout_ms = ms,
             Self::Backoff(backoff) => spec.backoff = (backoff.first_ms > 0).then_some(backoff),
             Self::Ttl(ms) => spec.message_ttl_ms = (ms > 0).then_some(ms),
@@ -91,6 +89,11 @@ fn parse_settings(mut words: Args<'_>) -> Result<Vec<Setting>, Error> {
     Ok(settings)
 }
 
+/// That of a queue that `MQ` makes.
+pub(super) fn default_spec() -> QueueSpec {
+    QueueSpec { max_deliveries: Some(DEFAULT_MAX_DELIVERIES), ..QueueSpec::default() }
+}
+
 fn in_option_terms(error: DefineError) -> Error {
     match &error {
         DefineError::Invalid(invalid) if let Some((option, _)) = OPTIONS.iter().find(|row| row.1 == invalid.field) => {
@@ -104,12 +107,13 @@ fn in_option_terms(error: DefineError) -> Error {
 /// [OVERFLOW mode] [LASTVALUE expression] [TOPIC filter]`
 pub(super) async fn create(session: &mut Session, args: Args<'_>) -> Outcome {
     let settings = parse_settings(args.skip(1))?;
-    let name = str::from_utf8(&args[0]).map_err(|_| Error::fixed("ERR a queue's name must be UTF-8"))?;
-    session.unlocked_queue(&args[0])?;
+    let name = str::from_utf8(&args[0]).map_err(|_| Error::BAD_NAME)?;
+    keys::queue_to_read(session, &args[0]).await?;
     let edit = move |spec: &mut QueueSpec| settings.iter().for_each(|setting| setting.apply(spec));
-    let mut spec = QueueSpec { max_deliveries: Some(DEFAULT_MAX_DELIVERIES), ..QueueSpec::default() };
+    let mut spec = default_spec();
     edit(&mut spec);
-    let declared = session.broker.declare_queue(session.vhost(), name, spec).await.map_err(in_option_terms)?;
+    let declared =
+        session.broker.declare_queue(&session.client.identity().vhost, name, spec).await.map_err(in_option_terms)?;
     if !declared.created {
         session.broker.update_queue(&declared.queue, edit).await.map_err(in_option_terms)?;
     }

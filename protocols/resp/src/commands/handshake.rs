@@ -1,7 +1,7 @@
 //! What clients send to set up, check and end a connection.
 
 use super::server::REDIS_VERSION;
-use super::{Command, Outcome, is, ok};
+use super::{Command, Multi, Outcome, is, ok, subscriptions};
 use crate::reply::{Error, echo};
 use crate::request::{Args, number};
 use crate::session::Session;
@@ -9,13 +9,16 @@ use crate::session::Session;
 const NAME_BYTES_MAX: usize = 255;
 
 pub(super) const COMMANDS: &[Command] = &[
-    Command::ahead("ping", -1, ping),
+    Command::ahead("ping", -1, ping).even_if_subscribed(),
     Command::ahead("echo", 2, ping),
     // Replies that are still owed must be written in the version that was spoken when their commands ran.
     Command::alone("hello", -1, |session, args| Box::pin(async move { hello(session, args) })),
     Command::ahead("auth", -2, auth),
     Command::ahead("select", 2, select),
-    Command::ahead("quit", -1, quit),
+    Command::ahead("quit", -1, quit).even_in_multi().even_if_subscribed(),
+    Command::alone("reset", 1, |session, _| Box::pin(async move { reset(session) }))
+        .even_in_multi()
+        .even_if_subscribed(),
     Command::group(
         "client",
         &[
@@ -31,6 +34,11 @@ pub(super) const COMMANDS: &[Command] = &[
 /// `PING [message]` and `ECHO message`
 fn ping(session: &mut Session, args: Args<'_>) -> Outcome {
     match args.len() {
+        0 | 1 if !session.subscriptions.is_empty() && !session.pipeline.is_resp3() => {
+            let out = session.pipeline.reply();
+            out.array(2);
+            [b"pong", args.get(0).unwrap_or_default()].into_iter().for_each(|word| out.bulk(word));
+        }
         0 => session.pipeline.reply().status("PONG"),
         1 => session.pipeline.reply().bulk(&args[0]),
         _ => return Err(Error::arity("ping")),
@@ -79,6 +87,16 @@ fn select(session: &mut Session, args: Args<'_>) -> Outcome {
         0 => ok(session),
         _ => Err(Error::fixed("ERR DB index is out of range")),
     }
+}
+
+fn reset(session: &mut Session) -> Outcome {
+    subscriptions::end_all(session);
+    (session.multi, session.txn) = (Multi::default(), None);
+    session.set_name("");
+    let out = session.pipeline.reply();
+    out.resp3 = false;
+    out.status("RESET");
+    Ok(())
 }
 
 fn quit(session: &mut Session, _: Args<'_>) -> Outcome {

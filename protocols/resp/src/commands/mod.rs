@@ -1,12 +1,29 @@
 //! The command table. To add a command, write its function in the file for its group and give it a row there.
 
 mod create;
+mod groups;
 mod handshake;
+mod keys;
+mod lists;
+mod manage;
 mod mq;
+mod multi;
+mod pending;
 mod server;
+mod streams;
+mod strings;
+mod subscriptions;
+mod taking;
 mod topics;
+mod trigger;
+mod txn;
 
 use std::pin::Pin;
+
+pub(crate) use keys::why_no_queue;
+pub(crate) use multi::Multi;
+pub(crate) use subscriptions::Subscriptions;
+pub(crate) use txn::Txn;
 
 use crate::reply::{Error, echo};
 use crate::request::Args;
@@ -16,11 +33,13 @@ use crate::session::Session;
 pub(crate) type Outcome = Result<(), Error>;
 pub(crate) type Running<'a> = Pin<Box<dyn Future<Output = Outcome> + Send + 'a>>;
 
-/// Either function is given the words after the command's name, as many as its row allows.
+/// Each function is given the words after the command's name, as many as its row allows.
 #[derive(Clone, Copy)]
 pub(crate) enum Run {
     /// Runs without waiting for the replies before it, and does not hold up the commands after it.
     Ahead(fn(&mut Session, Args<'_>) -> Outcome),
+    /// Starts without waiting for the replies before it, and ends before the next starts.
+    InTurn(for<'a> fn(&'a mut Session, Args<'a>) -> Running<'a>),
     /// Runs once all before it are answered, and ends before the next starts.
     Alone(for<'a> fn(&'a mut Session, Args<'a>) -> Running<'a>),
 }
@@ -31,6 +50,9 @@ pub(crate) struct Command {
     /// As Redis states it: the number of words, names included, or minus the least number.
     arity: isize,
     action: Action,
+    /// Whether it runs at once between `MULTI` and `EXEC`, and whether a RESP2 subscriber may send it.
+    in_multi: bool,
+    if_subscribed: bool,
 }
 
 enum Action {
@@ -40,8 +62,28 @@ enum Action {
 }
 
 impl Command {
+    const fn new(name: &'static str, arity: isize, action: Action) -> Self {
+        Self { name, arity, action, in_multi: false, if_subscribed: false }
+    }
+
+    const fn even_in_multi(self) -> Self {
+        Self { in_multi: true, ..self }
+    }
+
+    const fn even_if_subscribed(self) -> Self {
+        Self { if_subscribed: true, ..self }
+    }
+
+    const fn in_turn(
+        name: &'static str,
+        arity: isize,
+        run: for<'a> fn(&'a mut Session, Args<'a>) -> Running<'a>,
+    ) -> Self {
+        Self::new(name, arity, Action::Run(Run::InTurn(run)))
+    }
+
     const fn ahead(name: &'static str, arity: isize, run: fn(&mut Session, Args<'_>) -> Outcome) -> Self {
-        Self { name, arity, action: Action::Run(Run::Ahead(run)) }
+        Self::new(name, arity, Action::Run(Run::Ahead(run)))
     }
 
     const fn alone(
@@ -49,11 +91,11 @@ impl Command {
         arity: isize,
         run: for<'a> fn(&'a mut Session, Args<'a>) -> Running<'a>,
     ) -> Self {
-        Self { name, arity, action: Action::Run(Run::Alone(run)) }
+        Self::new(name, arity, Action::Run(Run::Alone(run)))
     }
 
     const fn group(name: &'static str, subcommands: &'static [Command]) -> Self {
-        Self { name, arity: -2, action: Action::Choose(subcommands, None) }
+        Self::new(name, -2, Action::Choose(subcommands, None))
     }
 
     fn is_named(&self, word: &[u8]) -> bool {
@@ -66,19 +108,48 @@ impl Command {
 }
 
 /// The busiest come first.
-const GROUPS: [&[Command]; 4] = [mq::COMMANDS, topics::COMMANDS, handshake::COMMANDS, server::COMMANDS];
+const GROUPS: [&[Command]; 13] = [
+    mq::COMMANDS,
+    topics::COMMANDS,
+    lists::COMMANDS,
+    streams::COMMANDS,
+    groups::COMMANDS,
+    strings::COMMANDS,
+    multi::COMMANDS,
+    keys::COMMANDS,
+    txn::COMMANDS,
+    pending::COMMANDS,
+    subscriptions::COMMANDS,
+    handshake::COMMANDS,
+    server::COMMANDS,
+];
 
 fn all() -> impl Iterator<Item = &'static Command> + Clone {
     GROUPS.into_iter().flatten()
 }
 
-/// What to run for a request of at least one word, and the words to give it.
-pub(crate) fn find(args: Args<'_>) -> Result<(Run, Args<'_>), Error> {
+/// What to run for a request of at least one word, and the words to give it. `None` if it is held for `EXEC`.
+pub(crate) fn admit<'a>(session: &mut Session, args: Args<'a>) -> Result<Option<(Run, Args<'a>)>, Error> {
     let Some(command) = all().find(|command| command.is_named(&args[0])) else {
         // A web page can make a browser send these, with commands of its choice in the body that follows.
         let is_http = [&b"post"[..], b"host:"].iter().any(|word| args[0].eq_ignore_ascii_case(word));
-        return if is_http { Ok((Run::Ahead(refuse_http), args)) } else { Err(unknown_command(args)) };
+        session.multi.spoil();
+        return if is_http { Ok(Some((Run::Ahead(refuse_http), args))) } else { Err(unknown_command(args)) };
     };
+    if !command.if_subscribed && !session.subscriptions.is_empty() && !session.pipeline.is_resp3() {
+        let allowed = "only (P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET are allowed in this context";
+        return Err(Error::because(format_args!("Can't execute '{}': {allowed}", command.name)));
+    }
+    let found = choose(command, args).inspect_err(|_| session.multi.spoil())?;
+    if command.in_multi || !session.multi.is_open() {
+        return Ok(Some(found));
+    }
+    session.multi.queue(args).inspect_err(|_| session.multi.spoil())?;
+    session.pipeline.reply().status("QUEUED");
+    Ok(None)
+}
+
+fn choose<'a>(command: &Command, args: Args<'a>) -> Result<(Run, Args<'a>), Error> {
     let is_mq = command.name == "mq";
     match command.action {
         _ if !command.takes(args.len()) => Err(Error::arity(if is_mq { "MQ" } else { command.name })),
@@ -95,6 +166,19 @@ pub(crate) fn find(args: Args<'_>) -> Result<(Run, Args<'_>), Error> {
 }
 
 fn unknown_command(args: Args<'_>) -> Error {
+    const ABSENT: [(&str, &[&str]); 5] = [
+        ("Lua scripts or functions", &["eval", "evalsha", "eval_ro", "evalsha_ro", "script", "fcall", "function"]),
+        (
+            "hashes",
+            &["hset", "hmset", "hsetnx", "hget", "hmget", "hgetall", "hdel", "hincrby", "hexists", "hlen", "hkeys"],
+        ),
+        ("sets", &["sadd", "srem", "smembers", "sismember", "scard", "spop"]),
+        ("sorted sets", &["zadd", "zrem", "zrange", "zrangebyscore", "zcard", "zscore", "zpopmin", "bzpopmin"]),
+        ("WATCH; use TXN", &["watch"]),
+    ];
+    if let Some((what, _)) = ABSENT.iter().find(|(_, names)| names.iter().any(|name| is(&args[0], name))) {
+        return Error::because(format_args!("unknown command '{}': triq has no {what}", echo(&args[0])));
+    }
     let first: String = args.skip(1).iter().take(4).map(|word| format!("'{}' ", echo(word))).collect();
     Error::because(format_args!("unknown command '{}', with args beginning with: {first}", echo(&args[0])))
 }

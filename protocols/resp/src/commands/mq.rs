@@ -1,25 +1,34 @@
 //! `MQ`: pushing to a queue, claiming from it, and settling the claims.
 
+use std::sync::Arc;
+
 use triq_core::{
-    Address, Answer, Confirmation, Hold, MessageId, PublishOptions, QueueError, Routed, Settlement, TAKE_MAX,
-    TOPIC_AS_QUEUE_PREFIX, Take, dead_letter_queue_name,
+    Address, Answer, Confirmation, Hold, MessageId, PublishOptions, QueueError, QueueInfo, Routed, Settlement,
+    TAKE_MAX, TOPIC_AS_QUEUE_PREFIX, Take,
 };
 
-use super::{Command, Outcome, create, is};
+use super::{Command, Outcome, create, is, keys, manage, streams, taking, trigger, txn};
 use crate::fields::{self, Scratch};
 use crate::reply::{Error, Writer};
 use crate::request::{Args, number};
-use crate::session::Session;
+use crate::session::{Deadline, Session};
 
 pub(super) const COMMANDS: &[Command] = &[Command::group(
     "mq",
     &[
         Command::ahead("push", -5, push),
-        Command::ahead("pop", -3, pop),
+        Command::in_turn("pop", -3, |session, args| Box::pin(pop(session, args))),
         Command::ahead("ack", -4, |session, args| settle(session, args, Settlement::Ack)),
         Command::ahead("nack", -4, |session, args| settle(session, args, Settlement::Retry)),
+        Command::ahead("publish", -5, txn::publish),
         Command::alone("create", -3, |session, args| Box::pin(create::create(session, args))),
-        Command::alone("dlqlen", 3, |session, args| Box::pin(dead_letter_count(session, args))),
+        Command::alone("trigger", -4, |session, args| Box::pin(trigger::trigger(session, args))),
+        Command::alone("extend", -4, |session, args| Box::pin(manage::extend(session, args))),
+        Command::alone("peek", -3, |session, args| Box::pin(manage::peek(session, args))),
+        Command::alone("info", 3, |session, args| Box::pin(manage::info(session, args))),
+        Command::alone("dlqlen", 3, |session, args| Box::pin(manage::dead_letter_count(session, args))),
+        Command::alone("redrive", -3, |session, args| Box::pin(manage::redrive(session, args))),
+        Command::ahead("help", 2, manage::help),
     ],
 )];
 
@@ -32,13 +41,20 @@ fn push(session: &mut Session, args: Args<'_>) -> Outcome {
     if args.len().is_multiple_of(2) {
         return Err(arity("push"));
     }
-    let name = str::from_utf8(&args[0]).map_err(|_| Error::NO_QUEUE)?;
+    push_fields(session, str::from_utf8(&args[0]).map_err(|_| Error::NO_QUEUE)?, args.skip(1))
+}
+
+pub(super) fn push_fields(session: &mut Session, name: &str, fields: Args<'_>) -> Outcome {
     let mut scratch = Scratch::default();
-    let parts = fields::to_parts(Address::Queue(name), &session.from, args.skip(1), &mut scratch);
-    session.client.publish(&parts, PublishOptions::CONFIRMED).map_err(Error::because)?;
-    let is_topic = name.starts_with(TOPIC_AS_QUEUE_PREFIX);
-    session.pipeline.reply_on_confirmation(if is_topic { write_id_on_topic } else { write_id });
-    Ok(())
+    let parts = fields::to_parts(Address::Queue(name), &session.from, fields, &mut scratch);
+    let accepted = session.client.publish(&parts, PublishOptions::CONFIRMED).map_err(Error::because)?;
+    let (write, outcome): (crate::pipeline::OnConfirmation, _) = match name.starts_with(TOPIC_AS_QUEUE_PREFIX) {
+        true => (write_id_on_topic, Ok(())),
+        false if accepted.matched => (write_id, Ok(())),
+        false => (|_, _| Ok(()), Err(Error::NO_QUEUE)),
+    };
+    session.pipeline.reply_on_confirmation(write);
+    outcome
 }
 
 fn write_id(out: &mut Writer, confirmation: Confirmation) -> Outcome {
@@ -54,72 +70,74 @@ fn write_id_on_topic(out: &mut Writer, confirmation: Confirmation) -> Outcome {
     Ok(())
 }
 
-/// `MQ POP key [COUNT n]`
-fn pop(session: &mut Session, args: Args<'_>) -> Outcome {
+pub(super) fn count(word: &[u8]) -> Result<u64, Error> {
+    number(word).filter(|count| *count > 0).ok_or(Error::fixed("ERR invalid COUNT value"))
+}
+
+/// The value of a `BLOCK` option.
+pub(super) fn deadline(word: &[u8]) -> Result<Deadline, Error> {
+    let ms = number::<i64>(word).ok_or(Error::fixed("ERR timeout is not an integer or out of range"))?;
+    u64::try_from(ms).map(Deadline::after_ms).map_err(|_| Error::fixed("ERR timeout is negative"))
+}
+
+/// `MQ POP key [COUNT n] [BLOCK ms]`
+async fn pop(session: &mut Session, args: Args<'_>) -> Outcome {
     if args.len().is_multiple_of(2) {
         return Err(arity("pop"));
     }
-    let mut max = 1;
+    let (mut max, mut until) = (1, None);
     for (option, value) in args.skip(1).pairs() {
-        if !is(option, "count") {
-            return Err(arity("pop"));
+        match option {
+            _ if is(option, "count") => max = count(value)?.min(TAKE_MAX.into()) as u32,
+            _ if is(option, "block") => until = Some(deadline(value)?),
+            _ => return Err(arity("pop")),
         }
-        let count = number::<u64>(value).filter(|count| *count > 0);
-        max = count.ok_or(Error::fixed("ERR invalid COUNT value"))?.min(TAKE_MAX.into()) as u32;
     }
-    let queue = session.unlocked_queue(&args[0])?.ok_or(Error::NO_QUEUE)?;
+    let queue = keys::queue_to_read(session, &args[0]).await?.ok_or(Error::NO_QUEUE)?;
     let take = Take { max, hold: Hold::Claim { timeout_ms: None, claimant: None }, wait: false };
-    let ticket = session.client.take(queue.id, take);
-    session.pipeline.reply_on_answer(ticket, max as usize, write_entries);
+    match until {
+        Some(until) => {
+            let taken = taking::take_first(session, &[queue], &take, until).await?;
+            streams::write_entries(session.pipeline.reply(), &taken.unwrap_or_default().1);
+        }
+        None => session.pipeline.reply_on_answer(session.client.take(queue.id, take), max as usize, write_taken),
+    }
     Ok(())
 }
 
-fn write_entries(out: &mut Writer, answer: Result<Answer, QueueError>) -> Outcome {
-    let found = if let Answer::Messages(found, _) = answer? { found } else { Vec::new() };
-    out.array(found.len());
-    found.iter().for_each(|delivery| fields::write_entry(out, delivery));
+fn write_taken(out: &mut Writer, answer: Result<Answer, QueueError>) -> Outcome {
+    streams::write_entries(out, &if let Answer::Messages(found, _) = answer? { found } else { Vec::new() });
     Ok(())
 }
 
 /// `MQ ACK key id [id …]` and `MQ NACK key id [id …]`
 fn settle(session: &mut Session, args: Args<'_>, settlement: Settlement) -> Outcome {
-    let mut ids = Vec::with_capacity(args.len() - 1);
-    for word in args.skip(1).iter() {
-        ids.extend(message_id(word)?);
-    }
-    match session.unlocked_queue(&args[0])? {
-        Some(queue) => {
-            let ticket = session.client.settle_claims(queue.id, ids, settlement);
-            session.pipeline.reply_on_answer(ticket, 0, write_count);
-        }
-        None => session.pipeline.reply().count(0),
-    }
+    let ids = message_ids(args.skip(1).iter())?;
+    settle_ids(session, session.unlocked_queue(&args[0])?, ids, settlement);
     Ok(())
 }
 
-/// `None` for an id that is well formed, but that no queue gives out.
-fn message_id(word: &[u8]) -> Result<Option<MessageId>, Error> {
-    let dash = word.iter().position(|byte| *byte == b'-');
-    let halves = dash.and_then(|dash| Some((number(&word[..dash])?, number(&word[dash + 1..])?)));
-    let (ms, sequence) = halves.ok_or(Error::fixed("ERR invalid message ID format"))?;
-    Ok(MessageId::new(ms, sequence))
-}
-
-fn write_count(out: &mut Writer, answer: Result<Answer, QueueError>) -> Outcome {
-    out.count(match answer {
-        Ok(Answer::Count(count)) => count,
-        Ok(_) | Err(QueueError::Gone) => 0,
-        Err(error) => return Err(error.into()),
+pub(super) fn settle_ids(
+    session: &mut Session,
+    queue: Option<Arc<QueueInfo>>,
+    ids: Vec<MessageId>,
+    settlement: Settlement,
+) {
+    let Some(queue) = queue else { return session.pipeline.reply().count(0) };
+    session.pipeline.reply_on_answer(session.client.settle_claims(queue.id, ids, settlement), 0, |out, answer| {
+        out.count(keys::or_empty(answer.map(|answer| if let Answer::Count(count) = answer { count } else { 0 }))?);
+        Ok(())
     });
-    Ok(())
 }
 
-/// `MQ DLQLEN key`
-async fn dead_letter_count(session: &mut Session, args: Args<'_>) -> Outcome {
-    let name = str::from_utf8(&args[0]).map(dead_letter_queue_name).ok();
-    let count = match name.and_then(|name| session.queue(name.as_bytes())) {
-        Some(queue) => session.broker.inspect(queue.id).await.map(|stats| stats.total().count),
-        None => Ok(0),
-    };
-    write_count(session.pipeline.reply(), count.map(Answer::Count))
+/// Leaves out ids that are well formed, but that no queue gives out.
+pub(super) fn message_ids<'a>(words: impl Iterator<Item = &'a [u8]>) -> Result<Vec<MessageId>, Error> {
+    let mut ids = Vec::with_capacity(words.size_hint().0);
+    for word in words {
+        let dash = word.iter().position(|byte| *byte == b'-');
+        let halves = dash.and_then(|dash| Some((number(&word[..dash])?, number(&word[dash + 1..])?)));
+        let (ms, sequence) = halves.ok_or(Error::fixed("ERR invalid message ID format"))?;
+        ids.extend(MessageId::new(ms, sequence));
+    }
+    Ok(ids)
 }

@@ -13,10 +13,10 @@ const CONFIG: [(&str, &str); 4] = [("save", ""), ("appendonly", "yes"), ("append
 
 pub(super) const COMMANDS: &[Command] = &[
     Command::ahead("info", -1, info),
-    Command {
-        name: "command",
-        arity: -1,
-        action: Action::Choose(
+    Command::new(
+        "command",
+        -1,
+        Action::Choose(
             &[
                 Command::ahead("count", 2, command_count),
                 Command::ahead("list", 2, command_list),
@@ -25,7 +25,7 @@ pub(super) const COMMANDS: &[Command] = &[
             ],
             Some(Run::Ahead(command_info)),
         ),
-    },
+    ),
     Command::group("config", &[Command::ahead("get", -3, config_get)]),
 ];
 

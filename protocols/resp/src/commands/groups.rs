@@ -1,0 +1,252 @@
+//! A stream's one consumer group. Its pending entries are the queue's claims, and an acknowledged entry is gone.
+
+use std::sync::Arc;
+
+use triq_core::{
+    Answer, CLAIMANT_BYTES_MAX, Claim, ClaimFilter, Delivery, Hold, MessageId, QueueInfo, QueueSpec, Reclaim,
+    Settlement, TAKE_MAX, Take,
+};
+
+use super::streams::{self, Reading};
+use super::{Command, Outcome, is, keys, mq, ok, pending, strings, taking};
+use crate::reply::{Error, Writer, echo};
+use crate::request::Args;
+use crate::session::Session;
+
+/// In `QueueSpec::arguments`.
+const GROUP: &str = "x-stream-group";
+/// As in Redis, a group's claim stays until someone settles it or takes it over.
+const NEVER_LAPSES: Option<u64> = Some(u64::MAX);
+
+pub(super) const COMMANDS: &[Command] = &[
+    Command::in_turn("xreadgroup", -7, |session, args| Box::pin(read(session, args))),
+    Command::in_turn("xack", -4, |session, args| Box::pin(acknowledge(session, args))),
+    Command::group(
+        "xgroup",
+        &[
+            Command::alone("create", -5, |session, args| Box::pin(create(session, args))),
+            Command::alone("destroy", 4, |session, args| Box::pin(destroy(session, args))),
+        ],
+    ),
+    Command::alone("xclaim", -6, |session, args| Box::pin(claim(session, args))),
+    Command::alone("xautoclaim", -6, |session, args| Box::pin(auto_claim(session, args))),
+];
+
+pub(super) fn group_of(queue: &QueueInfo) -> Option<&str> {
+    queue.spec.arguments.get(GROUP)?.as_str()
+}
+
+fn has_group(queue: &QueueInfo, group: &[u8]) -> bool {
+    group_of(queue).is_some_and(|own| own.as_bytes() == group)
+}
+
+/// `context` ends the error's text.
+pub(super) async fn queue_of_group(
+    session: &mut Session,
+    key: &[u8],
+    group: &[u8],
+    context: &str,
+) -> Result<Arc<QueueInfo>, Error> {
+    let missing =
+        || Error(format!("NOGROUP No such key '{}' or consumer group '{}'{context}", echo(key), echo(group)).into());
+    keys::queue_to_read(session, key).await?.filter(|queue| has_group(queue, group)).ok_or_else(missing)
+}
+
+pub(super) fn consumer_name(word: &[u8]) -> Result<Arc<str>, Error> {
+    let name = str::from_utf8(word).ok().filter(|name| name.len() <= CLAIMANT_BYTES_MAX);
+    name.map(Arc::from).ok_or(Error::fixed("ERR a consumer's name must be UTF-8, and at most 64 bytes"))
+}
+
+/// `XGROUP CREATE key group id [MKSTREAM]`
+async fn create(session: &mut Session, args: Args<'_>) -> Outcome {
+    let group = str::from_utf8(&args[1])
+        .ok()
+        .filter(|name| name.len() <= 255)
+        .ok_or(Error::fixed("ERR invalid group name"))?
+        .to_owned();
+    let after = if args[2] == *b"$" { MessageId::MAX } else { streams::id(&args[2])? };
+    let queue = match (keys::queue_to_read(session, &args[0]).await?, args.get(3)) {
+        (_, Some(option)) if !is(option, "mkstream") || args.len() > 4 => return Err(Error::SYNTAX),
+        (Some(queue), _) => queue,
+        (None, Some(_)) => keys::queue_to_write(session, &args[0], QueueSpec::default()).await?,
+        (None, None) => {
+            let advice =
+                "Note that for CREATE you may want to use the MKSTREAM option to create an empty stream automatically.";
+            return Err(Error::because(format_args!("The XGROUP subcommand requires the key to exist. {advice}")));
+        }
+    };
+    let check = |queue: &QueueInfo| match group_of(queue) {
+        Some(own) if own != group => {
+            Err(Error::because(format_args!("a queue has one group, and this one has '{own}'")))
+        }
+        own => Ok(own.is_some()),
+    };
+    if check(&queue)? {
+        return Err(Error::fixed("BUSYGROUP Consumer Group name already exists"));
+    } else if !streams::entries(session, &queue, MessageId::MIN..=after, 1).await?.is_empty() {
+        return Err(Error::fixed(
+            "ERR a group gets every entry of its queue, and cannot skip those there now: start it at 0",
+        ));
+    }
+    let name = group.clone();
+    let first_wins = move |spec: &mut QueueSpec| _ = spec.arguments.entry(GROUP.into()).or_insert(name.as_str().into());
+    check(&*session.broker.update_queue(&queue, first_wins).await?)?;
+    ok(session)
+}
+
+/// `XGROUP DESTROY key group`. What was pending becomes ready again.
+async fn destroy(session: &mut Session, args: Args<'_>) -> Outcome {
+    let queue = keys::queue_to_read(session, &args[0]).await?.filter(|queue| has_group(queue, &args[1]));
+    if let Some(queue) = &queue {
+        session.broker.update_queue(queue, |spec| drop(spec.arguments.remove(GROUP))).await?;
+        let mut pages = pending::Pages::all(queue);
+        while let Some(page) = pages.next(session).await? {
+            let ids = page.iter().filter(|claim| claim.claimant.is_some()).map(|claim| claim.id).collect();
+            session.pipeline.ignore(session.client.settle_claims(queue.id, ids, Settlement::Interrupted));
+        }
+    }
+    session.pipeline.reply().count(queue.is_some().into());
+    Ok(())
+}
+
+/// `XREADGROUP GROUP group consumer [COUNT n] [BLOCK ms] [NOACK] STREAMS key … id …`
+async fn read(session: &mut Session, args: Args<'_>) -> Outcome {
+    if !is(&args[0], "group") {
+        return Err(Error::SYNTAX);
+    }
+    let (consumer, reading) = (consumer_name(&args[2])?, Reading::parse(args.skip(3), "xreadgroup", '>')?);
+    let max = reading.max.min(TAKE_MAX.into()) as u32;
+    let timeout_ms = NEVER_LAPSES.filter(|_| !reading.no_ack);
+    let take = Take { max, hold: Hold::Claim { timeout_ms, claimant: Some(consumer.clone()) }, wait: false };
+    let mut streams = Vec::new();
+    for (key, after) in &reading.streams {
+        let queue = queue_of_group(session, key, &args[1], " in XREADGROUP with GROUP option").await?;
+        streams.push((queue, (*after != b">").then(|| streams::id(after)).transpose()?));
+    }
+    let mut found = Vec::new();
+    for (queue, after) in &streams {
+        let entries = match after {
+            Some(after) => read_pending(session, queue, &consumer, after.next(), max).await?,
+            // With one stream, waiting does the same.
+            None if reading.until.is_some() && streams.len() == 1 => Vec::new(),
+            None => take_new(session, queue, &take, reading.no_ack).await?,
+        };
+        found.extend((after.is_some() || !entries.is_empty()).then(|| (queue.clone(), entries)));
+    }
+    if let Some(until) = reading.until.filter(|_| found.is_empty()) {
+        let mut queues: Vec<Arc<QueueInfo>> = streams.into_iter().map(|(queue, _)| queue).collect();
+        if let Some((place, entries)) = taking::take_first(session, &queues, &take, until).await? {
+            let (queue, entries) = found.push_mut((queues.swap_remove(place), entries));
+            acknowledge_if(reading.no_ack, session, queue, entries);
+        }
+    }
+    streams::write_streams(session.pipeline.reply(), &found);
+    Ok(())
+}
+
+fn acknowledge_if(no_ack: bool, session: &mut Session, queue: &QueueInfo, entries: &[Delivery]) {
+    if no_ack {
+        session.settle_unheard(queue.id, &Answer::Messages(entries.into(), 0), Settlement::Ack);
+    }
+}
+
+async fn take_new(session: &mut Session, queue: &QueueInfo, take: &Take, no_ack: bool) -> Result<Vec<Delivery>, Error> {
+    let entries = taking::take_now(session, queue, take).await?;
+    acknowledge_if(no_ack, session, queue, &entries);
+    Ok(entries)
+}
+
+/// Reading one's own pending entries delivers them again.
+async fn read_pending(
+    session: &mut Session,
+    queue: &QueueInfo,
+    consumer: &Arc<str>,
+    from: MessageId,
+    max: u32,
+) -> Result<Vec<Delivery>, Error> {
+    session.client.flush().await;
+    let filter = ClaimFilter { ids: from..=MessageId::MAX, max, claimant: Some(consumer.clone()), idle_ms: 0 };
+    let claims = session.broker.claims(queue.id, filter).await?;
+    reclaim(session, queue, ids_of(&claims), 0, consumer.clone(), false).await
+}
+
+fn ids_of(claims: &[Claim]) -> Vec<MessageId> {
+    claims.iter().map(|claim| claim.id).collect()
+}
+
+async fn reclaim(
+    session: &mut Session,
+    queue: &QueueInfo,
+    ids: Vec<MessageId>,
+    idle_ms: u64,
+    claimant: Arc<str>,
+    just_ids: bool,
+) -> Result<Vec<Delivery>, Error> {
+    let reclaim = Reclaim { ids, idle_ms, claimant, timeout_ms: NEVER_LAPSES, spends_attempt: !just_ids };
+    Ok(session.broker.reclaim(queue.id, reclaim).await?)
+}
+
+/// `XACK key group id …`
+async fn acknowledge(session: &mut Session, args: Args<'_>) -> Outcome {
+    let ids = streams::ids(args.skip(2))?;
+    let queue = keys::queue_to_read(session, &args[0]).await?.filter(|queue| has_group(queue, &args[1]));
+    mq::settle_ids(session, queue, ids, Settlement::Ack);
+    Ok(())
+}
+
+fn write_claimed(out: &mut Writer, entries: &[Delivery], just_ids: bool) {
+    if !just_ids {
+        return streams::write_entries(out, entries);
+    }
+    out.array(entries.len());
+    entries.iter().for_each(|entry| out.id(entry.id));
+}
+
+fn idle_ms(word: &[u8], command: &str) -> Result<u64, Error> {
+    let invalid = |_| Error::because(format_args!("Invalid min-idle-time argument for {command}"));
+    Ok(strings::integer(word).map_err(invalid)?.max(0).unsigned_abs())
+}
+
+/// `XCLAIM key group consumer min-idle-ms id … [JUSTID]`
+async fn claim(session: &mut Session, args: Args<'_>) -> Outcome {
+    let queue = queue_of_group(session, &args[0], &args[1], "").await?;
+    let just_ids = is(&args[args.len() - 1], "justid");
+    let words = args.skip(4).iter().take(args.len() - 4 - usize::from(just_ids));
+    let ids = words.map(streams::id).collect::<Result<Vec<_>, _>>().ok().filter(|ids| ids.len() <= TAKE_MAX as usize);
+    let ids = ids.ok_or(Error::fixed("ERR XCLAIM takes up to 1000 ids, and no option but JUSTID"))?;
+    let entries =
+        reclaim(session, &queue, ids, idle_ms(&args[3], "XCLAIM")?, consumer_name(&args[2])?, just_ids).await?;
+    write_claimed(session.pipeline.reply(), &entries, just_ids);
+    Ok(())
+}
+
+/// `XAUTOCLAIM key group consumer min-idle-ms start [COUNT n] [JUSTID]`
+async fn auto_claim(session: &mut Session, args: Args<'_>) -> Outcome {
+    let (idle_ms, from) = (idle_ms(&args[3], "XAUTOCLAIM")?, streams::range_start(&args[4])?);
+    let (mut options, mut max, mut just_ids) = (args.skip(5), 100, false);
+    while let Some(option) = options.get(0) {
+        match options.get(1).filter(|_| is(option, "count")) {
+            Some(count) => {
+                let count = strings::integer(count)
+                    .ok()
+                    .filter(|count| *count > 0)
+                    .ok_or(Error::fixed("ERR COUNT must be > 0"))?;
+                (max, options) = (count.min(i64::from(TAKE_MAX) - 1) as usize, options.skip(2));
+            }
+            None if is(option, "justid") => (just_ids, options) = (true, options.skip(1)),
+            None => return Err(Error::SYNTAX),
+        }
+    }
+    let queue = queue_of_group(session, &args[0], &args[1], "").await?;
+    let filter = ClaimFilter { ids: from..=MessageId::MAX, max: max as u32 + 1, claimant: None, idle_ms };
+    let mut ids = ids_of(&session.broker.claims(queue.id, filter).await?);
+    let next = if ids.len() > max { ids.pop() } else { None };
+    let entries = reclaim(session, &queue, ids, idle_ms, consumer_name(&args[2])?, just_ids).await?;
+    let out = session.pipeline.reply();
+    out.array(3);
+    out.id(next.unwrap_or(MessageId::MIN));
+    write_claimed(out, &entries, just_ids);
+    // Deleting an entry ends its claim, so there are never pending ones that are gone.
+    out.array(0);
+    Ok(())
+}

@@ -1,0 +1,95 @@
+//! `MULTI`, `EXEC` and `DISCARD`, which clients wrap their pipelines in.
+//!
+//! The commands are held back and then run in order, as if they had just been sent. Other clients' commands may come
+//! between them: `TXN` is what makes writes atomic.
+
+use bytes::BytesMut;
+
+use super::{Command, Outcome, ok};
+use crate::reply::{Error, Writer};
+use crate::request::Args;
+use crate::session::Session;
+
+const QUEUED_BYTES_MAX: usize = 128 << 20;
+
+pub(super) const COMMANDS: &[Command] = &[
+    Command::ahead("multi", 1, multi).even_in_multi(),
+    Command::ahead("exec", 1, exec).even_in_multi(),
+    Command::ahead("discard", 1, discard).even_in_multi(),
+];
+
+#[derive(Default)]
+pub(crate) struct Multi {
+    open: Option<Queued>,
+    /// What `EXEC` has let go, for the connection to read next.
+    released: Option<BytesMut>,
+    /// How many of those commands are yet to run.
+    left: usize,
+    /// From `EXEC` until the last element of its reply is in the output.
+    pub is_replying: bool,
+}
+
+#[derive(Default)]
+struct Queued {
+    requests: Writer,
+    count: usize,
+    is_spoilt: bool,
+}
+
+impl Multi {
+    pub(super) fn is_open(&self) -> bool {
+        self.open.is_some()
+    }
+
+    /// A command that an `EXEC` runs does not block.
+    pub(crate) fn is_running(&self) -> bool {
+        self.left > 0
+    }
+
+    pub(crate) fn ran_one(&mut self) {
+        self.left = self.left.saturating_sub(1);
+    }
+
+    pub(crate) fn take_released(&mut self) -> Option<BytesMut> {
+        self.released.take()
+    }
+
+    /// After a command that could not be queued, `EXEC` runs none.
+    pub(super) fn spoil(&mut self) {
+        self.open.iter_mut().for_each(|queued| *queued = Queued { is_spoilt: true, ..Queued::default() });
+    }
+
+    pub(super) fn queue(&mut self, words: Args<'_>) -> Outcome {
+        let Some(queued) = self.open.as_mut().filter(|queued| !queued.is_spoilt) else { return Ok(()) };
+        if queued.requests.bytes.len() + words.iter().map(<[u8]>::len).sum::<usize>() > QUEUED_BYTES_MAX {
+            return Err(Error::fixed("ERR MULTI is over the limit of 128 MiB"));
+        }
+        queued.requests.array(words.len());
+        words.iter().for_each(|word| queued.requests.bulk(word));
+        queued.count += 1;
+        Ok(())
+    }
+}
+
+fn multi(session: &mut Session, _: Args<'_>) -> Outcome {
+    if session.multi.is_open() {
+        return Err(Error::fixed("ERR MULTI calls can not be nested"));
+    }
+    session.multi.open = Some(Queued::default());
+    ok(session)
+}
+
+fn exec(session: &mut Session, _: Args<'_>) -> Outcome {
+    let queued = session.multi.open.take().ok_or(Error::fixed("ERR EXEC without MULTI"))?;
+    if queued.is_spoilt {
+        return Err(Error::fixed("EXECABORT Transaction discarded because of previous errors."));
+    }
+    session.pipeline.reply().array(queued.count);
+    session.multi = Multi { open: None, released: Some(queued.requests.bytes), left: queued.count, is_replying: true };
+    Ok(())
+}
+
+fn discard(session: &mut Session, _: Args<'_>) -> Outcome {
+    session.multi.open.take().ok_or(Error::fixed("ERR DISCARD without MULTI"))?;
+    ok(session)
+}

@@ -1,0 +1,151 @@
+//! Subscribing to channels, by name or by glob pattern.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::Arc;
+
+use triq_core::topic::Pattern;
+use triq_core::{SubscribeOptions, TopicFilter, TopicMessage};
+
+use super::{Command, Outcome};
+use crate::glob;
+use crate::reply::{Error, Writer};
+use crate::request::Args;
+use crate::session::Session;
+
+const SUBSCRIPTIONS_MAX: usize = 100_000;
+const NAME_BYTES_MAX: usize = 1024;
+/// Messages only wait here while the reply to an `EXEC` is being written.
+const HELD_MAX: usize = 10_000;
+
+pub(super) const COMMANDS: &[Command] = &[
+    Command::alone("subscribe", -2, |session, args| Box::pin(subscribe(session, args, Kind::Channel)))
+        .even_if_subscribed(),
+    Command::alone("psubscribe", -2, |session, args| Box::pin(subscribe(session, args, Kind::Pattern)))
+        .even_if_subscribed(),
+    Command::alone("unsubscribe", -1, |session, args| Box::pin(unsubscribe(session, args, Kind::Channel)))
+        .even_if_subscribed(),
+    Command::alone("punsubscribe", -1, |session, args| Box::pin(unsubscribe(session, args, Kind::Pattern)))
+        .even_if_subscribed(),
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Kind {
+    Channel,
+    Pattern,
+}
+
+impl Kind {
+    fn prefix(self) -> &'static [u8] {
+        if self == Self::Pattern { b"p" } else { b"" }
+    }
+}
+
+type Name = (Kind, Arc<[u8]>);
+
+#[derive(Default)]
+pub(crate) struct Subscriptions {
+    keys: BTreeMap<Name, u64>,
+    names: HashMap<u64, Name>,
+    last_key: u64,
+    held: VecDeque<TopicMessage>,
+}
+
+impl Subscriptions {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.keys.is_empty()
+    }
+
+    pub(crate) fn has_held(&self) -> bool {
+        !self.held.is_empty()
+    }
+
+    pub(crate) fn hold(&mut self, message: TopicMessage) {
+        if self.held.len() == HELD_MAX {
+            self.held.pop_front();
+            metrics::counter!("triq_topic_messages_dropped_total", "reason" => "slow_subscriber").increment(1);
+        }
+        self.held.push_back(message);
+    }
+
+    pub(crate) fn write_held(&mut self, out: &mut Writer) {
+        for message in self.held.drain(..) {
+            let Some((kind, name)) = self.names.get(&message.key) else { continue };
+            let parts = message.message.parts();
+            out.push(if *kind == Kind::Pattern { 4 } else { 3 });
+            out.joined(&[kind.prefix(), b"message"]);
+            out.bulk(name);
+            if *kind == Kind::Pattern {
+                out.bulk(parts.address.topic());
+            }
+            out.bulk(parts.body);
+        }
+    }
+}
+
+fn confirm(session: &mut Session, kind: Kind, what: &str, name: Option<&[u8]>) {
+    let out = session.pipeline.reply();
+    out.push(3);
+    out.joined(&[kind.prefix(), what.as_bytes()]);
+    if let Some(name) = name {
+        out.bulk(name)
+    } else {
+        out.null()
+    }
+    out.count(session.subscriptions.keys.len() as u64);
+}
+
+/// These have a reply for each name, which the reply to an `EXEC` has no place for.
+fn refuse_in_multi(session: &Session) -> Outcome {
+    if session.multi.is_running() { Err(Error::fixed("ERR Command not allowed inside a transaction")) } else { Ok(()) }
+}
+
+async fn subscribe(session: &mut Session, args: Args<'_>, kind: Kind) -> Outcome {
+    refuse_in_multi(session)?;
+    if args.iter().any(|name| name.len() > NAME_BYTES_MAX)
+        || session.subscriptions.keys.len() + args.len() > SUBSCRIPTIONS_MAX
+    {
+        return Err(Error::fixed("ERR a connection can have 100000 subscriptions, with names of up to 1024 bytes"));
+    }
+    for word in args.iter() {
+        let (all, name): (_, Name) = (&mut session.subscriptions, (kind, word.into()));
+        if !all.keys.contains_key(&name) {
+            all.last_key += 1;
+            all.keys.insert(name.clone(), all.last_key);
+            all.names.insert(all.last_key, name.clone());
+            let (pattern, filter) = match kind {
+                Kind::Channel => (Pattern::exactly(word), None),
+                Kind::Pattern => {
+                    let filter: TopicFilter = Arc::new(move |topic| glob::matches(&name.1, topic));
+                    (Pattern::starting_with(glob::literal_prefix(word)), Some(filter))
+                }
+            };
+            session.client.subscribe_filtered(all.last_key, pattern, SubscribeOptions::default(), filter).await;
+        }
+        confirm(session, kind, "subscribe", Some(word));
+    }
+    Ok(())
+}
+
+async fn unsubscribe(session: &mut Session, args: Args<'_>, kind: Kind) -> Outcome {
+    refuse_in_multi(session)?;
+    let names: Vec<Name> = match args.len() {
+        0 => session.subscriptions.keys.keys().filter(|name| name.0 == kind).cloned().collect(),
+        _ => args.iter().map(|word| (kind, word.into())).collect(),
+    };
+    if names.is_empty() {
+        confirm(session, kind, "unsubscribe", None);
+    }
+    for name in names {
+        if let Some(key) = session.subscriptions.keys.remove(&name) {
+            session.subscriptions.names.remove(&key);
+            session.client.unsubscribe(key);
+        }
+        confirm(session, kind, "unsubscribe", Some(&name.1));
+    }
+    Ok(())
+}
+
+pub(super) fn end_all(session: &mut Session) {
+    std::mem::take(&mut session.subscriptions.keys).into_values().for_each(|key| session.client.unsubscribe(key));
+    session.subscriptions.names.clear();
+}

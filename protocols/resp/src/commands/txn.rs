@@ -1,0 +1,66 @@
+//! `TXN` and `MQ PUBLISH`: writes to strings and messages for any queues, which take effect in one commit.
+
+use std::collections::BTreeSet;
+
+use triq_core::{Address, NAME_BYTES_MAX, StringTransaction, TOPIC_AS_QUEUE_PREFIX};
+
+use super::{Command, Outcome, create, is, keys, mq, ok};
+use crate::fields::{self, Scratch};
+use crate::reply::{Error, echo};
+use crate::request::Args;
+use crate::session::Session;
+
+pub(super) const COMMANDS: &[Command] = &[Command::alone("txn", -2, |session, args| Box::pin(txn(session, args)))];
+
+#[derive(Default)]
+pub(crate) struct Txn {
+    pub writes: StringTransaction,
+    queues: BTreeSet<String>,
+}
+
+async fn txn(session: &mut Session, args: Args<'_>) -> Outcome {
+    const NOT_OPEN: Error = Error::fixed("ERR not in a cross-store transaction");
+    match &args[0] {
+        word if is(word, "begin") && session.txn.is_some() => {
+            return Err(Error::fixed("ERR already in a cross-store transaction"));
+        }
+        word if is(word, "begin") => session.txn = Some(Box::default()),
+        word if is(word, "abort") => drop(session.txn.take().ok_or(NOT_OPEN)?),
+        word if is(word, "commit") => {
+            let txn = session.txn.take().ok_or(NOT_OPEN)?;
+            for name in &txn.queues {
+                keys::queue_to_write(session, name.as_bytes(), create::default_spec()).await?;
+            }
+            session.broker.commit(txn.writes.transaction).await?;
+        }
+        word => {
+            return Err(Error::because(format_args!(
+                "Unknown TXN subcommand or wrong number of arguments for '{}'",
+                echo(word)
+            )));
+        }
+    }
+    ok(session)
+}
+
+/// `MQ PUBLISH key field value [field value …]`
+pub(super) fn publish(session: &mut Session, args: Args<'_>) -> Outcome {
+    if args.len().is_multiple_of(2) {
+        return Err(mq::arity("publish"));
+    }
+    let txn = session
+        .txn
+        .as_mut()
+        .ok_or(Error::fixed("ERR MQ PUBLISH requires an active transaction (use TXN BEGIN first)"))?;
+    let name = str::from_utf8(&args[0])
+        .ok()
+        .filter(|name| (1..=NAME_BYTES_MAX).contains(&name.len()))
+        .ok_or(Error::BAD_NAME)?;
+    let mut scratch = Scratch::default();
+    let parts = fields::to_parts(Address::Queue(name), &session.from, args.skip(1), &mut scratch);
+    txn.writes.transaction.publish(&session.client, &parts, &[])?;
+    if !name.starts_with(TOPIC_AS_QUEUE_PREFIX) {
+        txn.queues.insert(name.into());
+    }
+    ok(session)
+}
