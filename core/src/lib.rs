@@ -49,8 +49,8 @@ pub use command::{
     CLAIMANT_BYTES_MAX, Claim, ClaimFilter, Delivery, Hold, QueueError, Reclaim, Refusal, Settlement, TAKE_MAX, Take,
 };
 pub use definitions::{
-    Binding, DEFAULT_VHOST, Definitions, Exchange, ExchangeKind, Matching, NodeRecord, QueueInfo, RouteError,
-    TOPIC_EXCHANGE, Target,
+    ApplyTo, Binding, DEFAULT_VHOST, Definitions, Exchange, ExchangeKind, Import, Matching, NodeRecord, Policy,
+    QueueInfo, RouteError, TOPIC_EXCHANGE, Target,
 };
 pub use entry::{Death, History};
 pub use ids::{ClientId, ConsumerId, MessageId, NodeId, QueueId};

@@ -1,6 +1,7 @@
-//! [`Rules`]: what holds for a queue now, worked out from its declaration and the broker's settings.
+//! [`Rules`]: what holds for a queue now, worked out from its declaration, its policy and the broker's settings.
 
 use crate::clock::lowest;
+use crate::definitions::PolicyRules;
 use crate::{
     Backoff, Dispatch, KeyExpression, Overflow, QueueExpiry, QueueSpec, Settings, Sharing, StandsFor, Trigger,
 };
@@ -58,17 +59,20 @@ pub struct Rules {
 }
 
 impl Rules {
-    pub(crate) fn resolve(spec: &QueueSpec, settings: &Settings) -> Self {
+    /// Where the declaration and the policy both speak, the lower number wins, and otherwise the declaration.
+    pub(crate) fn resolve(spec: &QueueSpec, policy: &PolicyRules, settings: &Settings) -> Self {
         let regular_retention = (spec.follows_regular_retention && spec.last_value.is_none())
             .then(|| settings.mq.regular_queue_retention_period.ms());
-        let dead_letter = match &spec.dead_letter_exchange {
+        let dead_letter = match spec.dead_letter_exchange.as_ref().or(policy.dead_letter_exchange.as_ref()) {
             Some(exchange) => Some(DeadLetterTarget::Exchange {
                 exchange: exchange.clone(),
-                key: spec.dead_letter_routing_key.clone(),
+                key: spec.dead_letter_routing_key.as_ref().or(policy.dead_letter_routing_key.as_ref()).cloned(),
             }),
             None => spec.max_deliveries.map(|_| DeadLetterTarget::OwnQueue),
         };
         let trigger_window = spec.trigger.as_ref().and_then(|trigger| trigger.debounce_ms);
+        let max_length = lowest(spec.max_length, policy.max_length);
+        let delivery_limit = lowest(spec.delivery_limit, policy.delivery_limit);
         Self {
             last_value: spec.last_value.as_deref().and_then(|text| KeyExpression::parse(text).ok()),
             dispatch: spec.dispatch,
@@ -78,21 +82,24 @@ impl Rules {
             }),
             single_active_consumer: spec.single_active_consumer,
             max_priority: spec.max_priority,
-            ttl_ms: lowest(lowest(spec.retention_ms, regular_retention), spec.message_ttl_ms),
+            ttl_ms: lowest(
+                lowest(spec.retention_ms, regular_retention),
+                lowest(spec.message_ttl_ms, policy.message_ttl_ms),
+            ),
             auto_delete: spec.auto_delete,
-            expires_ms: spec.expires_ms,
+            expires_ms: lowest(spec.expires_ms, policy.expires_ms),
             queue_expiry: settings.mq.queue_expiry,
-            max_length: spec.stands_for.map_or(spec.max_length, |_| settings.mqtt.max_mqueue_len.0.map(u64::from)),
-            max_length_bytes: spec.max_length_bytes,
-            overflow: spec.overflow.unwrap_or_default(),
+            max_length: spec.stands_for.map_or(max_length, |_| settings.mqtt.max_mqueue_len.0.map(u64::from)),
+            max_length_bytes: lowest(spec.max_length_bytes, policy.max_length_bytes),
+            overflow: spec.overflow.or(policy.overflow).unwrap_or_default(),
             shards: spec.shards,
             max_shard_message_count: spec.max_shard_message_count,
             max_shard_message_bytes: spec.max_shard_message_bytes,
             gc_interval_ms: settings.mq.gc_interval.ms().max(1),
-            attempts_max: lowest(spec.max_deliveries, spec.delivery_limit.map(|limit| limit.saturating_add(1))),
+            attempts_max: lowest(spec.max_deliveries, delivery_limit.map(|limit| limit.saturating_add(1))),
             backoff: spec.backoff,
             ack_timeout_ms: spec.ack_timeout_ms,
-            consumer_timeout_ms: spec.consumer_timeout_ms,
+            consumer_timeout_ms: lowest(spec.consumer_timeout_ms, policy.consumer_timeout_ms),
             dead_letter,
             trigger: spec.trigger.clone(),
             trigger_window_ms: trigger_window.or(spec.debounce_ms).unwrap_or(TRIGGER_WINDOW_MS),

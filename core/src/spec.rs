@@ -143,7 +143,8 @@ pub struct QueueSpec {
     pub trigger: Option<Trigger>,
     /// The window of a trigger that states none.
     pub debounce_ms: Option<u64>,
-    /// What the declaring protocol stated in its own terms, kept to be shown and compared. No rule reads it.
+    /// What the declaring protocol stated in its own terms, kept to be shown and compared. Only a policy for one type of queue
+    /// reads it.
     pub arguments: BTreeMap<String, serde_json::Value>,
 }
 

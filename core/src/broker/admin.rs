@@ -1,4 +1,4 @@
-//! Declaring, changing, inspecting and deleting queues, exchanges, bindings and settings.
+//! Declaring, changing, inspecting and deleting queues, exchanges, bindings, policies, virtual hosts and settings.
 //!
 //! A change holds on every live node by the time its call returns.
 
@@ -11,7 +11,9 @@ use super::Node;
 use crate::command::{Op, Reply};
 use crate::definitions::Draft;
 use crate::spec::check_name;
-use crate::{Binding, Broker, DefineError, Delivery, Exchange, QueueError, QueueId, QueueInfo, QueueSpec, QueueStats};
+use crate::{
+    Binding, Broker, DefineError, Delivery, Exchange, Policy, QueueError, QueueId, QueueInfo, QueueSpec, QueueStats,
+};
 
 #[derive(Clone, Debug)]
 pub struct Declared {
@@ -93,6 +95,26 @@ impl Broker {
     pub async fn add_vhost(&self, name: &str) -> Result<bool, DefineError> {
         let name = name.to_owned();
         self.node.change(move |draft| draft.add_vhost(&name)).await
+    }
+
+    /// Deletes all that it holds, in as many changes as that takes, and then closes its clients. `false` if there was none.
+    pub async fn delete_vhost(&self, name: &str) -> Result<bool, DefineError> {
+        let name = name.to_owned();
+        let shrink = move |draft: &mut Draft<'_>| draft.shrink_vhost(&name);
+        let existed = self.node.change(shrink.clone()).await?;
+        while self.node.change(shrink.clone()).await? {}
+        Ok(existed)
+    }
+
+    /// It holds for living queues at once. `false` if it replaces one of that name.
+    pub async fn set_policy(&self, policy: Policy) -> Result<bool, DefineError> {
+        self.node.change(move |draft| draft.set_policy(&policy)).await
+    }
+
+    /// `false` if there was none.
+    pub async fn delete_policy(&self, vhost: &str, name: &str) -> Result<bool, DefineError> {
+        let (vhost, name) = (vhost.to_owned(), name.to_owned());
+        self.node.change(move |draft| Ok(draft.remove_policy(&vhost, &name))).await
     }
 
     /// `false` if one of that name exists. It is left as it is, for the caller to compare.

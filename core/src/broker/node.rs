@@ -152,6 +152,11 @@ impl Node {
         if affected.members {
             self.follow_members();
         }
+        for vhost in &affected.removed_vhosts {
+            let clients = self.clients.lock();
+            let homeless = clients.values().filter(|mailbox| mailbox.identity.vhost == *vhost);
+            homeless.for_each(|mailbox| mailbox.ask_to_close(Closing::Kicked));
+        }
         let mut queues = affected.queues;
         if affected.all_queues {
             queues.extend(self.definitions.read().all_queues().map(|queue| queue.id));

@@ -13,12 +13,15 @@ use super::{
 };
 use crate::layout::{self, NodeKeys, QueueKeys};
 use crate::spec::check_name;
-use crate::{NodeId, QueueId, QueueSpec, SpecError};
+use crate::{DEFAULT_VHOST, NodeId, Policy, QueueId, QueueSpec, SpecError};
 
 /// A queue's id is the version that made it, and its place among that version's queues.
 const QUEUES_PER_VERSION_BITS: u32 = 20;
 
-const PREDECLARED: [(&str, ExchangeKind); 5] = [
+/// How many definitions of a virtual host one change removes, bindings aside.
+const REMOVALS_AT_ONCE: usize = 100;
+
+pub(super) const PREDECLARED: [(&str, ExchangeKind); 5] = [
     ("amq.direct", ExchangeKind::Direct),
     ("amq.fanout", ExchangeKind::Fanout),
     ("amq.headers", ExchangeKind::Headers),
@@ -89,6 +92,47 @@ impl<'a> Draft<'a> {
         let exchanges = PREDECLARED.map(|(exchange, kind)| Exchange::new(name, exchange, kind));
         self.changes.extend(exchanges.map(|exchange| Change::Put(Definition::Exchange(exchange))));
         Ok(true)
+    }
+
+    /// Removes some of what a virtual host holds or, once it is empty, the host itself. `false` if there is none.
+    pub(crate) fn shrink_vhost(&mut self, name: &str) -> Result<bool, DefineError> {
+        if name == DEFAULT_VHOST {
+            return Err(SpecError::new("name", "the default virtual host cannot be deleted").into());
+        }
+        let Some(vhost) = self.current.vhosts.get(name) else { return Ok(false) };
+        let is_declared = |exchange: &&Exchange| !PREDECLARED.iter().any(|(name, _)| *name == exchange.name);
+        let mut declared = vhost.exchanges.values().filter(is_declared).peekable();
+        if !vhost.by_target.is_empty() {
+            vhost.by_target.values().flatten().take(REMOVALS_AT_ONCE).for_each(|binding| self.unbind(binding));
+        } else if !vhost.queues.is_empty() {
+            vhost.queues.values().take(REMOVALS_AT_ONCE).for_each(|queue| self.remove_queue(queue.id));
+        } else if declared.peek().is_some() {
+            declared.take(REMOVALS_AT_ONCE).for_each(|exchange| self.remove_exchange(exchange));
+        } else if let Some(policy) = vhost.policies.iter().next() {
+            self.remove_policy(name, &policy.name);
+        } else {
+            vhost.exchanges.values().for_each(|exchange| self.remove_exchange(exchange));
+            self.changes.push(Change::Remove(Definition::Vhost(name.into())));
+        }
+        Ok(true)
+    }
+
+    /// `false` if it replaces one of that name.
+    pub(crate) fn set_policy(&mut self, policy: &Policy) -> Result<bool, DefineError> {
+        self.check_vhost(&policy.vhost)?;
+        policy.check()?;
+        let old = self.current.policy(&policy.vhost, &policy.name);
+        if old.map(Arc::as_ref) != Some(policy) {
+            self.changes.push(Change::Put(Definition::Policy(policy.clone())));
+        }
+        Ok(old.is_none())
+    }
+
+    /// `false` if there is none.
+    pub(crate) fn remove_policy(&mut self, vhost: &str, name: &str) -> bool {
+        let policy = self.current.policy(vhost, name);
+        self.changes.extend(policy.map(|policy| Change::Remove(Definition::Policy(Policy::clone(policy)))));
+        policy.is_some()
     }
 
     /// For a name that no queue has.
@@ -180,10 +224,7 @@ impl<'a> Draft<'a> {
             }
             _ => {}
         }
-        let on_headers = binding.matching == Matching::Key(ExchangeKind::Headers);
-        if !on_headers && !binding.pattern().is_some_and(|pattern| pattern.is_within_limits()) {
-            return Err(SpecError::new("key", "is not a valid pattern of at most 128 levels").into());
-        }
+        binding.check_key()?;
         if self.find(&binding).is_none() {
             self.changes.push(Change::Put(Definition::Binding(binding)));
         }

@@ -1,6 +1,8 @@
 //! [`Definitions`]: a node's copy of all that is defined in the cluster, at one version of the stored log.
 
 mod draft;
+mod import;
+mod policy;
 mod records;
 mod routing;
 
@@ -12,6 +14,9 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 pub use draft::DefineError;
 pub(crate) use draft::Draft;
+pub use import::Import;
+pub(crate) use policy::PolicyRules;
+pub use policy::{ApplyTo, Policy};
 pub use records::{Binding, Exchange, ExchangeKind, Matching, NodeRecord, Target};
 pub(crate) use records::{Change, Definition, to_json};
 pub use routing::RouteError;
@@ -29,6 +34,8 @@ pub struct QueueInfo {
     pub vhost: String,
     pub name: String,
     pub spec: QueueSpec,
+    /// The one that has gone into `rules`.
+    pub policy: Option<Arc<Policy>>,
     pub rules: Arc<Rules>,
 }
 
@@ -38,6 +45,18 @@ struct Vhost {
     exchanges: BTreeMap<String, Exchange>,
     by_source: HashMap<String, routing::Bindings>,
     by_target: HashMap<Target, HashSet<Arc<Binding>>>,
+    policies: policy::Policies,
+    /// For each exchange that one applies to.
+    exchange_policies: HashMap<String, Arc<policy::Compiled>>,
+}
+
+impl Vhost {
+    fn match_exchange(&mut self, name: String) {
+        match self.policies.for_exchange(&name).filter(|_| self.exchanges.contains_key(&name)) {
+            Some(policy) => self.exchange_policies.insert(name, policy.clone()),
+            None => self.exchange_policies.remove(&name),
+        };
+    }
 }
 
 pub struct Definitions {
@@ -59,6 +78,9 @@ pub(crate) struct Affected {
     pub queues: Vec<QueueId>,
     pub all_queues: bool,
     pub members: bool,
+    pub removed_vhosts: Vec<String>,
+    /// Whether settings or policies have changed.
+    rules: bool,
 }
 
 impl Definitions {
@@ -139,6 +161,20 @@ impl Definitions {
         self.vhosts.get(vhost)?.exchanges.get(name)
     }
 
+    /// In the order in which they win.
+    pub fn policies(&self, vhost: &str) -> impl Iterator<Item = &Arc<Policy>> + use<'_> {
+        self.vhosts.get(vhost).into_iter().flat_map(|vhost| vhost.policies.iter())
+    }
+
+    pub fn policy(&self, vhost: &str, name: &str) -> Option<&Arc<Policy>> {
+        self.policies(vhost).find(|policy| policy.name == name)
+    }
+
+    /// The policy that applies to an exchange.
+    pub fn exchange_policy(&self, vhost: &str, exchange: &str) -> Option<&Arc<Policy>> {
+        Some(&self.vhosts.get(vhost)?.exchange_policies.get(exchange)?.policy)
+    }
+
     pub fn bindings_from(&self, vhost: &str, exchange: &str) -> impl Iterator<Item = &Arc<Binding>> + use<'_> {
         let bindings = self.vhosts.get(vhost).and_then(|vhost| vhost.by_source.get(exchange));
         bindings.into_iter().flat_map(|bindings| &bindings.all)
@@ -164,10 +200,10 @@ impl Definitions {
                 Change::Remove(definition) => self.remove(definition, &mut affected),
             }
         }
-        if affected.all_queues {
-            self.resolve_rules();
+        if affected.rules {
+            affected.queues.extend(self.resolve_rules());
         }
-        affected.all_queues |= affected.members;
+        affected.all_queues = affected.members;
         self.version = version;
         affected
     }
@@ -176,19 +212,21 @@ impl Definitions {
         match definition {
             Definition::Setting { key, value } => {
                 self.overrides.insert(key, value);
-                affected.all_queues = true;
+                affected.rules = true;
             }
             Definition::Node(node) => {
                 self.nodes.insert(node.id, node);
                 affected.members = true;
             }
             Definition::Vhost(name) => drop(self.vhosts.entry(name).or_default()),
+            Definition::Policy(policy) => {
+                self.vhosts.entry(policy.vhost.clone()).or_default().policies.put(policy);
+                affected.rules = true;
+            }
             Definition::Exchange(exchange) => {
-                self.vhosts
-                    .entry(exchange.vhost.clone())
-                    .or_default()
-                    .exchanges
-                    .insert(exchange.name.clone(), exchange);
+                let (vhost, name) = (self.vhosts.entry(exchange.vhost.clone()).or_default(), exchange.name.clone());
+                vhost.exchanges.insert(name.clone(), exchange);
+                vhost.match_exchange(name);
             }
             Definition::Queue(record) => {
                 let records::QueueRecord { id, vhost, name, spec } = *record;
@@ -205,8 +243,8 @@ impl Definitions {
     }
 
     fn put_queue(&mut self, id: QueueId, vhost: String, name: String, spec: QueueSpec) {
-        let rules = Arc::new(Rules::resolve(&spec, &self.settings));
-        let queue = Arc::new(QueueInfo { id, vhost, name, spec, rules });
+        let (policy, rules) = self.resolve(&vhost, &name, &spec);
+        let queue = Arc::new(QueueInfo { id, vhost, name, spec, policy, rules: Arc::new(rules) });
         self.exclusive.extend(queue.spec.exclusive_to.map(|client| (client, id)));
         self.vhosts.entry(queue.vhost.clone()).or_default().queues.insert(queue.name.clone(), queue.clone());
         let visible = !queue.spec.internal;
@@ -219,15 +257,24 @@ impl Definitions {
         match definition {
             Definition::Setting { key, .. } => {
                 self.overrides.remove(&key);
-                affected.all_queues = true;
+                affected.rules = true;
             }
             Definition::Node(node) => {
                 self.nodes.remove(&node.id);
                 affected.members = true;
             }
-            Definition::Vhost(name) => drop(self.vhosts.remove(&name)),
+            Definition::Vhost(name) => {
+                self.vhosts.remove(&name);
+                affected.removed_vhosts.push(name);
+            }
+            Definition::Policy(policy) => {
+                self.vhosts.get_mut(&policy.vhost).into_iter().for_each(|vhost| vhost.policies.remove(&policy.name));
+                affected.rules = true;
+            }
             Definition::Exchange(exchange) => {
-                self.vhosts.get_mut(&exchange.vhost).and_then(|vhost| vhost.exchanges.remove(&exchange.name));
+                let Some(vhost) = self.vhosts.get_mut(&exchange.vhost) else { return };
+                vhost.exchanges.remove(&exchange.name);
+                vhost.match_exchange(exchange.name);
             }
             Definition::Queue(record) => {
                 let Some(queue) = self.queues.remove(&record.id) else { return };
@@ -257,16 +304,30 @@ impl Definitions {
         }
     }
 
-    fn resolve_rules(&mut self) {
+    /// Returns the queues whose rules or policy have changed.
+    fn resolve_rules(&mut self) -> Vec<QueueId> {
         match self.base_settings.overridden(&self.overrides) {
             Ok(settings) => self.settings = Arc::new(settings),
             Err(error) => tracing::warn!(%error, "a stored setting is not valid for this version, so none is applied"),
         }
-        let queues: Vec<_> = self.queues.values().cloned().collect();
-        for queue in queues {
-            if Rules::resolve(&queue.spec, &self.settings) != *queue.rules {
-                self.put_queue(queue.id, queue.vhost.clone(), queue.name.clone(), queue.spec.clone());
-            }
+        for vhost in self.vhosts.values_mut() {
+            vhost.exchanges.keys().cloned().collect::<Vec<_>>().into_iter().for_each(|name| vhost.match_exchange(name));
+        }
+        let is_stale = |queue: &&Arc<QueueInfo>| {
+            let (policy, rules) = self.resolve(&queue.vhost, &queue.name, &queue.spec);
+            policy != queue.policy || rules != *queue.rules
+        };
+        let stale: Vec<_> = self.queues.values().filter(is_stale).cloned().collect();
+        for queue in &stale {
+            self.put_queue(queue.id, queue.vhost.clone(), queue.name.clone(), queue.spec.clone());
+        }
+        stale.iter().map(|queue| queue.id).collect()
+    }
+
+    fn resolve(&self, vhost: &str, name: &str, spec: &QueueSpec) -> (Option<Arc<Policy>>, Rules) {
+        match self.vhosts.get(vhost).and_then(|vhost| vhost.policies.for_queue(name, spec)) {
+            Some(found) => (Some(found.policy.clone()), Rules::resolve(spec, &found.rules, &self.settings)),
+            None => (None, Rules::resolve(spec, &PolicyRules::default(), &self.settings)),
         }
     }
 }

@@ -7,7 +7,7 @@ use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::layout::{self, Key};
-use crate::{NodeId, QueueId, QueueSpec};
+use crate::{NodeId, Policy, QueueId, QueueSpec};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -22,6 +22,7 @@ pub(crate) enum Definition {
     Setting { key: String, value: Value },
     Node(NodeRecord),
     Vhost(String),
+    Policy(Policy),
     Exchange(Exchange),
     Queue(Box<QueueRecord>),
     Binding(Binding),
@@ -35,6 +36,7 @@ impl Definition {
             Self::Setting { key, .. } => kind(10).bytes(key.as_bytes()),
             Self::Node(node) => kind(20).number(node.id.0),
             Self::Vhost(name) => kind(30).bytes(name.as_bytes()),
+            Self::Policy(policy) => kind(35).bytes(&digest(&(&policy.vhost, &policy.name))),
             Self::Exchange(exchange) => kind(40).bytes(&digest(&(&exchange.vhost, &exchange.name))),
             Self::Queue(queue) => kind(50).number(queue.id.0),
             Self::Binding(b) => {

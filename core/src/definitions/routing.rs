@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::{Binding, Definitions, ExchangeKind, Matching, QueueInfo, TOPIC_EXCHANGE, Target, Vhost};
 use crate::topic::{self, Pattern};
 use crate::trie::Trie;
-use crate::{Address, Parts, TOPIC_AS_QUEUE_PREFIX};
+use crate::{Address, Parts, SpecError, TOPIC_AS_QUEUE_PREFIX};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum RouteError {
@@ -62,6 +62,12 @@ impl Binding {
             Matching::Key(ExchangeKind::Headers) => None,
             Matching::Filter => Pattern::from_filter(&self.key).ok(),
         }
+    }
+
+    pub(super) fn check_key(&self) -> Result<(), SpecError> {
+        let is_valid = self.matching == Matching::Key(ExchangeKind::Headers)
+            || self.pattern().is_some_and(|pattern| pattern.is_within_limits());
+        is_valid.then_some(()).ok_or_else(|| SpecError::new("key", "is not a valid pattern of at most 128 levels"))
     }
 
     /// Values are compared as text, which is what every protocol's headers have in common.
@@ -141,7 +147,10 @@ impl Vhost {
                 (Some(bindings), _) => bindings.by_key.find(topic, |binding| matched.push(binding)),
                 (None, _) => {}
             }
-            pending.extend(exchange.alternate.as_deref().filter(|_| matched.is_empty()));
+            if matched.is_empty() {
+                let by_policy = || self.exchange_policies.get(name)?.rules.alternate_exchange.as_deref();
+                pending.extend(exchange.alternate.as_deref().or_else(by_policy));
+            }
             for binding in matched {
                 match &binding.target {
                     Target::Queue(queue) => route.queues.extend(self.queues.get(queue).cloned()),

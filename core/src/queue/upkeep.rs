@@ -13,6 +13,8 @@ pub(super) struct Upkeep {
     wakes_from: Option<Wake>,
     /// A lowered length limit trims even a queue that otherwise refuses instead.
     shrinking: bool,
+    /// A new queue expiry counts from when it was set, or it could end an idle queue on the spot.
+    expiry_is_new: bool,
     /// When the trigger fires, if an arrival has armed it.
     pub trigger_at: Option<Timestamp>,
     gc_at: Timestamp,
@@ -29,6 +31,7 @@ impl Upkeep {
             due_wakes: VecDeque::new(),
             wakes_from,
             shrinking: false,
+            expiry_is_new: false,
             gc_at,
             gc_cursor: None,
             gc_sparse: Vec::new(),
@@ -48,6 +51,7 @@ impl Queue {
     pub(super) fn follow_new_rules(&mut self, old: &Rules) {
         let rules = &self.rules;
         self.upkeep.shrinking |= (old.max_length, old.max_length_bytes) != (rules.max_length, rules.max_length_bytes);
+        self.upkeep.expiry_is_new |= old.expires_ms != rules.expires_ms;
         self.upkeep.gc_at = self.upkeep.gc_at.min(self.now.plus(rules.gc_interval_ms));
         if old.trigger != rules.trigger && self.upkeep.trigger_at.take().is_some() {
             self.commits.charge(0);
@@ -71,6 +75,9 @@ impl Queue {
     }
 
     pub(super) fn expire(&mut self) -> Step {
+        if std::mem::take(&mut self.upkeep.expiry_is_new) {
+            self.lifetime.used_at = self.now;
+        }
         if self.upkeep.trigger_at.take_if(|at| *at <= self.now).is_some() {
             self.commits.fire(self.rules.trigger.as_ref().map_or(&[], |trigger| &trigger.messages));
         }

@@ -2,6 +2,7 @@
 //!
 //! It outlives any one broker, so that the probes answer while a node is starting or has lost its store.
 
+mod management;
 mod probes;
 mod prometheus;
 
@@ -53,6 +54,7 @@ impl Service {
             .route("/healthz", get(probes::alive))
             .route("/readyz", get(probes::ready))
             .route("/metrics", get(prometheus::scrape))
+            .merge(management::routes())
             .with_state(Shared { slot: broker, metrics });
         Self { router }
     }

@@ -1,6 +1,7 @@
 //! Every test that drives triq from outside, linked into one binary.
 
 mod amqp;
+mod management;
 mod resp;
 mod startup;
 mod store_contract;

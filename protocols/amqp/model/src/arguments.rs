@@ -92,6 +92,7 @@ const ARGUMENTS: &[Argument] = &[
     optional!("x-topic-filter", topic_filter, text),
     optional!("x-max-deliveries", max_deliveries, count),
     defaulted!("x-claim-timeout", ack_timeout_ms, positive_duration),
+    optional!("x-debounce", debounce_ms, duration),
     optional!("x-retention", retention_ms, duration),
     defaulted!("x-follows-regular-retention", follows_regular_retention, flag),
     defaulted!("x-shards", shards, count),

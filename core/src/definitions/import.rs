@@ -1,0 +1,131 @@
+//! [`Import`]: many definitions at once, checked whole and then stored in a few large changes.
+
+use foldhash::HashSet;
+
+use super::records::to_json;
+use super::{Binding, DefineError, Definitions, Draft, Exchange, ExchangeKind, Matching, Policy, Target};
+use crate::spec::check_name;
+use crate::{Broker, QueueSpec, SpecError};
+
+/// One definition must fit in a stored value, and a change, which is also written to the log, in a transaction.
+const DEFINITION_BYTES_MAX: usize = 64 << 10;
+const CHANGE_BYTES: usize = 128 << 10;
+
+/// Queues and exchanges that exist are left as they are. Policies are replaced.
+#[derive(Clone, Debug, Default)]
+pub struct Import {
+    pub vhosts: Vec<String>,
+    pub policies: Vec<Policy>,
+    pub exchanges: Vec<Exchange>,
+    /// Each with its virtual host and name.
+    pub queues: Vec<(String, String, QueueSpec)>,
+    pub bindings: Vec<Binding>,
+}
+
+fn check_size(definition: &impl serde::Serialize) -> Result<(), DefineError> {
+    (to_json(definition).len() <= DEFINITION_BYTES_MAX).then_some(()).ok_or(DefineError::TooLarge)
+}
+
+impl Import {
+    /// The kind that an exchange has, or will have after the import.
+    pub fn exchange_kind(&self, current: &Definitions, vhost: &str, name: &str) -> Option<ExchangeKind> {
+        let imported = || self.exchanges.iter().find(|exchange| exchange.name == name && exchange.vhost == vhost);
+        let predeclared = super::draft::PREDECLARED.iter().find(|(known, _)| *known == name).map(|(_, kind)| *kind);
+        predeclared.or_else(|| current.exchange(vhost, name).or_else(imported).map(|exchange| exchange.kind))
+    }
+
+    /// All that would be refused, each with the name of the definition at fault.
+    pub fn problems(&self, current: &Definitions) -> Vec<String> {
+        let mut problems = Vec::new();
+        let vhosts: HashSet<&str> = current.vhosts().chain(self.vhosts.iter().map(String::as_str)).collect();
+        let mut seen = HashSet::default();
+        let mut check = |kind: &'static str, vhost: &str, name: &str, rest: Result<(), DefineError>| {
+            let outcome = match vhosts.contains(vhost) {
+                false => Err(DefineError::NoVhost(vhost.into())),
+                true if kind == "binding from" => rest,
+                true if !seen.insert((kind, vhost.to_owned(), name.to_owned())) => {
+                    Err(SpecError::new("name", "is listed twice").into())
+                }
+                true => check_name(name).map_err(DefineError::from).and(rest),
+            };
+            problems.extend(outcome.err().map(|error| format!("{kind} '{name}' in vhost '{vhost}': {error}")));
+        };
+        self.vhosts.iter().for_each(|vhost| check("vhost", vhost, vhost, Ok(())));
+        for policy in &self.policies {
+            check("policy", &policy.vhost, &policy.name, check_size(policy).and(policy.check().map_err(Into::into)));
+        }
+        self.exchanges
+            .iter()
+            .for_each(|exchange| check("exchange", &exchange.vhost, &exchange.name, check_size(exchange)));
+        for (vhost, name, spec) in &self.queues {
+            check("queue", vhost, name, check_size(spec).and(spec.check().map_err(Into::into)));
+        }
+        let queues: HashSet<(&str, &str)> = self.queues.iter().map(|(vhost, name, _)| (&**vhost, &**name)).collect();
+        for binding in &self.bindings {
+            check("binding from", &binding.vhost, &binding.source, self.check_binding(current, &queues, binding));
+        }
+        let added = queues.iter().filter(|(vhost, name)| current.queue(vhost, name).is_none()).count() as u64;
+        let most = current.settings.mq.max_queue_count;
+        if added > 0 && current.visible_queues + added > most {
+            problems.push(DefineError::TooManyQueues(most).to_string());
+        }
+        problems
+    }
+
+    fn check_binding(
+        &self,
+        current: &Definitions,
+        queues: &HashSet<(&str, &str)>,
+        binding: &Binding,
+    ) -> Result<(), DefineError> {
+        let vhost = binding.vhost.as_str();
+        let kind_of =
+            |name: &String| self.exchange_kind(current, vhost, name).ok_or(DefineError::NoExchange(name.clone()));
+        let kind = kind_of(&binding.source)?;
+        match &binding.target {
+            Target::Exchange(name) => drop(kind_of(name)?),
+            Target::Queue(name) if queues.contains(&(vhost, name)) || current.queue(vhost, name).is_some() => {}
+            Target::Queue(name) => return Err(DefineError::NoQueue(name.clone())),
+        }
+        Binding { matching: Matching::Key(kind), ..binding.clone() }.check_key()?;
+        check_size(binding)
+    }
+}
+
+impl Broker {
+    /// For an import that has no [`Import::problems`]. If the store fails half-way, importing again completes it.
+    pub async fn import(&self, import: Import) -> Result<(), DefineError> {
+        // Each of these adds several definitions.
+        for vhost in &import.vhosts {
+            self.add_vhost(vhost).await?;
+        }
+        // Policies come before queues, so that no queue ever lacks its limits.
+        self.add_each(import.policies, |draft, policy| draft.set_policy(policy).map(drop)).await?;
+        self.add_each(import.exchanges, |draft, exchange| draft.add_exchange(exchange).map(drop)).await?;
+        self.add_each(import.queues, |draft, (vhost, name, spec)| match draft.current.queue(vhost, name) {
+            Some(_) => Ok(()),
+            None => draft.add_queue(vhost, name, spec).map(drop),
+        })
+        .await?;
+        self.add_each(import.bindings, |draft, binding| draft.add_binding(binding)).await
+    }
+
+    async fn add_each<T: serde::Serialize + Send + Sync + 'static>(
+        &self,
+        items: Vec<T>,
+        add: fn(&mut Draft<'_>, &T) -> Result<(), DefineError>,
+    ) -> Result<(), DefineError> {
+        let mut items = items.into_iter();
+        while items.len() > 0 {
+            let (mut some, mut bytes) = (Vec::new(), 0);
+            while bytes < CHANGE_BYTES
+                && let Some(item) = items.next()
+            {
+                bytes += to_json(&item).len();
+                some.push(item);
+            }
+            self.node.change(move |draft| some.iter().try_for_each(|item| add(draft, item))).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,187 @@
+//! Reading a request as leniently as RabbitMQ's tools need, and the forms of an answer.
+
+use std::collections::HashMap;
+
+use axum::Json;
+use axum::extract::{Query, Request};
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use percent_encoding::percent_decode_str;
+use serde_json::{Map, Value, json};
+use triq_amqp_model::arguments::Arguments;
+use triq_amqp_model::{Code, Exception};
+use triq_core::{Broker, DefineError};
+
+const BODY_BYTES_MAX: usize = 1 << 20;
+const DEFINITIONS_BYTES_MAX: usize = 64 << 20;
+
+pub(super) type Outcome = Result<Response, Failure>;
+
+#[derive(Debug)]
+pub(super) struct Failure {
+    status: StatusCode,
+    pub reason: String,
+}
+
+impl Failure {
+    pub(super) fn new(status: StatusCode, reason: impl ToString) -> Self {
+        Self { status, reason: reason.to_string() }
+    }
+
+    pub(super) fn bad(reason: impl ToString) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, reason)
+    }
+
+    pub(super) fn not_found() -> Self {
+        Self::new(StatusCode::NOT_FOUND, "Not Found")
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        let error = match self.status {
+            StatusCode::NOT_FOUND => "Object Not Found".into(),
+            status => status.canonical_reason().unwrap_or_default().to_ascii_lowercase().replace(' ', "_"),
+        };
+        (self.status, Json(json!({ "error": error, "reason": self.reason }))).into_response()
+    }
+}
+
+impl From<Exception> for Failure {
+    fn from(exception: Exception) -> Self {
+        let status = match exception.code {
+            Code::NotFound => StatusCode::NOT_FOUND,
+            Code::InternalError => StatusCode::SERVICE_UNAVAILABLE,
+            _ => StatusCode::BAD_REQUEST,
+        };
+        Self::new(status, exception.detail)
+    }
+}
+
+impl From<DefineError> for Failure {
+    fn from(error: DefineError) -> Self {
+        if error == DefineError::Unavailable {
+            Self::new(StatusCode::SERVICE_UNAVAILABLE, error)
+        } else {
+            Self::bad(error)
+        }
+    }
+}
+
+pub(super) fn ok(value: impl Into<Value>) -> Outcome {
+    Ok(Json(value.into()).into_response())
+}
+
+pub(super) fn created(is_new: bool) -> Response {
+    if is_new { StatusCode::CREATED } else { StatusCode::NO_CONTENT }.into_response()
+}
+
+pub(super) fn deleted(existed: bool) -> Outcome {
+    existed.then(|| StatusCode::NO_CONTENT.into_response()).ok_or_else(Failure::not_found)
+}
+
+/// What follows `/api`. It is split before it is decoded, since names hold slashes.
+pub(super) fn segments(path: &str) -> Result<Vec<String>, Failure> {
+    let decode = |segment| percent_decode_str(segment).decode_utf8().map(String::from);
+    let segments = path.strip_suffix('/').unwrap_or(path).split('/').skip(2).map(decode);
+    segments.collect::<Result<_, _>>().map_err(|_| Failure::bad("the path is not UTF-8"))
+}
+
+pub(super) struct Call {
+    pub broker: Broker,
+    query: HashMap<String, String>,
+    body: Map<String, Value>,
+}
+
+impl Call {
+    pub(super) async fn read(broker: Broker, request: Request) -> Result<Self, Failure> {
+        let (head, body) = request.into_parts();
+        // A body may have any content type, so a page of another site could have a browser send one without asking.
+        let header = |name| head.headers.get(name).and_then(|value| value.to_str().ok());
+        if header("origin").is_some_and(|origin| origin.split_once("://").map(|(_, host)| host) != header("host")) {
+            return Err(Failure::new(StatusCode::FORBIDDEN, "requests from other origins are not allowed"));
+        }
+        let Query(query) = Query::try_from_uri(&head.uri).map_err(Failure::bad)?;
+        let most = match head.uri.path() {
+            path if path.starts_with("/api/definitions") => DEFINITIONS_BYTES_MAX,
+            path if path.ends_with("/publish") => broker.settings().max_body_bytes as usize / 3 * 4 + BODY_BYTES_MAX,
+            _ => BODY_BYTES_MAX,
+        };
+        let too_large = || Failure::new(StatusCode::PAYLOAD_TOO_LARGE, format_args!("a body may have {most} bytes"));
+        if header("content-length").and_then(|length| length.parse::<usize>().ok()) > Some(most) {
+            return Err(too_large());
+        }
+        let body = match &axum::body::to_bytes(body, most).await.map_err(|_| too_large())?[..] {
+            [] => Map::new(),
+            text => serde_json::from_slice(text).map_err(|error| Failure::bad(format_args!("not_json: {error}")))?,
+        };
+        Ok(Self { broker, query, body })
+    }
+
+    pub(super) fn parameter(&self, name: &str) -> Option<&str> {
+        self.query.get(name).map(String::as_str)
+    }
+
+    pub(super) fn is_set(&self, parameter: &str) -> bool {
+        self.parameter(parameter) == Some("true")
+    }
+
+    pub(super) fn body(&self) -> Fields<'_> {
+        Fields(&self.body)
+    }
+
+    /// The one that the path names, or else all.
+    pub(super) fn vhosts(&self, only: Option<&str>) -> Vec<String> {
+        self.broker
+            .definitions()
+            .vhosts()
+            .filter(|vhost| only.is_none_or(|only| only == *vhost))
+            .map(String::from)
+            .collect()
+    }
+}
+
+/// A JSON object. Booleans and numbers may come as strings, `null` is as absent, and spare keys are ignored.
+#[derive(Clone, Copy)]
+pub(super) struct Fields<'a>(pub &'a Map<String, Value>);
+
+impl<'a> Fields<'a> {
+    fn read<T>(self, key: &str, kind: &str, read: impl Fn(&'a Value) -> Option<T>) -> Result<Option<T>, Failure> {
+        let value = self.0.get(key).filter(|value| !value.is_null());
+        value.map(|value| read(value).ok_or_else(|| Failure::bad(format_args!("'{key}' must be {kind}")))).transpose()
+    }
+
+    pub(super) fn text(self, key: &str) -> Result<Option<&'a str>, Failure> {
+        self.read(key, "a string", Value::as_str)
+    }
+
+    pub(super) fn required(self, key: &str) -> Result<&'a str, Failure> {
+        self.text(key)?.ok_or_else(|| Failure::bad(format_args!("'{key}' is missing")))
+    }
+
+    /// `false` if it is absent.
+    pub(super) fn flag(self, key: &str) -> Result<bool, Failure> {
+        let read = |value: &Value| value.as_bool().or_else(|| value.as_str()?.parse().ok());
+        Ok(self.read(key, "true or false", read)?.unwrap_or(false))
+    }
+
+    pub(super) fn integer(self, key: &str) -> Result<Option<i64>, Failure> {
+        self.read(key, "an integer", |value| value.as_i64().or_else(|| value.as_str()?.parse().ok()))
+    }
+
+    /// Empty if it is absent. RabbitMQ writes an empty object as an empty array in places.
+    pub(super) fn object(self, key: &str) -> Result<Map<String, Value>, Failure> {
+        let read = |value: &Value| value.as_object().cloned().or_else(|| value.as_array()?.is_empty().then(Map::new));
+        Ok(self.read(key, "an object", read)?.unwrap_or_default())
+    }
+
+    pub(super) fn arguments(self) -> Result<Arguments, Failure> {
+        Ok(self.object("arguments")?.into_iter().collect())
+    }
+
+    /// Empty if it is absent.
+    pub(super) fn objects(self, key: &str) -> Result<Vec<Self>, Failure> {
+        let read = |value: &'a Value| value.as_array()?.iter().map(|item| item.as_object().map(Fields)).collect();
+        Ok(self.read(key, "an array of objects", read)?.unwrap_or_default())
+    }
+}
