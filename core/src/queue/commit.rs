@@ -114,6 +114,14 @@ impl Commits {
         self.need = self.need.max(CommitNeed::Soon);
     }
 
+    /// Removing a backlog writes little, but commands wait while it is read. So that ends upkeep's turn too.
+    pub(super) fn charge_for_reading(&mut self, bytes: usize) {
+        const READ_FOR_EACH_WRITTEN: usize = 8;
+        if self.in_upkeep {
+            self.charge(bytes / READ_FOR_EACH_WRITTEN);
+        }
+    }
+
     pub(super) fn check_room(&self) -> Step {
         if self.bytes[usize::from(self.in_upkeep)] < COMMIT_BYTES { Ok(()) } else { Err(Stall::CommitFull) }
     }

@@ -121,6 +121,7 @@ impl Queue {
 
     pub(super) fn remove(&mut self, at: At, reason: Reason) {
         self.totals.counters.count_removed(reason, 1);
+        self.commits.charge_for_reading(self.slot(at).entry.weight());
         if reason.dead_letters() && self.rules.dead_letter.is_some() {
             self.dead_letter(self.slot(at).entry.clone(), reason);
         }

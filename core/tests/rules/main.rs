@@ -9,6 +9,7 @@ mod expiry;
 mod faults;
 mod last_value;
 mod limits;
+mod policies;
 mod simulation;
 mod transactions;
 mod world;
