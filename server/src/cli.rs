@@ -25,6 +25,10 @@ pub(crate) enum Command {
 
 #[derive(Debug, Args)]
 pub(crate) struct ServeArguments {
+    /// Configuration file, in HOCON; TRIQ_MQ__GC_INTERVAL=1h overrides its mq.gc_interval
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+
     /// Folder of the embedded store
     #[arg(long, value_name = "DIR", default_value = "triq-data")]
     pub data_dir: PathBuf,
@@ -44,6 +48,10 @@ pub(crate) struct ServeArguments {
     /// MQTT address, or `off`; may repeat
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:1883", value_parser = listener)]
     pub mqtt: Vec<Listen>,
+
+    /// Address for MQTT over WebSocket, or `off`; may repeat
+    #[arg(long, value_name = "ADDR", default_value = "off", value_parser = listener)]
+    pub mqtt_ws: Vec<Listen>,
 
     /// Redis (RESP) address, or `off`; may repeat
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:6379", value_parser = listener)]

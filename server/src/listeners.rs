@@ -12,32 +12,35 @@ use triq_http::BrokerSlot;
 use crate::Failure;
 use crate::cli::ServeArguments;
 
+const MQTT_WS: &str = "mqtt-ws";
 const BACKLOG: u32 = 4096;
 /// After a failed accept, as when file descriptors have run out. Trying again at once would spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 pub(crate) struct Listener {
     pub protocol: Protocol,
+    /// As its flag is called.
+    name: &'static str,
     socket: TcpListener,
 }
 
 /// Binds all or none, so that a port in use stops start-up before any client is served.
 pub(crate) fn bind_all(arguments: &ServeArguments) -> Result<Vec<Listener>, Failure> {
     let wanted = [
-        (Protocol::Mqtt, &arguments.mqtt),
-        (Protocol::Resp, &arguments.resp),
-        (Protocol::Amqp, &arguments.amqp),
-        (Protocol::Http, &arguments.http),
+        (Protocol::Mqtt, "mqtt", &arguments.mqtt),
+        (Protocol::Mqtt, MQTT_WS, &arguments.mqtt_ws),
+        (Protocol::Resp, "resp", &arguments.resp),
+        (Protocol::Amqp, "amqp", &arguments.amqp),
+        (Protocol::Http, "http", &arguments.http),
     ];
     let mut listeners = Vec::new();
-    for (protocol, addresses) in wanted {
+    for (protocol, name, addresses) in wanted {
         for address in addresses.iter().filter_map(|listen| listen.0) {
-            let name = protocol.name();
             if !address.ip().is_loopback() && !arguments.allow_anonymous {
                 let advice = "anyone who can reach it could read and delete every message; pass --allow-anonymous to accept that";
                 return Err(format!("--{name} {address} is not on loopback: {advice}").into());
             }
-            listeners.push(Listener { protocol, socket: bind(name, address)? });
+            listeners.push(Listener { protocol, name, socket: bind(name, address)? });
         }
     }
     Ok(listeners)
@@ -77,7 +80,7 @@ pub(crate) async fn accept(socket: &TcpListener) -> (TcpStream, SocketAddr) {
 impl Listener {
     pub(crate) fn announce(&self) {
         if let Ok(address) = self.socket.local_addr() {
-            tracing::info!("listening for {} on {address}", self.protocol.name());
+            tracing::info!("listening for {} on {address}", self.name);
         }
     }
 
@@ -91,6 +94,9 @@ impl Listener {
             }
             let Ok(Ok(broker)) = slot.wait_for(Result::is_ok).await.map(|broker| broker.clone()) else { return };
             match self.protocol {
+                Protocol::Mqtt if self.name == MQTT_WS => {
+                    connections.spawn(triq_mqtt::serve_websocket(stream, peer, broker))
+                }
                 Protocol::Mqtt => connections.spawn(triq_mqtt::serve(stream, peer, broker)),
                 Protocol::Resp => connections.spawn(triq_resp::serve(stream, peer, broker)),
                 Protocol::Amqp | Protocol::Http => connections.spawn(triq_amqp::serve(stream, peer, broker)),

@@ -54,6 +54,7 @@ async fn serve(arguments: &ServeArguments, config: Config, store: Arc<dyn Store>
             started = start(&options) => started?,
             () = asked_to_stop() => break Ok(()),
         };
+        crate::config::warn_of_overrides(&broker);
         triq_core::session::start(&broker);
         tracing::info!(version = env!("CARGO_PKG_VERSION"), node = %broker.node_id(), "ready");
         slot.send_replace(Ok(broker.clone())).ok();

@@ -88,6 +88,21 @@ impl Broker {
         self.commit(transaction).await.map(|_| true)
     }
 
+    /// It takes a commit for each page, so a failure can leave some.
+    pub async fn clear_retained(&self, vhost: &str) -> Result<(), TransactionError> {
+        let mut after = None;
+        loop {
+            let page = self.records(RETAINED, &key_prefix(vhost, b""), after.as_deref(), PAGE).await?;
+            let mut transaction = Transaction::default();
+            page.records.iter().try_for_each(|record| transaction.delete(RETAINED, &record.key))?;
+            self.commit(transaction).await?;
+            after = page.next;
+            if after.is_none() {
+                return Ok(());
+            }
+        }
+    }
+
     /// Those that have expired are removed on the way.
     fn unexpired(&self, records: &[Record]) -> Result<Vec<Retained>, TransactionError> {
         let (now, mut found, mut removal) = (self.now(), Vec::new(), Transaction::default());

@@ -192,14 +192,7 @@ impl Session {
             let Some(text) = rule.filter(|name| value(name).filter(|text| !text.contains(['+', '#']))) else {
                 continue;
             };
-            let options = SubscriptionOptions {
-                qos: rule.qos,
-                no_local: rule.nl == 1,
-                retain_as_published: rule.rap == 1,
-                retain_handling: rule.rh.try_into().unwrap_or_default(),
-                id: None,
-            };
-            match self.subscribe(&text, options).await {
+            match self.subscribe(&text, rule.options().unwrap_or_default()).await {
                 Err(SubscribeError::Unavailable) => return Err(SessionError::Unavailable),
                 Err(error) => self.warn(&text, &format!("auto_subscribe_failed: {error}")),
                 Ok(_) => {}

@@ -34,10 +34,18 @@ impl FieldError {
 
     /// Reads `value` as a `T`.
     pub fn read<T: DeserializeOwned>(value: &Value) -> Result<T, Self> {
-        serde_path_to_error::deserialize(value).map_err(|error| {
-            let path = error.path().to_string();
-            Self::new(if path == "." { "body".into() } else { path }, error.inner())
-        })
+        serde_path_to_error::deserialize(value).map_err(Self::at_path)
+    }
+
+    pub fn read_json<T: DeserializeOwned>(text: &[u8]) -> Result<T, Self> {
+        let mut reader = serde_json::Deserializer::from_slice(text);
+        let value = serde_path_to_error::deserialize(&mut reader).map_err(Self::at_path)?;
+        reader.end().map(|()| value).map_err(|error| Self::new("body", error))
+    }
+
+    fn at_path(error: serde_path_to_error::Error<serde_json::Error>) -> Self {
+        let is_named = error.path().iter().len() > 0 && error.inner().is_data();
+        Self::new(if is_named { error.path().to_string() } else { "body".into() }, error.inner())
     }
 
     fn unless(holds: bool, field: &str, problem: &str) -> Result<(), Self> {

@@ -5,6 +5,7 @@ use std::num::{NonZeroU16, NonZeroU64};
 use serde::{Deserialize, Serialize};
 
 use super::{FieldError, Limit, Size, Span, span};
+use crate::session::SubscriptionOptions;
 use crate::topic::Pattern;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -135,10 +136,7 @@ impl AutoSubscribe {
         let problem = "the placeholders are ${clientid}, ${username}, ${host} and ${port}";
         Pattern::from_filter(&example.ok_or_else(|| FieldError::new("topic", problem))?)
             .map_err(|error| FieldError::new("topic", error))?;
-        FieldError::unless(rule.qos <= 2, "qos", "must be 0, 1 or 2")?;
-        FieldError::unless(rule.rh <= 2, "rh", "must be 0, 1 or 2")?;
-        FieldError::unless(rule.rap <= 1, "rap", "must be 0 or 1")?;
-        FieldError::unless(rule.nl <= 1, "nl", "must be 0 or 1")
+        rule.options().map(drop)
     }
 
     pub(super) fn check(&self) -> Result<(), FieldError> {
@@ -149,8 +147,21 @@ impl AutoSubscribe {
 }
 
 impl AutoSubscription {
+    pub fn options(&self) -> Result<SubscriptionOptions, FieldError> {
+        FieldError::unless(self.qos <= 2, "qos", "must be 0, 1 or 2")?;
+        FieldError::unless(self.rap <= 1, "rap", "must be 0 or 1")?;
+        FieldError::unless(self.nl <= 1, "nl", "must be 0 or 1")?;
+        Ok(SubscriptionOptions {
+            qos: self.qos,
+            no_local: self.nl == 1,
+            retain_as_published: self.rap == 1,
+            retain_handling: self.rh.try_into().map_err(|()| FieldError::new("rh", "must be 0, 1 or 2"))?,
+            id: None,
+        })
+    }
+
     /// The filter with its placeholders filled in, or `None` if one has no value.
-    pub fn filter(&self, value: impl Fn(&str) -> Option<String>) -> Option<String> {
+    pub(crate) fn filter(&self, value: impl Fn(&str) -> Option<String>) -> Option<String> {
         let (mut filter, mut rest) = (String::new(), self.topic.as_str());
         while let Some((before, after)) = rest.split_once("${") {
             let (name, after) = after.split_once('}')?;

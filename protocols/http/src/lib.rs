@@ -5,6 +5,7 @@
 mod management;
 mod probes;
 mod prometheus;
+mod v5;
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -55,6 +56,8 @@ impl Service {
             .route("/readyz", get(probes::ready))
             .route("/metrics", get(prometheus::scrape))
             .merge(management::routes())
+            .route("/status", get(v5::status))
+            .nest("/api/v5", v5::router())
             .with_state(Shared { slot: broker, metrics });
         Self { router }
     }

@@ -1,0 +1,192 @@
+//! MQTT clients and their subscriptions, on all nodes, with the persistent sessions that are not connected.
+
+use axum::Json;
+use axum::http::StatusCode;
+use futures_util::{StreamExt, stream};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use triq_core::session::{SessionInfo, Source, SubscriptionInfo, SubscriptionOptions};
+use triq_core::topic::Pattern;
+use triq_core::{AutoSubscription, Broker, DEFAULT_VHOST, Reason};
+
+use super::Error;
+use super::extract::{Body, Name, Query, Running};
+use super::paging::{Paging, time};
+use super::status::node_name;
+
+const INSPECTED_AT_ONCE: usize = 64;
+
+fn no_client() -> Error {
+    Error::new(StatusCode::NOT_FOUND, "CLIENTID_NOT_FOUND", "Client ID not found")
+}
+
+/// Whether a filter of a listing, if it is given, lets something through.
+fn passes<T>(filter: &Option<T>, test: impl FnOnce(&T) -> bool) -> bool {
+    filter.as_ref().is_none_or(test)
+}
+
+async fn describe(broker: &Broker, session: SessionInfo) -> Value {
+    let stats = match broker.session_queue(DEFAULT_VHOST, &session) {
+        Some(queue) => broker.inspect(queue).await.ok(),
+        None => Some(Default::default()),
+    };
+    json!({
+        "clientid": session.client_id,
+        "username": session.username,
+        "connected": session.node.is_some(),
+        "node": session.node.map(node_name),
+        "connected_at": time(session.connected_at),
+        "disconnected_at": session.disconnected_at.map(time),
+        "ip_address": session.peer.map(|peer| peer.ip()),
+        "port": session.peer.map(|peer| peer.port()),
+        "proto_name": "MQTT",
+        "proto_ver": session.protocol_version,
+        "keepalive": session.keep_alive_s,
+        "clean_start": session.clean_start,
+        "expiry_interval": session.expiry_s,
+        "is_persistent": session.is_persistent,
+        "durable": session.is_persistent,
+        "subscriptions_cnt": session.subscriptions.len(),
+        "inflight_cnt": session.in_flight,
+        "mqueue_len": stats.as_ref().map(|stats| stats.ready.count),
+        "mqueue_dropped": stats.as_ref().map(|stats| stats.counters.removed(Reason::MaxLength)),
+    })
+}
+
+#[derive(Deserialize)]
+pub(super) struct ClientFilter {
+    clientid: Option<String>,
+    username: Option<String>,
+    like_clientid: Option<String>,
+    like_username: Option<String>,
+    conn_state: Option<ConnectionState>,
+}
+
+#[derive(PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum ConnectionState {
+    Connected,
+    Disconnected,
+}
+
+/// All sessions, or the one with this client id.
+async fn sessions(broker: &Broker, client_id: Option<&str>) -> Result<Vec<SessionInfo>, Error> {
+    Ok(match client_id {
+        Some(client_id) => broker.session(DEFAULT_VHOST, client_id).await?.into_iter().collect(),
+        None => broker.sessions(DEFAULT_VHOST).await?,
+    })
+}
+
+pub(super) async fn list(
+    Running(broker): Running,
+    Query(paging): Query<Paging>,
+    Query(filter): Query<ClientFilter>,
+) -> Result<Json<Value>, Error> {
+    let range = paging.range()?;
+    let mut found = sessions(&broker, filter.clientid.as_deref()).await?;
+    found.retain(|session| {
+        let username = session.username.as_deref();
+        passes(&filter.username, |wanted| username == Some(wanted))
+            && passes(&filter.like_username, |part| username.is_some_and(|name| name.contains(part)))
+            && passes(&filter.like_clientid, |part| session.client_id.contains(part))
+            && passes(&filter.conn_state, |state| (*state == ConnectionState::Connected) == session.node.is_some())
+    });
+    let count = found.len();
+    let described: Vec<_> =
+        found.into_iter().skip(range.start).take(range.len()).map(|session| describe(&broker, session)).collect();
+    Ok(paging.reply(stream::iter(described).buffered(INSPECTED_AT_ONCE).collect().await, count))
+}
+
+pub(super) async fn show(Running(broker): Running, Name(id): Name) -> Result<Json<Value>, Error> {
+    let session = broker.session(DEFAULT_VHOST, &id).await?.ok_or_else(no_client)?;
+    Ok(Json(describe(&broker, session).await))
+}
+
+pub(super) async fn kick(Running(broker): Running, Name(id): Name) -> Result<StatusCode, Error> {
+    broker.end_session(DEFAULT_VHOST, &id).await?.then_some(StatusCode::NO_CONTENT).ok_or_else(no_client)
+}
+
+fn describe_subscription(session: &SessionInfo, text: &str, subscription: &SubscriptionInfo) -> Value {
+    let options = subscription.options;
+    json!({
+        "node": session.node.map(node_name),
+        "clientid": session.client_id,
+        "topic": text,
+        "qos": options.qos,
+        "nl": u8::from(options.no_local),
+        "rap": u8::from(options.retain_as_published),
+        "rh": options.retain_handling as u8,
+        "durable": session.is_persistent,
+        "state": subscription.state,
+    })
+}
+
+pub(super) async fn subscriptions_of(Running(broker): Running, Name(id): Name) -> Result<Json<Vec<Value>>, Error> {
+    let session = broker.session(DEFAULT_VHOST, &id).await?.ok_or_else(no_client)?;
+    Ok(Json(session.subscriptions.iter().map(|(text, it)| describe_subscription(&session, text, it)).collect()))
+}
+
+#[derive(Deserialize)]
+pub(super) struct SubscriptionFilter {
+    clientid: Option<String>,
+    topic: Option<String>,
+    match_topic: Option<String>,
+    qos: Option<u8>,
+    share_group: Option<String>,
+    state: Option<triq_core::session::SubscriptionState>,
+}
+
+impl SubscriptionFilter {
+    fn lets_through(&self, text: &str, subscription: &SubscriptionInfo) -> bool {
+        let source = &subscription.source;
+        let pattern = || Pattern::from_filter(source.filter()?).ok();
+        passes(&self.topic, |topic| topic == text || source.filter() == Some(topic))
+            && passes(&self.match_topic, |topic| pattern().is_some_and(|pattern| pattern.matches(topic.as_bytes())))
+            && passes(&self.qos, |qos| *qos == subscription.options.qos)
+            && passes(&self.share_group, |wanted| matches!(source, Source::Group { group, .. } if group == wanted))
+            && passes(&self.state, |state| *state == subscription.state)
+    }
+}
+
+pub(super) async fn subscriptions(
+    Running(broker): Running,
+    Query(paging): Query<Paging>,
+    Query(filter): Query<SubscriptionFilter>,
+) -> Result<Json<Value>, Error> {
+    let (range, sessions) = (paging.range()?, sessions(&broker, filter.clientid.as_deref()).await?);
+    let all =
+        sessions.iter().flat_map(|session| session.subscriptions.iter().map(move |(text, it)| (session, text, it)));
+    let found: Vec<_> = all.filter(|(_, text, it)| filter.lets_through(text, it)).collect();
+    let page = found.iter().skip(range.start).take(range.len());
+    Ok(paging.reply(page.map(|(session, text, it)| describe_subscription(session, text, it)).collect(), found.len()))
+}
+
+async fn change(broker: &Broker, id: &str, topic: &str, options: Option<SubscriptionOptions>) -> Result<(), Error> {
+    let outcome = broker.change_subscription(DEFAULT_VHOST, id, topic, options).await.ok_or_else(no_client)?;
+    outcome.map_err(|problem| Error::field("topic", problem))
+}
+
+pub(super) async fn subscribe(
+    Running(broker): Running,
+    Name(id): Name,
+    Body(wanted): Body<AutoSubscription>,
+) -> Result<Json<Value>, Error> {
+    change(&broker, &id, &wanted.topic, Some(wanted.options()?)).await?;
+    let session = broker.session(DEFAULT_VHOST, &id).await?.ok_or_else(no_client)?;
+    let made = session.subscriptions.get(&wanted.topic).ok_or_else(no_client)?;
+    Ok(Json(describe_subscription(&session, &wanted.topic, made)))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Unwanted {
+    topic: String,
+}
+
+pub(super) async fn unsubscribe(
+    Running(broker): Running,
+    Name(id): Name,
+    Body(unwanted): Body<Unwanted>,
+) -> Result<StatusCode, Error> {
+    change(&broker, &id, &unwanted.topic, None).await.map(|()| StatusCode::NO_CONTENT)
+}

@@ -1,0 +1,87 @@
+//! [`Error`]: a failed request, as `{"code", "message"}`.
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use serde_json::json;
+use triq_core::session::SessionError;
+use triq_core::{DefineError, FieldError, QueueError, TransactionError};
+
+#[derive(Debug)]
+pub(crate) struct Error {
+    status: StatusCode,
+    code: &'static str,
+    message: String,
+}
+
+impl Error {
+    pub(super) fn new(status: StatusCode, code: &'static str, message: impl ToString) -> Self {
+        Self { status, code, message: message.to_string() }
+    }
+
+    pub(super) fn bad_request(message: impl ToString) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "BAD_REQUEST", message)
+    }
+
+    pub(super) fn field(field: &str, problem: impl ToString) -> Self {
+        FieldError::new(field, problem).into()
+    }
+
+    pub(super) fn not_found(message: &str) -> Self {
+        Self::new(StatusCode::NOT_FOUND, "NOT_FOUND", message)
+    }
+
+    pub(super) fn no_queue() -> Self {
+        Self::not_found("Message queue not found")
+    }
+
+    pub(super) fn unavailable(message: impl ToString) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "SERVICE_UNAVAILABLE", message)
+    }
+}
+
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        (self.status, Json(json!({"code": self.code, "message": self.message}))).into_response()
+    }
+}
+
+impl From<FieldError> for Error {
+    fn from(error: FieldError) -> Self {
+        Self::bad_request(error)
+    }
+}
+
+impl From<DefineError> for Error {
+    fn from(error: DefineError) -> Self {
+        match error {
+            // Its problem starts with the setting's key.
+            DefineError::Invalid(error) if error.field == "settings" => Self::bad_request(error.problem),
+            DefineError::Invalid(error) => FieldError::from(error).into(),
+            DefineError::TooManyQueues(_) => {
+                Self::new(StatusCode::BAD_REQUEST, "MAX_QUEUE_COUNT_REACHED", "Max queue count reached")
+            }
+            DefineError::NoQueue(_) => Self::no_queue(),
+            DefineError::Unavailable => Self::unavailable(error),
+            _ => Self::bad_request(error),
+        }
+    }
+}
+
+impl From<QueueError> for Error {
+    fn from(error: QueueError) -> Self {
+        if error == QueueError::Gone { Self::no_queue() } else { Self::unavailable(error) }
+    }
+}
+
+impl From<SessionError> for Error {
+    fn from(error: SessionError) -> Self {
+        Self::unavailable(error)
+    }
+}
+
+impl From<TransactionError> for Error {
+    fn from(error: TransactionError) -> Self {
+        Self::unavailable(error)
+    }
+}

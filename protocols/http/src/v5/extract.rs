@@ -1,0 +1,87 @@
+//! What handlers take from a request, each failing with an [`Error`].
+
+use std::time::Duration;
+
+use axum::extract::{FromRequest, FromRequestParts, Path, Request};
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::http::request::Parts;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+use triq_core::{Broker, FieldError};
+
+use super::Error;
+use crate::Shared;
+
+/// JSON in memory takes many times the size of its text, so only a publish may be larger.
+pub(super) const BODY_BYTES_MAX: usize = 1 << 20;
+const BODY_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// The running broker.
+pub(super) struct Running(pub Broker);
+
+impl FromRequestParts<Shared> for Running {
+    type Rejection = Error;
+
+    async fn from_request_parts(_: &mut Parts, shared: &Shared) -> Result<Self, Error> {
+        shared.broker().map(Self).map_err(Error::unavailable)
+    }
+}
+
+/// The one parameter of the path.
+pub(super) struct Name(pub String);
+
+impl FromRequestParts<Shared> for Name {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, shared: &Shared) -> Result<Self, Error> {
+        Path::from_request_parts(parts, shared).await.map(|Path(name)| Self(name)).map_err(Error::bad_request)
+    }
+}
+
+pub(crate) struct Query<T>(pub T);
+
+impl<T: DeserializeOwned> FromRequestParts<Shared> for Query<T> {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &Shared) -> Result<Self, Error> {
+        let query = axum::extract::Query::try_from_uri(&parts.uri);
+        query.map(|query| Self(query.0)).map_err(|rejection| Error::bad_request(rejection.body_text()))
+    }
+}
+
+/// A JSON body.
+pub(super) struct Body<T = Map<String, Value>>(pub T);
+
+impl<T: DeserializeOwned> FromRequest<Shared> for Body<T> {
+    type Rejection = Error;
+
+    async fn from_request(request: Request, _: &Shared) -> Result<Self, Error> {
+        read_json(request, BODY_BYTES_MAX).await.map(Self)
+    }
+}
+
+/// Insisting on the content type keeps a web page from sending a request without the browser asking leave first.
+pub(super) async fn read_json<T: DeserializeOwned>(request: Request, bytes_max: usize) -> Result<T, Error> {
+    let content_type = request.headers().get(CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
+    if !content_type.is_some_and(|name| name.trim().eq_ignore_ascii_case("application/json")) {
+        let message = "Content-Type must be application/json";
+        return Err(Error::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "UNSUPPORTED_MEDIA_TYPE", message));
+    }
+    let too_large = || {
+        Error::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            "PAYLOAD_TOO_LARGE",
+            format!("The body must be whole, and at most {bytes_max} bytes"),
+        )
+    };
+    let body = request.into_body();
+    if hyper::body::Body::size_hint(&body).lower() > bytes_max as u64 {
+        return Err(too_large());
+    }
+    let text = tokio::time::timeout(BODY_TIMEOUT, axum::body::to_bytes(body, bytes_max))
+        .await
+        .map_err(|_| Error::new(StatusCode::REQUEST_TIMEOUT, "REQUEST_TIMEOUT", "The body took too long"))?
+        .map_err(|_| too_large())?;
+    Ok(FieldError::read_json(text.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(&text))?)
+}

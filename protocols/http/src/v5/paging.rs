@@ -1,0 +1,46 @@
+//! [`Paging`]: `?page=&limit=`, and the `{"data", "meta"}` that answers it. Also how times are shown.
+
+use axum::Json;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use triq_core::Timestamp;
+
+use super::Error;
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(default)]
+pub(super) struct Paging {
+    page: usize,
+    limit: usize,
+}
+
+impl Default for Paging {
+    fn default() -> Self {
+        Self { page: 1, limit: 100 }
+    }
+}
+
+impl Paging {
+    /// The places of the items that are asked for.
+    pub(super) fn range(self) -> Result<std::ops::Range<usize>, Error> {
+        if !(1..=10_000).contains(&self.limit) {
+            return Err(Error::field("limit", "must be from 1 to 10000"));
+        }
+        let earlier_pages = self.page.checked_sub(1).ok_or_else(|| Error::field("page", "must be at least 1"))?;
+        let start = earlier_pages.saturating_mul(self.limit);
+        Ok(start..start.saturating_add(self.limit))
+    }
+
+    /// `count` is that of all pages together.
+    pub(super) fn reply(self, data: Vec<Value>, count: usize) -> Json<Value> {
+        let hasnext = self.page.saturating_mul(self.limit) < count;
+        Json(
+            json!({"data": data, "meta": {"page": self.page, "limit": self.limit, "count": count, "hasnext": hasnext}}),
+        )
+    }
+}
+
+/// RFC 3339, in UTC.
+pub(super) fn time(at: Timestamp) -> String {
+    humantime::format_rfc3339_millis(std::time::UNIX_EPOCH + std::time::Duration::from_millis(at.0)).to_string()
+}

@@ -1,0 +1,77 @@
+//! Reading and changing settings. A change is stored, and holds on every node by the time it is answered.
+
+use axum::Json;
+use axum::http::StatusCode;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+use triq_core::{AutoSubscribe, Broker};
+
+use super::Error;
+use super::extract::{Body, Running};
+
+fn section(broker: &Broker, name: &str) -> Value {
+    broker.settings().to_tree()[name].take()
+}
+
+/// Replaces the keys that are sent. `null` gives one back to the configuration file.
+async fn update(broker: &Broker, name: &str, sent: Map<String, Value>) -> Result<(), Error> {
+    let current = section(broker, name);
+    if let Some(unknown) = sent.keys().find(|key| current.get(key).is_none()) {
+        return Err(Error::field(unknown, "no such setting"));
+    }
+    // A form sends back all that it was shown, and what it has not changed must not start to override the file.
+    let changed = sent.into_iter().filter(|(key, value)| current[key] != *value);
+    let changes = changed.map(|(key, value)| (format!("{name}.{key}"), Some(value).filter(|value| !value.is_null())));
+    Ok(broker.set_settings(changes.collect()).await?)
+}
+
+pub(super) async fn show_mq(Running(broker): Running) -> Json<Value> {
+    Json(section(&broker, "mq"))
+}
+
+pub(super) async fn update_mq(Running(broker): Running, Body(mut sent): Body) -> Result<StatusCode, Error> {
+    // EMQX's tuning of its own limit counters. Here they are exact.
+    sent.remove("quota");
+    update(&broker, "mq", sent).await.map(|()| StatusCode::NO_CONTENT)
+}
+
+pub(super) async fn show_mqtt(Running(broker): Running) -> Json<Value> {
+    Json(section(&broker, "mqtt"))
+}
+
+pub(super) async fn update_mqtt(Running(broker): Running, Body(sent): Body) -> Result<Json<Value>, Error> {
+    update(&broker, "mqtt", sent).await?;
+    Ok(Json(section(&broker, "mqtt")))
+}
+
+/// EMQX keeps the MQTT settings in its global zone.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Zone {
+    mqtt: Map<String, Value>,
+}
+
+pub(super) async fn show_zone(Running(broker): Running) -> Json<Value> {
+    Json(json!({"mqtt": section(&broker, "mqtt")}))
+}
+
+pub(super) async fn update_zone(Running(broker): Running, Body(zone): Body<Zone>) -> Result<Json<Value>, Error> {
+    update(&broker, "mqtt", zone.mqtt).await?;
+    Ok(show_zone(Running(broker)).await)
+}
+
+pub(super) async fn show_auto_subscribe(Running(broker): Running) -> Json<Value> {
+    Json(json!(broker.settings().auto_subscribe.topics))
+}
+
+pub(super) async fn update_auto_subscribe(
+    Running(broker): Running,
+    Body(rules): Body<Option<Vec<Value>>>,
+) -> Result<Json<Value>, Error> {
+    if rules.as_ref().is_some_and(|rules| rules.len() > AutoSubscribe::RULES_MAX) {
+        let message = format!("There can be at most {} rules", AutoSubscribe::RULES_MAX);
+        return Err(Error::new(StatusCode::CONFLICT, "EXCEED_LIMIT", message));
+    }
+    update(&broker, "auto_subscribe", Map::from_iter([("topics".into(), json!(rules))])).await?;
+    Ok(show_auto_subscribe(Running(broker)).await)
+}

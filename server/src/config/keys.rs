@@ -1,0 +1,61 @@
+//! Fitting what a file says to the keys that exist.
+
+use serde_json::{Map, Value};
+use triq_core::FieldError;
+
+/// What a real `emqx.conf` may hold, and triq lacks. Refusing these would keep such a file from being used as it is.
+const EMQX_ONLY: &str = "
+    actions alarm api_key authentication authorization bridges broker cluster config_sync conn_congestion connectors
+    crl_cache dashboard durable_sessions durable_storage exhook file_transfer flapping_detect force_gc force_shutdown
+    gateway license listeners log message_transformation multi_tenancy node opentelemetry overload_protection plugins
+    prometheus psk_authentication retainer rewrite rpc rule_engine schema_registry schema_validation slow_subs sources
+    stats streams sys_topics sysmon telemetry topic_metrics trace zones
+    delayed.max_delayed_messages mq.quota
+    mqtt.await_rel_timeout mqtt.client_attrs_init mqtt.clientid_override mqtt.ignore_loop_deliver
+    mqtt.keepalive_backoff mqtt.keepalive_check_interval mqtt.limiter mqtt.max_awaiting_rel mqtt.max_topic_levels
+    mqtt.message_expiry_interval mqtt.mqueue_default_priority mqtt.mqueue_priorities mqtt.mqueue_store_qos0
+    mqtt.peer_cert_as_clientid mqtt.peer_cert_as_username mqtt.response_information mqtt.retry_interval
+    mqtt.strict_mode mqtt.subscription_max_qos_rules mqtt.upgrade_qos mqtt.use_username_as_clientid
+";
+/// Its fields depend on the kind of queue, and are checked when it is read.
+const OPEN_SECTION: &str = "mq.auto_create";
+
+/// Refuses keys that `defaults` lacks, moves EMQX's own to `ignored`, and gives values the types that their keys want.
+pub(super) fn fit(
+    section: &mut Map<String, Value>,
+    defaults: &Value,
+    prefix: &str,
+    ignored: &mut Vec<String>,
+) -> Result<(), FieldError> {
+    for (name, value) in std::mem::take(section) {
+        let key = format!("{prefix}{name}");
+        let value = match (value, defaults.get(&name)) {
+            (_, None) if EMQX_ONLY.split_whitespace().any(|known| known == key) => {
+                ignored.push(key);
+                continue;
+            }
+            (_, None) => return Err(FieldError::new(key, unknown(&name, defaults, prefix))),
+            (Value::Object(mut inner), Some(defaults @ Value::Object(_))) if key != OPEN_SECTION => {
+                fit(&mut inner, defaults, &format!("{key}."), ignored)?;
+                inner.into()
+            }
+            // HOCON converts between strings and other simple values as they are asked for.
+            (Value::String(text), Some(Value::Number(_) | Value::Bool(_))) => {
+                serde_json::from_str(&text).unwrap_or(text.into())
+            }
+            (Value::Number(number), Some(Value::String(_))) if key == "fdb.prefix" => number.to_string().into(),
+            (value, _) => value,
+        };
+        section.insert(name, value);
+    }
+    Ok(())
+}
+
+fn unknown(name: &str, defaults: &Value, prefix: &str) -> String {
+    let known = defaults.as_object().into_iter().flat_map(Map::keys);
+    let nearest = known.map(|known| (strsim::damerau_levenshtein(name, known), known)).min();
+    match nearest.filter(|(distance, known)| *distance <= known.len().div_ceil(2)) {
+        Some((_, known)) => format!("no such setting; did you mean {prefix}{known}?"),
+        None => "no such setting".into(),
+    }
+}
