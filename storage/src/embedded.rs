@@ -11,6 +11,7 @@ use bytes::Bytes;
 use fjall::{Database, Keyspace, KeyspaceCreateOptions, KvSeparationOptions, PersistMode, Readable};
 use tokio::sync::oneshot;
 
+use crate::watermark::{self, Watermark};
 use crate::{Batch, OpenError, Page, PageLimit, Store, StoreError, Write};
 
 const CACHE_BYTES: u64 = 8 << 20;
@@ -20,6 +21,9 @@ const JOURNAL_BYTES: u64 = 64 << 20;
 const BLOB_FILE_BYTES: u64 = 32 << 20;
 /// A group stops taking batches at this size, so that a flood of them does not delay the first without bound.
 const GROUP_BYTES: usize = 16 << 20;
+
+/// Holds the number of the last group that was written.
+const GROUP_COUNT_KEY: &[u8] = b"\xFFgroups";
 
 type Outcome = Result<(), StoreError>;
 /// Each caller waits for its answer, so the channel holds at most one of these for each task that commits.
@@ -49,8 +53,21 @@ impl EmbeddedStore {
                 .with_kv_separation(Some(KvSeparationOptions::default().file_target_size(BLOB_FILE_BYTES)))
         };
         let keyspace = database.keyspace("triq", options).map_err(refused)?;
+        let stored = keyspace.get(GROUP_COUNT_KEY).map_err(refused)?;
+        let groups = stored.and_then(|count| count.first_chunk().copied()).map_or(0, u64::from_be_bytes);
+        let (watermark, confirmed) = Watermark::open(folder).map_err(|error| refused(error.into()))?;
+        if groups < confirmed {
+            let cause = format!(
+                "its journal is damaged, and the last {} confirmed commits are gone; restore a backup, or delete the file \
+                 `{}` there to go on without them",
+                confirmed - groups,
+                watermark::FILE_NAME
+            );
+            return Err(OpenError::Folder { path: folder.into(), cause });
+        }
         let (submissions, received) = mpsc::channel();
-        let writer = Writer { database: database.clone(), keyspace: keyspace.clone(), failure: None };
+        let writer =
+            Writer { database: database.clone(), keyspace: keyspace.clone(), groups, watermark, failure: None };
         let thread = std::thread::Builder::new()
             .name("triq-commit".into())
             .spawn(move || writer.run(&received))
@@ -112,6 +129,8 @@ impl Store for EmbeddedStore {
 struct Writer {
     database: Database,
     keyspace: Keyspace,
+    groups: u64,
+    watermark: Watermark,
     /// After a failed write or fsync nobody knows what the disk holds, so nothing more is tried.
     failure: Option<StoreError>,
 }
@@ -169,7 +188,11 @@ impl Writer {
         Ok(Ok(()))
     }
 
-    fn write(&self, group: Group) -> fjall::Result<()> {
+    fn write(&mut self, group: Group) -> fjall::Result<()> {
+        if group.is_empty() {
+            return Ok(());
+        }
+        self.groups += 1;
         // fdatasync also covers a change of the journal's length, which is all the metadata that recovery needs.
         let mut batch = self.database.batch().durability(Some(PersistMode::SyncData));
         for (key, value) in group {
@@ -178,7 +201,9 @@ impl Writer {
                 None => batch.remove(&self.keyspace, key),
             }
         }
-        batch.commit()
+        batch.insert(&self.keyspace, GROUP_COUNT_KEY, self.groups.to_be_bytes());
+        batch.commit()?;
+        Ok(self.watermark.set(self.groups)?)
     }
 
     fn fail(&mut self, error: &fjall::Error) -> StoreError {

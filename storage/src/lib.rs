@@ -4,6 +4,7 @@
 //! works in a cluster:
 //!
 //! - Keys, values and batches have size limits ([`KEY_BYTES_MAX`], [`VALUE_BYTES_MAX`], [`BATCH_BYTES_MAX`]).
+//! - Keys that start with 0xFF are the store's own.
 //! - A batch applies whole or not at all, and only if all its guards hold. `Ok` means that it is durable.
 //! - A read sees every batch that was confirmed before the read began, and never part of a batch.
 //! - A scan returns one page. Two pages are two reads, and may see different states.
@@ -15,6 +16,7 @@ mod error;
 #[cfg(feature = "fdb")]
 mod fdb;
 mod memory;
+mod watermark;
 
 use std::ops::Range;
 

@@ -183,7 +183,8 @@ impl Broker {
             let _ = tokio::time::timeout(SHUTDOWN_STEP, until(|| node.clients.lock().is_empty())).await;
             let _ = tokio::time::timeout(SHUTDOWN_STEP, until(|| node.ports_are_idle())).await;
             let _ = tokio::time::timeout(SHUTDOWN_STEP, node.owners.release_all()).await;
-            let _ = tokio::time::timeout(SHUTDOWN_STEP, node.change(leave)).await;
+            // The others drop their links to a node that has left, so there is no hearing from them afterwards.
+            let _ = tokio::time::timeout(SHUTDOWN_STEP, node.commit_change(leave)).await;
         };
         tokio::select! {
             () = steps => {}

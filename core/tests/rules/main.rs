@@ -12,4 +12,5 @@ mod limits;
 mod policies;
 mod simulation;
 mod transactions;
+mod triggers;
 mod world;

@@ -106,3 +106,22 @@ async fn a_transaction_is_limited_to_a_megabyte_blobs_aside() {
     world.broker().commit(transaction).await.unwrap();
     assert_eq!(world.user().drain("q").await.len(), 34);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_string_expires_and_then_frees_its_space() {
+    let world = World::alone().await;
+    let stored = world.stored_bytes();
+    let mut writes = StringTransaction::default();
+    for (name, ms) in [(b"brief", 1000), (b"later", 1000), (b"later", 60_000)] {
+        let string = StoredString { value: vec![7; 10_000].into(), expires_at: Some(START.plus(ms)) };
+        writes.write(DEFAULT_VHOST, name, Some(string)).unwrap();
+    }
+    world.broker().commit(writes.transaction).await.unwrap();
+    pass(1000).await;
+    assert_eq!(world.broker().string(DEFAULT_VHOST, b"brief").await, Ok(None));
+    pass(30_000).await;
+    assert_eq!(world.broker().string_names(DEFAULT_VHOST, 0, 10).await, Ok((vec!["later".into()], None)));
+    assert!((10_000..11_000).contains(&(world.stored_bytes() - stored)));
+    pass(60_000).await;
+    assert!(world.stored_bytes() - stored < 100);
+}

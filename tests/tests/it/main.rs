@@ -1,10 +1,18 @@
 //! Every test that drives triq from outside, linked into one binary.
 
 mod amqp;
+mod clients;
+mod crossing;
+mod durability;
+#[cfg(feature = "fdb")]
+mod foundationdb;
 mod management;
 mod resp;
+mod resp_queues;
+mod resp_side_by_side;
 mod startup;
 mod store_contract;
+mod traffic;
 
 use triq_tests::Launch;
 

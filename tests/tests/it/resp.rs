@@ -8,15 +8,15 @@ use triq_tests::{Cluster, Endpoints, PATIENCE, eventually};
 
 use crate::triq;
 
-type Entries = Vec<(String, Vec<String>)>;
+pub(crate) type Entries = Vec<(String, Vec<String>)>;
 
-fn connect_with(node: &Endpoints, query: &str) -> Connection {
+pub(crate) fn connect_with(node: &Endpoints, query: &str) -> Connection {
     let connection = redis::Client::open(format!("{}/{query}", node.redis_url())).unwrap().get_connection().unwrap();
     connection.set_read_timeout(Some(PATIENCE)).unwrap();
     connection
 }
 
-fn connect(node: &Endpoints) -> Connection {
+pub(crate) fn connect(node: &Endpoints) -> Connection {
     connect_with(node, "")
 }
 
@@ -26,11 +26,11 @@ fn command(line: &str) -> redis::Cmd {
     command
 }
 
-fn try_call<T: FromRedisValue>(connection: &mut Connection, line: &str) -> RedisResult<T> {
+pub(crate) fn try_call<T: FromRedisValue>(connection: &mut Connection, line: &str) -> RedisResult<T> {
     command(line).query(connection)
 }
 
-fn call<T: FromRedisValue>(connection: &mut Connection, line: &str) -> T {
+pub(crate) fn call<T: FromRedisValue>(connection: &mut Connection, line: &str) -> T {
     try_call(connection, line).unwrap_or_else(|error| panic!("{line}: {error}"))
 }
 

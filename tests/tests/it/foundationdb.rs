@@ -1,0 +1,150 @@
+//! The real binary as a cluster on a real `fdbserver`. With `--nocapture` it prints how long each recovery took.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use futures_util::StreamExt;
+use lapin::options::{BasicAckOptions, BasicQosOptions};
+use rustix::process::Signal;
+use serde_json::json;
+use triq_tests::{Endpoints, FdbServer, Triq, eventually, in_time};
+
+use crate::amqp::Amqp;
+use crate::clients::*;
+use crate::traffic::{Traffic, assert_each_stored_once};
+use crate::{crossing, triq};
+
+fn cluster(server: &FdbServer, nodes: usize) -> Vec<Triq> {
+    (0..nodes).map(|_| server.node(triq()).start()).collect()
+}
+
+fn endpoints(nodes: &[Triq]) -> Vec<Endpoints> {
+    nodes.iter().map(|node| **node).collect()
+}
+
+/// Only a queue's owner has its series.
+async fn owner_of(nodes: &[Triq], queue: &str) -> usize {
+    let series = format!("triq_queue_messages_ready{{vhost=\"/\",queue=\"{queue}\"}}");
+    let owners = || (0..nodes.len()).filter(|node| nodes[*node].metric(&series).is_some()).collect::<Vec<_>>();
+    let mut found = Vec::new();
+    eventually(1, async || std::mem::replace(&mut found, owners()).len().min(found.len())).await;
+    found[0]
+}
+
+/// How long it takes until a push is confirmed.
+async fn time_to_confirm(node: &Endpoints) -> Duration {
+    // From the top, since the traffic counts from 0 and the refused push has the highest.
+    static NEXT: AtomicU64 = AtomicU64::new(u64::MAX - 1);
+    let began = Instant::now();
+    let body = || [NEXT.fetch_sub(1, Ordering::Relaxed).to_string().into()];
+    eventually(true, async || send(Via::Resp, node, "load", &body(), "").await.is_ok()).await;
+    began.elapsed()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn protocols_cross_between_nodes_and_a_30_mib_message_makes_the_round_trip() {
+    let server = FdbServer::start();
+    let nodes = cluster(&server, 3);
+    crossing::check_all(&nodes[0], &nodes[1]).await;
+
+    command::<()>(&nodes[2], "MQ CREATE large").await;
+    let large: Vec<u8> = (0..30 << 18).flat_map(u32::to_le_bytes).collect();
+    send(Via::Amqp, &nodes[0], "large", std::slice::from_ref(&large), "").await.unwrap();
+    assert!(receive(Via::Resp, &nodes[1], "large", 1).await[0].0 == large);
+
+    let neighbour = server.node(triq().env("TRIQ_FDB__PREFIX", "another")).start();
+    assert_eq!(command::<u64>(&neighbour, "EXISTS large").await, 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn three_nodes_under_load_survive_every_failure_in_turn() {
+    let mut server = FdbServer::start();
+    let mut nodes = cluster(&server, 3);
+    command::<()>(&nodes[0], "MQ CREATE load MAXDELIVERY 0").await;
+    let traffic = Traffic::start("load", endpoints(&nodes));
+    traffic.wait_for_more(200).await;
+
+    let owner = owner_of(&nodes, "load").await;
+    nodes[owner].kill();
+    println!("kill -9 of the owner: {:?}", time_to_confirm(&nodes[(owner + 1) % 3]).await);
+    nodes[owner].restart();
+    traffic.set_nodes(endpoints(&nodes));
+    traffic.wait_for_more(200).await;
+
+    let owner = owner_of(&nodes, "load").await;
+    nodes[owner].signal(Signal::STOP);
+    println!("pause of the owner: {:?}", time_to_confirm(&nodes[(owner + 1) % 3]).await);
+    nodes[owner].signal(Signal::CONT);
+    eventually(2, async || nodes[owner].log().matches("INFO ready").count()).await;
+    traffic.wait_for_more(200).await;
+
+    for node in 0..3 {
+        let (was_owner, mut longest) = (owner_of(&nodes, "load").await == node, Duration::ZERO);
+        nodes[node].signal(Signal::TERM);
+        while !nodes[node].has_ended() {
+            longest = longest.max(time_to_confirm(&nodes[(node + 1) % 3]).await);
+        }
+        longest = longest.max(time_to_confirm(&nodes[(node + 1) % 3]).await);
+        println!("SIGTERM of {}: {longest:?}", if was_owner { "the owner" } else { "another node" });
+        assert!(nodes[node].wait_for_exit().success());
+        nodes[node].restart();
+        traffic.set_nodes(endpoints(&nodes));
+        traffic.wait_for_more(200).await;
+    }
+
+    server.kill();
+    for node in &nodes {
+        eventually(
+            true,
+            async || matches!(node.request("GET", "/readyz", None), (503, why) if why.contains("FoundationDB")),
+        )
+        .await;
+        assert_eq!(node.request("GET", "/healthz", None).0, 200);
+    }
+    let refused = send(Via::Resp, &nodes[0], "load", &[u64::MAX.to_string().into()], "").await.unwrap_err();
+    assert!(refused.to_string().contains("unavailable"), "{refused}");
+    server.restart();
+    println!("restart of fdbserver: {:?}", time_to_confirm(&nodes[0]).await);
+    traffic.wait_for_more(200).await;
+
+    let confirmed = traffic.stop().await;
+    println!("{} messages were confirmed", confirmed.len());
+    assert_each_stored_once(&confirmed, &drain(&nodes[1], "load").await);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_rolling_restart_under_load_spends_no_attempt() {
+    let server = FdbServer::start();
+    let mut nodes = cluster(&server, 3);
+    // One spent attempt would send a message to the dead letters.
+    command::<()>(&nodes[0], "MQ CREATE load MAXDELIVERY 1").await;
+    let traffic = Traffic::start("load", endpoints(&nodes));
+    let mut acknowledged = Vec::new();
+    for node in 0..3 {
+        let mut consumers = Vec::new();
+        for node in &nodes {
+            let amqp = Amqp::connect(node).await;
+            amqp.basic_qos(20, BasicQosOptions::default()).await.unwrap();
+            let mut consumer = amqp.consume("load", json!({})).await;
+            let held: Vec<_> = in_time(consumer.by_ref().take(20).collect()).await;
+            consumers.push((amqp, consumer, held));
+        }
+        assert!(nodes[node].stop().success());
+        nodes[node].restart();
+        traffic.set_nodes(endpoints(&nodes));
+        consumers.remove(node);
+        for (amqp, mut consumer, held) in consumers {
+            amqp.basic_cancel(consumer.tag(), Default::default()).await.unwrap();
+            assert!(in_time(consumer.next()).await.is_none());
+            for delivery in held.into_iter().map(Result::unwrap) {
+                delivery.ack(BasicAckOptions::default()).await.unwrap();
+                acknowledged.push(String::from_utf8(delivery.data).unwrap());
+            }
+            amqp.connection.close(200, "".into()).await.unwrap();
+        }
+    }
+    let confirmed = traffic.stop().await;
+    eventually(0, async || count(&nodes[0], "load", "claimed").await).await;
+    assert_eq!(command::<u64>(&nodes[0], "MQ DLQLEN load").await, 0);
+    assert_each_stored_once(&confirmed, &[acknowledged, drain(&nodes[0], "load").await].concat());
+}
