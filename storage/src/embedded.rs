@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::mpsc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 use async_trait::async_trait;
@@ -11,6 +12,7 @@ use bytes::Bytes;
 use fjall::{Database, Keyspace, KeyspaceCreateOptions, KvSeparationOptions, PersistMode, Readable};
 use tokio::sync::oneshot;
 
+use crate::reclaim::Reclaimer;
 use crate::watermark::{self, Watermark};
 use crate::{Batch, OpenError, Page, PageLimit, Store, StoreError, Write};
 
@@ -33,6 +35,7 @@ pub struct EmbeddedStore {
     database: Database,
     keyspace: Keyspace,
     writer: Option<(mpsc::Sender<Submission>, JoinHandle<()>)>,
+    _reclaimer: Reclaimer,
 }
 
 impl EmbeddedStore {
@@ -65,14 +68,22 @@ impl EmbeddedStore {
             );
             return Err(OpenError::Folder { path: folder.into(), cause });
         }
+        let deletions = Arc::new(AtomicU64::new(0));
+        let reclaimer = Reclaimer::start(keyspace.clone(), deletions.clone()).map_err(|error| refused(error.into()))?;
         let (submissions, received) = mpsc::channel();
-        let writer =
-            Writer { database: database.clone(), keyspace: keyspace.clone(), groups, watermark, failure: None };
+        let writer = Writer {
+            database: database.clone(),
+            keyspace: keyspace.clone(),
+            groups,
+            watermark,
+            deletions,
+            failure: None,
+        };
         let thread = std::thread::Builder::new()
             .name("triq-commit".into())
             .spawn(move || writer.run(&received))
             .map_err(|error| refused(error.into()))?;
-        Ok(Self { database, keyspace, writer: Some((submissions, thread)) })
+        Ok(Self { database, keyspace, writer: Some((submissions, thread)), _reclaimer: reclaimer })
     }
 
     /// Reads through a snapshot, which never shows half of a batch, and off the async threads, as it may wait for disk.
@@ -131,6 +142,7 @@ struct Writer {
     keyspace: Keyspace,
     groups: u64,
     watermark: Watermark,
+    deletions: Arc<AtomicU64>,
     /// After a failed write or fsync nobody knows what the disk holds, so nothing more is tried.
     failure: Option<StoreError>,
 }
@@ -193,6 +205,7 @@ impl Writer {
             return Ok(());
         }
         self.groups += 1;
+        self.deletions.fetch_add(group.values().filter(|value| value.is_none()).count() as u64, Ordering::Relaxed);
         // fdatasync also covers a change of the journal's length, which is all the metadata that recovery needs.
         let mut batch = self.database.batch().durability(Some(PersistMode::SyncData));
         for (key, value) in group {

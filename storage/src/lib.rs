@@ -16,6 +16,7 @@ mod error;
 #[cfg(feature = "fdb")]
 mod fdb;
 mod memory;
+mod reclaim;
 mod watermark;
 
 use std::ops::Range;

@@ -125,10 +125,12 @@ impl Client {
         let simple = simple && blind_keys.is_empty();
         let version = self.node.routing_version.load(Ordering::Acquire);
         let last = &mut self.publishing.route;
-        if simple
-            && last.version == Some(version)
-            && (last.address.0, &*last.address.1, &*last.address.2) == (kind, exchange, key)
-        {
+        // Comparing two empty slices by `memcmp` is slow on some processors, and the exchange is mostly empty.
+        let same = |a: &[u8], b: &[u8]| a.len() == b.len() && (a.is_empty() || a == b);
+        let is_same_address = last.address.0 == kind
+            && same(last.address.1.as_bytes(), exchange.as_bytes())
+            && same(&last.address.2, key);
+        if simple && last.version == Some(version) && is_same_address {
             return Ok(());
         }
         let vhost = &self.mailbox.identity.vhost;

@@ -66,7 +66,7 @@ pub(crate) async fn next_packet<T>(events: &mut EventLoop, pick: impl Fn(Packet)
 pub(crate) enum Writer {
     Mqtt(AsyncClient, Box<EventLoop>),
     Resp(MultiplexedConnection),
-    Amqp(Amqp),
+    Amqp(Box<Amqp>),
 }
 
 impl Writer {
@@ -77,7 +77,7 @@ impl Writer {
                 Self::Mqtt(client, Box::new(events))
             }
             Via::Resp => Self::Resp(redis(node).await?),
-            Via::Amqp => Self::Amqp(Amqp::connect_to(&node.amqp_url()).await?),
+            Via::Amqp => Self::Amqp(Box::new(Amqp::connect_to(&node.amqp_url()).await?)),
         })
     }
 
