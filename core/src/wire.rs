@@ -18,6 +18,7 @@ const TRIM_EVERY: Duration = Duration::from_secs(1);
 /// How long a closing peer may take to accept more of what is written, and then to close its own side.
 const WRITE_PATIENCE: Duration = Duration::from_secs(5);
 const LINGER: Duration = Duration::from_secs(1);
+const LINGER_MAX: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Transfer {
@@ -118,8 +119,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Wire<S> {
         }
         let linger = async {
             self.stream.shutdown().await?;
-            tokio::io::copy(&mut self.stream, &mut tokio::io::sink()).await
+            // A peer that still sends is still working through what it was sent.
+            let mut discarded = vec![0; 8 << 10];
+            while timeout(LINGER, self.stream.read(&mut discarded)).await?? > 0 {}
+            io::Result::Ok(())
         };
-        let _ = timeout(LINGER, linger).await;
+        let _ = timeout(LINGER_MAX, linger).await;
     }
 }

@@ -75,6 +75,8 @@ struct Contents {
     /// For messages at QoS 0, and above.
     lanes: [Lane; 2],
     topic_messages: u64,
+    /// In place of the count in [`AT_LEAST_ONCE`].
+    waiting_max: Option<usize>,
     closed: bool,
 }
 
@@ -111,12 +113,18 @@ impl Mailbox {
         None
     }
 
+    pub(crate) fn limit_waiting(&self, messages: usize) {
+        self.contents.lock().waiting_max = Some(messages);
+    }
+
     pub(crate) fn post_topic_messages(&self, messages: Vec<TopicMessage>) {
         let mut contents = self.contents.lock();
+        let messages_max = contents.waiting_max.unwrap_or(AT_LEAST_ONCE.messages);
+        let bounds = [AT_MOST_ONCE, Bound { messages: messages_max, ..AT_LEAST_ONCE }];
         for message in messages {
             contents.topic_messages += 1;
             let (place, lane) = (contents.topic_messages, usize::from(message.qos > 0));
-            contents.lanes[lane].push(place, message, &[AT_MOST_ONCE, AT_LEAST_ONCE][lane]);
+            contents.lanes[lane].push(place, message, &bounds[lane]);
         }
         drop(contents);
         self.arrived.notify_one();

@@ -55,10 +55,11 @@ fn delay_s(when: u64, now: impl FnOnce() -> Timestamp) -> Option<u32> {
     (when.abs_diff(now_s) <= DELAY_S_MAX).then(|| when.saturating_sub(now_s) as u32)
 }
 
-/// The `Parts::reply_to` that stands for a topic to reply on. [`reply_topic`] gives that topic back exactly.
+/// The `Parts::reply_to` that stands for a topic to reply on. [`reply_topic`] gives that topic back, or else the usual
+/// spelling of the same queue.
 pub fn reply_address(topic: &str, settings: &Settings) -> Vec<u8> {
-    let queue = topic.strip_prefix(QUEUE_PREFIX).filter(|_| settings.mq.enable).and_then(queue_name);
-    match queue.filter(|name| reply_topic(name.as_bytes()) == topic.as_bytes()) {
+    let rest = topic.strip_prefix(QUEUE_PREFIX).filter(|_| settings.mq.enable);
+    match rest.and_then(|rest| queue_name(rest.split('/').next()?)) {
         Some(name) => name.as_bytes().into(),
         None => [TOPIC_AS_QUEUE_PREFIX, topic].concat().into(),
     }
@@ -95,12 +96,11 @@ mod tests {
 
     #[test]
     fn a_reply_topic_comes_back_as_it_was_written() {
-        for (topic, address) in
-            [("a/b", "$topic/a/b"), ("$queue/a%2Fb", "a/b"), ("$queue/%61", "$topic/$queue/%61"), ("$queue/q", "q")]
-        {
+        for (topic, address) in [("a/b", "$topic/a/b"), ("$queue/a%2Fb", "a/b"), ("$queue/q", "q")] {
             assert_eq!(reply_address(topic, &Settings::default()), address.as_bytes());
             assert_eq!(reply_topic(address.as_bytes()), topic.as_bytes());
         }
+        assert_eq!(reply_address("$queue/%61/filter", &Settings::default()), b"a");
         assert_eq!(reply_topic(b"$topic/a+"), &b"$queue/$topic%2Fa%2B"[..]);
     }
 }

@@ -68,7 +68,7 @@ impl Presence {
             disconnected_at: None,
             is_persistent: shared.is_persistent,
             in_flight: self.in_flight.load(Ordering::Relaxed),
-            subscriptions: shared.subscriptions.clone(),
+            subscriptions: shared.subscriptions.clone().into_iter().collect(),
         }
     }
 }

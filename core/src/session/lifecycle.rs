@@ -56,7 +56,9 @@ impl Session {
         let mut client = broker.client(options.identity.clone());
         let presence = Presence::new(client.mailbox().clone(), &options, broker.now());
         let (presence, earlier) = Registration::new(broker, presence);
-        let window = options.window.clamp(1, broker.settings().mqtt.max_inflight);
+        let mqtt = &broker.settings().mqtt;
+        let window = options.window.clamp(1, mqtt.max_inflight);
+        client.mailbox().limit_waiting(mqtt.max_mqueue_len.0.map_or(usize::MAX, |max| max.get() as usize));
         let mut session = Self {
             broker: broker.clone(),
             id: SessionId(client.id()),
@@ -129,7 +131,7 @@ impl Session {
         {
             let mut shared = self.presence.shared.lock();
             shared.is_persistent = true;
-            shared.subscriptions = earlier.as_ref().map(|head| head.subscriptions.clone()).unwrap_or_default();
+            shared.subscriptions = earlier.iter().flat_map(|head| head.subscriptions.clone()).collect();
         }
         let record = stored::write(broker, &key, record.as_ref(), &self.head()).await?;
         self.stored = Some(Box::new(Stored { record, is_changed: false, consumer: None }));

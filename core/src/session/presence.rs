@@ -1,6 +1,5 @@
 //! [`Presence`]: a connected session, as the rest of its node sees it.
 
-use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -36,7 +35,7 @@ pub(super) struct Shared {
     /// Absent until the session is open.
     pub session: Option<SessionId>,
     pub is_persistent: bool,
-    pub subscriptions: BTreeMap<String, SubscriptionInfo>,
+    pub subscriptions: HashMap<String, SubscriptionInfo>,
     requests: Vec<Request>,
 }
 

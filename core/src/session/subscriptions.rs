@@ -1,7 +1,5 @@
 //! [`Subscriptions`]: those of one session, found by their text, their consumer or a topic.
 
-use std::collections::BTreeMap;
-
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
@@ -63,8 +61,9 @@ pub(super) struct Subscription {
 
 #[derive(Default)]
 pub(super) struct Subscriptions {
-    by_key: HashMap<u64, Subscription>,
-    keys: BTreeMap<String, u64>,
+    /// Boxed, since a table makes room for several and most sessions have one.
+    by_key: HashMap<u64, Box<Subscription>>,
+    keys: HashMap<String, u64>,
     by_consumer: HashMap<ConsumerId, u64>,
     by_topic: Option<Box<Trie<u64>>>,
     last_key: u64,
@@ -87,7 +86,7 @@ impl Subscriptions {
     }
 
     pub(super) fn get(&self, key: u64) -> Option<&Subscription> {
-        self.by_key.get(&key)
+        self.by_key.get(&key).map(Box::as_ref)
     }
 
     pub(super) fn of_consumer(&self, consumer: ConsumerId) -> Option<(u64, &Subscription)> {
@@ -96,7 +95,7 @@ impl Subscriptions {
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = (u64, &Subscription)> {
-        self.by_key.iter().map(|(key, subscription)| (*key, subscription))
+        self.by_key.iter().map(|(key, subscription)| (*key, &**subscription))
     }
 
     /// One that has the same text keeps its key and its consumer, and takes the new options.
@@ -105,11 +104,11 @@ impl Subscriptions {
         let key = *self.keys.entry(text.into()).or_insert(self.last_key);
         let pattern = source.own_filter().and_then(|filter| Pattern::from_filter(filter).ok());
         let old = self.by_key.remove(&key);
-        self.marking -= old.as_ref().map_or(0, marks);
+        self.marking -= old.as_deref().map_or(0, marks);
         let consumer = old.and_then(|old| old.consumer);
         let subscription = Subscription { text: text.into(), source, options, pattern, consumer };
         self.marking += marks(&subscription);
-        self.by_key.insert(key, subscription);
+        self.by_key.insert(key, Box::new(subscription));
         let unindexed: Vec<u64> = match &self.by_topic {
             None if self.len() > FEW => self.by_key.keys().copied().collect(),
             None => Vec::new(),
@@ -123,7 +122,7 @@ impl Subscriptions {
     }
 
     pub(super) fn remove(&mut self, key: u64) -> Option<Subscription> {
-        let subscription = self.by_key.remove(&key)?;
+        let subscription = *self.by_key.remove(&key)?;
         self.keys.remove(&subscription.text);
         self.marking -= marks(&subscription);
         subscription.consumer.map(|consumer| self.by_consumer.remove(&consumer));
@@ -152,7 +151,11 @@ impl Subscriptions {
             Some(trie) => trie.find(topic, |key| visit(self.by_key[key].options)),
             None => {
                 let matches = |it: &&Subscription| it.pattern.as_ref().is_some_and(|pattern| pattern.matches(topic));
-                self.by_key.values().filter(matches).for_each(|subscription| visit(subscription.options));
+                self.by_key
+                    .values()
+                    .map(Box::as_ref)
+                    .filter(matches)
+                    .for_each(|subscription| visit(subscription.options));
             }
         }
     }

@@ -23,7 +23,7 @@ pub struct MqttSettings {
     pub max_inflight: u16,
     /// The server's own Receive Maximum.
     pub receive_maximum: NonZeroU16,
-    /// How many messages a persistent session or a group keeps waiting, before the oldest are dropped.
+    /// How many messages a session or a group keeps waiting, before the oldest are dropped.
     pub max_mqueue_len: Limit<NonZeroU64>,
     /// For a persistent session whose protocol version cannot state one.
     pub session_expiry_interval: Limit<Span>,

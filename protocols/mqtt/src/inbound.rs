@@ -1,11 +1,15 @@
 //! A PUBLISH, or a will, as the message that every protocol can read.
 
-use triq_core::session::{Destination, TEXT_BODY, reply_address};
+use triq_core::session::{Destination, TEXT_BODY, reply_address, reply_topic};
 use triq_core::{Header, Parts, Protocol, Settings};
 
 use crate::codec::Publish;
 
-/// Everything but the Payload Format Indicator has a place of its own, so that is all that `native` holds.
+/// In `native`, where a Payload Format Indicator would be.
+pub(crate) const NO_FORMAT: u8 = 0xFF;
+
+/// `native` is empty, or the Payload Format Indicator and then any Response Topic that `reply_to` would not give back
+/// as it was spelled. All else has a place of its own.
 pub(crate) fn with_parts<T>(
     publish: &Publish<'_>,
     destination: &Destination<'_>,
@@ -13,7 +17,7 @@ pub(crate) fn with_parts<T>(
     settings: &Settings,
     take: impl FnOnce(&Parts<'_>) -> T,
 ) -> T {
-    let reply_to;
+    let (reply_to, spelled);
     let mut parts = Parts::new(Protocol::Mqtt, destination.address(), client_id, publish.payload);
     (parts.qos, parts.retain) = (publish.qos, publish.retain);
     if let Some(properties) = &publish.properties {
@@ -32,6 +36,12 @@ pub(crate) fn with_parts<T>(
             Some(false) => &[0],
             None => &[],
         };
+        if let Some((topic, address)) = properties.response_topic.zip(parts.reply_to)
+            && reply_topic(address) != topic.as_bytes()
+        {
+            spelled = [&[parts.native.first().copied().unwrap_or(NO_FORMAT)], topic.as_bytes()].concat();
+            parts.native = &spelled;
+        }
     }
     take(&parts)
 }

@@ -13,6 +13,7 @@ use triq_core::{Address, Parts, Protocol};
 use crate::aliases::{Alias, OutboundAliases};
 use crate::codec::encode::{Encoder, Publish, TooLarge};
 use crate::codec::{PropertyWriter, STRING_BYTES_MAX, Version, property};
+use crate::inbound::NO_FORMAT;
 
 /// Stands for the empty routing key. No escaped topic can be mistaken for it.
 const EMPTY_TOPIC: &str = "%";
@@ -62,8 +63,12 @@ pub(crate) fn write(
 fn write_properties(properties: &mut PropertyWriter, parts: &Parts<'_>) {
     // What came as MQTT goes as it came.
     let text = |bytes| if parts.protocol == Protocol::Mqtt { Cow::Borrowed(bytes) } else { escape(bytes, b"") };
-    if let (Protocol::Mqtt | Protocol::Http, [format]) = (parts.protocol, parts.native) {
-        properties.fixed(property::PAYLOAD_FORMAT, [*format]);
+    let (format, spelled_reply_topic) = match (parts.protocol, parts.native) {
+        (Protocol::Mqtt | Protocol::Http, [format, topic @ ..]) => (*format, topic),
+        _ => (NO_FORMAT, &[][..]),
+    };
+    if format != NO_FORMAT {
+        properties.fixed(property::PAYLOAD_FORMAT, [format]);
     }
     if let Some(ttl_ms) = parts.ttl_ms {
         // Some clients refuse 0, and a message that is being delivered has not expired.
@@ -77,7 +82,9 @@ fn write_properties(properties: &mut PropertyWriter, parts: &Parts<'_>) {
     };
     parts.content_type.inspect(|value| write(property::CONTENT_TYPE, "content_type", &text(value)));
     parts.correlation.inspect(|value| write(property::CORRELATION_DATA, "correlation_id", value));
-    if let Some(topic) = parts.reply_to.filter(|address| !address.is_empty()).map(reply_topic) {
+    if !spelled_reply_topic.is_empty() {
+        write(property::RESPONSE_TOPIC, "reply_to", spelled_reply_topic);
+    } else if let Some(topic) = parts.reply_to.filter(|address| !address.is_empty()).map(reply_topic) {
         let topic = if parts.protocol == Protocol::Mqtt { Cow::Borrowed(&*topic) } else { escape(&topic, b"") };
         write(property::RESPONSE_TOPIC, "reply_to", &topic);
     }

@@ -7,9 +7,11 @@ mod durability;
 #[cfg(feature = "fdb")]
 mod foundationdb;
 mod management;
+mod mqtt;
 mod resp;
 mod resp_queues;
 mod resp_side_by_side;
+mod rest;
 mod startup;
 mod store_contract;
 mod traffic;
