@@ -134,8 +134,9 @@ pub(crate) fn records(space: &str) -> Key {
     Key::new(b'K').bytes(space.as_bytes()).byte(0)
 }
 
-pub(crate) fn record_hold(blob: UniqueId) -> Key {
-    Key::new(b'R').unique(blob)
+/// Lists the blob of the record with this stored key, if it has one.
+pub(crate) fn record_hold(record: &[u8]) -> Key {
+    Key::new(b'R').bytes(record)
 }
 
 pub(crate) fn all_under(prefix: &[u8]) -> Range<Bytes> {

@@ -178,7 +178,7 @@ impl Node {
                 continue;
             };
             let blob = prepared.blob_for(self, value);
-            blob.into_iter().for_each(|blob| blob::hold(&mut batch, blob.id, &layout::record_hold(blob.id)));
+            blob.into_iter().for_each(|blob| blob::hold(&mut batch, blob.id, &layout::record_hold(key)));
             let value = blob.map_or_else(|| StoredValue::Inline(value.clone()), StoredValue::Blob);
             batch.put(key.clone(), layout::encode(&StoredRecord { written_by: self.unique_id(), value }));
         }
@@ -190,24 +190,24 @@ impl Node {
         Ok(reached)
     }
 
-    /// `false` if a record that it only overwrites was changed meanwhile, which is no conflict.
-    async fn try_commit(
-        self: &Arc<Self>,
-        transaction: &Transaction,
-        mut batch: Batch,
-    ) -> Result<bool, TransactionError> {
-        // What is overwritten must be known, so that its blob can be released.
-        let unread = transaction.writes.keys().filter(|key| !transaction.expected.contains_key(*key));
-        let read = unread
-            .map(|key| async move { self.persist(|| self.store.get(key)).await.map(|value| (key.clone(), value)) });
-        for (key, stored) in transaction.expected.clone().into_iter().chain(try_join_all(read).await?) {
-            if let Some(stored) = stored.as_ref().filter(|_| transaction.writes.contains_key(&key))
-                && let StoredValue::Blob(old) = layout::decode::<StoredRecord>(&key, stored)?.value
-            {
-                blob::release(&mut batch, old.id, &layout::record_hold(old.id));
-            }
+    /// `false` if a blob that it overwrites was replaced meanwhile, which is no conflict.
+    async fn try_commit(self: &Arc<Self>, transaction: &Transaction, writes: Batch) -> Result<bool, TransactionError> {
+        let mut batch = Batch::default();
+        for (key, stored) in transaction.expected.clone() {
             batch.guard(key, stored);
         }
+        // Guarding a record's hold, and not the record, lets writers of small values race without retrying.
+        let holds = transaction.writes.keys().map(|key| async move {
+            let hold = layout::record_hold(key);
+            self.persist(|| self.store.get(&hold)).await.map(|blob| (hold, blob))
+        });
+        for (hold, blob) in try_join_all(holds).await? {
+            if let Some(blob) = &blob {
+                blob::release(&mut batch, layout::decode(&hold, blob)?, &hold);
+            }
+            batch.guard(hold, blob);
+        }
+        batch.append(writes);
         // An evicted node's view of its clients and locks is out of date.
         batch.guard(layout::NodeKeys(self.id).alive(), Some(Bytes::new()));
         let guards = batch.guards.len();
