@@ -82,6 +82,7 @@ impl Transaction {
 
     /// After an error the transaction is as it was.
     pub fn publish(&mut self, by: &Client, parts: &Parts<'_>, blind_keys: &[&str]) -> Result<(), TransactionError> {
+        by.note_publish();
         let message = Message::new(parts);
         self.count(blind_keys.iter().map(|key| key.len() + 1).sum(), message.encoded().len())?;
         self.messages.push((by.mailbox().clone(), message, blind_keys.iter().map(|key| key.to_string()).collect()));

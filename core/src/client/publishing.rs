@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
 
@@ -45,7 +45,7 @@ pub(super) struct Publishing {
     bytes: usize,
     route: LastRoute,
     /// Whether the last publish came during an alarm.
-    in_alarm: bool,
+    in_alarm: AtomicBool,
     /// Blobs to store before the publishes that refer to them may go.
     pub unstaged: Vec<(UniqueId, Bytes)>,
     pub for_subscribers: Outgoing,
@@ -59,8 +59,8 @@ impl Client {
     /// Routes a message by its address, and has the next [`Self::flush`] send it.
     pub fn publish(&mut self, parts: &Parts<'_>, options: PublishOptions<'_>) -> Result<Accepted, RouteError> {
         self.find_route(parts, options.blind_keys)?;
+        self.note_publish();
         let publishing = &mut self.publishing;
-        publishing.in_alarm = self.node.alarm().is_some();
         let route = &publishing.route;
         let ticket = Ticket(publishing.first + publishing.pending.len() as u64);
         let subscribers = route.audiences.iter().map(Audience::len).sum::<usize>() as u32;
@@ -108,7 +108,12 @@ impl Client {
     /// The alarm that leaves this client no room, which it does once the client has published during it.
     /// [`Self::wait`] returns when it ends.
     pub fn held_back(&self) -> Option<Alarm> {
-        self.node.alarm().filter(|_| self.publishing.in_alarm)
+        self.node.alarm().filter(|_| self.publishing.in_alarm.load(Ordering::Relaxed))
+    }
+
+    /// A publish counts towards [`Self::held_back`] even if it only goes into a transaction.
+    pub(crate) fn note_publish(&self) {
+        self.publishing.in_alarm.store(self.node.alarm().is_some(), Ordering::Relaxed);
     }
 
     /// How many publishes have no outcome yet, or one that has not been taken as an event.

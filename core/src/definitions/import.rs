@@ -1,7 +1,8 @@
 //! [`Import`]: many definitions at once, checked whole and then stored in a few large changes.
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 
+use super::draft::PREDECLARED;
 use super::records::to_json;
 use super::{Binding, DefineError, Definitions, Draft, Exchange, ExchangeKind, Matching, Policy, Target};
 use crate::spec::check_name;
@@ -27,11 +28,17 @@ fn check_size(definition: &impl serde::Serialize) -> Result<(), DefineError> {
 }
 
 impl Import {
-    /// The kind that an exchange has, or will have after the import.
-    pub fn exchange_kind(&self, current: &Definitions, vhost: &str, name: &str) -> Option<ExchangeKind> {
-        let imported = || self.exchanges.iter().find(|exchange| exchange.name == name && exchange.vhost == vhost);
-        let predeclared = super::draft::PREDECLARED.iter().find(|(known, _)| *known == name).map(|(_, kind)| *kind);
-        predeclared.or_else(|| current.exchange(vhost, name).or_else(imported).map(|exchange| exchange.kind))
+    /// Tells the kind that an exchange has, or will have after the import, by its virtual host and name.
+    pub fn exchange_kinds<'a>(&'a self, current: &'a Definitions) -> impl Fn(&str, &str) -> Option<ExchangeKind> + 'a {
+        let mut imported: HashMap<&str, HashMap<&str, ExchangeKind>> = HashMap::default();
+        for exchange in &self.exchanges {
+            imported.entry(&exchange.vhost).or_default().insert(&exchange.name, exchange.kind);
+        }
+        move |vhost, name| {
+            let predeclared = PREDECLARED.iter().find(|(known, _)| *known == name).map(|(_, kind)| *kind);
+            let existing = current.exchange(vhost, name).map(|exchange| exchange.kind);
+            predeclared.or(existing).or_else(|| imported.get(vhost)?.get(name).copied())
+        }
     }
 
     /// All that would be refused, each with the name of the definition at fault.
@@ -61,8 +68,11 @@ impl Import {
             check("queue", vhost, name, check_size(spec).and(spec.check().map_err(Into::into)));
         }
         let queues: HashSet<(&str, &str)> = self.queues.iter().map(|(vhost, name, _)| (&**vhost, &**name)).collect();
+        let has_queue =
+            |vhost: &str, name: &str| queues.contains(&(vhost, name)) || current.queue(vhost, name).is_some();
+        let kinds = self.exchange_kinds(current);
         for binding in &self.bindings {
-            check("binding from", &binding.vhost, &binding.source, self.check_binding(current, &queues, binding));
+            check("binding from", &binding.vhost, &binding.source, check_binding(binding, &kinds, has_queue));
         }
         let added = queues.iter().filter(|(vhost, name)| current.queue(vhost, name).is_none()).count() as u64;
         let most = current.settings.mq.max_queue_count;
@@ -71,25 +81,22 @@ impl Import {
         }
         problems
     }
+}
 
-    fn check_binding(
-        &self,
-        current: &Definitions,
-        queues: &HashSet<(&str, &str)>,
-        binding: &Binding,
-    ) -> Result<(), DefineError> {
-        let vhost = binding.vhost.as_str();
-        let kind_of =
-            |name: &String| self.exchange_kind(current, vhost, name).ok_or(DefineError::NoExchange(name.clone()));
-        let kind = kind_of(&binding.source)?;
-        match &binding.target {
-            Target::Exchange(name) => drop(kind_of(name)?),
-            Target::Queue(name) if queues.contains(&(vhost, name)) || current.queue(vhost, name).is_some() => {}
-            Target::Queue(name) => return Err(DefineError::NoQueue(name.clone())),
-        }
-        Binding { matching: Matching::Key(kind), ..binding.clone() }.check_key()?;
-        check_size(binding)
+fn check_binding(
+    binding: &Binding,
+    kinds: impl Fn(&str, &str) -> Option<ExchangeKind>,
+    has_queue: impl Fn(&str, &str) -> bool,
+) -> Result<(), DefineError> {
+    let kind_of = |name: &str| kinds(&binding.vhost, name).ok_or_else(|| DefineError::NoExchange(name.into()));
+    let kind = kind_of(&binding.source)?;
+    match &binding.target {
+        Target::Exchange(name) => drop(kind_of(name)?),
+        Target::Queue(name) if has_queue(&binding.vhost, name) => {}
+        Target::Queue(name) => return Err(DefineError::NoQueue(name.clone())),
     }
+    Binding { matching: Matching::Key(kind), ..binding.clone() }.check_key()?;
+    check_size(binding)
 }
 
 impl Broker {

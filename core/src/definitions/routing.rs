@@ -1,5 +1,6 @@
 //! From an address to the queues and topics that a message goes to.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use foldhash::HashSet;
@@ -8,7 +9,7 @@ use serde_json::Value;
 use super::{Binding, Definitions, ExchangeKind, Matching, QueueInfo, TOPIC_EXCHANGE, Target, Vhost};
 use crate::topic::{self, Pattern};
 use crate::trie::Trie;
-use crate::{Address, Parts, SpecError, TOPIC_AS_QUEUE_PREFIX};
+use crate::{Address, NAME_BYTES_MAX, Parts, SpecError, TOPIC_AS_QUEUE_PREFIX};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum RouteError {
@@ -65,8 +66,11 @@ impl Binding {
     }
 
     pub(super) fn check_key(&self) -> Result<(), SpecError> {
-        let is_valid = self.matching == Matching::Key(ExchangeKind::Headers)
-            || self.pattern().is_some_and(|pattern| pattern.is_within_limits());
+        let is_valid = match self.matching {
+            Matching::Key(ExchangeKind::Direct) if self.key.len() <= NAME_BYTES_MAX => true,
+            Matching::Key(ExchangeKind::Headers) => true,
+            _ => self.pattern().is_some_and(|pattern| pattern.is_within_limits()),
+        };
         is_valid.then_some(()).ok_or_else(|| SpecError::new("key", "is not a valid pattern of at most 128 levels"))
     }
 
@@ -105,10 +109,11 @@ impl Definitions {
         let Some(vhost) = self.vhosts.get(vhost) else { return route };
         let (exchange, key) = parts.address.exchange_and_key();
         let also = if let Address::Exchange { also, .. } = &parts.address { also.as_slice() } else { &[] };
-        for key in [&*key].into_iter().chain(also.iter().chain(blind_keys).map(|key| key.as_bytes())) {
-            match exchange {
-                "" => vhost.route_by_name(key, parts, &mut route),
-                exchange => vhost.route_through(exchange, &topic::swap_separators(key), parts, &mut route),
+        let keys = [&*key].into_iter().chain(also.iter().chain(blind_keys).map(|key| key.as_bytes()));
+        match exchange {
+            "" => keys.for_each(|key| vhost.route_by_name(key, parts, &mut route)),
+            _ => {
+                vhost.route_through(exchange, &keys.map(topic::swap_separators).collect::<Vec<_>>(), parts, &mut route)
             }
         }
         route.queues.sort_unstable_by_key(|queue| queue.id);
@@ -124,18 +129,19 @@ impl Vhost {
         let queue = str::from_utf8(name).ok().and_then(|name| self.queues.get(name));
         match (queue, name.strip_prefix(TOPIC_AS_QUEUE_PREFIX.as_bytes())) {
             (Some(queue), _) if !queue.spec.internal => route.queues.push(queue.clone()),
-            (_, Some(topic)) => self.route_through(TOPIC_EXCHANGE, topic, parts, route),
+            (_, Some(topic)) => self.route_through(TOPIC_EXCHANGE, &[topic.into()], parts, route),
             _ => {}
         }
     }
 
-    fn route_through(&self, exchange: &str, topic: &[u8], parts: &Parts<'_>, route: &mut Route) {
+    /// An exchange falls back on its alternate only if none of `topics` has a binding.
+    fn route_through(&self, exchange: &str, topics: &[Cow<'_, [u8]>], parts: &Parts<'_>, route: &mut Route) {
         let mut seen = HashSet::default();
         let mut pending = vec![exchange];
         while let Some(name) = pending.pop() {
             let Some(exchange) = self.exchanges.get(name).filter(|_| seen.insert(name)) else { continue };
             if name == TOPIC_EXCHANGE {
-                route.topics.push(topic.into());
+                route.topics.extend(topics.iter().map(|topic| topic.to_vec()));
             }
             let mut matched: Vec<&Binding> = Vec::new();
             match (self.by_source.get(name), exchange.kind) {
@@ -144,7 +150,16 @@ impl Vhost {
                     matched
                         .extend(bindings.all.iter().map(Arc::as_ref).filter(|binding| binding.matches_headers(parts)));
                 }
-                (Some(bindings), _) => bindings.by_key.find(topic, |binding| matched.push(binding)),
+                (Some(bindings), _) => {
+                    for topic in topics {
+                        bindings.by_key.find(topic, |binding| matched.push(binding));
+                        // Thousands of keys may each match the same thousands of bindings.
+                        if matched.len() > 2 * bindings.all.len() {
+                            matched.sort_unstable_by_key(|binding| std::ptr::from_ref(*binding));
+                            matched.dedup_by_key(|binding| std::ptr::from_ref(*binding));
+                        }
+                    }
+                }
                 (None, _) => {}
             }
             if matched.is_empty() {

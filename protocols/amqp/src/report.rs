@@ -95,7 +95,7 @@ impl Listing {
                     "type": "network", "channels": channels.count(), "channel_max": terms.channel_max,
                     "frame_max": session.out.frame_max, "timeout": terms.heartbeat_seconds,
                     "auth_mechanism": terms.mechanism, "client_properties": terms.client_properties,
-                    "user_provided_name": identity.name, "connected_at": self.connected_at.0,
+                    "user_provided_name": session.from, "connected_at": self.connected_at.0,
                 }),
             )],
             b"channels" => channels

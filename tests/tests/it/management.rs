@@ -311,5 +311,7 @@ async fn bad_requests_are_refused_before_they_change_anything() {
         socket.read_to_string(&mut answer).unwrap();
         assert!(answer.contains(expected), "{answer}");
     }
+    let deep = (0..124).fold(json!(1), |inner, _| json!([inner]));
+    assert_eq!(send(&cluster[0], "PUT", "queues/%2F/q", json!({ "arguments": { "deep": deep } })).0, 400);
     assert_eq!(get(&cluster[0], "queues"), json!([]));
 }

@@ -59,9 +59,15 @@ const ARGUMENTS: &[Argument] = &[
     optional!("x-overflow", overflow, |value| choice(value, Overflow::from_name, "invalid_overflow")),
     optional!("x-dead-letter-exchange", dead_letter_exchange, text),
     optional!("x-dead-letter-routing-key", dead_letter_routing_key, text),
-    optional!("x-delivery-limit", delivery_limit, count),
+    Argument {
+        name: "x-delivery-limit",
+        field: "delivery_limit",
+        get: |spec| spec.delivery_limit.map(Value::from),
+        // RabbitMQ writes "no limit" as -1.
+        set: |spec, value| (value != -1).then(|| count(value)).transpose().map(|limit| spec.delivery_limit = limit),
+    },
     optional!("x-consumer-timeout", consumer_timeout_ms, positive_duration),
-    defaulted!("x-max-priority", max_priority, count),
+    defaulted!("x-max-priority", max_priority, priority),
     defaulted!("x-single-active-consumer", single_active_consumer, flag),
     // The rest are triq's own.
     optional!("x-key-expression", last_value, text),
@@ -108,11 +114,13 @@ fn unacceptable_type(value: &Value) -> String {
     format!("{{unacceptable_type,{}}}", type_name(value))
 }
 
-fn type_name(value: &Value) -> &'static str {
+pub(crate) fn type_name(value: &Value) -> &'static str {
     match value {
         Value::Null => "void",
         Value::Bool(_) => "bool",
         Value::Number(number) if number.is_f64() => "double",
+        // The width that was sent is not kept. Most clients pick it by the value.
+        Value::Number(number) if number.as_i64().is_some_and(|number| i32::try_from(number).is_ok()) => "signedint",
         Value::Number(_) => "long",
         Value::String(_) => "longstr",
         Value::Array(_) => "array",
@@ -124,8 +132,17 @@ fn count<T: TryFrom<u64>>(value: &Value) -> Result<T, String> {
     match (value.as_u64(), value.as_i64()) {
         (Some(count), _) => T::try_from(count).map_err(|_| format!("{{value_too_large,{count}}}")),
         (None, Some(negative)) => Err(format!("{{value_negative,{negative}}}")),
-        (None, None) => Err(unacceptable_type(value)),
+        (None, None) => Err(not_an_integer(value)),
     }
+}
+
+pub fn not_an_integer(value: &Value) -> String {
+    format!("\"expected integer, got {}\"", type_name(value))
+}
+
+fn priority(value: &Value) -> Result<u8, String> {
+    let levels: u64 = count(value)?;
+    levels.try_into().map_err(|_| format!("{{max_value_exceeded,{levels}}}"))
 }
 
 fn duration(value: &Value) -> Result<u64, String> {
@@ -177,7 +194,9 @@ pub fn to_spec(
     }
     for (name, choices) in STORAGE {
         if let Some(value) = arguments.get(name).filter(|value| !choices.iter().any(|choice| value == choice)) {
-            return Err(queue.invalid(name, format_args!("{value} is not supported")));
+            let (what, value) =
+                (name.trim_start_matches("x-queue-"), text(value).unwrap_or_else(|_| value.to_string()));
+            return Err(queue.invalid(name, format_args!("\"unsupported queue {what} '{value}'\"")));
         }
     }
     if spec.dead_letter_routing_key.is_some() && spec.dead_letter_exchange.is_none() {

@@ -4,7 +4,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use triq_core::{Address, Header, Parts, Protocol};
 
-use crate::arguments::DURATION_MS_MAX;
+use crate::arguments::{DURATION_MS_MAX, type_name};
 use crate::outgoing::{CORRELATION_HEADER, ESCAPED_CORRELATION_PREFIX};
 use crate::properties::{Properties, Property};
 use crate::{Code, DIRECT_REPLY_TO, Exception, table};
@@ -84,7 +84,10 @@ fn routing_keys<'a>(headers: &'a [u8], name: &str) -> Result<Option<Vec<&'a str>
         Some(keys) if keys.tag == b'A' => {
             Ok(Some(keys.items().filter_map(|key| str::from_utf8(key.as_string()?).ok()).collect()))
         }
-        Some(_) => Err(refuse(format_args!("invalid message: the header '{name}' must be an array"))),
+        Some(other) => {
+            let kind = type_name(&other.to_json());
+            Err(refuse(format_args!("invalid message: {{unacceptable_type_in_header,\"{name}\",{kind}}}")))
+        }
     }
 }
 
@@ -120,7 +123,10 @@ fn expiration_ms(text: &[u8]) -> Result<u64, Exception> {
         Ok(ms) if ms < 0 => format!("{{value_negative,{ms}}}"),
         Ok(ms) if ms > DURATION_MS_MAX.into() => format!("{{value_too_large,{ms}}}"),
         Ok(ms) => return Ok(ms as u64),
-        Err(_) => "no_integer".into(),
+        Err(_) => match text.trim_start_matches(|c: char| c.is_ascii_digit()) {
+            rest if rest.len() < text.len() => format!("{{leftover_string,{rest:?}}}"),
+            _ => "no_integer".into(),
+        },
     };
     Err(refuse(format_args!("invalid expiration '{text}': {problem}")))
 }

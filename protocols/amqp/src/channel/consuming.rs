@@ -7,7 +7,7 @@ use amq_protocol::protocol::{AMQPClass, basic};
 use bytes::BufMut;
 use serde_json::{Value, json};
 use tokio::time::Instant;
-use triq_amqp_model::arguments::{Arguments, positive_duration};
+use triq_amqp_model::arguments::{Arguments, not_an_integer, positive_duration};
 use triq_amqp_model::encoding::put_short_string;
 use triq_amqp_model::{Code, DIRECT_REPLY_TO, Exception, Outgoing};
 use triq_core::{
@@ -42,7 +42,7 @@ impl Consumer {
             "ack_required": self.timeout.is_some(),
             "exclusive": self.options.exclusive,
             "prefetch_count": self.options.limit.unwrap_or(0),
-            "consumer_timeout": self.timeout.map(|timeout| timeout.as_millis() as u64),
+            "consumer_timeout": self.timeout.unwrap_or_default().as_millis() as u64,
             "arguments": self.arguments,
         })
     }
@@ -106,8 +106,8 @@ impl Channel {
         let is_for_replies = [DIRECT_REPLY_TO, LAVINMQ_DIRECT_REPLY_TO].contains(&consume.queue.as_str());
         let (name, arguments) = (self.queue_name(consume.queue.as_str())?, method::arguments(&consume.arguments)?);
         let named = session.queue(name);
-        let priority = arguments.get("x-priority").map_or(Some(0), Value::as_i64);
-        let priority = priority.ok_or_else(|| named.invalid("x-priority", "expected an integer"))?;
+        let priority = arguments.get("x-priority").map_or(Ok(0), |value| value.as_i64().ok_or(value));
+        let priority = priority.map_err(|value| named.invalid("x-priority", not_an_integer(value)))?;
         let asked_ms = arguments.get("x-consumer-timeout").map(positive_duration).transpose();
         let asked_ms = asked_ms.map_err(|problem| named.invalid("x-consumer-timeout", problem))?;
         let queue = match is_for_replies {

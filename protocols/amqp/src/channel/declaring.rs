@@ -35,6 +35,7 @@ impl Channel {
             Declare(declare) => return self.declare_queue(session, declare).await.map(|()| None),
             Bind(bind) => {
                 let binding = self.binding(session, &bind.exchange, &bind.queue, &bind.routing_key, &bind.arguments)?;
+                check_exists(session, bind.exchange.as_str())?;
                 session.find_queue(self.queue_name(bind.queue.as_str())?)?;
                 define::bind(&session.broker, &binding).await?;
                 (BindOk(queue::BindOk {}), bind.nowait)
@@ -105,6 +106,11 @@ impl Channel {
     }
 }
 
+fn check_exists(session: &Session, exchange: &str) -> Result<(), Exception> {
+    let exists = session.broker.definitions().exchange(session.vhost(), exchange).is_some();
+    exists.then_some(()).ok_or_else(|| session.exchange(exchange).not_found())
+}
+
 /// Deleting or unbinding what is absent succeeds.
 fn present<T>(outcome: Result<T, Exception>) -> Result<Option<T>, Exception> {
     match outcome {
@@ -131,7 +137,9 @@ async fn declare_and_count(session: &Session, name: &str, declare: &queue::Decla
                 declare.auto_delete,
                 method::arguments(&declare.arguments)?,
             )?;
-            let spec = QueueSpec { exclusive_to: declare.exclusive.then(|| session.client.id()), ..spec };
+            // An exclusive queue cannot outlive its connection, so storing its messages would gain nothing.
+            let durable = spec.durable && !declare.exclusive;
+            let spec = QueueSpec { durable, exclusive_to: declare.exclusive.then(|| session.client.id()), ..spec };
             if declare.queue.is_empty() {
                 broker.declare_queue(named.vhost, name, spec).await.map_err(|error| named.define_error(error))?
             } else {
@@ -166,7 +174,7 @@ pub(super) async fn exchange_method(
             let named = session.exchange(declare.exchange.as_str());
             if declare.passive {
                 define::check_not_default(named.name)?;
-                broker.definitions().exchange(named.vhost, named.name).ok_or_else(|| named.not_found())?;
+                check_exists(session, named.name)?;
             } else {
                 let exchange = define::exchange(named, declare.kind.as_str(), method::arguments(&declare.arguments)?)?;
                 let (durable, auto_delete, internal) = (declare.durable, declare.auto_delete, declare.internal);

@@ -114,8 +114,9 @@ fn label(entry: Fields<'_>) -> &str {
 }
 
 fn binding_problems(import: &Import, current: &Definitions) -> Vec<String> {
+    let kinds = import.exchange_kinds(current);
     let problem = |binding: &Binding| {
-        let kind = import.exchange_kind(current, &binding.vhost, &binding.source)?;
+        let kind = kinds(&binding.vhost, &binding.source)?;
         let exception = define::check_binding(binding, kind).err()?;
         Some(format!("'{}' in bindings: {}", binding.source, exception.detail))
     };

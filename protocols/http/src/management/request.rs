@@ -14,6 +14,8 @@ use triq_core::{Broker, DefineError};
 
 const BODY_BYTES_MAX: usize = 1 << 20;
 const DEFINITIONS_BYTES_MAX: usize = 64 << 20;
+/// Arguments are stored inside other JSON, which must stay shallow enough to be read again.
+const DEPTH_MAX: usize = 40;
 
 pub(super) type Outcome = Result<Response, Failure>;
 
@@ -87,6 +89,14 @@ pub(super) fn segments(path: &str) -> Result<Vec<String>, Failure> {
     segments.collect::<Result<_, _>>().map_err(|_| Failure::bad("the path is not UTF-8"))
 }
 
+fn is_deeper_than(value: &Value, depth: usize) -> bool {
+    match value {
+        Value::Array(items) => depth == 0 || items.iter().any(|item| is_deeper_than(item, depth - 1)),
+        Value::Object(fields) => depth == 0 || fields.values().any(|field| is_deeper_than(field, depth - 1)),
+        _ => false,
+    }
+}
+
 pub(super) struct Call {
     pub broker: Broker,
     query: HashMap<String, String>,
@@ -115,6 +125,9 @@ impl Call {
             [] => Map::new(),
             text => serde_json::from_slice(text).map_err(|error| Failure::bad(format_args!("not_json: {error}")))?,
         };
+        if body.values().any(|value| is_deeper_than(value, DEPTH_MAX)) {
+            return Err(Failure::bad(format_args!("a body may be nested {DEPTH_MAX} levels deep")));
+        }
         Ok(Self { broker, query, body })
     }
 

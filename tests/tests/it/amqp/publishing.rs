@@ -109,3 +109,18 @@ async fn an_alarm_blocks_a_connection_once_it_publishes_and_loses_nothing() {
     assert!(!publisher.connection.status().blocked());
     assert_eq!(consumer.drain("q").await, ["2"]);
 }
+
+#[tokio::test]
+async fn an_alarm_blocks_a_transaction_too() {
+    let cluster = Cluster::start(1).await;
+    let amqp = Amqp::connect(&cluster[0]).await;
+    amqp.declare("q", json!({})).await;
+    let tx = amqp.other().await;
+    tx.tx_select().await.unwrap();
+    cluster.broker(0).set_alarm(Some(Alarm::Disk));
+    publish_on(&tx, "q", "1").await;
+    eventually(true, async || amqp.connection.status().blocked()).await;
+    cluster.broker(0).set_alarm(None);
+    in_time(tx.tx_commit()).await.unwrap();
+    assert_eq!(amqp.drain("q").await, ["1"]);
+}

@@ -31,6 +31,7 @@ async fn a_bad_declaration_closes_its_channel_with_rabbitmqs_words() {
     let durable = QueueDeclareOptions::durable();
     amqp.declare("q", json!({ "x-message-ttl": 5, "unknown": 1 })).await;
     amqp.declare("q", json!({ "x-message-ttl": 5, "unknown": 2, "x-queue-type": "classic" })).await;
+    amqp.declare("endless", json!({ "x-delivery-limit": -1 })).await;
     let differs = |argument, how| {
         format!("406 PRECONDITION_FAILED - inequivalent arg '{argument}' for queue 'q' in vhost '/': {how}")
     };
@@ -38,14 +39,14 @@ async fn a_bad_declaration_closes_its_channel_with_rabbitmqs_words() {
         |argument, how| format!("406 PRECONDITION_FAILED - invalid arg '{argument}' for queue 'q' in vhost '/': {how}");
     for (arguments, expected) in [
         (json!({ "x-message-ttl": 6 }), differs("x-message-ttl", "received '6' but current is '5'")),
-        (json!({}), differs("x-message-ttl", "received none but current is the value '5' of type 'long'")),
+        (json!({}), differs("x-message-ttl", "received none but current is the value '5' of type 'signedint'")),
         (json!({ "x-expires": 0 }), invalid("x-expires", "{value_zero,0}")),
         (json!({ "x-max-length": -1 }), invalid("x-max-length", "{value_negative,-1}")),
-        (json!({ "x-max-length": "1" }), invalid("x-max-length", "{unacceptable_type,longstr}")),
-        (json!({ "x-max-priority": 256 }), invalid("x-max-priority", "{value_too_large,256}")),
+        (json!({ "x-max-length": "1" }), invalid("x-max-length", "\"expected integer, got longstr\"")),
+        (json!({ "x-max-priority": 256 }), invalid("x-max-priority", "{max_value_exceeded,256}")),
         (json!({ "x-overflow": "spill" }), invalid("x-overflow", "invalid_overflow")),
-        (json!({ "x-queue-type": "stream" }), invalid("x-queue-type", "\"stream\" is not supported")),
-        (json!({ "x-key-expression": "" }), invalid("x-key-expression", "expected a name at character 1")),
+        (json!({ "x-queue-type": "stream" }), invalid("x-queue-type", "\"unsupported queue type 'stream'\"")),
+        (json!({ "x-shards": 0 }), invalid("x-shards", "must be from 1 to 256")),
         (
             json!({ "x-dead-letter-routing-key": "k" }),
             invalid("x-dead-letter-routing-key", "routing_key_but_no_dlx_defined"),

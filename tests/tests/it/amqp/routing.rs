@@ -73,6 +73,8 @@ async fn each_kind_of_exchange_routes_by_its_rule() {
     ] {
         assert_eq!(user.route(exchange, key, headers, queues).await, expected, "{exchange} {key}");
     }
+    admin.bind("a", "amq.direct", &".".repeat(255), json!({})).await;
+    assert_eq!(user.route("amq.direct", &".".repeat(255), json!({}), queues).await, ["a"]);
     admin.queue_unbind("b".into(), "amq.fanout".into(), "".into(), FieldTable::default()).await.unwrap();
     assert_eq!(user.route("amq.fanout", "", json!({}), queues).await, ["a"]);
 }
@@ -92,6 +94,7 @@ async fn exchanges_chain_through_cycles_and_fall_back_on_alternates() {
     admin.bind("spare", "amq.fanout", "", json!({})).await;
     assert_eq!(user.route("front", "k", json!({}), queues).await, ["bound"]);
     assert_eq!(user.route("front", "other", json!({}), queues).await, ["spare"]);
+    assert_eq!(user.route("front", "other", json!({ "CC": ["k"] }), queues).await, ["bound"]);
 
     admin
         .exchange_unbind("inner".into(), "front".into(), "k".into(), Default::default(), Default::default())
