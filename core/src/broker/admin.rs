@@ -30,25 +30,25 @@ pub struct DeleteIf {
 }
 
 impl Broker {
+    /// The queue may have expired or been deleted again by the time this returns.
     pub async fn declare_queue(&self, vhost: &str, name: &str, spec: QueueSpec) -> Result<Declared, DefineError> {
         let (vhost, name) = (vhost.to_owned(), name.to_owned());
-        let missing = DefineError::NoQueue(name.clone());
         let declared = self.node.change(move |draft| match draft.current.queue(&vhost, &name) {
             Some(queue) if queue.spec.internal != spec.internal => {
                 Err(crate::SpecError::new("name", "is reserved").into())
             }
-            Some(queue) => Ok((queue.id, false)),
+            Some(queue) => Ok(Declared { queue: queue.clone(), created: false }),
             None => {
                 // The broker's own names are built from clients' ids, which may be longer.
                 if !spec.internal {
                     check_name(&name)?;
                 }
-                Ok((draft.add_queue(&vhost, &name, &spec)?, true))
+                let id = draft.add_queue(&vhost, &name, &spec)?;
+                let queue = draft.current.queue_info(id, vhost.clone(), name.clone(), spec.clone());
+                Ok(Declared { queue, created: true })
             }
         });
-        let (id, created) = declared.await?;
-        let queue = self.definitions().queue_by_id(id).cloned().ok_or(missing)?;
-        Ok(Declared { queue, created })
+        declared.await
     }
 
     /// `edit` is given the latest spec, and may be called more than once.

@@ -242,9 +242,14 @@ impl Definitions {
         }
     }
 
-    fn put_queue(&mut self, id: QueueId, vhost: String, name: String, spec: QueueSpec) {
+    /// What a queue of this description is under these definitions.
+    pub(crate) fn queue_info(&self, id: QueueId, vhost: String, name: String, spec: QueueSpec) -> Arc<QueueInfo> {
         let (policy, rules) = self.resolve(&vhost, &name, &spec);
-        let queue = Arc::new(QueueInfo { id, vhost, name, spec, policy, rules: Arc::new(rules) });
+        Arc::new(QueueInfo { id, vhost, name, spec, policy, rules: Arc::new(rules) })
+    }
+
+    fn put_queue(&mut self, id: QueueId, vhost: String, name: String, spec: QueueSpec) {
+        let queue = self.queue_info(id, vhost, name, spec);
         self.exclusive.extend(queue.spec.exclusive_to.map(|client| (client, id)));
         self.vhosts.entry(queue.vhost.clone()).or_default().queues.insert(queue.name.clone(), queue.clone());
         let visible = !queue.spec.internal;

@@ -147,3 +147,15 @@ async fn a_large_virtual_host_is_imported_and_deleted_whole() {
     assert_eq!(world.nodes[late].definitions().vhosts().collect::<Vec<_>>(), [DEFAULT_VHOST]);
     assert_eq!(world.nodes[late].definitions().all_queues().count(), 0);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_declaration_succeeds_even_if_its_queue_expires_before_every_node_has_heard() {
+    let world = World::cluster(3).await;
+    world.broker().set_policy(policy("p", "", json!({ "expires": 1 }))).await.unwrap();
+    // Until the others take it for dead, each change waits for it.
+    world.nodes[2].halt();
+    let names = numbers(0..20);
+    let declarations = names.iter().map(|name| world.nodes[0].declare_queue(DEFAULT_VHOST, name, QueueSpec::default()));
+    assert!(futures_util::future::join_all(declarations).await.iter().all(Result::is_ok));
+    assert!(names.iter().any(|name| !world.exists(name)));
+}

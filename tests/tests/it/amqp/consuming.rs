@@ -126,3 +126,21 @@ async fn a_direct_reply_reaches_a_requester_on_another_node() {
     assert!(refusal(consume(&responder.other().await, false).await).ends_with("reply consumer cannot acknowledge"));
     assert!(refusal(responder.publish("", "q", b"", request).await).ends_with("fast reply consumer does not exist"));
 }
+
+#[tokio::test]
+async fn a_consumer_outlives_the_crash_of_its_queues_node_and_an_exclusive_queue_does_not() {
+    let (cluster, amqp) = with_queue(json!({}), &["1", "2"]).await;
+    let owner = cluster.owner_of("q");
+    let doomed = Amqp::connect(&cluster[owner]).await;
+    doomed.try_declare("own", QueueDeclareOptions::exclusive(), json!({})).await.unwrap();
+    amqp.prefetch(1, false).await;
+    let mut consumer = amqp.consume("q", json!({})).await;
+    let first = next(&mut consumer).await;
+
+    cluster.broker(owner).halt();
+
+    first.ack(Default::default()).await.unwrap();
+    assert_eq!(body(&next(&mut consumer).await), "2");
+    assert_eq!(amqp.depth("q").await, Some(0));
+    amqp.try_declare("own", QueueDeclareOptions::exclusive(), json!({})).await.unwrap();
+}
