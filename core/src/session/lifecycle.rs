@@ -179,10 +179,11 @@ impl Session {
             Ok::<_, SessionError>(transaction)
         });
         let Self { broker, client, presence, .. } = self;
-        let identity = client.identity().clone();
+        // A node that is shutting down waits for its clients, and so for this one until the rest is done.
+        let mut publisher = Publisher::new(&broker, client.identity().clone());
         client.close().await;
         let closed = async {
-            let Some(leaving) = leaving else { return end_unstored(&broker, identity, head).await };
+            let Some(leaving) = leaving else { return end_unstored(&broker, &mut publisher, head).await };
             broker.commit(leaving?).await?;
             timers::wake(&broker);
             if head.expiry_s == 0 || head.will.is_some_and(|will| will.delay_s == 0) {
@@ -200,14 +201,14 @@ impl Session {
     }
 }
 
-async fn end_unstored(broker: &Broker, identity: Identity, head: Head) -> Result<(), SessionError> {
+async fn end_unstored(broker: &Broker, publisher: &mut Publisher, head: Head) -> Result<(), SessionError> {
     // First, so that whoever reads the will finds the exclusive subscriptions free.
     let mut given_up = Ok(());
     for subscription in head.subscriptions.values() {
         given_up = given_up.and(give_up(broker, &head.vhost, head.id, &subscription.source).await);
     }
     if let Some(will) = head.will {
-        Publisher::new(broker, identity).publish(vec![(will.message, None)]).await?;
+        publisher.publish(vec![(will.message, None)]).await?;
     }
     given_up
 }

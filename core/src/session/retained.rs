@@ -3,7 +3,7 @@
 //! One is committed before it is routed, and a new subscription reads them after it has begun to listen. So the
 //! subscriber gets the latest by one way or the other.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -124,7 +124,6 @@ impl Broker {
 }
 
 struct Scan {
-    subscription: u64,
     filter: String,
     after: Option<Bytes>,
 }
@@ -132,21 +131,19 @@ struct Scan {
 /// The retained messages that a session has yet to be sent. Only a page is in memory at a time.
 #[derive(Default)]
 pub(super) struct Backlog {
-    scans: VecDeque<Scan>,
+    /// By the key of their subscription.
+    scans: BTreeMap<u64, Scan>,
     /// Each with the key of its subscription.
     pub page: VecDeque<(u64, Retained)>,
 }
 
 impl Backlog {
     pub(super) fn add(&mut self, subscription: u64, filter: &str) {
-        match self.scans.iter_mut().find(|scan| scan.subscription == subscription) {
-            Some(scan) => scan.after = None,
-            None => self.scans.push_back(Scan { subscription, filter: filter.into(), after: None }),
-        }
+        self.scans.insert(subscription, Scan { filter: filter.into(), after: None });
     }
 
     pub(super) fn remove(&mut self, subscription: u64) {
-        self.scans.retain(|scan| scan.subscription != subscription);
+        self.scans.remove(&subscription);
         self.page.retain(|(key, _)| *key != subscription);
     }
 
@@ -156,12 +153,13 @@ impl Backlog {
 
     /// The page may turn out empty.
     pub(super) async fn read_page(&mut self, broker: &Broker, vhost: &str) -> Result<(), TransactionError> {
-        let Some(scan) = self.scans.pop_front() else { return Ok(()) };
+        let Some((subscription, scan)) = self.scans.pop_first() else { return Ok(()) };
         let (found, next) = broker.retained_page(vhost, Some(&scan.filter), scan.after.as_deref()).await?;
-        self.page = found.into_iter().map(|retained| (scan.subscription, retained)).collect();
+        self.page = found.into_iter().map(|retained| (subscription, retained)).collect();
         match next {
-            Some(_) => self.scans.push_front(Scan { after: next, ..scan }),
-            None if self.scans.is_empty() => self.scans = VecDeque::new(),
+            Some(_) => drop(self.scans.insert(subscription, Scan { after: next, ..scan })),
+            // An emptied tree keeps its last node.
+            None if self.scans.is_empty() => self.scans = BTreeMap::new(),
             None => {}
         }
         Ok(())

@@ -10,7 +10,7 @@ use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
-use super::publishing::RUN_MESSAGES;
+use super::publishing::{RUN_BYTES, RUN_MESSAGES};
 use super::{Publisher, SessionError, decode, encode, stored};
 use crate::{Broker, Client, Identity, Message, NodeId, Record, Timestamp, Transaction, TransactionError};
 
@@ -125,7 +125,15 @@ async fn publish_delayed(broker: &Broker, timers: Vec<&Record>) -> Result<(), Se
     let delayed = timers.into_iter().map(|timer| decode::<Delayed>(broker, timer).map(|delayed| (timer, delayed)));
     let delayed = delayed.collect::<Result<Vec<_>, _>>()?;
     let sender = |it: &Delayed| (it.vhost.clone(), it.username.clone(), it.message.parts().protocol);
-    let runs: Vec<_> = delayed.chunk_by(|(_, a), (_, b)| sender(a) == sender(b)).collect();
+    // A run must fit in one commit, or a crash could repeat its messages.
+    let mut bytes = 0;
+    let belong_together = |(timer, a): &(&Record, Delayed), (_, b): &(&Record, Delayed)| {
+        bytes += timer.value.len();
+        let is_one_run = bytes < RUN_BYTES && sender(a) == sender(b);
+        bytes = if is_one_run { bytes } else { 0 };
+        is_one_run
+    };
+    let runs: Vec<_> = delayed.chunk_by(belong_together).collect();
     for run in runs {
         let mut removal = Transaction::default();
         for (timer, _) in run {

@@ -225,6 +225,10 @@ impl Mqtt {
         self.inbox.drain(..).collect()
     }
 
+    pub(crate) async fn is_served(&mut self) -> bool {
+        self.stream.write_all(b"\xC0\0").await.is_ok() && self.frame().await.is_some_and(|frame| frame[0] == 0xD0)
+    }
+
     /// Unacknowledged.
     pub(crate) async fn next(&mut self) -> Publish {
         if let Some(publish) = self.inbox.pop_front() {
@@ -278,7 +282,8 @@ impl Mqtt {
 
     /// As a network failure does, and returns once the broker has closed the session.
     pub(crate) async fn vanish(mut self) {
-        self.stream.shutdown().await.unwrap();
+        // It fails if the broker has closed the connection already.
+        let _ = self.stream.shutdown().await;
         while self.frame().await.is_some() {}
     }
 }

@@ -1,5 +1,6 @@
 //! Sessions across nodes.
 
+use rumqttc::v5::mqttbytes::v5::Packet;
 use serde_json::json;
 use triq_tests::{Cluster, eventually};
 
@@ -45,6 +46,50 @@ async fn a_session_resumes_elsewhere_after_its_node_has_crashed() {
     let again = client.receive().await;
     assert_eq!((client.resumed, again.pkid, again.dup), (true, sent.pkid, true));
     assert_eq!(client.bodies(1).await, ["later"]);
+}
+
+#[tokio::test]
+async fn a_node_that_shuts_down_closes_its_sessions_in_full() {
+    let cluster = Cluster::start(2).await;
+    let mut watcher = Mqtt::connect(&cluster[1]).await;
+    watcher.subscribe("will", 1).await;
+    let _with_will = clean("c").will("will", "sent away", 0).to(&cluster[0]).await;
+    let mut client = persistent("p").to(&cluster[0]).await;
+    client.subscribe("t", 1).await;
+    watcher.send_all("t", &["done", "in flight"]).await;
+    client.receive().await;
+    let sent = client.next().await;
+    client.ping().await;
+
+    cluster.shut_down(0).await;
+
+    assert_eq!((client.dismissal().await, watcher.bodies(1).await), (0x8B, vec!["sent away".into()]));
+    let again = persistent("p").to(&cluster[1]).await.next().await;
+    assert_eq!((again.payload, again.pkid, again.dup), (sent.payload, sent.pkid, true));
+}
+
+#[tokio::test]
+async fn of_clients_that_connect_at_once_under_one_id_exactly_one_stays() {
+    let cluster = Cluster::start(3).await;
+    for hello in [clean("c"), persistent("p")].iter().cycle().take(20) {
+        let mut clients = Vec::new();
+        for node in [0, 1, 2, 0] {
+            clients.push(Mqtt::dial(&cluster[node]).await);
+        }
+        for client in &mut clients {
+            client.send(Packet::Connect(hello.connect.clone(), None, None)).await;
+        }
+        // Each has taken over or been refused by the time that it is answered.
+        for client in &mut clients {
+            client.frame().await.unwrap();
+        }
+        let mut staying = 0;
+        for mut client in clients {
+            staying += usize::from(client.is_served().await);
+            client.vanish().await;
+        }
+        assert_eq!(staying, 1);
+    }
 }
 
 #[tokio::test]
