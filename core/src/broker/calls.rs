@@ -16,6 +16,8 @@ use crate::cluster::Payload;
 use crate::{Broker, ClientId, Closing, NodeId};
 
 const CALL_PATIENCE: Duration = Duration::from_secs(5);
+/// The clients of a node that has just left call it as they connect elsewhere, and must not wait out the patience.
+const MEMBERSHIP_CHECK: Duration = Duration::from_millis(25);
 
 type Handler = Arc<dyn Fn(Broker, Bytes) -> BoxFuture<'static, Bytes> + Send + Sync>;
 
@@ -71,7 +73,7 @@ impl Broker {
         self.node.calls.handlers.lock().insert(name, Arc::new(move |broker, request| handler(broker, request).boxed()));
     }
 
-    /// `None` if the node has no such handler, or did not answer within five seconds.
+    /// `None` if the node has no such handler, has left, or did not answer within five seconds.
     pub async fn call(&self, node: NodeId, name: &str, request: Bytes) -> Option<Bytes> {
         let own = &self.node;
         if node == own.id {
@@ -82,7 +84,15 @@ impl Broker {
         let waiting = Waiting(&own.calls, own.next_serial());
         own.calls.waiting.lock().insert(waiting.1, caller);
         own.peers.send(node, Payload::Call { call: waiting.1, name: name.into(), request });
-        tokio::time::timeout(CALL_PATIENCE, answer).await.ok()?.ok()?
+        let left = async {
+            while own.definitions.read().node(node).is_some() {
+                tokio::time::sleep(MEMBERSHIP_CHECK).await;
+            }
+        };
+        tokio::select! {
+            answer = tokio::time::timeout(CALL_PATIENCE, answer) => answer.ok()?.ok()?,
+            () = left => None,
+        }
     }
 
     /// The answers of all nodes that gave one, this one included.

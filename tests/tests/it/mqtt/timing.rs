@@ -211,6 +211,19 @@ async fn a_stuck_member_holds_up_its_group_for_a_second_only() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_client_of_a_node_that_has_just_left_connects_elsewhere_without_a_long_wait() {
+    let network = Arc::<triq_core::testing::MemoryNetwork>::default();
+    let Node { broker: alone, options, store } = Node::start(|_| {}).await;
+    alone.shut_down().await;
+    let member = || BrokerOptions { cluster: Some(network.options()), ..options.clone() };
+    let (leaving, broker) = (Node::broker(&member()).await, Node::broker(&member()).await);
+    let staying = Node { broker, options: member(), store };
+    pass(1).await;
+    leaving.shut_down().await;
+    assert!(timed(staying.connect(clean("c"))).await.1 < 3);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_group_whose_members_crashed_waits_a_while_for_them() {
     let mut node = Node::start(|_| {}).await;
     let _member = node.subscriber("$share/g/t").await;
