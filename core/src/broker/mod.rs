@@ -132,7 +132,8 @@ impl Broker {
 
     /// Holds a lock that every publisher needs, so look and let go.
     pub fn definitions(&self) -> impl std::ops::Deref<Target = Definitions> {
-        self.node.definitions.read()
+        // A plain read would wait behind a waiting writer, and so deadlock a caller that looks twice at once.
+        self.node.definitions.read_recursive()
     }
 
     pub fn settings(&self) -> Arc<Settings> {
