@@ -132,8 +132,7 @@ impl Broker {
 
     /// Holds a lock that every publisher needs, so look and let go.
     pub fn definitions(&self) -> impl std::ops::Deref<Target = Definitions> {
-        // A plain read would wait behind a waiting writer, and so deadlock a caller that looks twice at once.
-        self.node.definitions.read_recursive()
+        self.node.definitions.read()
     }
 
     pub fn settings(&self) -> Arc<Settings> {
