@@ -12,10 +12,12 @@ use super::tenure::{Ended, Tenure};
 use crate::cluster::Payload;
 use crate::command::Commands;
 use crate::queue::{CommitNeed, Queue, Retirement};
-use crate::{NodeId, Reason, Throttle};
+use crate::{Clock, NodeId, Reason, Throttle};
 
 /// How long a change that nobody waits for may wait for a commit to ride with.
 const RIDE_WAIT: Duration = Duration::from_millis(50);
+/// About a round trip to a nearby client. It is too short for a timer.
+const STRAGGLER_WAIT_MAX: Duration = Duration::from_micros(150);
 /// The longest sleep before a deadline, which bounds how late a step of the clock is noticed.
 const SLEEP_MAX_MS: u64 = 60_000;
 /// How many inputs are taken in before the queue runs.
@@ -29,6 +31,7 @@ pub(super) struct Driver {
     commit: Option<InFlight>,
     /// When the changes that nobody waits for are committed anyway. It is on the monotonic clock.
     ride_by: Option<Instant>,
+    commit_began: Instant,
     members: Vec<NodeId>,
     /// Set when the queue is no longer this node's.
     ending: Option<Duty>,
@@ -70,6 +73,7 @@ impl Driver {
             queue,
             commit: None,
             ride_by: None,
+            commit_began: Instant::now(),
             ending: None,
         }))
     }
@@ -94,6 +98,7 @@ impl Driver {
                 biased;
                 () = async { self.commit.as_mut().expect("checked by the condition").await }, if self.commit.is_some() => {
                     self.finish_commit().await?;
+                    self.let_stragglers_in(inputs).await;
                 }
                 Some(input) = inputs.recv() => self.take_in(input),
                 () = &mut timer, if timed => {}
@@ -159,7 +164,7 @@ impl Driver {
     fn start_commit(&mut self) {
         let (tenure, commit) = (self.tenure.clone(), self.queue.take_commit());
         self.commit = Some(maybe_done(Box::pin(async move { tenure.commit(commit).await })));
-        self.ride_by = None;
+        (self.ride_by, self.commit_began) = (None, Instant::now());
     }
 
     async fn finish_commit(&mut self) -> Result<(), Ended> {
@@ -174,6 +179,18 @@ impl Driver {
             self.send_notices();
         }
         Ok(())
+    }
+
+    /// Two clients that each wait for their last answer fall out of step, and then each commit serves only one of them.
+    /// Letting the one that was just answered come back first halves the commits, and so the wait of both.
+    async fn let_stragglers_in(&mut self, inputs: &Inputs) {
+        // Virtual time does not pass while a task runs.
+        if self.queue.has_small_urgent_commit() && matches!(self.tenure.node.clock, Clock::System) {
+            let until = Instant::now() + self.commit_began.elapsed().min(STRAGGLER_WAIT_MAX);
+            while inputs.is_empty() && Instant::now() < until {
+                tokio::task::yield_now().await;
+            }
+        }
     }
 
     /// `false` if there is nothing to wake for. A timer that is set too early is left, as a needless turn is cheap.

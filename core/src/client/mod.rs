@@ -136,6 +136,7 @@ impl Client {
             let refused = Mail::Published(self.outbox.withdraw_blob_publishes(), Err(QueueError::Unavailable));
             self.mailbox.post(refused);
         }
+        self.publishing.arena = crate::message::Arena::default();
         self.lend_credit();
         self.outbox.send(&self.node);
         self.publishing.for_subscribers.send(&self.node);

@@ -12,6 +12,7 @@ use crate::command::Reply;
 use crate::entry::{Content, Entry, INLINE_BYTES_MAX};
 use crate::ids::UniqueId;
 use crate::key_expression::KeyContext;
+use crate::message::Arena;
 use crate::{Address, Alarm, Message, MessageId, Parts, QueueError, QueueInfo, Refusal, RouteError, StandsFor};
 
 /// What one client may have on its way to queues before it is told to stop reading.
@@ -44,6 +45,8 @@ pub(super) struct Publishing {
     first: u64,
     bytes: usize,
     route: LastRoute,
+    /// For the messages of one flush that take the same route.
+    pub arena: Arena,
     /// Whether the last publish came during an alarm.
     in_alarm: AtomicBool,
     /// Blobs to store before the publishes that refer to them may go.
@@ -76,7 +79,7 @@ impl Client {
             (pending.confirmation.subscribers, pending.confirmation.refusal) = (0, Some(Refusal::TooLarge));
             metrics::counter!("triq_publishes_refused_total", "reason" => "too_large").increment(1);
         } else if matched {
-            let message = Message::new(parts);
+            let message = publishing.arena.message(parts);
             let vhost = &self.mailbox.identity.vhost;
             route
                 .audiences
@@ -138,6 +141,7 @@ impl Client {
         if simple && last.version == Some(version) && is_same_address {
             return Ok(());
         }
+        self.publishing.arena = Arena::default();
         let vhost = &self.mailbox.identity.vhost;
         let definitions = self.node.definitions.read();
         definitions.check_address(vhost, &parts.address)?;

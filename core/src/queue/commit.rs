@@ -181,6 +181,11 @@ impl Queue {
         self.commits.need
     }
 
+    /// Whether someone waits for the next commit, and it has no more in it than a message or two.
+    pub(crate) fn has_small_urgent_commit(&self) -> bool {
+        self.commits.need == CommitNeed::Now && self.commits.bytes[0] < 2048
+    }
+
     pub(crate) fn take_notices(&mut self) -> Vec<Addressed> {
         self.outbox.take_free()
     }

@@ -3,9 +3,11 @@
 //! A message is one immutable buffer, encoded once at publish, then stored, forwarded and shared as it is.
 //! [`Parts`] is both what an adapter builds one from and the view that it reads one through.
 
+mod encoding;
+
 use std::borrow::Cow;
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
 
 use crate::{TOPIC_EXCHANGE, topic};
@@ -35,17 +37,15 @@ impl Protocol {
 
 /// Where the publisher sent a message. A protocol that has no such thing reads it by [`Address::topic`] or
 /// [`Address::exchange_and_key`].
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Address<'a> {
     Queue(&'a str),
     /// Levels are separated by `/`.
-    Topic(#[serde(with = "serde_bytes")] &'a [u8]),
+    Topic(&'a [u8]),
     /// The exchange `""` sends to the queue that `key` names. `also` are further keys to route by.
     Exchange {
         exchange: &'a str,
-        #[serde(with = "serde_bytes")]
         key: &'a [u8],
-        #[serde(borrow)]
         also: Vec<&'a str>,
     },
 }
@@ -90,24 +90,18 @@ pub struct Header<'a> {
     pub value: &'a [u8],
 }
 
-/// The order of these fields is part of the stored format.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Parts<'a> {
     /// The protocol that wrote the message, and so the one that can read `native`.
     pub protocol: Protocol,
-    #[serde(borrow)]
     pub address: Address<'a>,
     /// The publisher: a client id, a connection's name, or else an id unique to the connection.
     pub from: &'a str,
     /// In the publisher's order, duplicates included.
-    #[serde(borrow)]
     pub headers: Vec<Header<'a>>,
-    #[serde(borrow, with = "serde_bytes")]
     pub content_type: Option<&'a [u8]>,
-    #[serde(borrow, with = "serde_bytes")]
     pub correlation: Option<&'a [u8]>,
     /// A queue name. A topic is written with [`TOPIC_AS_QUEUE_PREFIX`].
-    #[serde(borrow, with = "serde_bytes")]
     pub reply_to: Option<&'a [u8]>,
     pub priority: u8,
     pub ttl_ms: Option<u64>,
@@ -115,9 +109,7 @@ pub struct Parts<'a> {
     pub qos: u8,
     pub retain: bool,
     /// Whatever else the writing adapter needs in order to give back exactly what was written.
-    #[serde(with = "serde_bytes")]
     pub native: &'a [u8],
-    #[serde(with = "serde_bytes")]
     pub body: &'a [u8],
 }
 
@@ -153,14 +145,11 @@ pub struct Message(Bytes);
 impl Message {
     /// Copies the parts, so the message keeps no socket buffer alive.
     pub fn new(parts: &Parts<'_>) -> Self {
-        let size = postcard::experimental::serialized_size(parts).expect("parts always encode");
-        let mut buffer = vec![0; size];
-        postcard::to_slice(parts, &mut buffer).expect("the buffer was measured for them");
-        Self(buffer.into())
+        Arena::default().message(parts)
     }
 
     pub fn parts(&self) -> Parts<'_> {
-        postcard::from_bytes(&self.0).expect("checked when the message was made")
+        encoding::decode(&self.0).expect("checked when the message was made")
     }
 
     pub(crate) fn encoded(&self) -> &Bytes {
@@ -169,10 +158,31 @@ impl Message {
 }
 
 impl TryFrom<Bytes> for Message {
-    type Error = postcard::Error;
+    type Error = &'static str;
 
     fn try_from(encoded: Bytes) -> Result<Self, Self::Error> {
-        postcard::from_bytes::<Parts<'_>>(&encoded)?;
+        encoding::decode(&encoded).ok_or("not a message")?;
         Ok(Self(encoded))
+    }
+}
+
+/// Lets small messages share an allocation. Each keeps it all alive, so use one only for messages that stay together.
+#[derive(Default)]
+pub(crate) struct Arena {
+    spare: BytesMut,
+    /// It grows with use, so no more than half of it is ever wasted.
+    used: usize,
+}
+
+impl Arena {
+    pub(crate) fn message(&mut self, parts: &Parts<'_>) -> Message {
+        const CHUNK_BYTES_MAX: usize = 8 << 10;
+        let encoder = encoding::Encoder::new(parts);
+        if self.spare.capacity() < encoder.len() {
+            self.spare = BytesMut::with_capacity(encoder.len().max(self.used.min(CHUNK_BYTES_MAX)));
+        }
+        self.used += encoder.len();
+        encoder.write(&mut self.spare);
+        Message(self.spare.split().freeze())
     }
 }
