@@ -79,6 +79,8 @@ pub(crate) enum Op {
     },
     /// Takes in a parcel that was committed to the queue's inbox.
     Absorb(UniqueId),
+    /// Takes in the first page of the inbox, whatever is in it.
+    AbsorbWaiting,
     /// Asks whether the queue would accept these messages now.
     Fits(Tally),
 }

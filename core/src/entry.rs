@@ -85,6 +85,11 @@ impl Entry {
         }
     }
 
+    /// What it takes in memory once it is fetched, headers included.
+    pub(crate) fn fetched_bytes(&self) -> u64 {
+        self.blob().map_or(self.weight() as u64, |blob| blob.bytes.into())
+    }
+
     /// At least what the entry adds to a commit.
     pub(crate) fn weight(&self) -> usize {
         const FIELDS: usize = 56;

@@ -71,22 +71,36 @@ impl Broker {
             let Reply::Messages(found, _) = self.node.ask(queue.id, peek).await? else { break };
             let Some(newest) = found.last() else { break };
             from = newest.id.next();
-            let mut by_origin: BTreeMap<QueueId, (Vec<MessageId>, Tally)> = BTreeMap::new();
+            let mut by_origin: BTreeMap<QueueId, Vec<(MessageId, Tally)>> = BTreeMap::new();
             for letter in &found {
                 let death = letter.history.as_ref().and_then(|history| history.deaths.first());
                 if let Some(origin) = death.and_then(|death| self.queue(&queue.vhost, &death.queue)) {
-                    let (ids, tally) = by_origin.entry(origin.id).or_default();
-                    ids.push(letter.id);
-                    *tally = tally.plus(Tally::one(letter.message.body_bytes()));
+                    by_origin.entry(origin.id).or_default().push((letter.id, Tally::one(letter.message.body_bytes())));
                 }
             }
-            for (to, (ids, tally)) in by_origin {
-                if self.node.ask(to, Op::Fits(tally)).await.is_ok() {
+            for (to, letters) in by_origin {
+                let ids = self.as_many_as_fit(to, &letters).await;
+                if !ids.is_empty() {
                     moved += self.node.ask(queue.id, Op::Move { ids, to }).await?.count();
+                    // The next page is checked against a queue that has taken these in.
+                    self.node.ask(to, Op::AbsorbWaiting).await?;
                 }
             }
         }
         Ok(moved)
+    }
+
+    async fn as_many_as_fit(&self, queue: QueueId, letters: &[(MessageId, Tally)]) -> Vec<MessageId> {
+        let (mut fit, mut too_many, mut tried) = (0, letters.len() + 1, letters.len());
+        while tried > fit {
+            let tally = letters[..tried].iter().fold(Tally::default(), |sum, (_, one)| sum.plus(*one));
+            match self.node.ask(queue, Op::Fits(tally)).await {
+                Ok(_) => fit = tried,
+                Err(_) => too_many = tried,
+            }
+            tried = fit.midpoint(too_many);
+        }
+        letters[..fit].iter().map(|(id, _)| *id).collect()
     }
 
     async fn messages(&self, queue: QueueId, op: Op) -> Result<Vec<Delivery>, QueueError> {

@@ -196,19 +196,21 @@ impl Port {
     /// A request that has timed out is still carried out. Only its client stops waiting.
     fn time_out(&self, now: Instant) {
         let mut state = self.state.lock();
-        let pending = state.unanswered.values_mut().filter(|request| !request.may_wait());
-        let mut overdue = false;
-        for request in pending.take_while(|request| request.asked_at + PATIENCE <= now) {
-            overdue = true;
-            if !matches!(*request.op, Op::Recall(..)) {
-                std::mem::replace(&mut request.reply_to, ReplyTo::Nobody).send(
-                    self.queue,
-                    &request.op,
-                    Err(QueueError::Unavailable),
-                );
+        let pending = state.unanswered.iter().filter(|(_, request)| !request.may_wait());
+        let mut late = Vec::new();
+        for (number, request) in pending.take_while(|(_, request)| request.asked_at + PATIENCE <= now) {
+            // A take may wait for as long as it likes, but only until it is asked to stop.
+            late.push(if let Op::StopWaiting(take) = *request.op { take } else { *number });
+        }
+        state.overdue = !late.is_empty();
+        for number in late {
+            if let Some(request) =
+                state.unanswered.get_mut(&number).filter(|request| !matches!(*request.op, Op::Recall(..)))
+            {
+                let reply_to = std::mem::replace(&mut request.reply_to, ReplyTo::Nobody);
+                reply_to.send(self.queue, &request.op, Err(QueueError::Unavailable));
             }
         }
-        state.overdue = overdue;
     }
 
     fn rejoin(self: &Arc<Self>, node: &Arc<Node>, state: &mut State) {

@@ -97,7 +97,11 @@ impl Tenure {
         self.memory.as_ref().map_or(&*self.node.store, |memory| memory)
     }
 
-    async fn fenced(&self, batch: Batch, owner: Option<NodeId>) -> Result<(), Ended> {
+    async fn fenced(&self, mut batch: Batch, owner: Option<NodeId>) -> Result<(), Ended> {
+        if self.node.clustered {
+            // The others look for an evicted node's parcels once, so it may not write any after that.
+            batch.guard(NodeKeys(self.node.id).alive(), Some(Bytes::new()));
+        }
         let old = *self.fence.lock();
         let new = Fence { sequence: old.sequence + 1, owner, ..old };
         let witness =

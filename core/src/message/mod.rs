@@ -152,6 +152,11 @@ impl Message {
         encoding::decode(&self.0).expect("checked when the message was made")
     }
 
+    /// Of all its parts together.
+    pub fn size(&self) -> usize {
+        self.0.len()
+    }
+
     pub(crate) fn encoded(&self) -> &Bytes {
         &self.0
     }

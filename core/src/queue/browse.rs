@@ -27,7 +27,7 @@ impl Queue {
             progress.cursor = slot.id.next();
             if (slot.marks.state.is_held() || !self.is_expired(at)) && (!only_ready || slot.marks.state == State::Ready)
             {
-                progress.count += u64::from(slot.entry.bytes);
+                progress.count += slot.entry.fetched_bytes();
                 progress.found.push(slot.delivery());
             }
         }

@@ -84,7 +84,7 @@ impl Queue {
                     let claim = self.new_claim(reclaim.timeout_ms, Some(&reclaim.claimant));
                     self.set_state(at, claim);
                     self.marks_mut(at).attempts = attempts.saturating_add(reclaim.spends_attempt.into());
-                    progress.count += u64::from(self.slot(at).entry.bytes);
+                    progress.count += self.slot(at).entry.fetched_bytes();
                     progress.found.push(self.slot(at).delivery());
                 }
             }

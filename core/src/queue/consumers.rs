@@ -183,8 +183,10 @@ impl Consumers {
     }
 
     /// Those that are out of credit and have not been told since, each with its session and gate.
-    pub(super) fn take_starved(&mut self) -> impl Iterator<Item = (ConsumerId, Session, u64)> {
-        self.dry.drain(..).filter_map(|taker| {
+    /// One that is standing by for a single active consumer could not use credit, so it is told only when its turn comes.
+    pub(super) fn take_starved(&mut self, rules: &Rules) -> impl Iterator<Item = (ConsumerId, Session, u64)> {
+        let active = self.single_active(rules);
+        self.dry.extract_if(.., move |taker| active.is_none_or(|active| active == *taker)).filter_map(|taker| {
             let consumer = self.all.get_mut(&taker)?;
             consumer.listed_dry = false;
             (consumer.credit == 0).then_some((taker.1, consumer.session, consumer.gate))

@@ -43,7 +43,7 @@ impl Queue {
             }
         }
         if self.ready().count > 0 {
-            for (consumer, session, gate) in self.consumers.take_starved() {
+            for (consumer, session, gate) in self.consumers.take_starved(&self.rules) {
                 self.outbox.notices(session, self.commits.ahead(gate)).push(Notice::Starved(consumer));
             }
         }
@@ -130,7 +130,7 @@ impl Queue {
             }
         };
         progress.gate = progress.gate.max(gate);
-        progress.count += u64::from(self.slot(at).entry.bytes);
+        progress.count += self.slot(at).entry.fetched_bytes();
         progress.found.push(self.hand_out(at, holder));
     }
 

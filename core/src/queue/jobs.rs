@@ -196,6 +196,10 @@ impl Queue {
             Op::Retire { if_unused, if_empty } => self
                 .retire(*if_unused, *if_empty)
                 .map_or_else(Answer::refused, |count| Answer::now(Reply::Retired(count))),
+            Op::AbsorbWaiting => {
+                self.absorb(Read::Parcels(None))?;
+                self.once_committed(Reply::Done)
+            }
             Op::Absorb(parcel) => {
                 self.absorb(Read::Parcel(*parcel))?;
                 self.once_committed(Reply::Done)

@@ -247,3 +247,26 @@ async fn calls_and_kicks_reach_other_nodes() {
     world.nodes[0].kick(user.client.id());
     assert_eq!(user.client.closing().await, Closing::Kicked);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_take_that_is_asked_to_stop_ends_even_if_its_queue_cannot_be_reached() {
+    let (world, [_, cut_off, _]) = three(QueueSpec::default()).await;
+    let mut user = world.user_on(cut_off);
+    let ticket = user.client.take(world.id("q"), Take { wait: true, ..claim(1) });
+    assert!(user.events().await.is_empty());
+    world.network.as_ref().unwrap().set_isolated(world.nodes[cut_off].node_id(), true);
+    user.client.stop_waiting(ticket);
+    assert!(matches!(user.answer().await, Err(QueueError::Unavailable)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_evicted_owner_commits_nothing_even_before_its_queue_is_claimed() {
+    let (world, [owner, ..]) = three(QueueSpec::default()).await;
+    let mut user = world.user_on(owner);
+    user.send("q", &["before"]).await;
+    // What an eviction does first, in the store, before any node has acted on it.
+    let mut eviction = Batch::default();
+    eviction.delete([&b"n"[..], &world.nodes[owner].node_id().0.to_be_bytes(), b"a"].concat());
+    world.store.commit(eviction).await.unwrap();
+    assert_eq!(user.publish(to_queue("q", "after")).await, Err(Refusal::Unavailable));
+}

@@ -217,3 +217,20 @@ async fn a_subscriber_that_does_not_read_loses_the_oldest_and_touches_no_store()
     let Event::Topic(first) = &kept[0] else { panic!() };
     assert_eq!((kept.len(), &first.message.parts().body[..2], world.store.commits()), (7, &b"13"[..], commits));
 }
+
+/// Credit that went back and forth without end would keep virtual time from passing, and this would never return.
+#[tokio::test(start_paused = true)]
+async fn standing_by_on_two_queues_with_one_credit_is_quiet_until_it_is_needed() {
+    let world = World::alone().await;
+    let (mut active, mut standby) = (world.user(), world.user());
+    let window = Some(standby.client.open_window(Some(1)));
+    for queue in ["a", "b"] {
+        world.declare(queue, spec(|spec| spec.single_active_consumer = true)).await;
+        active.send(queue, &numbers(0..3)).await;
+        active.consume(queue, 1).await;
+        standby.consume_with(queue, ConsumeOptions { window, ..ConsumeOptions::default() }).await;
+    }
+    assert!(standby.events().await.is_empty());
+    drop(active);
+    assert_eq!(standby.received().await.len(), 1);
+}

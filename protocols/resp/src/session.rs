@@ -135,12 +135,20 @@ impl Session {
         }
     }
 
+    /// A connection that is ending writes nothing while it blocks, and has only a few answers left to hear.
+    fn has_room_for_events(&self) -> bool {
+        self.is_ending || self.pipeline.has_room_for_events()
+    }
+
     /// Waits for an answer with one of the tickets, while earlier replies go on being written. Without a deadline it
     /// waits as long as the client stays. With `None` for `until` it waits regardless, for an answer that is sure to come.
     pub(crate) async fn block(&mut self, tickets: &[Ticket], until: Option<Deadline>) -> Woken {
         loop {
-            while let Some(event) = self.client.next_event() {
+            while self.has_room_for_events()
+                && let Some(event) = self.client.next_event()
+            {
                 match event {
+                    Event::Topic(_) if self.is_ending => {}
                     Event::Answer(ticket, answer) if tickets.contains(&ticket) => return Woken::Answer(ticket, answer),
                     event => self.handle(event),
                 }
@@ -150,9 +158,10 @@ impl Session {
                 return Woken::GaveUp;
             }
             let may_read = self.read_ahead.len() < READ_AHEAD_BYTES_MAX;
+            let has_room = self.has_room_for_events();
             let deadline = until.and_then(|until| until.0);
             tokio::select! {
-                () = self.client.wait() => {}
+                () = self.client.wait(), if has_room => {}
                 transfer = self.wire.transfer(&mut self.read_ahead, self.pipeline.output(), may_read), if !self.is_ending => {
                     self.is_ending = !matches!(transfer, Ok(Transfer::Read | Transfer::Wrote));
                 }

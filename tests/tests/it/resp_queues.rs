@@ -52,7 +52,8 @@ async fn redrive_moves_dead_letters_back_with_fresh_attempts_and_leaves_what_doe
     eventually(3, async || call::<u64>(redis, "MQ DLQLEN q")).await;
     call::<()>(redis, "MQ CREATE q ACKTIMEOUT 600000");
 
-    assert_eq!(call::<u64>(redis, "MQ REDRIVE q COUNT 2"), 2);
+    assert_eq!(call::<u64>(redis, "MQ REDRIVE q COUNT 1"), 1);
+    assert_eq!(call::<u64>(redis, "MQ REDRIVE q"), 1);
 
     eventually(2, async || count(&cluster[0], "q", "ready").await).await;
     assert_eq!((call::<u64>(redis, "MQ REDRIVE q"), call::<u64>(redis, "MQ DLQLEN q")), (0, 1));
@@ -250,4 +251,27 @@ async fn subscribers_hear_every_protocol_on_every_node_in_both_versions() {
         let heard = listener.get_message().unwrap();
         assert_eq!((heard.get_channel_name(), heard.get_payload_bytes()), ("plant/a1/temp", &b"21"[..]));
     }
+}
+
+#[test]
+fn a_reply_is_bounded_by_all_that_its_messages_hold() {
+    let triq = triq().start();
+    let redis = &mut connect(&triq);
+    let file = vec![b'x'; 33 << 20];
+    for _ in 0..3 {
+        redis::cmd("XADD").arg(("s", "*", "payload", "x", "file", &file)).exec(redis).unwrap();
+    }
+    assert!(refusal(redis, "XREAD COUNT 1 STREAMS s s s s s s s s 0 0 0 0 0 0 0 0").contains("256 MiB"));
+    assert_eq!(call::<Vec<Value>>(redis, "MQ POP s COUNT 10").len(), 2);
+}
+
+#[tokio::test]
+async fn a_blocked_subscriber_that_does_not_read_loses_messages_and_does_not_hoard_them() {
+    let triq = triq().start();
+    let (redis, mut socket) = (&mut connect(&triq), std::net::TcpStream::connect(triq.resp).unwrap());
+    socket.write_all(b"HELLO 3\r\nSUBSCRIBE ch\r\nBLPOP none 0\r\n").unwrap();
+    eventually(1, async || call::<u64>(redis, "PUBLISH ch x")).await;
+    let body = vec![b'x'; 1 << 20];
+    (0..80).for_each(|_| redis::cmd("PUBLISH").arg(("ch", &body)).exec(redis).unwrap());
+    assert!(triq.metric("triq_topic_messages_dropped_total") >= Some(20.0));
 }

@@ -123,7 +123,7 @@ async fn read(session: &mut Session, args: Args<'_>) -> Outcome {
         let queue = queue_of_group(session, key, &args[1], " in XREADGROUP with GROUP option").await?;
         streams.push((queue, (*after != b">").then(|| streams::id(after)).transpose()?));
     }
-    let mut found = Vec::new();
+    let (mut found, mut bytes) = (Vec::new(), 0);
     for (queue, after) in &streams {
         let entries = match after {
             Some(after) => read_pending(session, queue, &consumer, after.next(), max).await?,
@@ -131,7 +131,12 @@ async fn read(session: &mut Session, args: Args<'_>) -> Outcome {
             None if reading.until.is_some() && streams.len() == 1 => Vec::new(),
             None => take_new(session, queue, &take, reading.no_ack).await?,
         };
+        bytes += streams::reply_bytes(&entries);
         found.extend((after.is_some() || !entries.is_empty()).then(|| (queue.clone(), entries)));
+        // What is claimed must be answered, so the other streams are left for the next call.
+        if Error::check_reply_size(bytes).is_err() {
+            break;
+        }
     }
     if let Some(until) = reading.until.filter(|_| found.is_empty()) {
         let mut queues: Vec<Arc<QueueInfo>> = streams.into_iter().map(|(queue, _)| queue).collect();

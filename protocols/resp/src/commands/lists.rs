@@ -207,7 +207,7 @@ async fn range(session: &mut Session, args: Args<'_>) -> Outcome {
             from = newest.id.next();
             for delivery in page {
                 if place >= first {
-                    bytes += 64 + delivery.parts().body.len();
+                    bytes += 64 + delivery.message.size();
                     elements.push(delivery);
                 }
                 place += 1;

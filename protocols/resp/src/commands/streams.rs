@@ -60,6 +60,10 @@ pub(super) fn id_range(start: &[u8], end: &[u8]) -> Result<RangeInclusive<Messag
     Ok(range_start(start)?..=end)
 }
 
+pub(super) fn reply_bytes(entries: &[Delivery]) -> usize {
+    entries.iter().map(|entry| 128 + entry.message.size()).sum()
+}
+
 pub(super) fn write_entries(out: &mut Writer, entries: &[Delivery]) {
     out.array(entries.len());
     entries.iter().for_each(|entry| fields::write_entry(out, entry));
@@ -145,7 +149,7 @@ pub(super) async fn entries(
         let page = keys::or_empty(session.broker.peek(queue.id, from..=*ids.end(), wanted).await)?;
         let Some(last) = page.last() else { break };
         from = last.id.next();
-        bytes += page.iter().map(|entry| 128 + entry.parts().body.len()).sum::<usize>();
+        bytes += reply_bytes(&page);
         Error::check_reply_size(bytes)?;
         all.extend(page);
     }
@@ -226,11 +230,13 @@ async fn read(session: &mut Session, args: Args<'_>) -> Outcome {
         };
         starts.push((*key, last.next()));
     }
-    let mut found = Vec::new();
+    let (mut found, mut bytes) = (Vec::new(), 0);
     loop {
         for (key, from) in &starts {
             let Some(queue) = session.queue(key) else { continue };
             let entries = entries(session, &queue, *from..=MessageId::MAX, reading.max).await?;
+            bytes += reply_bytes(&entries);
+            Error::check_reply_size(bytes)?;
             found.extend((!entries.is_empty()).then_some((queue, entries)));
         }
         // Only those who take from a queue are told of an arrival.
