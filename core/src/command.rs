@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::entry::{Content, Entry};
 use crate::ids::UniqueId;
-use crate::{Address, ConsumerId, History, Message, MessageId, Parts, QueueId, QueueStats, Tally, Timestamp};
+use crate::{ConsumerId, History, Message, MessageId, Parts, QueueId, QueueStats, Tally, Timestamp};
 
 /// The most messages that one take or peek returns.
 pub const TAKE_MAX: u32 = 1000;
@@ -250,11 +250,6 @@ impl Delivery {
             parts.ttl_ms = None;
         }
         parts
-    }
-
-    /// Where the publisher sent it, whatever has happened since.
-    pub fn first_address(&self) -> Address<'_> {
-        self.message.parts().address
     }
 }
 

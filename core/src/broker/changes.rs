@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
-use triq_storage::{Batch, PageLimit, StoreError};
+use triq_storage::{Batch, PageLimit, Store, StoreError};
 
 use super::lanes::Landing;
 use super::{Node, PATIENCE, Stopped};
@@ -22,10 +22,18 @@ fn stored_version(version: u64) -> Option<Bytes> {
 
 impl Node {
     /// Reads a whole range, which is not one consistent read.
-    pub(crate) async fn scan_all(&self, mut range: Range<Bytes>) -> Result<Vec<(Bytes, Bytes)>, StoreError> {
+    pub(crate) async fn scan_all(&self, range: Range<Bytes>) -> Result<Vec<(Bytes, Bytes)>, StoreError> {
+        self.scan_all_in(&*self.store, range).await
+    }
+
+    pub(super) async fn scan_all_in(
+        &self,
+        store: &dyn Store,
+        mut range: Range<Bytes>,
+    ) -> Result<Vec<(Bytes, Bytes)>, StoreError> {
         let mut entries = Vec::new();
         loop {
-            let page = self.persist(|| self.store.scan(range.clone(), PageLimit::DEFAULT)).await?;
+            let page = self.persist(|| store.scan(range.clone(), PageLimit::DEFAULT)).await?;
             let next = page.resume_at();
             entries.extend(page.entries);
             let Some(next) = next else { return Ok(entries) };

@@ -182,7 +182,7 @@ impl Driver {
     }
 
     /// Two clients that each wait for their last answer fall out of step, and then each commit serves only one of them.
-    /// Letting the one that was just answered come back first halves the commits, and so the wait of both.
+    /// Letting the one that was just answered come back first often puts both in one commit.
     async fn let_stragglers_in(&mut self, inputs: &Inputs) {
         // Virtual time does not pass while a task runs.
         if self.queue.has_small_urgent_commit() && matches!(self.tenure.node.clock, Clock::System) {

@@ -19,15 +19,8 @@ impl Tenure {
         self.node.persist(|| store.scan(range.clone(), limit)).await
     }
 
-    async fn own_range(&self, mut range: Range<Bytes>) -> Result<Vec<(Bytes, Bytes)>, StoreError> {
-        let mut entries = Vec::new();
-        loop {
-            let page = self.page(self.own_store(), range.clone(), PageLimit::DEFAULT).await?;
-            let next = page.resume_at();
-            entries.extend(page.entries);
-            let Some(next) = next else { return Ok(entries) };
-            range.start = next;
-        }
+    async fn own_range(&self, range: Range<Bytes>) -> Result<Vec<(Bytes, Bytes)>, StoreError> {
+        self.node.scan_all_in(self.own_store(), range).await
     }
 
     pub(super) async fn read_head(&self) -> Result<(Head, Vec<ReceiptRecord>), StoreError> {
