@@ -33,7 +33,9 @@ pub mod topic;
 mod trie;
 mod wire;
 
+pub use broker::survey::{ConnectionFilter, ConnectionInfo, ConsumerInfo, NodeStatus, QueueTotals, Reach, Resources};
 pub use broker::topics::TopicFilter;
+pub use broker::traffic::Traffic;
 pub use broker::{
     Alarm, Broker, BrokerOptions, Declared, DefineError, DeleteIf, RECORD_KEY_BYTES_MAX, Reached, Record, RecordPage,
     StartError, Stopped, StoredString, StringTransaction, TRANSACTION_BYTES_MAX, Transaction, TransactionError,
@@ -60,9 +62,9 @@ pub use message::{Address, Header, Message, Parts, Protocol, TOPIC_AS_QUEUE_PREF
 pub use rules::{DeadLetterTarget, GroupRules, Rules, dead_letter_queue_name};
 pub use settings::{
     AmqpSettings, AutoCreate, AutoSubscribe, AutoSubscription, BackoffFields, DelayedSettings, FieldError, Limit,
-    MqSettings, MqttSettings, QueueExpiry, QueueFields, Settings, ShardLimits, Sharing, Size, Span,
+    MonitoringSettings, MqSettings, MqttSettings, QueueExpiry, QueueFields, Settings, ShardLimits, Sharing, Size, Span,
 };
 pub use spec::{Backoff, Dispatch, NAME_BYTES_MAX, Overflow, QueueSpec, SpecError, StandsFor, Trigger};
-pub use stats::{Counters, QueueStats, Reason, Tally};
+pub use stats::{Counters, QueueStats, Reason, StallCause, Standstill, Tally};
 pub use throttle::Throttle;
 pub use wire::{Transfer, Wire};

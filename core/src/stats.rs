@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{MessageId, Timestamp};
+use crate::{MessageId, Settings, Timestamp};
 
 /// Why a message left a queue unacknowledged, or never got in. New reasons go last: the order is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -120,10 +120,69 @@ pub struct QueueStats {
     pub oldest: Option<Timestamp>,
     pub last_id: MessageId,
     pub counters: Counters,
+    /// However short. [`Self::stall`] says when it is worth a warning.
+    pub standstill: Option<Standstill>,
 }
 
 impl QueueStats {
+    /// The standstill, once it has lasted for `monitoring.stalled_after`.
+    pub fn stall(&self, now: Timestamp, settings: &Settings) -> Option<Standstill> {
+        self.standstill.filter(|standstill| now.ms_since(standstill.since) >= settings.monitoring.stalled_after.ms())
+    }
+
     pub fn total(&self) -> Tally {
         self.ready.plus(self.delayed).plus(self.unacked)
+    }
+}
+
+/// A time in which a queue has had messages waiting, and its consumers have finished with none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Standstill {
+    pub since: Timestamp,
+    pub cause: StallCause,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum StallCause {
+    NoConsumers,
+    NotAcknowledging,
+    UnsettledClaims,
+    FailingDeliveries,
+    BackingOff,
+    NoRoom,
+}
+
+impl StallCause {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::NoConsumers => "no_consumers",
+            Self::NotAcknowledging => "not_acknowledging",
+            Self::UnsettledClaims => "unsettled_claims",
+            Self::FailingDeliveries => "failing_deliveries",
+            Self::BackingOff => "backing_off",
+            Self::NoRoom => "no_room",
+        }
+    }
+
+    /// For an operator.
+    pub fn explanation(self) -> &'static str {
+        match self {
+            Self::NoConsumers => "Nothing is consuming this queue.",
+            Self::NotAcknowledging => {
+                "Its consumers hold as many messages as they may, and acknowledge none. They get more once they do."
+            }
+            Self::UnsettledClaims => {
+                "Messages were taken and never acknowledged, and nothing is taking more. They return when their claims \
+                 lapse or their holders disconnect."
+            }
+            Self::FailingDeliveries => {
+                "Messages are delivered and keep coming back. A delivery limit would move them aside as dead letters."
+            }
+            Self::BackingOff => "Every message has failed, and is waiting out its back-off.",
+            Self::NoRoom => {
+                "Its consumers have no room for it: unacknowledged messages from elsewhere fill their windows, or they \
+                 have paused."
+            }
+        }
     }
 }

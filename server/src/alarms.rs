@@ -4,7 +4,7 @@ use std::fs::read_to_string;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use triq_core::{Alarm, Broker};
+use triq_core::{Alarm, Broker, Resources};
 
 const CHECK_EVERY: Duration = Duration::from_millis(250);
 /// Of the memory that the process may have. The rest is for consumers to drain the queues with.
@@ -27,12 +27,21 @@ impl Limits {
         loop {
             // An alarm ends a tenth short of where it began, so that it does not flap.
             let margin = |which, limit: u64| if alarm == Some(which) { limit / 10 } else { 0 };
-            let memory =
-                self.memory.zip(resident_bytes()).filter(|(limit, used)| used + margin(Alarm::Memory, *limit) > *limit);
-            let disk = self.disk.as_ref().filter(|(folder, floor)| {
-                let free = rustix::fs::statvfs(folder).map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize));
-                free.is_ok_and(|free| free < floor.saturating_add(margin(Alarm::Disk, *floor)))
-            });
+            let free =
+                |folder| rustix::fs::statvfs(folder).ok().map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize));
+            let now = Resources {
+                memory_used: resident_bytes(),
+                memory_limit: self.memory,
+                disk_free: self.disk.as_ref().and_then(|(folder, _)| free(folder)),
+                disk_free_limit: self.disk.as_ref().map(|(_, floor)| *floor),
+            };
+            broker.set_resources(now);
+            let memory = now
+                .memory_limit
+                .zip(now.memory_used)
+                .filter(|(limit, used)| used + margin(Alarm::Memory, *limit) > *limit);
+            let disk = (now.disk_free_limit.zip(now.disk_free))
+                .filter(|(floor, free)| *free < floor.saturating_add(margin(Alarm::Disk, *floor)));
             alarm = disk.map(|_| Alarm::Disk).or(memory.map(|_| Alarm::Memory));
             broker.set_alarm(alarm);
             tokio::time::sleep(CHECK_EVERY).await;

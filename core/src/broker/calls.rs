@@ -115,8 +115,12 @@ impl Broker {
 
 impl Node {
     pub(crate) async fn handle_call(self: &Arc<Self>, name: &str, request: Bytes) -> Option<Bytes> {
+        let broker = Broker { node: self.clone() };
+        if name == super::survey::CALL {
+            return broker.answer_survey(&request);
+        }
         let handler = self.calls.handlers.lock().get(name)?.clone();
-        Some(handler(Broker { node: self.clone() }, request).await)
+        Some(handler(broker, request).await)
     }
 
     pub(crate) fn kick(&self, serial: u64) {

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use crate::client::Mailbox;
 use crate::command::{ConsumerRules, ConsumerState, Delivery};
 use crate::entry::Content;
-use crate::{ConsumerId, MessageId};
+use crate::{ConnectionInfo, ConsumerId, ConsumerInfo, MessageId};
 
 pub(super) struct Account {
     pub mailbox: Arc<Mailbox>,
@@ -67,6 +67,18 @@ impl Ledger {
         let mut states: Vec<ConsumerState> = self.0.iter().map(state).collect();
         states.sort_unstable_by_key(|state| state.id);
         states
+    }
+
+    /// Those that are attached or hold something.
+    pub(super) fn consumers(&self) -> impl Iterator<Item = ConsumerInfo> {
+        self.0.values().filter(|account| account.rules.is_some() || !account.held.is_empty()).map(|account| {
+            ConsumerInfo {
+                connection: ConnectionInfo::of(&account.mailbox),
+                is_attached: account.rules.is_some(),
+                unacked: account.held.len() as u64,
+                room: account.credit,
+            }
+        })
     }
 
     pub(super) fn drain(&mut self) -> impl Iterator<Item = (ConsumerId, Arc<Mailbox>)> {

@@ -18,8 +18,10 @@ mod reads;
 mod records;
 pub(crate) mod staging;
 mod strings;
+pub(crate) mod survey;
 mod tenure;
 pub(crate) mod topics;
+pub(crate) mod traffic;
 mod transaction;
 
 use std::sync::Arc;

@@ -11,12 +11,12 @@ use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use triq_storage::{Store, StoreError};
 
-use super::{BrokerOptions, Stopped, calls, lanes, owner, port, staging, topics};
+use super::{BrokerOptions, Stopped, calls, lanes, owner, port, staging, survey, topics, traffic};
 use crate::client::Mailbox;
 use crate::cluster::Peers;
 use crate::definitions::Affected;
 use crate::ids::UniqueId;
-use crate::{Clock, Closing, Definitions, NodeId, QueueError, QueueId};
+use crate::{Clock, Closing, Definitions, NodeId, QueueError, QueueId, Timestamp};
 
 /// How long a client waits for the store or a queue's owner. It covers a takeover after a node's death.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(15);
@@ -42,6 +42,9 @@ pub(crate) struct Node {
     pub clients: Mutex<HashMap<u64, Arc<Mailbox>>>,
     pub staging: staging::Staging,
     pub calls: calls::Calls,
+    pub meters: traffic::Meters,
+    pub resources: Mutex<survey::Resources>,
+    pub started: Timestamp,
     /// An `Alarm`, or 0.
     pub alarm: AtomicU8,
     /// Why the last call to the store failed, if it did.
@@ -72,6 +75,9 @@ impl Node {
             clients: Mutex::default(),
             staging: staging::Staging::default(),
             calls: calls::Calls::default(),
+            meters: traffic::Meters::new(),
+            resources: Mutex::default(),
+            started: options.clock.now(),
             alarm: AtomicU8::new(0),
             store_trouble: Mutex::new(None),
             draining: AtomicBool::new(false),

@@ -17,7 +17,7 @@ use crate::client::{Mail, Mailbox, Ticket};
 use crate::cluster::Payload;
 use crate::command::{Command, Commands, Delivery, Notice, Op, Reply};
 use crate::entry::Content;
-use crate::{ConsumerId, Hold, NodeId, QueueError, QueueId, Settlement, Take};
+use crate::{ConnectionInfo, ConsumerId, ConsumerInfo, Hold, NodeId, QueueError, QueueId, Settlement, Take};
 
 /// The pause before a new session with a node that does not own the queue yet.
 const REJOIN_PAUSE: Duration = Duration::from_millis(20);
@@ -166,7 +166,7 @@ impl Port {
         }
         for notice in notices {
             match notice {
-                Notice::Reply(request, reply) => state.take_reply(self.queue, request, reply),
+                Notice::Reply(request, reply) => state.take_reply(node, self.queue, request, reply),
                 Notice::Deliveries(consumer, deliveries) => state.take_deliveries(self.queue, consumer, deliveries),
                 Notice::Starved(consumer) => {
                     state
@@ -179,6 +179,21 @@ impl Port {
             }
         }
         self.send(node, &mut state);
+    }
+
+    /// This node's consumers of the queue, and the takes that wait for it.
+    pub(super) fn consumers(&self) -> Vec<ConsumerInfo> {
+        let state = self.state.lock();
+        let waiting = state.unanswered.values().filter_map(|request| match (&*request.op, &request.reply_to) {
+            (Op::Take(Take { wait: true, max, .. }), ReplyTo::Client(mailbox, _)) => Some(ConsumerInfo {
+                connection: ConnectionInfo::of(mailbox),
+                is_attached: false,
+                unacked: 0,
+                room: *max,
+            }),
+            _ => None,
+        });
+        state.ledger.consumers().chain(waiting).collect()
     }
 
     /// Fails all that is unanswered, ends every consumer, and does the same to whatever comes later.
@@ -306,8 +321,11 @@ impl State {
         self.next_request += 1;
     }
 
-    fn take_reply(&mut self, queue: QueueId, request: u64, mut reply: Result<Reply, QueueError>) {
-        let Some(Unanswered { op, reply_to, .. }) = self.unanswered.remove(&request) else { return };
+    fn take_reply(&mut self, node: &Node, queue: QueueId, request: u64, mut reply: Result<Reply, QueueError>) {
+        let Some(Unanswered { op, reply_to, asked_at, .. }) = self.unanswered.remove(&request) else { return };
+        if let ReplyTo::Publisher(mailbox, _) = &reply_to {
+            node.meters.of(mailbox.identity.protocol).confirm_seconds.record(asked_at.elapsed());
+        }
         self.overdue = false;
         let mut unwanted = (None, Vec::new());
         match (&*op, &mut reply) {

@@ -61,7 +61,7 @@ pub struct Client {
 
 impl Client {
     pub(crate) fn new(node: Arc<Node>, identity: Identity) -> Self {
-        metrics::gauge!("triq_connections", "protocol" => identity.protocol.name()).increment(1);
+        node.meters.of(identity.protocol).connected();
         let mailbox = Arc::new(Mailbox::new(ClientId { node: node.id, serial: node.next_serial() }, identity));
         node.clients.lock().insert(mailbox.client.serial, mailbox.clone());
         if node.draining.load(Ordering::Relaxed) {
@@ -140,16 +140,10 @@ impl Client {
         self.lend_credit();
         self.outbox.send(&self.node);
         self.publishing.for_subscribers.send(&self.node);
-        for (name, count) in [
-            ("triq_messages_published_total", &mut self.published),
-            ("triq_messages_unrouted_total", &mut self.unrouted),
-            ("triq_messages_delivered_total", &mut self.delivered),
-        ] {
-            if *count > 0 {
-                metrics::counter!(name, "protocol" => self.mailbox.identity.protocol.name())
-                    .increment(std::mem::take(count));
-            }
-        }
+        let meter = self.node.meters.of(self.mailbox.identity.protocol);
+        meter.published.take_from(&mut self.published);
+        meter.unrouted.take_from(&mut self.unrouted);
+        meter.delivered.take_from(&mut self.delivered);
     }
 
     /// As dropping it, but returns only when its exclusive queues, and auto-delete queues that it ends, are gone.
@@ -186,6 +180,6 @@ impl Drop for Client {
         if !exclusive.is_empty() && tokio::runtime::Handle::try_current().is_ok() {
             self.node.remove_queues_later(exclusive);
         }
-        metrics::gauge!("triq_connections", "protocol" => self.mailbox.identity.protocol.name()).decrement(1);
+        self.node.meters.of(self.mailbox.identity.protocol).disconnected();
     }
 }

@@ -70,6 +70,8 @@ impl Client {
     fn take_topic_messages(&mut self) {
         let room = if self.topics_are_windowed { self.credit.lent(TOPIC_CONSUMER) } else { u32::MAX };
         let (taken, more) = self.mailbox.take_topic_messages(&mut self.topic_messages, room);
+        // It is only called once the last have all been given out.
+        self.delivered += self.topic_messages.len() as u64;
         if taken > 0 {
             self.credit.delivered(TOPIC_CONSUMER, taken);
         }
@@ -128,6 +130,7 @@ impl Client {
                 None
             }
             (_, Ok(Reply::Messages(found, ready))) => {
+                self.delivered += found.len() as u64;
                 let holder =
                     if let Op::Take(Take { hold: Hold::Consumer(holder), .. }) = op { Some(*holder) } else { None };
                 if found.iter().any(|delivery| !matches!(delivery.message, Content::Inline(_))) {

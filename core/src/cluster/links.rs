@@ -62,6 +62,10 @@ impl Peers {
         }
     }
 
+    pub(crate) fn linked(&self) -> usize {
+        self.peers.lock().values().filter(|peer| peer.link.is_some()).count()
+    }
+
     pub(crate) fn broadcast(&self, payload: impl Fn() -> Payload) {
         self.peers.lock().values().filter_map(|peer| peer.link.as_ref()).for_each(|link| link.send(payload()));
     }

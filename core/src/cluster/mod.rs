@@ -20,7 +20,7 @@ use crate::command::{Commands, Notice};
 use crate::{Message, NodeId, NodeRecord, QueueId};
 
 /// Rises with any change to a [`Frame`] that an older node would misread. Nodes with different ones do not link.
-pub const LINK_VERSION: u32 = 1;
+pub const LINK_VERSION: u32 = 2;
 
 #[derive(Clone)]
 pub struct ClusterOptions {

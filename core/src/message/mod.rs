@@ -25,6 +25,8 @@ pub enum Protocol {
 }
 
 impl Protocol {
+    pub const ALL: [Self; 4] = [Self::Mqtt, Self::Resp, Self::Amqp, Self::Http];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Mqtt => "mqtt",

@@ -25,6 +25,7 @@ mod records;
 mod settle;
 mod sharing;
 mod slots;
+mod stall;
 mod upkeep;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -82,6 +83,7 @@ pub(crate) struct Queue {
     paging: paging::Paging,
     upkeep: upkeep::Upkeep,
     lifetime: lifetime::Lifetime,
+    watch: stall::Watch,
     consumers: consumers::Consumers,
     peers: BTreeMap<NodeId, peers::Peer>,
     /// Answers are only remembered in a cluster, as only there can a request be sent twice.
@@ -117,6 +119,7 @@ impl Queue {
             paging: paging::Paging::default(),
             upkeep: upkeep::Upkeep::new(head.next_wake, head.trigger_at, now.plus(rules.gc_interval_ms)),
             lifetime: lifetime::Lifetime::new(now, head.had_consumer),
+            watch: stall::Watch::default(),
             consumers: consumers::Consumers::new(seed),
             peers: BTreeMap::new(),
             keeps_receipts: receipts.is_some(),
@@ -150,6 +153,7 @@ impl Queue {
             Err(Stall::Read(read)) => Some(read),
         };
         self.evict();
+        self.watch_progress();
         read
     }
 
@@ -187,6 +191,7 @@ impl Queue {
             oldest: self.oldest_ready().map(MessageId::time),
             last_id: self.totals.last_id,
             counters: self.totals.counters.clone(),
+            standstill: self.standstill(),
         }
     }
 

@@ -54,6 +54,7 @@ impl Queue {
 
     fn give_back(&mut self, at: At, settlement: Settlement) {
         let spent = settlement == Settlement::Retry;
+        self.watch.saw_failure |= spent;
         let marks = self.marks_mut(at);
         marks.attempts = marks.attempts.saturating_sub((!spent).into());
         marks.interrupted |= settlement == Settlement::Interrupted;

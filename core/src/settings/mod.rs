@@ -68,6 +68,7 @@ pub struct Settings {
     pub amqp: AmqpSettings,
     pub auto_subscribe: AutoSubscribe,
     pub delayed: DelayedSettings,
+    pub monitoring: MonitoringSettings,
 }
 
 impl Default for Settings {
@@ -79,6 +80,7 @@ impl Default for Settings {
             amqp: AmqpSettings::default(),
             auto_subscribe: AutoSubscribe::default(),
             delayed: DelayedSettings::default(),
+            monitoring: MonitoringSettings::default(),
         }
     }
 }
@@ -101,6 +103,21 @@ pub struct AmqpSettings {
 impl Default for AmqpSettings {
     fn default() -> Self {
         Self { consumer_timeout: "30m".parse().expect("a valid span") }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct MonitoringSettings {
+    /// How many of a node's queues have series of their own. The rest are summed.
+    pub max_queues: Limit<u32>,
+    /// How long a queue may have messages waiting, and none finished with, before it counts as stalled.
+    pub stalled_after: Span,
+}
+
+impl Default for MonitoringSettings {
+    fn default() -> Self {
+        Self { max_queues: Limit(Some(1000)), stalled_after: span("30s") }
     }
 }
 

@@ -11,6 +11,7 @@ mod last_value;
 mod limits;
 mod policies;
 mod simulation;
+mod stalls;
 mod transactions;
 mod triggers;
 mod world;

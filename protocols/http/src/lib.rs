@@ -3,6 +3,7 @@
 //! It outlives any one broker, so that the probes answer while a node is starting or has lost its store.
 
 mod management;
+mod openapi;
 mod probes;
 mod prometheus;
 mod v5;
@@ -12,16 +13,19 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::extract::{ConnectInfo, Request};
-use axum::routing::get;
+use axum::http::Method;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use metrics_exporter_prometheus::PrometheusHandle;
+use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::watch;
 use tower::ServiceExt;
 use triq_core::Broker;
+
+use openapi::{Api, about};
 
 /// How long a client may take over a request's head. It also ends a kept-alive connection that sends no more.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(30);
@@ -44,6 +48,27 @@ impl Shared {
     }
 }
 
+fn api() -> Api {
+    let mut api = Api::default();
+    api.section("Monitoring");
+    api.add(Method::GET, "/healthz", probes::alive, about("Whether the process runs").gives("text").open());
+    api.add(Method::GET, "/readyz", probes::ready, about("Whether clients can be served").gives("text").open());
+    api.add(Method::GET, "/metrics", prometheus::scrape, about("This node's series, for Prometheus").gives("text"));
+    api.add(Method::GET, "/status", v5::status, about("Whether this node is serving").query("format").gives("text"));
+    api.add(Method::GET, "/api-docs/swagger.json", openapi::serve, about("This document").gives("Object"));
+    api.include("/api/v5", v5::api());
+    api.include("", management::api());
+    api
+}
+
+/// One JSON object with the fields of both.
+pub(crate) fn merged(mut object: Value, more: Value) -> Value {
+    if let (Value::Object(object), Value::Object(more)) = (&mut object, more) {
+        object.extend(more);
+    }
+    object
+}
+
 #[derive(Clone)]
 pub struct Service {
     router: Router,
@@ -51,15 +76,7 @@ pub struct Service {
 
 impl Service {
     pub fn new(broker: BrokerSlot, metrics: PrometheusHandle) -> Self {
-        let router = Router::new()
-            .route("/healthz", get(probes::alive))
-            .route("/readyz", get(probes::ready))
-            .route("/metrics", get(prometheus::scrape))
-            .merge(management::routes())
-            .route("/status", get(v5::status))
-            .nest("/api/v5", v5::router())
-            .with_state(Shared { slot: broker, metrics });
-        Self { router }
+        Self { router: api().router.with_state(Shared { slot: broker, metrics }) }
     }
 
     /// Serves one connection until it ends.

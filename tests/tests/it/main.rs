@@ -8,6 +8,7 @@ mod durability;
 mod foundationdb;
 mod management;
 mod mqtt;
+mod operating;
 mod resp;
 mod resp_queues;
 mod resp_side_by_side;

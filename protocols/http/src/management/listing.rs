@@ -6,17 +6,11 @@ use fancy_regex::RegexBuilder;
 use serde_json::{Value, json};
 
 use super::request::{Call, Failure, Outcome, ok};
+pub(super) use crate::merged;
 
 const PAGE_SIZE: usize = 100;
 const PAGE_SIZE_MAX: usize = 500;
 const BACKTRACKS_MAX: usize = 10_000;
-
-pub(super) fn merged(mut object: Value, more: Value) -> Value {
-    if let (Value::Object(object), Value::Object(more)) = (&mut object, more) {
-        object.extend(more);
-    }
-    object
-}
 
 /// A column's name has a dot for each level.
 fn at<'a>(row: &'a Value, column: &str) -> Option<&'a Value> {

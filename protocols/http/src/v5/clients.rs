@@ -7,10 +7,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use triq_core::session::{SessionInfo, Source, SubscriptionInfo, SubscriptionOptions};
 use triq_core::topic::Pattern;
-use triq_core::{AutoSubscription, Broker, DEFAULT_VHOST, Reason};
+use triq_core::{AutoSubscription, Broker, Reason};
 
 use super::Error;
-use super::extract::{Body, Name, Query, Running};
+use super::extract::{Body, Name, Query, Running, Vhost};
 use super::paging::{Paging, time};
 use super::status::node_name;
 
@@ -25,8 +25,8 @@ fn passes<T>(filter: &Option<T>, test: impl FnOnce(&T) -> bool) -> bool {
     filter.as_ref().is_none_or(test)
 }
 
-async fn describe(broker: &Broker, session: SessionInfo) -> Value {
-    let stats = match broker.session_queue(DEFAULT_VHOST, &session) {
+async fn describe(broker: &Broker, vhost: &str, session: SessionInfo) -> Value {
+    let stats = match broker.session_queue(vhost, &session) {
         Some(queue) => broker.inspect(queue).await.ok(),
         None => Some(Default::default()),
     };
@@ -70,20 +70,21 @@ enum ConnectionState {
 }
 
 /// All sessions, or the one with this client id.
-async fn sessions(broker: &Broker, client_id: Option<&str>) -> Result<Vec<SessionInfo>, Error> {
+async fn sessions(broker: &Broker, vhost: &str, client_id: Option<&str>) -> Result<Vec<SessionInfo>, Error> {
     Ok(match client_id {
-        Some(client_id) => broker.session(DEFAULT_VHOST, client_id).await?.into_iter().collect(),
-        None => broker.sessions(DEFAULT_VHOST).await?,
+        Some(client_id) => broker.session(vhost, client_id).await?.into_iter().collect(),
+        None => broker.sessions(vhost).await?,
     })
 }
 
 pub(super) async fn list(
     Running(broker): Running,
+    Vhost(vhost): Vhost,
     Query(paging): Query<Paging>,
     Query(filter): Query<ClientFilter>,
 ) -> Result<Json<Value>, Error> {
     let range = paging.range()?;
-    let mut found = sessions(&broker, filter.clientid.as_deref()).await?;
+    let mut found = sessions(&broker, &vhost, filter.clientid.as_deref()).await?;
     found.retain(|session| {
         let username = session.username.as_deref();
         passes(&filter.username, |wanted| username == Some(wanted))
@@ -92,18 +93,22 @@ pub(super) async fn list(
             && passes(&filter.conn_state, |state| (*state == ConnectionState::Connected) == session.node.is_some())
     });
     let count = found.len();
-    let described: Vec<_> =
-        found.into_iter().skip(range.start).take(range.len()).map(|session| describe(&broker, session)).collect();
+    let described: Vec<_> = found
+        .into_iter()
+        .skip(range.start)
+        .take(range.len())
+        .map(|session| describe(&broker, &vhost, session))
+        .collect();
     Ok(paging.reply(stream::iter(described).buffered(INSPECTED_AT_ONCE).collect().await, count))
 }
 
-pub(super) async fn show(Running(broker): Running, Name(id): Name) -> Result<Json<Value>, Error> {
-    let session = broker.session(DEFAULT_VHOST, &id).await?.ok_or_else(no_client)?;
-    Ok(Json(describe(&broker, session).await))
+pub(super) async fn show(Running(broker): Running, Vhost(vhost): Vhost, Name(id): Name) -> Result<Json<Value>, Error> {
+    let session = broker.session(&vhost, &id).await?.ok_or_else(no_client)?;
+    Ok(Json(describe(&broker, &vhost, session).await))
 }
 
-pub(super) async fn kick(Running(broker): Running, Name(id): Name) -> Result<StatusCode, Error> {
-    broker.end_session(DEFAULT_VHOST, &id).await?.then_some(StatusCode::NO_CONTENT).ok_or_else(no_client)
+pub(super) async fn kick(Running(broker): Running, Vhost(vhost): Vhost, Name(id): Name) -> Result<StatusCode, Error> {
+    broker.end_session(&vhost, &id).await?.then_some(StatusCode::NO_CONTENT).ok_or_else(no_client)
 }
 
 fn describe_subscription(session: &SessionInfo, text: &str, subscription: &SubscriptionInfo) -> Value {
@@ -121,8 +126,12 @@ fn describe_subscription(session: &SessionInfo, text: &str, subscription: &Subsc
     })
 }
 
-pub(super) async fn subscriptions_of(Running(broker): Running, Name(id): Name) -> Result<Json<Vec<Value>>, Error> {
-    let session = broker.session(DEFAULT_VHOST, &id).await?.ok_or_else(no_client)?;
+pub(super) async fn subscriptions_of(
+    Running(broker): Running,
+    Vhost(vhost): Vhost,
+    Name(id): Name,
+) -> Result<Json<Vec<Value>>, Error> {
+    let session = broker.session(&vhost, &id).await?.ok_or_else(no_client)?;
     Ok(Json(session.subscriptions.iter().map(|(text, it)| describe_subscription(&session, text, it)).collect()))
 }
 
@@ -150,10 +159,11 @@ impl SubscriptionFilter {
 
 pub(super) async fn subscriptions(
     Running(broker): Running,
+    Vhost(vhost): Vhost,
     Query(paging): Query<Paging>,
     Query(filter): Query<SubscriptionFilter>,
 ) -> Result<Json<Value>, Error> {
-    let (range, sessions) = (paging.range()?, sessions(&broker, filter.clientid.as_deref()).await?);
+    let (range, sessions) = (paging.range()?, sessions(&broker, &vhost, filter.clientid.as_deref()).await?);
     let all =
         sessions.iter().flat_map(|session| session.subscriptions.iter().map(move |(text, it)| (session, text, it)));
     let found: Vec<_> = all.filter(|(_, text, it)| filter.lets_through(text, it)).collect();
@@ -161,18 +171,25 @@ pub(super) async fn subscriptions(
     Ok(paging.reply(page.map(|(session, text, it)| describe_subscription(session, text, it)).collect(), found.len()))
 }
 
-async fn change(broker: &Broker, id: &str, topic: &str, options: Option<SubscriptionOptions>) -> Result<(), Error> {
-    let outcome = broker.change_subscription(DEFAULT_VHOST, id, topic, options).await.ok_or_else(no_client)?;
+async fn change(
+    broker: &Broker,
+    vhost: &str,
+    id: &str,
+    topic: &str,
+    options: Option<SubscriptionOptions>,
+) -> Result<(), Error> {
+    let outcome = broker.change_subscription(vhost, id, topic, options).await.ok_or_else(no_client)?;
     outcome.map_err(|problem| Error::field("topic", problem))
 }
 
 pub(super) async fn subscribe(
     Running(broker): Running,
+    Vhost(vhost): Vhost,
     Name(id): Name,
     Body(wanted): Body<AutoSubscription>,
 ) -> Result<Json<Value>, Error> {
-    change(&broker, &id, &wanted.topic, Some(wanted.options()?)).await?;
-    let session = broker.session(DEFAULT_VHOST, &id).await?.ok_or_else(no_client)?;
+    change(&broker, &vhost, &id, &wanted.topic, Some(wanted.options()?)).await?;
+    let session = broker.session(&vhost, &id).await?.ok_or_else(no_client)?;
     let made = session.subscriptions.get(&wanted.topic).ok_or_else(no_client)?;
     Ok(Json(describe_subscription(&session, &wanted.topic, made)))
 }
@@ -185,8 +202,9 @@ pub(super) struct Unwanted {
 
 pub(super) async fn unsubscribe(
     Running(broker): Running,
+    Vhost(vhost): Vhost,
     Name(id): Name,
     Body(unwanted): Body<Unwanted>,
 ) -> Result<StatusCode, Error> {
-    change(&broker, &id, &unwanted.topic, None).await.map(|()| StatusCode::NO_CONTENT)
+    change(&broker, &vhost, &id, &unwanted.topic, None).await.map(|()| StatusCode::NO_CONTENT)
 }

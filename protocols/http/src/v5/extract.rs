@@ -1,14 +1,16 @@
 //! What handlers take from a request, each failing with an [`Error`].
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::{FromRequest, FromRequestParts, Path, Request};
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::http::request::Parts;
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
-use triq_core::{Broker, FieldError};
+use triq_core::{Broker, DEFAULT_VHOST, FieldError, QueueInfo};
 
 use super::Error;
 use crate::Shared;
@@ -36,6 +38,39 @@ impl FromRequestParts<Shared> for Name {
 
     async fn from_request_parts(parts: &mut Parts, shared: &Shared) -> Result<Self, Error> {
         Path::from_request_parts(parts, shared).await.map(|Path(name)| Self(name)).map_err(Error::bad_request)
+    }
+}
+
+/// The virtual host that `?vhost=` names, or else the default one. It exists.
+pub(super) struct Vhost(pub String);
+
+impl FromRequestParts<Shared> for Vhost {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, shared: &Shared) -> Result<Self, Error> {
+        #[derive(Deserialize)]
+        struct Named {
+            vhost: Option<String>,
+        }
+        let Query(Named { vhost }) = Query::from_request_parts(parts, shared).await?;
+        let Running(broker) = Running::from_request_parts(parts, shared).await?;
+        let vhost = vhost.unwrap_or_else(|| DEFAULT_VHOST.into());
+        let exists = broker.definitions().has_vhost(&vhost);
+        exists.then_some(Self(vhost)).ok_or_else(|| Error::not_found("Virtual host not found"))
+    }
+}
+
+/// The queue that the path names, in the [`Vhost`].
+pub(super) struct Queue(pub Arc<QueueInfo>);
+
+impl FromRequestParts<Shared> for Queue {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, shared: &Shared) -> Result<Self, Error> {
+        let Running(broker) = Running::from_request_parts(parts, shared).await?;
+        let Vhost(vhost) = Vhost::from_request_parts(parts, shared).await?;
+        let Name(name) = Name::from_request_parts(parts, shared).await?;
+        broker.queue(&vhost, &name).map(Self).ok_or_else(Error::no_queue)
     }
 }
 

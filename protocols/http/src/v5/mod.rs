@@ -1,8 +1,11 @@
-//! `/api/v5`: the REST API in EMQX's shape. It works on the default virtual host.
+//! `/api/v5`: the REST API in EMQX's shape. A route works on the virtual host in `?vhost=`, or else the default one.
 
 mod clients;
+mod cluster;
+mod details;
 mod error;
 mod extract;
+mod messages;
 mod paging;
 mod publish;
 mod queues;
@@ -10,45 +13,93 @@ mod retained;
 mod settings;
 mod status;
 
-use axum::Router;
-use axum::http::StatusCode;
-use axum::routing::{get, post};
+use axum::http::{Method, StatusCode};
 
 use error::Error;
 pub(crate) use status::status;
 
-use crate::Shared;
+use crate::openapi::{Api, about};
 
-pub(crate) fn router() -> Router<Shared> {
-    let queues = get(queues::list).post(queues::create);
-    let queue = get(queues::show).put(queues::update).delete(queues::delete);
-    let queue_settings = get(settings::show_mq).put(settings::update_mq);
-    Router::new()
-        // The paths of EMQX today, of its earlier versions, and of its guide.
-        .route("/queues", queues.clone())
-        .route("/queue/{name}", queue.clone())
-        .route("/queues/config", queue_settings.clone())
-        .route("/message_queues/queues", queues.clone())
-        .route("/message_queues/queues/{name}", queue.clone())
-        .route("/message_queues/config", queue_settings)
-        .route("/message_queues", queues)
-        .route("/message_queues/{name}", queue)
-        .route("/publish", post(publish::one))
-        .route("/publish/bulk", post(publish::bulk))
-        .route("/clients", get(clients::list))
-        .route("/clients/{id}", get(clients::show).delete(clients::kick))
-        .route("/clients/{id}/subscriptions", get(clients::subscriptions_of))
-        .route("/clients/{id}/subscribe", post(clients::subscribe))
-        .route("/clients/{id}/unsubscribe", post(clients::unsubscribe))
-        .route("/subscriptions", get(clients::subscriptions))
-        .route("/mqtt/auto_subscribe", get(settings::show_auto_subscribe).put(settings::update_auto_subscribe))
-        .route("/mqtt/retainer/messages", get(retained::list).delete(retained::delete_all))
-        .route("/mqtt/retainer/message/{*topic}", get(retained::show).delete(retained::delete))
-        .route("/configs/mqtt", get(settings::show_mqtt).put(settings::update_mqtt))
-        .route("/configs/global_zone", get(settings::show_zone).put(settings::update_zone))
-        .route("/status", get(status))
-        .fallback(async || Error::not_found("No such route"))
-        .method_not_allowed_fallback(async || {
-            Error::new(StatusCode::METHOD_NOT_ALLOWED, "METHOD_NOT_ALLOWED", "The route does not take this method")
-        })
+const GET: Method = Method::GET;
+const POST: Method = Method::POST;
+const PUT: Method = Method::PUT;
+const DELETE: Method = Method::DELETE;
+
+#[rustfmt::skip]
+pub(crate) fn api() -> Api {
+    let mut api = Api::default();
+
+    api.section("Queues");
+    // The paths of EMQX today, of its earlier versions, and of its guide.
+    let all = "/queues /message_queues/queues /message_queues";
+    let one = "/queue/{name} /message_queues/queues/{name} /message_queues/{name}";
+    api.add(GET, all, queues::list, about("List queues").query("vhost like_name page limit cursor").gives("QueuePage"));
+    api.add(POST, all, queues::create, about("Create a queue").query("vhost").takes("NewQueue").gives("Queue"));
+    api.add(GET, one, queues::show, about("Show a queue").query("vhost").gives("Queue"));
+    api.add(PUT, one, queues::update, about("Change a queue").query("vhost").takes("QueueFields").gives("Queue"));
+    api.add(DELETE, one, queues::delete, about("Delete a queue with its messages").query("vhost"));
+    api.add(GET, "/queue/{name}/details", details::show,
+        about("Show a queue with its rules, bindings and consumers").query("vhost").gives("QueueDetails"));
+
+    api.section("Messages");
+    api.add(GET, "/queue/{name}/messages", messages::peek,
+        about("Peek at messages, changing nothing").query("vhost limit cursor ready truncate").gives("MessagePage"));
+    api.add(DELETE, "/queue/{name}/messages", messages::purge,
+        about("Purge all that no consumer holds").query("vhost").gives("Purged"));
+    api.add(POST, "/queue/{name}/redrive", messages::redrive,
+        about("Move this queue's dead letters back to where they died").query("vhost").takes("Redrive").gives("Redriven"));
+    api.add(POST, "/publish", publish::one,
+        about("Publish a message").query("vhost").takes("Publish").gives("Published").statuses(&[200, 202]));
+    api.add(POST, "/publish/bulk", publish::bulk,
+        about("Publish messages").query("vhost").takes("[Publish]").gives("[Published]").statuses(&[200, 202]));
+
+    api.section("Clients");
+    api.add(GET, "/connections", cluster::connections,
+        about("List the connections of all protocols").query("vhost protocol search page limit").gives("ConnectionPage"));
+    api.add(DELETE, "/connections/{id}", cluster::close_connection, about("Close a connection"));
+    api.add(GET, "/clients", clients::list, about("List MQTT sessions").gives("ClientPage")
+        .query("vhost clientid username like_clientid like_username conn_state page limit"));
+    api.add(GET, "/clients/{id}", clients::show, about("Show a session").query("vhost").gives("Client"));
+    api.add(DELETE, "/clients/{id}", clients::kick, about("End a session").query("vhost"));
+    api.add(GET, "/clients/{id}/subscriptions", clients::subscriptions_of,
+        about("List a session's subscriptions").query("vhost").gives("[Subscription]"));
+    api.add(POST, "/clients/{id}/subscribe", clients::subscribe,
+        about("Subscribe a session").query("vhost").takes("SubscriptionRule").gives("Subscription"));
+    api.add(POST, "/clients/{id}/unsubscribe", clients::unsubscribe,
+        about("Unsubscribe a session").query("vhost").takes("Topic"));
+    api.add(GET, "/subscriptions", clients::subscriptions, about("List subscriptions").gives("SubscriptionPage")
+        .query("vhost clientid topic match_topic qos share_group state page limit"));
+
+    api.section("Retained messages");
+    let (all, one) = ("/mqtt/retainer/messages", "/mqtt/retainer/message/{*topic}");
+    api.add(GET, all, retained::list, about("List them").query("vhost topic page limit").gives("RetainedPage"));
+    api.add(DELETE, all, retained::delete_all, about("Delete all").query("vhost"));
+    api.add(GET, one, retained::show, about("Show one with its payload").query("vhost").gives("Retained"));
+    api.add(DELETE, one, retained::delete, about("Delete one").query("vhost"));
+
+    api.section("Settings");
+    let (mq, rules) = ("/queues/config /message_queues/config", "/mqtt/auto_subscribe");
+    api.add(GET, mq, settings::show_mq, about("Show the queue settings").gives("Settings"));
+    api.add(PUT, mq, settings::update_mq, about("Change the queue settings").takes("Settings"));
+    api.add(GET, rules, settings::show_auto_subscribe, about("List the auto-subscribe rules").gives("[SubscriptionRule]"));
+    api.add(PUT, rules, settings::update_auto_subscribe,
+        about("Replace the auto-subscribe rules").takes("[SubscriptionRule]").gives("[SubscriptionRule]"));
+    api.add(GET, "/configs/mqtt", settings::show_mqtt, about("Show the MQTT settings").gives("Settings"));
+    api.add(PUT, "/configs/mqtt", settings::update_mqtt,
+        about("Change the MQTT settings").takes("Settings").gives("Settings"));
+    api.add(GET, "/configs/global_zone", settings::show_zone, about("Show the MQTT settings, under `mqtt`").gives("Object"));
+    api.add(PUT, "/configs/global_zone", settings::update_zone,
+        about("Change the MQTT settings, under `mqtt`").takes("Object").gives("Object"));
+
+    api.section("Monitoring");
+    api.add(GET, "/overview", cluster::overview, about("Sum up all nodes and virtual hosts").gives("Overview"));
+    api.add(GET, "/nodes", cluster::nodes, about("List nodes").gives("[Node]"));
+    api.add(GET, "/status", status, about("Whether this node is serving").query("format").gives("text"));
+    api.add(GET, "/openapi.json", crate::openapi::serve, about("This document").gives("Object"));
+
+    let wrong_method = async || {
+        Error::new(StatusCode::METHOD_NOT_ALLOWED, "METHOD_NOT_ALLOWED", "The route does not take this method")
+    };
+    api.router = api.router.fallback(async || Error::not_found("No such route")).method_not_allowed_fallback(wrong_method);
+    api
 }

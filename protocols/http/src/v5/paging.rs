@@ -42,5 +42,8 @@ impl Paging {
 
 /// RFC 3339, in UTC.
 pub(super) fn time(at: Timestamp) -> String {
-    humantime::format_rfc3339_millis(std::time::UNIX_EPOCH + std::time::Duration::from_millis(at.0)).to_string()
+    // The format ends with the year 9999, and a message's own expiry may be later.
+    const LAST_MS: u64 = 253_402_300_799_999;
+    let since_epoch = std::time::Duration::from_millis(at.0.min(LAST_MS));
+    humantime::format_rfc3339_millis(std::time::UNIX_EPOCH + since_epoch).to_string()
 }

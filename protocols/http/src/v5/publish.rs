@@ -13,7 +13,7 @@ use triq_core::session::{Destination, Outcome, Publisher, TEXT_BODY, reply_addre
 use triq_core::{Broker, FieldError, Header, Identity, Message, Parts, Protocol, Refusal};
 
 use super::Error;
-use super::extract::{BODY_BYTES_MAX, Running, read_json};
+use super::extract::{BODY_BYTES_MAX, Running, Vhost, read_json};
 
 /// What a key expression sees as `message.from`.
 const SENDER: &str = "http_api";
@@ -110,13 +110,14 @@ fn request_bytes_max(broker: &Broker) -> usize {
 
 async fn send(
     broker: &Broker,
+    vhost: String,
     peer: SocketAddr,
     messages: Vec<(Message, Option<u32>)>,
 ) -> Result<Vec<(StatusCode, Value)>, Error> {
     if let Some(alarm) = broker.alarm() {
         return Err(Error::unavailable(format!("publishers are held back for want of {}", alarm.name())));
     }
-    let identity = Identity { name: Some(SENDER.into()), peer: Some(peer), ..Identity::new(Protocol::Http) };
+    let identity = Identity { vhost, name: Some(SENDER.into()), peer: Some(peer), ..Identity::new(Protocol::Http) };
     let outcomes = Publisher::new(broker, identity).publish(messages).await?;
     Ok(outcomes.into_iter().map(|outcome| answer(broker, outcome)).collect())
 }
@@ -141,17 +142,19 @@ fn answer(broker: &Broker, outcome: Outcome) -> (StatusCode, Value) {
 
 pub(super) async fn one(
     Running(broker): Running,
+    Vhost(vhost): Vhost,
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
     request: Request,
 ) -> Result<(StatusCode, Json<Value>), Error> {
     let publish: Publish = read_json(request, request_bytes_max(&broker)).await?;
-    let (status, answer) = send(&broker, peer, vec![publish.message(&broker)?]).await?.remove(0);
+    let (status, answer) = send(&broker, vhost, peer, vec![publish.message(&broker)?]).await?.remove(0);
     Ok((status, Json(answer)))
 }
 
 /// Nothing is sent unless all are valid. Each then has its own answer.
 pub(super) async fn bulk(
     Running(broker): Running,
+    Vhost(vhost): Vhost,
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
     request: Request,
 ) -> Result<(StatusCode, Json<Vec<Value>>), Error> {
@@ -160,6 +163,6 @@ pub(super) async fn bulk(
         publish.message(&broker).map_err(|error| FieldError::new(format!("[{at}].{}", error.field), error.problem))
     });
     let messages = messages.collect::<Result<_, _>>()?;
-    let (statuses, answers): (Vec<_>, Vec<_>) = send(&broker, peer, messages).await?.into_iter().unzip();
+    let (statuses, answers): (Vec<_>, Vec<_>) = send(&broker, vhost, peer, messages).await?.into_iter().unzip();
     Ok((statuses.into_iter().max().unwrap_or(StatusCode::OK), Json(answers)))
 }

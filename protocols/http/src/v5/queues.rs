@@ -11,11 +11,11 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 use triq_core::session::is_plain_queue_name;
-use triq_core::{Broker, DEFAULT_VHOST, DeleteIf, FieldError, QueueFields, QueueInfo, QueueSpec, QueueStats, Reason};
+use triq_core::{Broker, DeleteIf, FieldError, QueueFields, QueueInfo, QueueSpec, QueueStats, Reason, Standstill};
 
 use super::Error;
-use super::extract::{Body, Name, Query, Running};
-use super::paging::Paging;
+use super::extract::{Body, Query, Queue, Running, Vhost};
+use super::paging::{Paging, time};
 
 /// Fields that only replies have, so that a reply can be sent back; then EMQX's own tuning, which has no meaning here.
 const IGNORED: [&str; 10] = [
@@ -60,23 +60,23 @@ impl Request {
     }
 }
 
-fn find(broker: &Broker, name: &str) -> Result<Arc<QueueInfo>, Error> {
-    broker.queue(DEFAULT_VHOST, name).ok_or_else(Error::no_queue)
-}
-
 /// A queue whose owner does not answer is shown without its figures.
-async fn describe(broker: &Broker, queue: Arc<QueueInfo>) -> Value {
+pub(super) async fn describe(broker: &Broker, queue: Arc<QueueInfo>) -> Value {
     let stats = broker.inspect(queue.id).await.ok();
     let mut shown = json!(QueueFields::of(&queue.spec));
     shown["name"] = json!(queue.name);
     shown["topic_filter"] = json!(queue.spec.topic_filter);
     shown["is_lastvalue"] = json!(queue.spec.last_value.is_some());
     shown["depth"] = json!(stats.as_ref().map(|stats| stats.total().count));
-    shown["stats"] = json!(stats.as_ref().map(figures));
+    shown["stats"] = json!(stats.as_ref().map(|stats| figures(broker, stats)));
     shown
 }
 
-fn figures(stats: &QueueStats) -> Value {
+pub(super) fn describe_stall(Standstill { since, cause }: Standstill) -> Value {
+    json!({"since": time(since), "cause": cause.name(), "explanation": cause.explanation()})
+}
+
+fn figures(broker: &Broker, stats: &QueueStats) -> Value {
     let counters = &stats.counters;
     let removed = Reason::ALL.map(|reason| (reason.name().to_owned(), json!(counters.removed(reason))));
     json!({
@@ -89,10 +89,16 @@ fn figures(stats: &QueueStats) -> Value {
         "delivered": counters.delivered,
         "acknowledged": counters.acknowledged,
         "removed": Map::from_iter(removed),
+        "oldest_at": stats.oldest.map(time),
+        "stall": stats.stall(broker.now(), &broker.settings()).map(describe_stall),
     })
 }
 
-pub(super) async fn create(Running(broker): Running, Body(body): Body) -> Result<Json<Value>, Error> {
+pub(super) async fn create(
+    Running(broker): Running,
+    Vhost(vhost): Vhost,
+    Body(body): Body,
+) -> Result<Json<Value>, Error> {
     let request = Request::read(body)?;
     let name = request.name.ok_or_else(|| Error::field("name", "is required"))?;
     if !is_plain_queue_name(&name) {
@@ -100,7 +106,7 @@ pub(super) async fn create(Running(broker): Running, Body(body): Body) -> Result
     }
     let filter = request.topic_filter.ok_or_else(|| Error::field("topic_filter", "is required, but may be null"))?;
     let spec = request.fields.new_spec(filter.as_deref(), request.is_lastvalue.unwrap_or(true))?;
-    let declared = broker.declare_queue(DEFAULT_VHOST, &name, spec).await?;
+    let declared = broker.declare_queue(&vhost, &name, spec).await?;
     if !declared.created {
         return Err(Error::new(StatusCode::BAD_REQUEST, "ALREADY_EXISTS", "Message queue already exists"));
     }
@@ -108,21 +114,25 @@ pub(super) async fn create(Running(broker): Running, Body(body): Body) -> Result
 }
 
 #[derive(Deserialize)]
-pub(super) struct Cursor {
+pub(super) struct Wanted {
+    like_name: Option<String>,
     cursor: Option<String>,
 }
 
 pub(super) async fn list(
     Running(broker): Running,
     Query(paging): Query<Paging>,
-    Query(Cursor { cursor }): Query<Cursor>,
+    Vhost(vhost): Vhost,
+    Query(Wanted { like_name, cursor }): Query<Wanted>,
 ) -> Result<Json<Value>, Error> {
     let range = paging.range()?;
     let after =
         BASE64_URL_SAFE_NO_PAD.decode(cursor.unwrap_or_default()).ok().and_then(|name| String::from_utf8(name).ok());
     let after = after.ok_or_else(|| Error::field("cursor", "is not one that a reply gave"))?;
     let mut queues: Vec<_> = broker.definitions().queues().cloned().collect();
-    queues.retain(|queue| queue.vhost == DEFAULT_VHOST && queue.name > after);
+    queues.retain(|queue| {
+        queue.vhost == vhost && queue.name > after && queue.name.contains(like_name.as_deref().unwrap_or_default())
+    });
     queues.sort_unstable_by(|a, b| a.name.cmp(&b.name));
     let mut meta = json!({"hasnext": queues.len() > range.end});
     if queues.len() > range.end {
@@ -134,15 +144,19 @@ pub(super) async fn list(
     Ok(Json(json!({"data": data, "meta": meta})))
 }
 
-pub(super) async fn show(Running(broker): Running, Name(name): Name) -> Result<Json<Value>, Error> {
-    Ok(Json(describe(&broker, find(&broker, &name)?).await))
+pub(super) async fn show(Running(broker): Running, Queue(queue): Queue) -> Json<Value> {
+    Json(describe(&broker, queue).await)
 }
 
 /// Changes only the fields that are sent.
-pub(super) async fn update(Running(broker): Running, Name(name): Name, Body(body): Body) -> Result<Json<Value>, Error> {
-    let (queue, request) = (find(&broker, &name)?, Request::read(body)?);
+pub(super) async fn update(
+    Running(broker): Running,
+    Queue(queue): Queue,
+    Body(body): Body,
+) -> Result<Json<Value>, Error> {
+    let request = Request::read(body)?;
     let fixed = "cannot be changed once the queue exists";
-    if request.name.as_ref().is_some_and(|sent| *sent != name) {
+    if request.name.as_ref().is_some_and(|sent| *sent != queue.name) {
         return Err(Error::field("name", fixed));
     }
     if request.is_lastvalue.is_some_and(|sent| sent != queue.spec.last_value.is_some()) {
@@ -154,7 +168,7 @@ pub(super) async fn update(Running(broker): Running, Name(name): Name, Body(body
     Ok(Json(describe(&broker, queue).await))
 }
 
-pub(super) async fn delete(Running(broker): Running, Name(name): Name) -> Result<StatusCode, Error> {
-    broker.delete_queue(find(&broker, &name)?.id, DeleteIf::default()).await?;
+pub(super) async fn delete(Running(broker): Running, Queue(queue): Queue) -> Result<StatusCode, Error> {
+    broker.delete_queue(queue.id, DeleteIf::default()).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -6,12 +6,11 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use triq_core::DEFAULT_VHOST;
 use triq_core::session::Retained;
 use triq_core::topic::Pattern;
 
 use super::Error;
-use super::extract::{Name, Query, Running};
+use super::extract::{Name, Query, Running, Vhost};
 use super::paging::{Paging, time};
 
 fn no_message() -> Error {
@@ -36,6 +35,7 @@ pub(super) struct Filter {
 
 pub(super) async fn list(
     Running(broker): Running,
+    Vhost(vhost): Vhost,
     Query(paging): Query<Paging>,
     Query(Filter { topic }): Query<Filter>,
 ) -> Result<Json<Value>, Error> {
@@ -43,7 +43,7 @@ pub(super) async fn list(
     topic.as_deref().map(Pattern::from_filter).transpose().map_err(|error| Error::field("topic", error))?;
     let (mut data, mut count, mut after) = (Vec::new(), 0, None);
     loop {
-        let (found, next) = broker.retained_page(DEFAULT_VHOST, topic.as_deref(), after.as_deref()).await?;
+        let (found, next) = broker.retained_page(&vhost, topic.as_deref(), after.as_deref()).await?;
         data.extend(found.iter().zip(count..).filter(|(_, at)| range.contains(at)).map(|(it, _)| describe(it)));
         (count, after) = (count + found.len(), next);
         if after.is_none() {
@@ -52,18 +52,26 @@ pub(super) async fn list(
     }
 }
 
-pub(super) async fn show(Running(broker): Running, Name(topic): Name) -> Result<Json<Value>, Error> {
-    let retained = broker.retained(DEFAULT_VHOST, &topic).await?.ok_or_else(no_message)?;
+pub(super) async fn show(
+    Running(broker): Running,
+    Vhost(vhost): Vhost,
+    Name(topic): Name,
+) -> Result<Json<Value>, Error> {
+    let retained = broker.retained(&vhost, &topic).await?.ok_or_else(no_message)?;
     let mut shown = describe(&retained);
     shown["payload"] = BASE64_STANDARD.encode(retained.message.parts().body).into();
     Ok(Json(shown))
 }
 
-pub(super) async fn delete(Running(broker): Running, Name(topic): Name) -> Result<StatusCode, Error> {
-    broker.delete_retained(DEFAULT_VHOST, &topic).await?.then_some(StatusCode::NO_CONTENT).ok_or_else(no_message)
+pub(super) async fn delete(
+    Running(broker): Running,
+    Vhost(vhost): Vhost,
+    Name(topic): Name,
+) -> Result<StatusCode, Error> {
+    broker.delete_retained(&vhost, &topic).await?.then_some(StatusCode::NO_CONTENT).ok_or_else(no_message)
 }
 
-pub(super) async fn delete_all(Running(broker): Running) -> Result<StatusCode, Error> {
-    broker.clear_retained(DEFAULT_VHOST).await?;
+pub(super) async fn delete_all(Running(broker): Running, Vhost(vhost): Vhost) -> Result<StatusCode, Error> {
+    broker.clear_retained(&vhost).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -1,0 +1,123 @@
+//! Every route under `/api`: one table, from which come both the matching and the OpenAPI document.
+
+use axum::http::StatusCode;
+
+use super::bindings::{self, Ends};
+use super::request::{Call, Failure, Outcome, created, deleted};
+use super::{clients, definitions, exchanges, messages, overview, policies, queues};
+use crate::openapi::{About, about};
+
+/// Each row is a method, the segments of a path, a description, and the answer.
+macro_rules! routes {
+    ($call:ident; $($method:literal [$($segment:tt),*] $about:expr => $answer:expr,)*) => {
+        pub(super) const ALL: &[(&str, &[&str], About)] = &[$(($method, &[$(stringify!($segment)),*], $about)),*];
+
+        pub(super) async fn follow($call: &Call, method: &str, path: &[&str]) -> Outcome {
+            match (method, path) {
+                $(($method, &[$($segment),*]) => $answer,)*
+                ("GET", _) => Err(Failure::not_found()),
+                _ => Err(Failure::new(StatusCode::METHOD_NOT_ALLOWED, "Method Not Allowed")),
+            }
+        }
+    };
+}
+
+const fn list(summary: &'static str) -> About {
+    about(summary).query("name use_regex sort sort_reverse page page_size columns").gives("Listing")
+}
+
+const fn show(summary: &'static str) -> About {
+    about(summary).query("columns").gives("Object")
+}
+
+/// 201 if it is new.
+const fn put(summary: &'static str) -> About {
+    about(summary).statuses(&[201, 204])
+}
+
+const BIND: About = about("Make a binding").takes("Binding").statuses(&[201]);
+const IMPORT: About = about("Import definitions").takes("Object");
+
+routes! { call;
+    "GET" ["overview"] show("Sum up the broker") => overview::overview(call).await,
+    "GET" ["nodes"] list("List nodes") => overview::nodes(call),
+
+    "GET" ["vhosts"] list("List virtual hosts") => overview::vhosts(call).await,
+    "GET" ["vhosts", vhost] show("Show a virtual host") => overview::vhost(call, vhost).await,
+    "PUT" ["vhosts", vhost] put("Add a virtual host") => Ok(created(call.broker.add_vhost(vhost).await?)),
+    "DELETE" ["vhosts", vhost] about("Delete a virtual host with all in it")
+        => deleted(call.broker.delete_vhost(vhost).await?),
+
+    "GET" ["queues"] list("List queues") => queues::list(call, None).await,
+    "GET" ["queues", vhost] list("List a virtual host's queues") => queues::list(call, Some(vhost)).await,
+    "GET" ["queues", vhost, name] show("Show a queue") => queues::show(call, vhost, name).await,
+    "PUT" ["queues", vhost, name] put("Declare a queue").takes("Declaration")
+        => queues::declare(call, vhost, name).await,
+    "DELETE" ["queues", vhost, name] about("Delete a queue").query("if-unused if-empty")
+        => queues::delete(call, vhost, name).await,
+    "DELETE" ["queues", vhost, name, "contents"] about("Purge a queue") => queues::purge(call, vhost, name).await,
+    "POST" ["queues", vhost, name, "get"] about("Take messages").takes("Get").gives("[Object]")
+        => messages::get(call, vhost, name).await,
+    "GET" ["queues", vhost, name, "bindings"] list("List a queue's bindings")
+        => bindings::list_to(call, vhost, "q", name),
+
+    "GET" ["exchanges"] list("List exchanges") => exchanges::list(call, None),
+    "GET" ["exchanges", vhost] list("List a virtual host's exchanges") => exchanges::list(call, Some(vhost)),
+    "GET" ["exchanges", vhost, name] show("Show an exchange") => exchanges::show(call, vhost, name),
+    "PUT" ["exchanges", vhost, name] put("Declare an exchange").takes("Declaration")
+        => exchanges::declare(call, vhost, name).await,
+    "DELETE" ["exchanges", vhost, name] about("Delete an exchange").query("if-unused")
+        => exchanges::delete(call, vhost, name).await,
+    "POST" ["exchanges", vhost, name, "publish"] about("Publish a message").takes("ExchangePublish").gives("Routed")
+        => messages::publish(call, vhost, name).await,
+    "GET" ["exchanges", vhost, name, "bindings", "source"] list("List the bindings from an exchange")
+        => bindings::list_from(call, vhost, name),
+    "GET" ["exchanges", vhost, name, "bindings", "destination"] list("List the bindings to an exchange")
+        => bindings::list_to(call, vhost, "e", name),
+
+    "GET" ["bindings"] list("List bindings") => bindings::list(call, None),
+    "GET" ["bindings", vhost] list("List a virtual host's bindings") => bindings::list(call, Some(vhost)),
+    "GET" ["bindings", vhost, "e", source, kind, destination]
+        list("List the bindings to a queue (kind `q`) or an exchange (kind `e`)")
+        => ends(vhost, source, kind, destination)?.list(call),
+    "POST" ["bindings", vhost, "e", source, kind, destination] BIND
+        => ends(vhost, source, kind, destination)?.bind(call).await,
+    "GET" ["bindings", vhost, "e", source, kind, destination, key] show("Show a binding")
+        => ends(vhost, source, kind, destination)?.show(call, key),
+    "DELETE" ["bindings", vhost, "e", source, kind, destination, key] about("Delete a binding")
+        => ends(vhost, source, kind, destination)?.unbind(call, key).await,
+
+    "GET" ["policies"] list("List policies") => policies::list(call, None),
+    "GET" ["policies", vhost] list("List a virtual host's policies") => policies::list(call, Some(vhost)),
+    "GET" ["policies", vhost, name] show("Show a policy") => policies::show(call, vhost, name),
+    "PUT" ["policies", vhost, name] put("Set a policy").takes("Policy") => policies::set(call, vhost, name).await,
+    "DELETE" ["policies", vhost, name] about("Delete a policy")
+        => deleted(call.broker.delete_policy(vhost, name).await?),
+
+    "GET" ["connections"] list("List AMQP connections") => clients::list(call, "connections", None).await,
+    "GET" ["vhosts", vhost, "connections"] list("List a virtual host's AMQP connections")
+        => clients::list(call, "connections", Some(vhost)).await,
+    "GET" ["connections", name] show("Show a connection") => clients::show(call, "connections", name).await,
+    "DELETE" ["connections", name] about("Close a connection") => clients::close(call, name).await,
+    "GET" ["connections", name, "channels"] list("List a connection's channels")
+        => clients::channels_of(call, name).await,
+    "GET" ["channels"] list("List channels") => clients::list(call, "channels", None).await,
+    "GET" ["vhosts", vhost, "channels"] list("List a virtual host's channels")
+        => clients::list(call, "channels", Some(vhost)).await,
+    "GET" ["channels", name] show("Show a channel") => clients::show(call, "channels", name).await,
+    "GET" ["consumers"] list("List AMQP consumers") => clients::list(call, "consumers", None).await,
+    "GET" ["consumers", vhost] list("List a virtual host's AMQP consumers")
+        => clients::list(call, "consumers", Some(vhost)).await,
+
+    "GET" ["definitions"] about("Export definitions").gives("Object") => definitions::export(call, None),
+    "GET" ["definitions", vhost] about("Export a virtual host's definitions").gives("Object")
+        => definitions::export(call, Some(vhost)),
+    "POST" ["definitions"] IMPORT => definitions::import(call, None).await,
+    "PUT" ["definitions"] IMPORT => definitions::import(call, None).await,
+    "POST" ["definitions", vhost] IMPORT => definitions::import(call, Some(vhost)).await,
+    "PUT" ["definitions", vhost] IMPORT => definitions::import(call, Some(vhost)).await,
+}
+
+fn ends<'a>(vhost: &'a str, source: &'a str, kind: &str, destination: &'a str) -> Result<Ends<'a>, Failure> {
+    matches!(kind, "q" | "e").then(|| Ends::new(vhost, source, kind, destination)).ok_or_else(Failure::not_found)
+}

@@ -1,0 +1,119 @@
+//! Looking at the messages in a queue, purging them, and sending dead letters back.
+
+use std::num::NonZeroU64;
+
+use axum::Json;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use triq_core::{Delivery, MessageId, TAKE_MAX};
+
+use super::Error;
+use super::extract::{Body, Query, Queue, Running};
+use super::paging::time;
+
+#[derive(Deserialize)]
+#[serde(default)]
+pub(super) struct Peek {
+    limit: u32,
+    /// The id after which to start.
+    cursor: Option<String>,
+    ready: bool,
+    truncate: usize,
+}
+
+impl Default for Peek {
+    fn default() -> Self {
+        Self { limit: 20, cursor: None, ready: false, truncate: 64 << 10 }
+    }
+}
+
+fn read_id(text: &str) -> Option<MessageId> {
+    let (ms, sequence) = text.split_once('-')?;
+    MessageId::new(ms.parse().ok()?, sequence.parse().ok()?)
+}
+
+/// The start of a body, with its encoding. A cut through a character does not make text binary.
+fn payload(body: &[u8], bytes_max: usize) -> (&'static str, String) {
+    match str::from_utf8(body) {
+        Ok(text) => ("plain", text[..text.floor_char_boundary(bytes_max)].into()),
+        Err(_) => ("base64", BASE64_STANDARD.encode(&body[..body.len().min(bytes_max)])),
+    }
+}
+
+fn describe(delivery: &Delivery, bytes_max: usize) -> Value {
+    let (parts, text) = (delivery.parts(), String::from_utf8_lossy);
+    let ((encoding, payload), (exchange, key)) = (payload(parts.body, bytes_max), parts.address.exchange_and_key());
+    let headers = parts.headers.iter().map(|header| json!({"name": text(header.name), "value": text(header.value)}));
+    let deaths = delivery.history.iter().flat_map(|history| &history.deaths).map(|death| {
+        json!({"queue": death.queue, "reason": death.reason.name(), "count": death.count, "time": time(death.time)})
+    });
+    json!({
+        "id": delivery.id.to_string(),
+        "arrived_at": time(delivery.id.time()),
+        "expires_at": delivery.expires_at.map(time),
+        "protocol": parts.protocol.name(),
+        "from": parts.from,
+        "topic": String::from_utf8_lossy(&parts.address.topic()),
+        "exchange": exchange,
+        "routing_key": String::from_utf8_lossy(&key),
+        "priority": parts.priority,
+        "attempts": delivery.earlier_attempts,
+        "redelivered": delivery.redelivered,
+        "content_type": parts.content_type.map(text),
+        "correlation_id": parts.correlation.map(text),
+        "reply_to": parts.reply_to.map(text),
+        "headers": Value::from_iter(headers),
+        "payload": payload,
+        "payload_encoding": encoding,
+        "payload_bytes": parts.body.len(),
+        "truncated": parts.body.len() > bytes_max,
+        "deaths": Value::from_iter(deaths),
+    })
+}
+
+/// In the order of arrival. A page of large messages may be short though more follow.
+pub(super) async fn peek(
+    Running(broker): Running,
+    Queue(queue): Queue,
+    Query(asked): Query<Peek>,
+) -> Result<Json<Value>, Error> {
+    if !(1..=TAKE_MAX).contains(&asked.limit) {
+        return Err(Error::field("limit", format_args!("must be from 1 to {TAKE_MAX}")));
+    }
+    let after = asked.cursor.as_deref().map_or(Some(MessageId::MIN), read_id);
+    let after = after.ok_or_else(|| Error::field("cursor", "must be a message's id"))?;
+    let page = async |after: MessageId, max| match asked.ready {
+        true => broker.peek_ready(queue.id, after.next()..=MessageId::MAX, max).await,
+        false => broker.peek(queue.id, after.next()..=MessageId::MAX, max).await,
+    };
+    let found = page(after, asked.limit).await?;
+    let mut meta = json!({"hasnext": false});
+    if let Some(last) = found.last()
+        && !page(last.id, 1).await?.is_empty()
+    {
+        meta = json!({"hasnext": true, "cursor": last.id.to_string()});
+    }
+    let data = Value::from_iter(found.iter().map(|delivery| describe(delivery, asked.truncate)));
+    Ok(Json(json!({"data": data, "meta": meta})))
+}
+
+pub(super) async fn purge(Running(broker): Running, Queue(queue): Queue) -> Result<Json<Value>, Error> {
+    Ok(Json(json!({"purged": broker.purge(queue.id).await?})))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Redrive {
+    limit: Option<NonZeroU64>,
+}
+
+pub(super) async fn redrive(
+    Running(broker): Running,
+    Queue(queue): Queue,
+    Body(asked): Body<Redrive>,
+) -> Result<Json<Value>, Error> {
+    let moved = broker.redrive(&queue, asked.limit.map_or(u64::MAX, u64::from)).await?;
+    Ok(Json(json!({"moved": moved, "remaining": broker.inspect(queue.id).await?.total().count})))
+}
