@@ -16,8 +16,6 @@ mod error;
 #[cfg(feature = "fdb")]
 mod fdb;
 mod memory;
-mod reclaim;
-mod watermark;
 
 use std::ops::Range;
 

@@ -17,10 +17,10 @@ const DELETIONS_MIN: u64 = 500;
 const REST_FACTOR: u32 = 10;
 const FLUSH_PATIENCE: Duration = Duration::from_secs(5);
 
-pub(crate) struct Reclaimer(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
+pub(super) struct Reclaimer(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
 
 impl Reclaimer {
-    pub(crate) fn start(keyspace: Keyspace, deletions: Arc<AtomicU64>) -> std::io::Result<Self> {
+    pub(super) fn start(keyspace: Keyspace, deletions: Arc<AtomicU64>) -> std::io::Result<Self> {
         let (stop, stopped) = mpsc::channel();
         let thread = std::thread::Builder::new().name("triq-reclaim".into()).spawn(move || {
             // An earlier run may have stopped before it got to this.

@@ -1,5 +1,12 @@
 //! [`EmbeddedStore`]: fjall in a local folder, with one fsync for all the batches that arrived during the last one.
 
+mod folder;
+mod journal;
+mod reclaim;
+#[cfg(test)]
+mod tests;
+mod watermark;
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
@@ -12,8 +19,9 @@ use bytes::Bytes;
 use fjall::{Database, Keyspace, KeyspaceCreateOptions, KvSeparationOptions, PersistMode, Readable};
 use tokio::sync::oneshot;
 
-use crate::reclaim::Reclaimer;
-use crate::watermark::{self, Watermark};
+use self::folder::Folder;
+use self::reclaim::Reclaimer;
+use self::watermark::Watermark;
 use crate::{Batch, OpenError, Page, PageLimit, Store, StoreError, Write};
 
 const CACHE_BYTES: u64 = 8 << 20;
@@ -21,6 +29,8 @@ const MEMTABLE_BYTES: u64 = 16 << 20;
 /// The least that fjall accepts. It bounds both recovery time and the disk that an empty store takes.
 const JOURNAL_BYTES: u64 = 64 << 20;
 const BLOB_FILE_BYTES: u64 = 32 << 20;
+/// How many tables and blob files are kept open. Others are opened as they are read.
+const FILES_KEPT_OPEN: usize = 128;
 /// A group stops taking batches at this size, so that a flood of them does not delay the first without bound.
 const GROUP_BYTES: usize = 16 << 20;
 
@@ -32,6 +42,7 @@ type Outcome = Result<(), StoreError>;
 type Submission = (Batch, oneshot::Sender<Outcome>);
 
 pub struct EmbeddedStore {
+    folder: Arc<Folder>,
     database: Database,
     keyspace: Keyspace,
     writer: Option<(mpsc::Sender<Submission>, JoinHandle<()>)>,
@@ -40,13 +51,16 @@ pub struct EmbeddedStore {
 
 impl EmbeddedStore {
     /// Opens or creates the store in `folder`, and locks it against other processes.
-    pub fn open(folder: &Path) -> Result<Self, OpenError> {
+    pub fn open(path: &Path) -> Result<Self, OpenError> {
+        let folder = Arc::new(Folder::new(path));
+        folder.prepare()?;
         let refused = |error| match error {
-            fjall::Error::Locked => OpenError::Locked(folder.into()),
-            error => OpenError::Folder { path: folder.into(), cause: describe(&error) },
+            fjall::Error::Locked => OpenError::Locked(path.into()),
+            error => folder.refuse(folder.describe(&error)),
         };
-        let database = Database::builder(folder)
+        let database = Database::builder(path)
             .cache_size(CACHE_BYTES)
+            .max_cached_files(Some(FILES_KEPT_OPEN))
             .max_journaling_size(JOURNAL_BYTES)
             .open()
             .map_err(refused)?;
@@ -58,20 +72,15 @@ impl EmbeddedStore {
         let keyspace = database.keyspace("triq", options).map_err(refused)?;
         let stored = keyspace.get(GROUP_COUNT_KEY).map_err(refused)?;
         let groups = stored.and_then(|count| count.first_chunk().copied()).map_or(0, u64::from_be_bytes);
-        let (watermark, confirmed) = Watermark::open(folder).map_err(|error| refused(error.into()))?;
-        if groups < confirmed {
-            let cause = format!(
-                "its journal is damaged, and the last {} confirmed commits are gone; restore a backup, or delete the file \
-                 `{}` there to go on without them",
-                confirmed - groups,
-                watermark::FILE_NAME
-            );
-            return Err(OpenError::Folder { path: folder.into(), cause });
+        if groups < watermark::read(path).map_err(|error| folder.refuse(error))? {
+            return Err(folder.refuse(folder::lost_commits(&"its journal")));
         }
+        let watermark = Watermark::open(path).map_err(|error| folder.refuse(error))?;
         let deletions = Arc::new(AtomicU64::new(0));
-        let reclaimer = Reclaimer::start(keyspace.clone(), deletions.clone()).map_err(|error| refused(error.into()))?;
+        let reclaimer = Reclaimer::start(keyspace.clone(), deletions.clone()).map_err(|error| folder.refuse(error))?;
         let (submissions, received) = mpsc::channel();
         let writer = Writer {
+            folder: folder.clone(),
             database: database.clone(),
             keyspace: keyspace.clone(),
             groups,
@@ -82,8 +91,8 @@ impl EmbeddedStore {
         let thread = std::thread::Builder::new()
             .name("triq-commit".into())
             .spawn(move || writer.run(&received))
-            .map_err(|error| refused(error.into()))?;
-        Ok(Self { database, keyspace, writer: Some((submissions, thread)), _reclaimer: reclaimer })
+            .map_err(|error| folder.refuse(error))?;
+        Ok(Self { folder, database, keyspace, writer: Some((submissions, thread)), _reclaimer: reclaimer })
     }
 
     /// Reads through a snapshot, which never shows half of a batch, and off the async threads, as it may wait for disk.
@@ -91,9 +100,9 @@ impl EmbeddedStore {
         &self,
         read: impl FnOnce(fjall::Snapshot, &Keyspace) -> fjall::Result<T> + Send + 'static,
     ) -> Result<T, StoreError> {
-        let (snapshot, keyspace) = (self.database.snapshot(), self.keyspace.clone());
-        let outcome = tokio::task::spawn_blocking(move || read(snapshot, &keyspace)).await;
-        outcome.map_err(|error| StoreError::Failed(error.to_string()))?.map_err(|error| failed(&error))
+        let (snapshot, keyspace, folder) = (self.database.snapshot(), self.keyspace.clone(), self.folder.clone());
+        let read = move || read(snapshot, &keyspace).map_err(|error| folder.failed(&error));
+        tokio::task::spawn_blocking(read).await.map_err(|error| StoreError::Failed(error.to_string()))?
     }
 }
 
@@ -138,6 +147,7 @@ impl Store for EmbeddedStore {
 
 /// The only thread that writes, which is what makes checking a guard and applying its batch one step.
 struct Writer {
+    folder: Arc<Folder>,
     database: Database,
     keyspace: Keyspace,
     groups: u64,
@@ -220,18 +230,6 @@ impl Writer {
     }
 
     fn fail(&mut self, error: &fjall::Error) -> StoreError {
-        self.failure.get_or_insert_with(|| failed(error)).clone()
-    }
-}
-
-fn failed(error: &fjall::Error) -> StoreError {
-    StoreError::Failed(describe(error))
-}
-
-fn describe(error: &fjall::Error) -> String {
-    match error {
-        fjall::Error::Io(error) | fjall::Error::Storage(fjall::LsmError::Io(error)) => error.to_string(),
-        fjall::Error::Poisoned => "a write to disk failed earlier".into(),
-        error => format!("its files are damaged ({error:?})"),
+        self.failure.get_or_insert_with(|| self.folder.failed(error)).clone()
     }
 }
