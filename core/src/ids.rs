@@ -6,6 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::Timestamp;
 
+/// For keys that the broker gives out itself, which no client can choose so that they collide. Its order is the same in
+/// every run, as a simulation needs in order to replay.
+pub(crate) type IdMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::FixedState>;
+
 /// One run of one process in the cluster. A node that restarts or is evicted comes back under a new id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct NodeId(pub u64);

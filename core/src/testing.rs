@@ -82,7 +82,7 @@ impl Network for MemoryNetwork {
         };
         let (there, back) = (carry(near.incoming, far.outgoing, peer.id), carry(far.incoming, near.outgoing, own));
         let carrier = tokio::spawn(async move {
-            tokio::select! { () = there => {}, () = back => {} }
+            tokio::select! { biased; () = there => {}, () = back => {} }
         });
         state.links.push((ends, carrier.abort_handle()));
         Ok(dialler)

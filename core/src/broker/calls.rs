@@ -90,6 +90,7 @@ impl Broker {
             }
         };
         tokio::select! {
+            biased;
             answer = tokio::time::timeout(CALL_PATIENCE, answer) => answer.ok()?.ok()?,
             () = left => None,
         }

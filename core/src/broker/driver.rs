@@ -131,10 +131,11 @@ impl Driver {
             duty => self.ending = Some(duty),
         }
         let members: Vec<NodeId> = node.definitions.read().nodes().map(|node| node.id).collect();
-        self.queue.set_members(|node| members.contains(&node));
+        // First, since a node that has left may have committed the acknowledgement of what it held.
         if self.members.iter().any(|node| !members.contains(node)) {
             self.queue.scan_inbox();
         }
+        self.queue.set_members(|node| members.contains(&node));
         self.members = members;
     }
 

@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
-
 use crate::client::Mailbox;
 use crate::command::{ConsumerRules, ConsumerState, Delivery};
 use crate::entry::Content;
+use crate::ids::IdMap;
 use crate::{ConnectionInfo, ConsumerId, ConsumerInfo, MessageId};
 
 pub(super) struct Account {
@@ -16,18 +15,18 @@ pub(super) struct Account {
     pub credit: u32,
     cancelled: bool,
     /// Each with its place among all that were passed to the mailbox.
-    held: HashMap<MessageId, u64>,
+    held: IdMap<MessageId, u64>,
     passed_on: u64,
 }
 
 #[derive(Default)]
-pub(super) struct Ledger(HashMap<ConsumerId, Account>);
+pub(super) struct Ledger(IdMap<ConsumerId, Account>);
 
 impl Ledger {
     pub(super) fn open(&mut self, id: ConsumerId, mailbox: Arc<Mailbox>) {
         self.0.insert(
             id,
-            Account { mailbox, rules: None, credit: 0, cancelled: false, held: HashMap::default(), passed_on: 0 },
+            Account { mailbox, rules: None, credit: 0, cancelled: false, held: IdMap::default(), passed_on: 0 },
         );
     }
 

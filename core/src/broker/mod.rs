@@ -155,15 +155,15 @@ impl Broker {
 
     /// Why clients should not be sent here now, if they should not.
     pub fn unready_reason(&self) -> Option<String> {
-        let stopped = self.node.stopped.borrow().clone();
+        let stopped = self.node.stopped.get().cloned();
         let draining = self.node.draining.load(Ordering::Relaxed).then_some(Stopped::ShutDown);
         let trouble = self.node.store_trouble.lock().as_ref().map(StoreError::to_string);
         stopped.or(draining).map(|why| why.to_string()).or(trouble)
     }
 
     pub async fn stopped(&self) -> Stopped {
-        let mut stopped = self.node.stopped.subscribe();
-        stopped.wait_for(Option::is_some).await.ok().and_then(|why| why.clone()).unwrap_or(Stopped::ShutDown)
+        self.node.halt.cancelled().await;
+        self.node.stopped.get().cloned().unwrap_or(Stopped::ShutDown)
     }
 
     /// Hands over the queues, asks the clients to close, commits what they settled, and leaves the cluster.
@@ -189,6 +189,7 @@ impl Broker {
             let _ = tokio::time::timeout(SHUTDOWN_STEP, node.commit_change(leave)).await;
         };
         tokio::select! {
+            biased;
             () = steps => {}
             _ = self.stopped() => {}
         }

@@ -1,12 +1,10 @@
 //! [`Node`]: all that one broker process shares between its tasks.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use foldhash::HashMap;
 use parking_lot::{Mutex, RwLock};
-use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use triq_storage::{Store, StoreError};
@@ -15,7 +13,7 @@ use super::{BrokerOptions, Stopped, calls, lanes, owner, port, staging, survey, 
 use crate::client::Mailbox;
 use crate::cluster::Peers;
 use crate::definitions::Affected;
-use crate::ids::UniqueId;
+use crate::ids::{IdMap, UniqueId};
 use crate::{Clock, Closing, Definitions, NodeId, QueueError, QueueId, Timestamp};
 
 /// How long a client waits for the store or a queue's owner. It covers a takeover after a node's death.
@@ -35,11 +33,11 @@ pub(crate) struct Node {
     /// Rises with every change of definitions or subscriptions, so that a client knows when its last route is stale.
     pub routing_version: AtomicU64,
     pub lanes: lanes::Lanes,
-    pub ports: RwLock<HashMap<QueueId, Arc<port::Port>>>,
+    pub ports: RwLock<IdMap<QueueId, Arc<port::Port>>>,
     pub owners: owner::Owners,
     pub topics: RwLock<topics::Subscribers>,
     pub peers: Peers,
-    pub clients: Mutex<HashMap<u64, Arc<Mailbox>>>,
+    pub clients: Mutex<IdMap<u64, Arc<Mailbox>>>,
     pub staging: staging::Staging,
     pub calls: calls::Calls,
     pub meters: traffic::Meters,
@@ -51,9 +49,9 @@ pub(crate) struct Node {
     pub store_trouble: Mutex<Option<StoreError>>,
     /// From the start of a shutdown. New clients are turned away.
     pub draining: AtomicBool,
-    pub stopped: watch::Sender<Option<Stopped>>,
+    pub stopped: OnceLock<Stopped>,
     serial: AtomicU64,
-    halt: CancellationToken,
+    pub halt: CancellationToken,
 }
 
 impl Node {
@@ -81,7 +79,7 @@ impl Node {
             alarm: AtomicU8::new(0),
             store_trouble: Mutex::new(None),
             draining: AtomicBool::new(false),
-            stopped: watch::Sender::new(None),
+            stopped: OnceLock::new(),
             serial: AtomicU64::new(1),
             halt: CancellationToken::new(),
         }
@@ -109,7 +107,7 @@ impl Node {
 
     /// Ends every task and client at once. Nothing is confirmed after this.
     pub(crate) fn stop(&self, why: Stopped) {
-        if !self.stopped.send_if_modified(|stopped| stopped.is_none() && stopped.replace(why.clone()).is_none()) {
+        if self.stopped.set(why.clone()).is_err() {
             return;
         }
         self.halt.cancel();

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use foldhash::HashMap;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, Semaphore, mpsc};
 
@@ -13,6 +12,7 @@ use super::driver::Driver;
 use super::tenure::{Claim, Ended, Tenure};
 use crate::cluster::Payload;
 use crate::command::{Commands, Notice};
+use crate::ids::IdMap;
 use crate::{NodeId, QueueId, QueueInfo, QueueStats};
 
 /// How often a queue that another node still holds is tried again, in case word of its release is lost.
@@ -36,7 +36,7 @@ struct Handle {
 }
 
 pub(crate) struct Owners {
-    tasks: RwLock<HashMap<QueueId, Handle>>,
+    tasks: RwLock<IdMap<QueueId, Handle>>,
     claims: Semaphore,
     leaving: AtomicBool,
     one_ended: Notify,

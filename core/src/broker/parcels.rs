@@ -1,4 +1,4 @@
-//! [`Parcels`]: messages that one commit writes to the inboxes of queues that any node may own.
+//! [`Parcels`]: messages and settlements that one commit writes to the inboxes of queues that any node may own.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,15 +14,18 @@ use crate::entry::Entry;
 use crate::ids::UniqueId;
 use crate::layout::{self, QueueKeys};
 use crate::queue::Parcel;
-use crate::{QueueId, blob};
+use crate::{MessageId, QueueId, blob};
 
 /// With one more entry, a parcel still fits in a stored value.
 const PARCEL_BYTES: usize = 32 << 10;
+const PARCEL_SETTLEMENTS: usize = 2000;
 
 #[derive(Default)]
 pub(crate) struct Parcels {
     /// By queue, and by whether they are admitted whatever its limits say.
     unsealed: BTreeMap<(QueueId, bool), Vec<Entry>>,
+    /// Each with whether it is rejected.
+    settled: BTreeMap<QueueId, Vec<(MessageId, bool)>>,
     sealed: Vec<(QueueId, UniqueId)>,
     most_copies: usize,
     /// Blobs that were staged for the entries, held until the parcels hold them.
@@ -36,6 +39,10 @@ impl Parcels {
     pub(crate) fn add(&mut self, copies: Vec<(QueueId, Entry)>, admitted: bool) {
         self.most_copies = self.most_copies.max(copies.len());
         copies.into_iter().for_each(|(queue, entry)| self.unsealed.entry((queue, admitted)).or_default().push(entry));
+    }
+
+    pub(super) fn settle(&mut self, queue: QueueId, message: MessageId, is_rejected: bool) {
+        self.settled.entry(queue).or_default().push((message, is_rejected));
     }
 
     pub(super) fn most_copies(&self) -> usize {
@@ -52,20 +59,29 @@ impl Parcels {
                 let fitting = std::iter::from_fn(|| {
                     entries.next_if(|_| bytes < PARCEL_BYTES).inspect(|entry| bytes += entry.weight())
                 });
-                let (id, parcel) = (node.unique_id(), Parcel { admitted, entries: fitting.collect() });
-                let (keys, mut batch) = (QueueKeys(queue), Batch::default());
-                for (place, entry) in parcel.entries.iter().enumerate() {
-                    entry
-                        .blob()
-                        .into_iter()
-                        .for_each(|blob| blob::hold(&mut batch, blob.id, &keys.parcel_hold(id, place)));
+                let (id, fitting): (_, Vec<Entry>) = (node.unique_id(), fitting.collect());
+                let mut batch = Batch::default();
+                for (place, entry) in fitting.iter().enumerate() {
+                    if let Some(blob) = entry.blob() {
+                        blob::hold(&mut batch, blob.id, &QueueKeys(queue).parcel_hold(id, place));
+                    }
                 }
-                batch.put(keys.inbox().unique(id), layout::encode(&parcel));
-                batches.push(batch);
-                self.sealed.push((queue, id));
+                let parcel = if admitted { Parcel::Admitted(fitting) } else { Parcel::Offered(fitting) };
+                batches.push(self.post(batch, queue, id, &parcel));
+            }
+        }
+        for (queue, settled) in std::mem::take(&mut self.settled) {
+            for some in settled.chunks(PARCEL_SETTLEMENTS) {
+                batches.push(self.post(Batch::default(), queue, node.unique_id(), &Parcel::Settled(some.into())));
             }
         }
         batches
+    }
+
+    fn post(&mut self, mut batch: Batch, queue: QueueId, id: UniqueId, parcel: &Parcel) -> Batch {
+        batch.put(QueueKeys(queue).inbox().unique(id), layout::encode(parcel));
+        self.sealed.push((queue, id));
+        batch
     }
 
     /// Tells the owners and subscribers, after the commit.

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use triq_storage::{Page, PageLimit, Store, StoreError};
 
-use super::tenure::Tenure;
+use super::tenure::{Ended, Tenure};
 use crate::ids::UniqueId;
 use crate::queue::{Filled, Head, LoadedPack, Read, ReceiptRecord, Wake};
 use crate::{MessageId, NodeId, layout};
@@ -37,10 +37,24 @@ impl Tenure {
         Ok((head, receipts))
     }
 
-    pub(super) async fn read(&self, read: Read) -> Result<Filled, StoreError> {
+    /// Reads are not fenced. Once another node has the queue, they find its changes, which look like damage from here.
+    pub(super) async fn read(&self, read: Read) -> Result<Filled, Ended> {
+        match self.read_unfenced(read).await {
+            Err(_) if self.is_shut_out().await? => Err(Ended::ShutOut),
+            outcome => Ok(outcome?),
+        }
+    }
+
+    async fn read_unfenced(&self, read: Read) -> Result<Filled, StoreError> {
         let inbox = self.keys.inbox();
         match read {
             Read::Packs { priority, ids, single, key_lists } => self.read_packs(priority, ids, single, key_lists).await,
+            Read::Bodies { priority, ids } => match self.read_packs(priority, ids.clone(), false, false).await? {
+                Filled::Packs { packs, .. } if packs.first().is_none_or(|pack| pack.last() != ids.start) => {
+                    Err(layout::damaged(&self.keys.packs(priority).number(ids.start.0), "it is missing"))
+                }
+                filled => Ok(filled),
+            },
             Read::Wakes(from) => {
                 let range = self.keys.wake(from.at, from.priority, from.pack).into()..self.keys.wakes().range().end;
                 let page = self.page(self.own_store(), range, WAKE_PAGE).await?;

@@ -97,6 +97,12 @@ impl Tenure {
         self.memory.as_ref().map_or(&*self.node.store, |memory| memory)
     }
 
+    pub(super) async fn is_shut_out(&self) -> Result<bool, StoreError> {
+        let key = self.keys.fence();
+        let Some(stored) = self.node.persist(|| self.node.store.get(&key)).await? else { return Ok(true) };
+        Ok(layout::decode::<Fence>(&key, &stored)?.epoch != self.fence.lock().epoch)
+    }
+
     async fn fenced(&self, mut batch: Batch, owner: Option<NodeId>) -> Result<(), Ended> {
         if self.node.clustered {
             // The others look for an evicted node's parcels once, so it may not write any after that.

@@ -1,4 +1,4 @@
-//! [`Transaction`]: publishes to any queues and writes to records, in one commit of the store.
+//! [`Transaction`]: publishes to any queues, settlements and writes to records, in one commit of the store.
 //!
 //! Its messages are checked against their queues' limits first, then committed to those queues' inboxes. From then on
 //! they are admitted even if a queue has filled meanwhile.
@@ -19,7 +19,10 @@ use crate::command::Op;
 use crate::entry::{BlobRef, Content, Entry, INLINE_BYTES_MAX};
 use crate::ids::UniqueId;
 use crate::key_expression::KeyContext;
-use crate::{Broker, Client, Message, Parts, QueueError, QueueId, Record, Refusal, Tally, blob, layout};
+use crate::{
+    Broker, Client, ConsumerId, Message, MessageId, Parts, QueueError, QueueId, Record, Refusal, Settlement, Tally,
+    blob, layout,
+};
 
 /// Blobs aside.
 pub const TRANSACTION_BYTES_MAX: usize = 1_000_000;
@@ -62,6 +65,8 @@ pub struct Reached {
 #[derive(Clone, Default)]
 pub struct Transaction {
     messages: Vec<(Arc<Mailbox>, Message, Vec<String>)>,
+    /// Each with whether it is rejected.
+    settled: Vec<(QueueId, MessageId, bool)>,
     /// By stored key. `None` deletes.
     writes: BTreeMap<Bytes, Option<Bytes>>,
     expected: BTreeMap<Bytes, Option<Bytes>>,
@@ -72,7 +77,7 @@ pub struct Transaction {
 
 impl Transaction {
     pub fn is_empty(&self) -> bool {
-        self.messages.is_empty() && self.writes.is_empty()
+        self.messages.is_empty() && self.settled.is_empty() && self.writes.is_empty()
     }
 
     /// Lets a queue that refuses go without its copy, where it would otherwise fail the whole transaction.
@@ -87,6 +92,14 @@ impl Transaction {
         self.count(blind_keys.iter().map(|key| key.len() + 1).sum(), message.encoded().len())?;
         self.messages.push((by.mailbox().clone(), message, blind_keys.iter().map(|key| key.to_string()).collect()));
         Ok(())
+    }
+
+    /// Makes an acknowledgement or a rejection part of the commit. A return needs none, since a crash brings it about
+    /// too. Either way, call [`Client::settle`] after the commit, which is what frees the consumer's window.
+    pub fn settle(&mut self, by: &Client, consumer: ConsumerId, message: MessageId, settlement: Settlement) {
+        if let (Some(queue), Settlement::Ack | Settlement::Reject) = (by.queue_of(consumer), settlement) {
+            self.settled.push((queue, message, settlement == Settlement::Reject));
+        }
     }
 
     pub fn put(&mut self, space: &str, key: &[u8], value: Bytes) -> Result<(), TransactionError> {
@@ -169,6 +182,11 @@ impl Node {
     async fn run(self: &Arc<Self>, transaction: Transaction) -> Result<Vec<Reached>, TransactionError> {
         let mut prepared = Prepared::default();
         let reached = self.address_messages(&transaction, &mut prepared).await?;
+        for &(queue, message, is_rejected) in &transaction.settled {
+            if self.definitions.read().queue_by_id(queue).is_some_and(|queue| queue.spec.durable) {
+                prepared.parcels.settle(queue, message, is_rejected);
+            }
+        }
         let mut batch = Batch::default();
         for parcel in prepared.parcels.seal(self) {
             batch.append(parcel);

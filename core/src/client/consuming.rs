@@ -108,6 +108,10 @@ impl Client {
         if self.mailbox.closing.get().is_some() { Settlement::Interrupted } else { Settlement::Retry }
     }
 
+    pub(crate) fn queue_of(&self, id: ConsumerId) -> Option<QueueId> {
+        self.consumers.get(&id).map(|consumer| consumer.queue)
+    }
+
     pub fn settle(&mut self, id: ConsumerId, message: MessageId, settlement: Settlement) {
         let Some(consumer) = self.consumers.get_mut(&id) else { return };
         consumer.unsettled = consumer.unsettled.saturating_sub(1);

@@ -12,6 +12,8 @@ use crate::ConsumerId;
 
 /// The most credit that one consumer has out at a time. It bounds the mailbox of a consumer without a window.
 const LENT_MAX: u32 = 2048;
+/// The most that a consumer without a limit may leave unsettled, since each such delivery takes memory.
+const UNSETTLED_MAX: u32 = 250_000;
 
 /// A limit on unsettled deliveries that several consumers of one client share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -50,7 +52,7 @@ impl Share {
     }
 
     fn wanted(&self) -> u32 {
-        let room = self.limit.unwrap_or(u32::MAX).saturating_sub(self.used());
+        let room = self.limit.unwrap_or(UNSETTLED_MAX).saturating_sub(self.used());
         if self.cancelled { 0 } else { room.min(LENT_MAX.saturating_sub(self.lent)) }
     }
 }

@@ -21,8 +21,6 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use foldhash::HashMap;
-
 pub use credit::WindowId;
 pub use events::{
     Accepted, Answer, Closing, Confirmation, ConsumeOptions, Event, Identity, PublishOptions, Routed, SubscribeOptions,
@@ -33,6 +31,7 @@ pub(crate) use mailbox::{Mail, Mailbox};
 use crate::broker::port::{Order, ReplyTo};
 use crate::broker::{Node, PATIENCE};
 use crate::command::{Op, Reply};
+use crate::ids::IdMap;
 use crate::topic::Pattern;
 use crate::{ClientId, ConsumerId, Hold, QueueError, QueueId, Settlement, Take};
 
@@ -41,15 +40,15 @@ pub struct Client {
     mailbox: Arc<Mailbox>,
     outbox: outbox::Outbox,
     publishing: publishing::Publishing,
-    consumers: HashMap<ConsumerId, consuming::Consumer>,
+    consumers: IdMap<ConsumerId, consuming::Consumer>,
     credit: credit::Credit,
     /// Takes that may be waiting for a message.
-    waiting: HashMap<Ticket, QueueId>,
+    waiting: IdMap<Ticket, QueueId>,
     last_request: u64,
     /// Taken from the mailbox, and not yet turned into events.
     mail: VecDeque<Mail>,
     fetching: Option<receiving::Fetching>,
-    subscriptions: HashMap<u64, Pattern>,
+    subscriptions: IdMap<u64, Pattern>,
     topic_messages: VecDeque<TopicMessage>,
     topics_are_windowed: bool,
     topic_recall: Option<u32>,
@@ -74,13 +73,13 @@ impl Client {
             mailbox,
             outbox: outbox::Outbox::default(),
             publishing: publishing::Publishing::default(),
-            consumers: HashMap::default(),
+            consumers: IdMap::default(),
             credit: credit::Credit::default(),
-            waiting: HashMap::default(),
+            waiting: IdMap::default(),
             last_request: u64::MAX,
             mail: VecDeque::new(),
             fetching: None,
-            subscriptions: HashMap::default(),
+            subscriptions: IdMap::default(),
             topic_messages: VecDeque::new(),
             topics_are_windowed: false,
             topic_recall: None,

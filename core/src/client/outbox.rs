@@ -2,14 +2,13 @@
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
-
 use super::{Mailbox, Ticket};
 use crate::broker::Node;
 use crate::broker::port::{Order, ReplyTo};
 use crate::broker::staging::Staged;
 use crate::command::Op;
 use crate::entry::Entry;
+use crate::ids::IdMap;
 use crate::{ConsumerId, MessageId, QueueId, Settlement};
 
 /// A publish request is carried out in one step, so its size bounds how far a commit can pass its budget.
@@ -24,7 +23,7 @@ struct Orders {
 }
 
 #[derive(Default)]
-pub(super) struct Outbox(HashMap<QueueId, Orders>);
+pub(super) struct Outbox(IdMap<QueueId, Orders>);
 
 impl Outbox {
     pub(super) fn push(&mut self, queue: QueueId, order: Order) {

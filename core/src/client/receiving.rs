@@ -46,6 +46,7 @@ impl Client {
             return arrived.await;
         };
         tokio::select! {
+            biased;
             () = arrived => {}
             done = &mut fetching.task => fetching.done = Some(done.ok().flatten().unwrap_or(Err(QueueError::Unavailable))),
         }

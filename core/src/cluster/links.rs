@@ -216,14 +216,15 @@ impl Node {
         let mut silent = 0;
         while silent <= SILENT_PINGS_MAX {
             tokio::select! {
+                biased;
+                _ = pings.tick() => {
+                    silent += 1;
+                    self.peers.send(peer, Payload::Ping(0));
+                }
                 frame = incoming.recv() => {
                     let Some(frame) = frame.filter(|_| self.peers.is_current(peer, serial)) else { break };
                     silent = 0;
                     self.act_on(peer, frame.payload);
-                }
-                _ = pings.tick() => {
-                    silent += 1;
-                    self.peers.send(peer, Payload::Ping(0));
                 }
             }
         }

@@ -2,14 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use super::{Parcel, Queue, Read, Stall, Step};
+use super::jobs::Progress;
+use super::pack::State;
+use super::{At, Parcel, Queue, Read, Stall, Step};
 use crate::command::Outcome;
 use crate::entry::Entry;
 use crate::ids::UniqueId;
-use crate::{MessageId, Overflow, Reason, Refusal, Tally, blob};
-
-use super::At;
-use super::pack::State;
+use crate::{MessageId, Overflow, Reason, Refusal, Settlement, Tally, blob};
 
 #[derive(Default)]
 pub(super) struct Inbox {
@@ -101,18 +100,44 @@ impl Queue {
         let parcels = self.inbox.fetched.take().ok_or(Stall::Read(read))?;
         let last = parcels.last().map(|(id, _)| *id);
         for (id, parcel) in parcels {
-            if self.inbox.absorbed[1].contains(&id) || !self.inbox.absorbed[0].insert(id) {
-                continue;
-            }
-            self.commits.shared().delete(self.keys.inbox().unique(id));
-            for (place, entry) in parcel.entries.into_iter().enumerate() {
-                if let Some(blob) = entry.blob() {
-                    blob::release(self.commits.shared(), blob.id, &self.keys.parcel_hold(id, place));
-                }
-                // The sender is not waiting for the outcome. A refusal is counted all the same.
-                let _ = self.admit(entry, parcel.admitted);
+            match parcel {
+                Parcel::Offered(entries) => self.admit_parcel(id, entries, false),
+                Parcel::Admitted(entries) => self.admit_parcel(id, entries, true),
+                Parcel::Settled(messages) => self.settle_next(id, messages),
             }
         }
         Ok(last)
+    }
+
+    fn admit_parcel(&mut self, id: UniqueId, entries: Vec<Entry>, past_limits: bool) {
+        if self.inbox.absorbed[1].contains(&id) || !self.inbox.absorbed[0].insert(id) {
+            return;
+        }
+        self.commits.shared().delete(self.keys.inbox().unique(id));
+        for (place, entry) in entries.into_iter().enumerate() {
+            if let Some(blob) = entry.blob() {
+                blob::release(self.commits.shared(), blob.id, &self.keys.parcel_hold(id, place));
+            }
+            // The sender is not waiting for the outcome. A refusal is counted all the same.
+            let _ = self.admit(entry, past_limits);
+        }
+    }
+
+    /// It may take several commits, and the parcel goes with the last. Ids are never used again, so doing it twice is
+    /// harmless.
+    pub(super) fn settle_parcel(
+        &mut self,
+        parcel: UniqueId,
+        messages: &[(MessageId, bool)],
+        progress: &mut Progress,
+    ) -> Step {
+        while let Some(&(id, is_rejected)) = messages.get(progress.done) {
+            if let Some(at) = self.find(id)? {
+                self.end_delivery(at, if is_rejected { Settlement::Reject } else { Settlement::Ack })?;
+            }
+            progress.done += 1;
+        }
+        self.commits.shared().delete(self.keys.inbox().unique(parcel));
+        Ok(())
     }
 }

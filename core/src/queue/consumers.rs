@@ -2,11 +2,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use foldhash::HashMap;
-
 use super::outbox::Session;
 use super::sharing::{Affinity, Group, Members};
 use crate::command::ConsumerRules;
+use crate::ids::IdMap;
 use crate::{ConsumerId, Dispatch, NodeId, Rules, Take, Timestamp};
 
 pub(super) type Taker = (NodeId, ConsumerId);
@@ -38,7 +37,7 @@ impl Consumer {
 }
 
 pub(super) struct Consumers {
-    all: HashMap<Taker, Consumer>,
+    all: IdMap<Taker, Consumer>,
     /// Those with credit, by priority, in round-robin order.
     with_room: BTreeMap<i32, VecDeque<Taker>>,
     /// Those that have run out of credit since they were last told of waiting messages.
@@ -53,7 +52,7 @@ pub(super) struct Consumers {
 impl Consumers {
     pub(super) fn new(seed: u64) -> Self {
         Self {
-            all: HashMap::default(),
+            all: IdMap::default(),
             with_room: BTreeMap::new(),
             dry: Vec::new(),
             by_seniority: std::collections::BTreeSet::new(),

@@ -19,6 +19,7 @@ enum Task {
     NodeLeft(NodeId),
     /// Takes in the parcels after this one.
     ScanInbox(Option<UniqueId>),
+    SettleParcel(UniqueId, Vec<(MessageId, bool)>),
 }
 
 /// How far a job has got. Each kind of job uses what it needs of this.
@@ -82,6 +83,11 @@ impl Queue {
         self.jobs.push_back(Job { task: Task::ScanInbox(None), progress: None });
     }
 
+    /// Puts a parcel's settlements ahead of the other jobs, one of which may be about to return those messages.
+    pub(super) fn settle_next(&mut self, parcel: UniqueId, messages: Vec<(MessageId, bool)>) {
+        self.jobs.push_front(Job { task: Task::SettleParcel(parcel, messages), progress: None });
+    }
+
     /// `false` if there was none.
     pub(super) fn do_next_job(&mut self) -> Step<bool> {
         if !self.jobs.is_empty() {
@@ -112,6 +118,7 @@ impl Queue {
             Task::Command(session, Command::Suspend) => self.suspend(session.node)?,
             Task::Command(session, Command::Resume(consumers)) => self.resume(*session, consumers, progress)?,
             Task::NodeLeft(node) => self.forget_node(*node)?,
+            Task::SettleParcel(parcel, messages) => self.settle_parcel(*parcel, messages, progress)?,
             Task::ScanInbox(after) => {
                 while let Some(last) = self.absorb(Read::Parcels(*after))? {
                     *after = Some(last);

@@ -131,7 +131,7 @@ pub(super) struct Pack {
     pub ready_from: usize,
     /// The weight of the entries when it was made or loaded.
     pub bytes: usize,
-    /// `false` in a last-value queue while the bodies are on disk.
+    /// `false` while the bodies are left on disk: in a last-value queue, or when consumers hold much.
     pub loaded: bool,
     /// `None` until its first commit is taken.
     pub stored: Option<Stored>,

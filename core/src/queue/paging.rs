@@ -13,6 +13,10 @@ use crate::{MessageId, Tally, Timestamp};
 /// How much backlog a queue that is being read keeps in memory, and for how long after the last read.
 const WINDOW_BYTES: usize = 4 << 20;
 const WINDOW_MS: u64 = 2000;
+/// When consumers have come to hold this much more, the bodies of what they hold are left on disk. The second part
+/// keeps the cost of looking through the packs in proportion to what was delivered.
+const HELD_BYTES: u64 = 16 << 20;
+const HELD_BYTES_PER_PACK: u64 = 256;
 
 /// What a queue needs from the store before it can go on.
 #[derive(Clone, Debug)]
@@ -23,6 +27,11 @@ pub(crate) enum Read {
         ids: Range<MessageId>,
         single: bool,
         key_lists: bool,
+    },
+    /// One page of the packs whose last id is in `ids`, the first of which must be stored.
+    Bodies {
+        priority: u8,
+        ids: Range<MessageId>,
     },
     /// The first entries of the wake index, from this one on.
     Wakes(Wake),
@@ -50,6 +59,8 @@ pub(super) struct Paging {
     spare: BTreeSet<(bool, Reverse<u8>, MessageId, usize)>,
     spare_bytes: usize,
     read_at: Timestamp,
+    /// The least that has been held since bodies were last left on disk for it.
+    least_held_bytes: u64,
     /// Set while one search needs packs of several logs at once.
     searching: bool,
     /// What must be read before anything else, to know all that is held and every last-value key.
@@ -182,7 +193,13 @@ impl Queue {
 
     pub(super) fn load_bodies(&self, index: usize) -> Step {
         let pack = &self.packs[index];
-        if pack.loaded { Ok(()) } else { read_packs(pack.priority.into(), pack.last..MessageId::MAX, false) }
+        // Only a last-value queue has every pack in memory. In any other, reading on could bring back purged ones.
+        let end = if self.rules.last_value.is_some() { MessageId::MAX } else { pack.last.next() };
+        if pack.loaded {
+            Ok(())
+        } else {
+            Err(Stall::Read(Read::Bodies { priority: pack.priority, ids: pack.last..end }))
+        }
     }
 
     pub(crate) fn fill(&mut self, filled: Filled) {
@@ -259,6 +276,7 @@ impl Queue {
     }
 
     pub(super) fn evict(&mut self) {
+        self.unload_held();
         let window = if self.now < self.paging.read_at.plus(WINDOW_MS) { WINDOW_BYTES } else { 0 };
         if self.paging.searching || self.paging.spare_bytes <= window {
             return;
@@ -280,6 +298,21 @@ impl Queue {
                 _ => self.leave_on_disk(index),
             }
         }
+    }
+
+    /// An acknowledgement needs no body, so a consumer that never sends one costs a few words for each message.
+    fn unload_held(&mut self) {
+        let least = self.paging.least_held_bytes.min(self.held.bytes);
+        self.paging.least_held_bytes = least;
+        if self.paging.searching || self.held.bytes - least < HELD_BYTES + HELD_BYTES_PER_PACK * self.packs.len() as u64
+        {
+            return;
+        }
+        self.paging.least_held_bytes = self.held.bytes;
+        let is_stored = |pack: &Pack| self.commits.has_landed(pack.born_in) && !pack.rewrite;
+        let chosen =
+            self.packs.iter().filter(|(_, pack)| pack.loaded && pack.held > 0 && pack.ready == 0 && is_stored(pack));
+        chosen.map(|(index, _)| index).collect::<Vec<_>>().into_iter().for_each(|index| self.unload_bodies(index));
     }
 
     /// Has the next commit store the pack without its settled messages.

@@ -76,12 +76,14 @@ impl Wake {
     }
 }
 
-/// Messages in a queue's inbox, written there by a transaction that is not its owner's.
+/// Something in a queue's inbox, written there by a transaction that is not its owner's.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Parcel {
+pub(crate) enum Parcel {
+    Offered(Vec<Entry>),
     /// They were checked against the limits before the commit, and cannot be refused now.
-    pub admitted: bool,
-    pub entries: Vec<Entry>,
+    Admitted(Vec<Entry>),
+    /// Messages that a consumer is done with, each with whether it rejected it.
+    Settled(Vec<(MessageId, bool)>),
 }
 
 /// The answer to a request that changed something, kept until its sender is known to have it.

@@ -118,3 +118,26 @@ async fn a_newer_format_is_refused_by_name() {
     let refusal = Broker::start(world.options()).await.err().unwrap().to_string();
     assert!(refusal.contains("format version 2"), "{refusal}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_bodies_of_much_that_is_held_stay_on_disk_until_they_are_needed() {
+    let world = World::with(dead_lettering_to("dead", |_| {})).await;
+    world.declare("dead", QueueSpec::default()).await;
+    let (mut user, all) = (world.user(), (0..1200).map(|number| format!("{number:020000}")).collect::<Vec<_>>());
+    let consumer = user.consume_with("q", ConsumeOptions::default()).await;
+    let mut held = Vec::new();
+    for some in all.chunks(100) {
+        user.send("q", some).await;
+        held.extend(user.received().await);
+    }
+    user.client.cancel(consumer).await;
+    let read = world.store.bytes_read();
+
+    user.settle(consumer, &held[..100], Settlement::Ack).await;
+    assert_eq!((world.stats("q").await.unacked.count, world.store.bytes_read()), (1100, read));
+
+    user.settle(consumer, &held[100..200], Settlement::Reject).await;
+    user.settle(consumer, &held[200..], Settlement::Retry).await;
+    assert!(user.drain("q").await == all[200..] && user.drain("dead").await == all[100..200]);
+    assert!(world.store.bytes_read() - read > 12 << 20);
+}

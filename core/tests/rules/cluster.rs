@@ -1,16 +1,13 @@
 //! Several nodes on one store: ownership, forwarding, and what holds everywhere.
 
 use std::collections::BTreeSet;
-use std::ops::Range;
-use std::sync::Arc;
 
-use bytes::Bytes;
-use tokio::sync::watch;
 use tokio::time::Instant;
 use triq_core::topic::Pattern;
 use triq_core::*;
-use triq_storage::{Batch, Fault, MemoryStore, Page, PageLimit, Store, StoreError};
+use triq_storage::{Batch, Fault, Store};
 
+use crate::gate::Gated;
 use crate::world::*;
 
 /// Three nodes and a queue, with the numbers of its owner and of the other two.
@@ -21,34 +18,15 @@ async fn three(spec: QueueSpec) -> (World, [usize; 3]) {
     (world, [owner, (owner + 1) % 3, (owner + 2) % 3])
 }
 
-/// One node's way to the store. While it is shut, calls wait, as those of a paused process do.
-pub(crate) struct Gated {
-    pub store: Arc<MemoryStore>,
-    pub open: watch::Sender<bool>,
-}
-
-impl Gated {
-    async fn pass(&self) {
-        self.open.subscribe().wait_for(|open| *open).await.unwrap();
+/// Declares queues until one falls to the first node, and returns its name.
+async fn owned_by_the_first(world: &World, spec: QueueSpec) -> String {
+    for name in numbers(0..100) {
+        world.declare(&name, spec.clone()).await;
+        if world.owner_of(&name) == 0 {
+            return name;
+        }
     }
-}
-
-#[async_trait::async_trait]
-impl Store for Gated {
-    async fn get(&self, key: &[u8]) -> Result<Option<Bytes>, StoreError> {
-        self.pass().await;
-        self.store.get(key).await
-    }
-
-    async fn scan(&self, range: Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError> {
-        self.pass().await;
-        self.store.scan(range, limit).await
-    }
-
-    async fn commit(&self, batch: Batch) -> Result<(), StoreError> {
-        self.pass().await;
-        self.store.commit(batch).await
-    }
+    panic!("none did");
 }
 
 #[tokio::test(start_paused = true)]
@@ -149,25 +127,18 @@ async fn a_dead_nodes_deliveries_return_and_its_exclusive_queues_go() {
 #[tokio::test(start_paused = true)]
 async fn an_owner_that_was_paused_past_its_lease_is_shut_out_and_drops_its_clients() {
     let mut world = World::cluster(0).await;
-    let gate = Arc::new(Gated { store: world.store.clone(), open: watch::Sender::new(true) });
+    let gate = Gated::new(world.store.clone());
     world.nodes.push(Broker::start(BrokerOptions { store: gate.clone(), ..world.options() }).await.unwrap());
     world.add_node().await;
-    let mut names = numbers(0..100).into_iter();
-    let name = loop {
-        let name = names.next().unwrap();
-        world.declare(&name, QueueSpec::default()).await;
-        if world.owner_of(&name) == 0 {
-            break name;
-        }
-    };
+    let name = owned_by_the_first(&world, QueueSpec::default()).await;
     let (mut local, mut remote) = (world.user_on(0), world.user_on(1));
     local.send(&name, &["before"]).await;
-    gate.open.send_replace(false);
+    gate.set_open(false);
     local.client.publish(&to_queue(&name, "stale"), PublishOptions::CONFIRMED).unwrap();
     local.client.flush().await;
     remote.send(&name, &["during"]).await;
 
-    gate.open.send_replace(true);
+    gate.set_open(true);
 
     assert_eq!(local.confirmation().await.verdict(), Err(Refusal::Unavailable));
     assert_eq!((world.nodes[0].stopped().await, local.client.closing().await), (Stopped::Evicted, Closing::Failed));
@@ -269,4 +240,41 @@ async fn an_evicted_owner_commits_nothing_even_before_its_queue_is_claimed() {
     eviction.delete([&b"n"[..], &world.nodes[owner].node_id().0.to_be_bytes(), b"a"].concat());
     world.store.commit(eviction).await.unwrap();
     assert_eq!(user.publish(to_queue("q", "after")).await, Err(Refusal::Unavailable));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_former_owner_that_cannot_find_a_pack_gives_up_the_queue() {
+    let mut world = World::cluster(0).await;
+    let gate = Gated::new(world.store.clone());
+    world.nodes.push(Broker::start(BrokerOptions { store: gate.clone(), ..world.options() }).await.unwrap());
+    world.add_node().await;
+    let name = owned_by_the_first(&world, spec(|spec| spec.last_value = Some("message.from".into()))).await;
+    let mut local = world.user_on(0);
+    local.send(&name, &["left on disk"]).await;
+    pass(5000).await;
+    gate.set_open(false);
+    local.client.take(world.id(&name), claim(1));
+    local.client.flush().await;
+    assert_eq!(world.user_on(1).drain(&name).await, ["left on disk"]);
+
+    gate.set_open(true);
+
+    assert_eq!(world.nodes[0].stopped().await, Stopped::Evicted);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pack_that_is_missing_under_its_owner_stops_the_node_and_is_named() {
+    let world = World::with(spec(|spec| spec.last_value = Some("message.from".into()))).await;
+    let mut user = world.user();
+    user.send("q", &["left on disk"]).await;
+    pass(5000).await;
+    let (pack, _) = world.store.entries().into_iter().find(|(key, _)| key[0] == b'q' && key[9] == b'p').unwrap();
+    let mut batch = Batch::default();
+    batch.delete(pack.clone());
+    world.store.commit(batch).await.unwrap();
+
+    user.client.take(world.id("q"), claim(1));
+
+    assert_eq!(user.answer().await.err(), Some(QueueError::Unavailable));
+    assert!(world.nodes[0].stopped().await.to_string().contains(&pack.escape_ascii().to_string()));
 }

@@ -7,6 +7,7 @@ mod dead_letters;
 mod dispatch;
 mod expiry;
 mod faults;
+mod gate;
 mod last_value;
 mod limits;
 mod policies;

@@ -125,3 +125,31 @@ async fn a_string_expires_and_then_frees_its_space() {
     pass(60_000).await;
     assert!(world.stored_bytes() - stored < 100);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_crash_at_any_step_keeps_acknowledgements_and_publishes_together() {
+    let mut outcomes = std::collections::BTreeSet::new();
+    for (nodes, crash_after) in [1, 3].into_iter().flat_map(|nodes| (0..8).map(move |step| (nodes, 5 * step))) {
+        let mut world = if nodes == 1 { World::alone().await } else { World::cluster(nodes).await };
+        world.declare("q", dead_lettering_to("dead", |_| {})).await;
+        world.declare("dead", QueueSpec::default()).await;
+        world.declare("results", QueueSpec::default()).await;
+        let node = (world.owner_of("q") + 1) % nodes;
+        let mut worker = world.user_on(node);
+        worker.send("q", &["good", "bad"]).await;
+        let consumer = worker.consume("q", 2).await;
+        let mut transaction = order(&worker, &["results"]);
+        for (job, settlement) in worker.received().await.iter().zip([Settlement::Ack, Settlement::Reject]) {
+            transaction.settle(&worker.client, consumer, job.id, settlement);
+        }
+        pass(100).await;
+        (0..3).for_each(|_| world.store.inject(Fault::Stall(std::time::Duration::from_millis(10))));
+        drop(worker.broker.commit(transaction));
+        pass(crash_after).await;
+        world.nodes[node].halt();
+        world.add_node().await;
+        pass(10_000).await;
+        outcomes.insert([world.ready("q").await, world.ready("dead").await, world.ready("results").await]);
+    }
+    assert_eq!(outcomes, [[2, 0, 0], [0, 1, 1]].into());
+}

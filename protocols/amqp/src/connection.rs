@@ -330,6 +330,7 @@ impl Connection {
     async fn finish(mut self, ending: &Ending) -> Output {
         self.session.client.flush().await;
         if let Ending::Lost(_) = ending {
+            self.channels.values().for_each(|channel| channel.return_unwritten(&mut self.session));
             return self.session.out;
         }
         for id in std::mem::take(&mut self.session.consumers).into_keys() {

@@ -12,11 +12,18 @@ use crate::method::{BASIC, CHANNEL_CLOSE, CONNECTION_CLOSE, MethodId};
 pub(crate) struct Output {
     pub bytes: BytesMut,
     pub frame_max: usize,
+    /// The bytes of all frames so far, written or not.
+    pub position: u64,
 }
 
 impl Output {
     pub(crate) fn new(frame_max: usize) -> Self {
-        Self { bytes: BytesMut::new(), frame_max }
+        Self { bytes: BytesMut::new(), frame_max, position: 0 }
+    }
+
+    /// The position of the first byte that has not been written.
+    pub(crate) fn written(&self) -> u64 {
+        self.position.saturating_sub(self.bytes.len() as u64)
     }
 
     fn frame(&mut self, kind: Kind, channel: u16, payload: impl FnOnce(&mut BytesMut)) {
@@ -27,6 +34,7 @@ impl Output {
         let size = (self.bytes.len() - start) as u32;
         self.bytes[start - 4..start].copy_from_slice(&size.to_be_bytes());
         self.bytes.put_u8(END);
+        self.position += u64::from(size) + OVERHEAD_BYTES as u64;
     }
 
     /// For a method that repeats no text of a client's, since the library cannot write all that it reads.

@@ -217,7 +217,16 @@ impl Channel {
             Some(due) => session.first_ack_due = Some(session.first_ack_due.map_or(due, |first| first.min(due))),
             None => session.client.settle(consumer, delivery.id, Settlement::Ack),
         }
-        self.unacked.add(timeout.map(|timeout| Held { consumer, message: delivery.id, since: session.now, timeout }))
+        let (message, since, position) = (delivery.id, session.now, session.out.position);
+        self.unacked.add(timeout.map(|timeout| Held { consumer, message, since, timeout, position }))
+    }
+
+    /// For a connection that is lost: a delivery of which no byte left the broker was no attempt.
+    pub(crate) fn return_unwritten(&self, session: &mut Session) {
+        let written = session.out.written();
+        for held in self.unacked.iter().filter(|held| held.position >= written) {
+            session.client.settle(held.consumer, held.message, Settlement::Unsent);
+        }
     }
 
     /// When the first acknowledgement time-out ends, and how long it is.

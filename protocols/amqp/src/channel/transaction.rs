@@ -1,4 +1,4 @@
-//! `tx`: publishes that reach all their queues in one commit or none, and settlements that wait for it.
+//! `tx`: publishes and settlements that reach all their queues in one commit, or none.
 
 use amq_protocol::protocol::tx::{self, AMQPMethod};
 use triq_amqp_model::{Code, Exception};
@@ -73,8 +73,10 @@ impl Channel {
     }
 }
 
-/// Settlements follow the commit, so a crash in between repeats a delivery and never loses a publish.
 async fn commit(session: &mut Session, channel: u16, pending: &mut Pending) -> Result<(), Exception> {
+    for (_, held, settlement) in &pending.settlements {
+        pending.transaction.settle(&session.client, held.consumer, held.message, *settlement);
+    }
     if !pending.transaction.is_empty() {
         let reached =
             session.broker.commit(std::mem::take(&mut pending.transaction)).await.map_err(|error| match error {

@@ -14,6 +14,8 @@ pub(super) struct Held<C = ConsumerId> {
     pub message: MessageId,
     pub since: Instant,
     pub timeout: Duration,
+    /// Where its first frame is in the output.
+    pub position: u64,
 }
 
 /// Most clients settle in order, so it is a queue. Settling out of order leaves a hole, until holes are half of it.
@@ -101,7 +103,7 @@ mod tests {
         #[test]
         fn it_behaves_as_a_set_of_tags_and_stays_small(steps in vec((0..3, 0..40u64, proptest::bool::weighted(0.1)), 0..150)) {
             let (mut unacked, mut model) = (Unacked::default(), BTreeSet::new());
-            let held = Held { consumer: (), message: MessageId::MIN, since: Instant::now(), timeout: Duration::ZERO };
+            let held = Held { consumer: (), message: MessageId::MIN, since: Instant::now(), timeout: Duration::ZERO, position: 0 };
             for (step, tag, multiple) in steps {
                 if step == 0 {
                     model.insert(unacked.add(Some(held)));

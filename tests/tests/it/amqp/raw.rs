@@ -258,3 +258,17 @@ async fn a_shutdown_confirms_what_it_has_read_and_then_says_why_it_closes() {
         (320, "CONNECTION_FORCED - broker forced connection closure with reason 'shutdown'")
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_delivery_that_was_never_written_spends_no_attempt() {
+    let broker = broker().await;
+    let queue = broker.queue("/", "q").unwrap();
+    broker.update_queue(&queue, |spec| spec.max_deliveries = Some(1)).await.unwrap();
+    let mut deaf = Raw::open(&broker, 0, "").await;
+    deaf.write(&[publish(8000, b"\0\0"), frame(3, 1, &[0; 8000])].concat().repeat(30)).await;
+    deaf.write(&consume(0)).await;
+    assert_eq!(ready(&broker).await, 0);
+    drop(deaf);
+    // The pipe took eight, and the start of a ninth.
+    assert_eq!(ready(&broker).await, 21);
+}
