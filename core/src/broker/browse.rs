@@ -74,6 +74,8 @@ impl Broker {
             let mut by_origin: BTreeMap<QueueId, Vec<(MessageId, Tally)>> = BTreeMap::new();
             for letter in &found {
                 let death = letter.history.as_ref().and_then(|history| history.deaths.first());
+                // One that was redriven keeps its history, and is where it belongs.
+                let death = death.filter(|death| death.queue != queue.name);
                 if let Some(origin) = death.and_then(|death| self.queue(&queue.vhost, &death.queue)) {
                     by_origin.entry(origin.id).or_default().push((letter.id, Tally::one(letter.message.body_bytes())));
                 }

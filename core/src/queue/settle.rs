@@ -54,11 +54,11 @@ impl Queue {
 
     fn give_back(&mut self, at: At, settlement: Settlement) {
         let spent = settlement == Settlement::Retry;
-        self.watch.saw_failure |= spent;
         let marks = self.marks_mut(at);
         marks.attempts = marks.attempts.saturating_sub((!spent).into());
         marks.interrupted |= settlement == Settlement::Interrupted;
         let (attempts, stale) = (marks.attempts, marks.stale);
+        self.watch.saw_repeated_failure |= spent && attempts > 1;
         if stale {
             self.remove(at, Reason::Superseded);
         } else if spent && self.rules.attempts_max.is_some_and(|max| attempts >= max) {

@@ -8,8 +8,8 @@ use crate::{Reason, StallCause, Standstill, Timestamp};
 pub(super) struct Watch {
     /// How many messages consumers had finished with when it last looked.
     finished: u64,
-    /// Whether a delivery has failed since one was last finished with.
-    pub saw_failure: bool,
+    /// Whether a message has failed again since one was last finished with. Once is any consumer that restarts.
+    pub saw_repeated_failure: bool,
     since: Option<Timestamp>,
 }
 
@@ -27,7 +27,7 @@ impl Queue {
             self.watch = Watch { finished, ..Watch::default() };
         }
         // One long job with nothing behind it holds nobody up. A message that keeps failing is mostly held too.
-        let is_waiting = self.totals.all.count > self.held.count || self.watch.saw_failure;
+        let is_waiting = self.totals.all.count > self.held.count || self.watch.saw_repeated_failure;
         self.watch.since = is_waiting.then(|| self.watch.since.unwrap_or(self.now));
     }
 
@@ -37,7 +37,7 @@ impl Queue {
         let cause = match () {
             () if !is_ready && !is_holding => StallCause::BackingOff,
             () if !has_consumers && !is_holding => StallCause::NoConsumers,
-            () if self.watch.saw_failure => StallCause::FailingDeliveries,
+            () if self.watch.saw_repeated_failure => StallCause::FailingDeliveries,
             () if !has_consumers => StallCause::UnsettledClaims,
             () if is_holding => StallCause::NotAcknowledging,
             () => StallCause::NoRoom,

@@ -55,12 +55,25 @@ async fn a_message_that_keeps_coming_back_is_a_stall_though_it_is_never_seen_wai
     let mut user = world.user();
     let consumer = user.consume("q", 1).await;
     user.send("q", &["poison"]).await;
-    for _ in 0..4 {
+    for _ in 0..5 {
         let held = user.received().await;
         user.settle(consumer, &held, Settlement::Retry).await;
         pass(THRESHOLD_MS / 3).await;
     }
     assert_eq!((cause(&world).await, world.ready("q").await), (Some(StallCause::FailingDeliveries), 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_failure_before_a_long_job_is_no_stall() {
+    let world = World::with(QueueSpec::default()).await;
+    let mut user = world.user();
+    let consumer = user.consume("q", 1).await;
+    user.send("q", &["a"]).await;
+    let held = user.received().await;
+    user.settle(consumer, &held, Settlement::Retry).await;
+    assert_eq!(user.received().await.len(), 1);
+    pass(2 * THRESHOLD_MS).await;
+    assert_eq!(cause(&world).await, None);
 }
 
 #[tokio::test(start_paused = true)]

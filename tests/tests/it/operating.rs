@@ -44,10 +44,14 @@ async fn messages_are_peeked_redriven_and_purged_in_any_virtual_host_from_any_no
     ok(a, "POST", "/api/queues/shop/jobs/get", json!({"count": 3, "ackmode": "reject_requeue_true"}));
     let dead = "/queue/jobs%3A%3Amq%3Adlq";
     eventually(json!(3), async || b.json("GET", &format!("/api/v5{dead}?vhost=shop"), None).1["depth"].take()).await;
-    let death = get(b, &format!("{dead}/messages?vhost=shop"))["data"][0]["deaths"][0].take();
+    let letter = get(b, &format!("{dead}/messages?vhost=shop"))["data"][0].take();
+    let death = &letter["deaths"][0];
+    assert_eq!((&letter["topic"], &letter["routing_key"]), (&json!("jobs"), &json!("jobs::mq:dlq")));
     assert_eq!((&death["queue"], &death["reason"]), (&json!("jobs"), &json!("delivery_limit")));
     let redriven = ok(b, "POST", &format!("/api/v5{dead}/redrive?vhost=shop"), json!({"limit": 2}));
     assert_eq!(redriven, json!({"moved": 2, "remaining": 1}));
+    let again = ok(a, "POST", "/api/v5/queue/jobs/redrive?vhost=shop", json!({}));
+    assert_eq!(again, json!({"moved": 0, "remaining": 2}));
 
     assert_eq!(ok(a, "DELETE", "/api/v5/queue/jobs/messages?vhost=shop", Value::Null), json!({"purged": 2}));
     let details = get(b, "/queue/jobs/details?vhost=shop");
@@ -73,8 +77,8 @@ async fn a_consumer_on_another_node_is_shown_with_the_stall_that_it_causes_and_c
     worker.subscribe("$queue/q", 1).await;
     ok(node, "POST", "/api/v5/publish/bulk", json!(vec![json!({"topic": "t", "payload": "m", "qos": 1}); 40]));
 
-    eventually(json!(32), async || get(node, "/queue/q/details")["consumers"][0]["unacked"].take()).await;
-    eventually(json!("not_acknowledging"), async || get(node, "/overview")["stalled"][0]["stall"]["cause"].take())
+    eventually(json!(32), async || get(node, "/queue/q/details")["consumers"][0]["unacked"].clone()).await;
+    eventually(json!("not_acknowledging"), async || get(node, "/overview")["stalled"][0]["stall"]["cause"].clone())
         .await;
     let details = get(node, "/queue/q/details");
     assert_eq!(details["consumers_by_protocol"], json!({"mqtt": 1, "resp": 0, "amqp": 0, "http": 0}));
