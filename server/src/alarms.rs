@@ -50,7 +50,7 @@ impl Limits {
 }
 
 /// `None` where there is no `/proc`.
-pub(crate) fn resident_bytes() -> Option<u64> {
+fn resident_bytes() -> Option<u64> {
     kibibytes(&read_to_string("/proc/self/status").ok()?, "VmRSS:")
 }
 

@@ -12,16 +12,33 @@ const SECONDS_BUCKETS: [f64; 14] =
     [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0, 15.0];
 const UPKEEP_EVERY: Duration = Duration::from_secs(5);
 
-const COUNTERS: [(&str, &str); 9] = [
-    ("triq_messages_published_total", "Messages received from publishers."),
-    ("triq_messages_delivered_total", "Messages pushed from queues to consumers."),
-    ("triq_messages_unrouted_total", "Published messages that matched no queue and no subscriber."),
-    ("triq_publishes_refused_total", "Publishes refused before they reached a queue."),
-    ("triq_topic_messages_dropped_total", "Messages dropped because a subscriber or a node link was too far behind."),
-    ("triq_dead_letters_dropped_total", "Dead letters that had nowhere to go."),
-    ("triq_messages_deleted_with_queue_total", "Messages that were in a queue when it was deleted."),
-    ("triq_queues_removed_total", "Queues that were deleted, expired or auto-deleted."),
-    ("triq_cluster_evictions_total", "Nodes that this node evicted after their lease ran out."),
+/// The recorder's series: each with its help, and the label and values that it has at 0 from the start. Without that
+/// 0, `increase()` would miss the first event. Those with no values here are started by the broker.
+#[rustfmt::skip]
+const SERIES: &[(&str, &str, &str, &[&str])] = &[
+    ("triq_connections", "Connected clients.", "protocol", &[]),
+    ("triq_connections_opened_total", "Clients that have connected.", "protocol", &[]),
+    ("triq_protocol_errors_total", "Connections ended for breaking their protocol.", "protocol", &["resp", "amqp"]),
+    ("triq_messages_published_total", "Messages received from publishers.", "protocol", &[]),
+    ("triq_messages_delivered_total", "Messages given to consumers and subscribers.", "protocol", &[]),
+    ("triq_messages_unrouted_total", "Published messages that matched no queue and no subscriber.", "protocol", &[]),
+    ("triq_messages_acknowledged_total", "Messages that consumers of this node's queues acknowledged.", "", &[]),
+    ("triq_messages_removed_total", "Messages that left a queue unacknowledged or never got in.", "reason", &[]),
+    ("triq_messages_deleted_with_queue_total", "Messages that were in a queue when it was deleted.", "", &[]),
+    ("triq_publish_confirm_seconds", "How long a queue takes to confirm a batch of publishes.", "protocol", &[]),
+    ("triq_publishes_refused_total", "Publishes refused before they reached a queue.",
+        "reason", &["too_large", "unavailable", "bad_destination", "transaction"]),
+    ("triq_topic_messages_dropped_total", "Messages that a topic's subscriber did not get.",
+        "reason", &["slow_subscriber", "session_full", "node_link", "too_large", "expired", "unsubscribed"]),
+    ("triq_dead_letters_total", "Messages that died in a queue that has a place for dead letters.", "reason", &[]),
+    ("triq_dead_letters_dropped_total", "Dead letters that had nowhere to go.",
+        "reason", &["no_route", "cycle", "missing_body"]),
+    ("triq_queues_removed_total", "Queues that were deleted, expired or auto-deleted.",
+        "reason", &["requested", "expired", "auto_delete"]),
+    ("triq_store_commit_seconds", "How long commits to the store take.", "", &[]),
+    ("triq_store_errors_total", "Calls to the store that failed or timed out.", "", &[]),
+    ("triq_cluster_evictions_total", "Nodes that this node evicted after their lease ran out.", "", &[]),
+    ("triq_alarm", "1 while publishers are held back for want of this resource.", "resource", &["memory", "disk"]),
 ];
 
 /// `TRIQ_LOG` takes a level, or levels by module: `debug`, `info,triq_core=debug`.
@@ -34,21 +51,25 @@ pub(crate) fn start_logging() {
 
 pub(crate) fn start_metrics() -> Result<PrometheusHandle, Failure> {
     let handle = PrometheusBuilder::new().set_buckets(&SECONDS_BUCKETS)?.install_recorder()?;
-    for (name, help) in COUNTERS {
-        metrics::describe_counter!(name, help);
+    for &(name, help, label, values) in SERIES {
+        let labelled = values.iter().map(|value| vec![(label, *value)]);
+        let starting = labelled.chain(label.is_empty().then(Vec::new));
+        if name.ends_with("_total") {
+            metrics::describe_counter!(name, help);
+            starting.for_each(|labels| drop(metrics::counter!(name, &labels)));
+        } else if name.ends_with("_seconds") {
+            metrics::describe_histogram!(name, help);
+            starting.for_each(|labels| drop(metrics::histogram!(name, &labels)));
+        } else {
+            metrics::describe_gauge!(name, help);
+            starting.for_each(|labels| drop(metrics::gauge!(name, &labels)));
+        }
     }
-    metrics::describe_gauge!("triq_connections", "Connected clients.");
-    metrics::describe_gauge!("triq_alarm", "1 while publishers are held back for want of this resource.");
-    metrics::describe_gauge!("process_resident_memory_bytes", "Resident memory of the process.");
-    metrics::describe_histogram!("triq_store_commit_seconds", "How long commits to the store take.");
     let upkeep = handle.clone();
     tokio::spawn(async move {
         loop {
             // Without this, histogram samples pile up between scrapes.
             upkeep.run_upkeep();
-            if let Some(bytes) = crate::alarms::resident_bytes() {
-                metrics::gauge!("process_resident_memory_bytes").set(bytes as f64);
-            }
             tokio::time::sleep(UPKEEP_EVERY).await;
         }
     });

@@ -182,7 +182,7 @@ fn read_log(folder: &Path) -> String {
 
 fn address_in(log: &str, listener: &str) -> Option<SocketAddr> {
     let (_, rest) = log.split_once(&format!("listening for {listener} on "))?;
-    rest.split_once('\n')?.0.parse().ok()
+    rest.split_once(['\n', '"'])?.0.parse().ok()
 }
 
 fn read_endpoints(child: &mut Child, folder: &Path) -> Endpoints {

@@ -12,7 +12,7 @@ use super::tenure::{Ended, Tenure};
 use crate::cluster::Payload;
 use crate::command::Commands;
 use crate::queue::{CommitNeed, Queue, Retirement};
-use crate::{Clock, NodeId, Reason, Throttle};
+use crate::{Clock, Counters, NodeId, Reason, Throttle};
 
 /// How long a change that nobody waits for may wait for a commit to ride with.
 const RIDE_WAIT: Duration = Duration::from_millis(50);
@@ -35,9 +35,10 @@ pub(super) struct Driver {
     members: Vec<NodeId>,
     /// Set when the queue is no longer this node's.
     ending: Option<Duty>,
-    keyless_seen: u64,
+    /// As they were when the metrics and the log last heard of them.
+    counters_seen: Counters,
+    keeps_dead_letters: bool,
     keyless_log: Throttle,
-    overflow_seen: u64,
 }
 
 impl Driver {
@@ -65,9 +66,9 @@ impl Driver {
         let queue = Queue::open(info.id, info.rules.clone(), head, receipts, node.clock.now(), node.id.0 ^ info.id.0);
         let members = node.definitions.read().nodes().map(|node| node.id).collect();
         Ok(Box::new(Self {
-            keyless_seen: queue.stats().counters.removed(Reason::NoKey),
+            counters_seen: queue.stats().counters,
+            keeps_dead_letters: false,
             keyless_log: Throttle::new(),
-            overflow_seen: queue.stats().counters.removed(Reason::MaxLength),
             members,
             tenure: Arc::new(tenure),
             queue,
@@ -127,7 +128,10 @@ impl Driver {
     fn refresh(&mut self) {
         let node = &self.tenure.node;
         match node.duty(self.tenure.queue.id) {
-            Duty::Own(info) => self.queue.set_rules(info.rules.clone()),
+            Duty::Own(info) => {
+                self.keeps_dead_letters = info.rules.dead_letter.is_some();
+                self.queue.set_rules(info.rules.clone());
+            }
             duty => self.ending = Some(duty),
         }
         let members: Vec<NodeId> = node.definitions.read().nodes().map(|node| node.id).collect();
@@ -218,7 +222,7 @@ impl Driver {
     fn publish_stats(&mut self, shared: &SharedStats) {
         let stats = self.queue.stats();
         let keyless = stats.counters.removed(Reason::NoKey);
-        if std::mem::replace(&mut self.keyless_seen, keyless) < keyless
+        if self.counters_seen.removed(Reason::NoKey) < keyless
             && self.keyless_log.allow(self.tenure.node.clock.now()).is_some()
         {
             let queue = &self.tenure.queue.name;
@@ -226,10 +230,14 @@ impl Driver {
         }
         // A subscriber's queue has no series of its own to show its losses.
         let overflow = stats.counters.removed(Reason::MaxLength);
-        let dropped = overflow.saturating_sub(std::mem::replace(&mut self.overflow_seen, overflow));
+        let dropped = overflow.saturating_sub(self.counters_seen.removed(Reason::MaxLength));
         if dropped > 0 && self.tenure.queue.spec.stands_for.is_some() {
             metrics::counter!("triq_topic_messages_dropped_total", "reason" => "session_full").increment(dropped);
         }
+        if !self.tenure.queue.spec.internal {
+            self.tenure.node.meters.count_progress(&self.counters_seen, &stats.counters, self.keeps_dead_letters);
+        }
+        self.counters_seen.clone_from(&stats.counters);
         *shared.lock() = Some(stats);
     }
 

@@ -125,6 +125,9 @@ impl Node {
     /// Records how a call to the store went. A store that has failed for good stops the node.
     pub(crate) fn observe<T>(&self, outcome: Result<T, StoreError>) -> Result<T, StoreError> {
         let trouble = outcome.as_ref().err().filter(|error| error.is_passing());
+        if trouble.is_some() {
+            metrics::counter!("triq_store_errors_total").increment(1);
+        }
         let before = std::mem::replace(&mut *self.store_trouble.lock(), trouble.cloned());
         match (&outcome, trouble, before) {
             (Err(error @ StoreError::Failed(_)), ..) => self.stop(Stopped::StoreFailed(error.to_string())),

@@ -1,11 +1,11 @@
-//! [`Meters`]: what the clients of each protocol do on this node, counted once for the metrics and the overview.
+//! [`Meters`]: what this node's clients and queues do, counted once for the metrics and the overview.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use metrics::{Counter, Gauge, Histogram};
 use serde::{Deserialize, Serialize};
 
-use crate::Protocol;
+use crate::{Counters, Protocol, Reason};
 
 /// The counts are since the node started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -87,14 +87,41 @@ impl Meter {
     }
 }
 
-pub(crate) struct Meters([Meter; Protocol::ALL.len()]);
+pub(crate) struct Meters {
+    protocols: [Meter; Protocol::ALL.len()],
+    acknowledged: Counter,
+    /// In the order of [`Reason::ALL`]: all that were removed, and the dead letters among them.
+    removed: [(Counter, Counter); Reason::ALL.len()],
+}
 
 impl Meters {
     pub(super) fn new() -> Self {
-        Self(Protocol::ALL.map(Meter::new))
+        let by_reason = |reason: Reason| {
+            let counter = |name: &'static str| metrics::counter!(name, "reason" => reason.name());
+            let dead_letters = if reason.dead_letters() { counter("triq_dead_letters_total") } else { Counter::noop() };
+            (counter("triq_messages_removed_total"), dead_letters)
+        };
+        Self {
+            protocols: Protocol::ALL.map(Meter::new),
+            acknowledged: metrics::counter!("triq_messages_acknowledged_total"),
+            removed: Reason::ALL.map(by_reason),
+        }
     }
 
     pub(crate) fn of(&self, protocol: Protocol) -> &Meter {
-        &self.0[protocol as usize]
+        &self.protocols[protocol as usize]
+    }
+
+    /// Adds what a queue has done between two looks at it. These outlive the queue, and its own series.
+    pub(super) fn count_progress(&self, before: &Counters, now: &Counters, keeps_dead_letters: bool) {
+        if now.acknowledged > before.acknowledged {
+            self.acknowledged.increment(now.acknowledged - before.acknowledged);
+        }
+        for (reason, (removed, dead_letters)) in Reason::ALL.into_iter().zip(&self.removed) {
+            if let more @ 1.. = now.removed(reason).saturating_sub(before.removed(reason)) {
+                removed.increment(more);
+                dead_letters.increment(if keeps_dead_letters { more } else { 0 });
+            }
+        }
     }
 }

@@ -273,5 +273,5 @@ async fn a_blocked_subscriber_that_does_not_read_loses_messages_and_does_not_hoa
     eventually(1, async || call::<u64>(redis, "PUBLISH ch x")).await;
     let body = vec![b'x'; 1 << 20];
     (0..80).for_each(|_| redis::cmd("PUBLISH").arg(("ch", &body)).exec(redis).unwrap());
-    assert!(triq.metric("triq_topic_messages_dropped_total") >= Some(20.0));
+    assert!(triq.metric("triq_topic_messages_dropped_total{reason=\"slow_subscriber\"}") >= Some(20.0));
 }

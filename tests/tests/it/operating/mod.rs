@@ -1,5 +1,7 @@
 //! The routes by which an operator looks into queues and nodes.
 
+mod monitoring;
+
 use serde_json::{Value, json};
 use triq_tests::{Cluster, Endpoints, eventually};
 
