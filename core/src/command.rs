@@ -225,6 +225,8 @@ pub enum QueueError {
     NotEmpty,
     #[error("queue is full")]
     Full,
+    #[error(transparent)]
+    Denied(#[from] crate::Denied),
 }
 
 /// A message as a queue hands it out.

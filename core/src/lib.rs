@@ -8,6 +8,7 @@
 //! (`broker::owner`). Each node reaches it through a port (`broker::port`), by batches that can cross a network
 //! (`command`). `docs/architecture.md` has the whole map.
 
+pub mod access;
 mod blob;
 mod broker;
 mod client;
@@ -28,11 +29,13 @@ mod spec;
 mod stats;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod text;
 mod throttle;
 pub mod topic;
 mod trie;
 mod wire;
 
+pub use access::{Credentials, Denied, Door, Right, Role, SignInError};
 pub use broker::survey::{ConnectionFilter, ConnectionInfo, ConsumerInfo, NodeStatus, QueueTotals, Reach, Resources};
 pub use broker::topics::TopicFilter;
 pub use broker::traffic::Traffic;
@@ -66,5 +69,6 @@ pub use settings::{
 };
 pub use spec::{Backoff, Dispatch, NAME_BYTES_MAX, Overflow, QueueSpec, SpecError, StandsFor, Trigger};
 pub use stats::{Counters, QueueStats, Reason, StallCause, Standstill, Tally};
+pub use text::decode_text;
 pub use throttle::Throttle;
 pub use wire::{Transfer, Wire};

@@ -104,6 +104,20 @@ impl Pattern {
         self.levels.len() <= LEVELS_MAX
     }
 
+    pub(crate) fn is_one_topic(&self) -> bool {
+        self.levels.iter().all(|level| matches!(level, Level::Word(_)))
+    }
+
+    /// As [`Self::from_binding_key`] would take it.
+    pub(crate) fn binding_key(&self) -> Vec<u8> {
+        let levels = self.levels.iter().map(|level| match level {
+            Level::Word(word) => word,
+            Level::One => &b"*"[..],
+            Level::Many => b"#",
+        });
+        swap_separators(&levels.collect::<Vec<_>>().join(&b'/')).into()
+    }
+
     pub fn matches(&self, topic: &[u8]) -> bool {
         fn rest_matches<'a>(pattern: &[Level], mut topic: impl Iterator<Item = &'a [u8]> + Clone) -> bool {
             // As in a glob, only the latest `Many` ever needs to take more levels.

@@ -13,6 +13,7 @@ use crate::definitions::Draft;
 use crate::spec::check_name;
 use crate::{
     Binding, Broker, DefineError, Delivery, Exchange, Policy, QueueError, QueueId, QueueInfo, QueueSpec, QueueStats,
+    Right,
 };
 
 #[derive(Clone, Debug)]
@@ -32,13 +33,16 @@ pub struct DeleteIf {
 impl Broker {
     /// The queue may have expired or been deleted again by the time this returns.
     pub async fn declare_queue(&self, vhost: &str, name: &str, spec: QueueSpec) -> Result<Declared, DefineError> {
-        let (vhost, name) = (vhost.to_owned(), name.to_owned());
+        let (vhost, name, access) = (vhost.to_owned(), name.to_owned(), self.access.clone());
         let declared = self.node.change(move |draft| match draft.current.queue(&vhost, &name) {
             Some(queue) if queue.spec.internal != spec.internal => {
                 Err(crate::SpecError::new("name", "is reserved").into())
             }
-            Some(queue) => Ok(Declared { queue: queue.clone(), created: false }),
-            None => {
+            Some(queue) if access.may_see(&vhost, name.as_bytes()) => {
+                Ok(Declared { queue: queue.clone(), created: false })
+            }
+            _ => {
+                access.check_spec(draft.current, (&vhost, &name), None, &spec)?;
                 // The broker's own names are built from clients' ids, which may be longer.
                 if !spec.internal {
                     check_name(&name)?;
@@ -57,11 +61,14 @@ impl Broker {
         queue: &QueueInfo,
         edit: impl Fn(&mut QueueSpec) + Send + Sync + 'static,
     ) -> Result<Arc<QueueInfo>, DefineError> {
-        let (id, missing) = (queue.id, DefineError::NoQueue(queue.name.clone()));
+        let (id, missing, access) = (queue.id, DefineError::NoQueue(queue.name.clone()), self.access.clone());
         let updated = self.node.change(move |draft| {
             let Some(queue) = draft.current.queue_by_id(id) else { return Ok(()) };
             let mut spec = queue.spec.clone();
             edit(&mut spec);
+            if spec != queue.spec || !access.may_see(&queue.vhost, queue.name.as_bytes()) {
+                access.check_spec(draft.current, (&queue.vhost, &queue.name), Some(&queue.spec), &spec)?;
+            }
             draft.update_queue(queue, &spec)
         });
         updated.await?;
@@ -70,6 +77,7 @@ impl Broker {
 
     /// Returns how many messages were waiting. They are not dead-lettered.
     pub async fn delete_queue(&self, queue: QueueId, conditions: DeleteIf) -> Result<u64, QueueError> {
+        self.check_queue(Right::Configure, queue)?;
         let reply =
             self.node.ask(queue, Op::Retire { if_unused: conditions.unused, if_empty: conditions.empty }).await?;
         self.node.finish_retirement(queue).await?;
@@ -78,52 +86,56 @@ impl Broker {
 
     /// Removes every message that no consumer holds, and returns how many there were.
     pub async fn purge(&self, queue: QueueId) -> Result<u64, QueueError> {
-        Ok(self.node.ask(queue, Op::Purge).await?.count())
+        Ok(self.ask_to_read(queue, Op::Purge).await?.count())
     }
 
     /// The counts as they are now.
     pub async fn inspect(&self, queue: QueueId) -> Result<QueueStats, QueueError> {
+        self.access.check_sight(&self.node, queue)?;
         self.node.ask(queue, Op::Inspect { as_use: false }).await?.stats()
     }
 
     /// As [`Self::inspect`], and restarts the countdown of queue expiry, as a declaration does.
     pub async fn touch(&self, queue: QueueId) -> Result<QueueStats, QueueError> {
+        self.access.check_sight(&self.node, queue)?;
         self.node.ask(queue, Op::Inspect { as_use: true }).await?.stats()
     }
 
     /// `false` if it exists.
     pub async fn add_vhost(&self, name: &str) -> Result<bool, DefineError> {
         let name = name.to_owned();
-        self.node.change(move |draft| draft.add_vhost(&name)).await
+        self.administer(move |draft| draft.add_vhost(&name)).await
     }
 
     /// Deletes all that it holds, in as many changes as that takes, and then closes its clients. `false` if there was none.
     pub async fn delete_vhost(&self, name: &str) -> Result<bool, DefineError> {
         let name = name.to_owned();
         let shrink = move |draft: &mut Draft<'_>| draft.shrink_vhost(&name);
-        let existed = self.node.change(shrink.clone()).await?;
+        let existed = self.administer(shrink.clone()).await?;
         while self.node.change(shrink.clone()).await? {}
         Ok(existed)
     }
 
     /// It holds for living queues at once. `false` if it replaces one of that name.
     pub async fn set_policy(&self, policy: Policy) -> Result<bool, DefineError> {
-        self.node.change(move |draft| draft.set_policy(&policy)).await
+        self.administer(move |draft| draft.set_policy(&policy)).await
     }
 
     /// `false` if there was none.
     pub async fn delete_policy(&self, vhost: &str, name: &str) -> Result<bool, DefineError> {
         let (vhost, name) = (vhost.to_owned(), name.to_owned());
-        self.node.change(move |draft| Ok(draft.remove_policy(&vhost, &name))).await
+        self.administer(move |draft| Ok(draft.remove_policy(&vhost, &name))).await
     }
 
     /// `false` if one of that name exists. It is left as it is, for the caller to compare.
     pub async fn declare_exchange(&self, exchange: Exchange) -> Result<bool, DefineError> {
+        self.access.check_new_exchange(&self.definitions(), &exchange)?;
         self.node.change(move |draft| draft.add_exchange(&exchange)).await
     }
 
     /// `false` if there was none.
     pub async fn delete_exchange(&self, vhost: &str, name: &str, if_unused: bool) -> Result<bool, DefineError> {
+        self.access.check_exchange(Right::Configure, vhost, name)?;
         let (vhost, name) = (vhost.to_owned(), name.to_owned());
         let deleted = self.node.change(move |draft| {
             let Some(exchange) = draft.current.exchange(&vhost, &name) else { return Ok(false) };
@@ -138,17 +150,19 @@ impl Broker {
 
     /// With [`crate::Matching::Key`], the source's own kind is used, whichever is given.
     pub async fn bind(&self, binding: Binding) -> Result<(), DefineError> {
+        self.access.check_binding(&self.definitions(), &binding)?;
         self.node.change(move |draft| draft.add_binding(&binding)).await
     }
 
     /// `false` if there was no such binding.
     pub async fn unbind(&self, binding: Binding) -> Result<bool, DefineError> {
+        self.access.check_binding(&self.definitions(), &binding)?;
         self.node.change(move |draft| Ok(draft.remove_binding(&binding))).await
     }
 
     /// Overrides settings, all or none, by dotted key such as `mq.gc_interval`. `None` resets one.
     pub async fn set_settings(&self, settings: Vec<(String, Option<Value>)>) -> Result<(), DefineError> {
-        self.node.change(move |draft| draft.set_settings(&settings)).await
+        self.administer(move |draft| draft.set_settings(&settings)).await
     }
 }
 

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use crate::command::{Op, Reply};
 use crate::{
-    Broker, Claim, ClaimFilter, Delivery, MessageId, QueueError, QueueId, QueueInfo, Reclaim, TAKE_MAX, Tally,
+    Broker, Claim, ClaimFilter, Delivery, MessageId, QueueError, QueueId, QueueInfo, Reclaim, Right, TAKE_MAX, Tally,
 };
 
 impl Broker {
@@ -30,7 +30,7 @@ impl Broker {
     }
 
     pub async fn claims(&self, queue: QueueId, filter: ClaimFilter) -> Result<Vec<Claim>, QueueError> {
-        let Reply::Claims(claims) = self.node.ask(queue, Op::Claims(filter)).await? else {
+        let Reply::Claims(claims) = self.ask_to_read(queue, Op::Claims(filter)).await? else {
             return Err(QueueError::Unavailable);
         };
         Ok(claims)
@@ -43,7 +43,7 @@ impl Broker {
         ids: Vec<MessageId>,
         timeout_ms: Option<u64>,
     ) -> Result<u64, QueueError> {
-        Ok(self.node.ask(queue, Op::Extend(ids, timeout_ms)).await?.count())
+        Ok(self.ask_to_read(queue, Op::Extend(ids, timeout_ms)).await?.count())
     }
 
     pub async fn reclaim(&self, queue: QueueId, reclaim: Reclaim) -> Result<Vec<Delivery>, QueueError> {
@@ -52,12 +52,12 @@ impl Broker {
 
     /// Deletes messages, held or not, and returns how many were found.
     pub async fn delete_messages(&self, queue: QueueId, ids: Vec<MessageId>) -> Result<u64, QueueError> {
-        Ok(self.node.ask(queue, Op::Delete(ids)).await?.count())
+        Ok(self.ask_to_read(queue, Op::Delete(ids)).await?.count())
     }
 
     /// Deletes the oldest messages while the queue has more than `keep` or their ids are under `below`.
     pub async fn trim(&self, queue: QueueId, keep: u64, below: MessageId) -> Result<u64, QueueError> {
-        Ok(self.node.ask(queue, Op::Trim { keep, below }).await?.count())
+        Ok(self.ask_to_read(queue, Op::Trim { keep, below }).await?.count())
     }
 
     /// Moves up to `max` ready dead letters back to the queues that they last died in, each in one commit and with fresh
@@ -68,7 +68,7 @@ impl Broker {
         let (mut from, mut moved) = (MessageId::MIN, 0);
         while moved < max {
             let peek = Op::Peek { ids: from..=last, max: (max - moved).min(TAKE_MAX.into()) as u32, only_ready: true };
-            let Reply::Messages(found, _) = self.node.ask(queue.id, peek).await? else { break };
+            let Reply::Messages(found, _) = self.ask_to_read(queue.id, peek).await? else { break };
             let Some(newest) = found.last() else { break };
             from = newest.id.next();
             let mut by_origin: BTreeMap<QueueId, Vec<(MessageId, Tally)>> = BTreeMap::new();
@@ -80,6 +80,7 @@ impl Broker {
                     by_origin.entry(origin.id).or_default().push((letter.id, Tally::one(letter.message.body_bytes())));
                 }
             }
+            by_origin.keys().try_for_each(|origin| self.check_queue(Right::Write, *origin))?;
             for (to, letters) in by_origin {
                 let ids = self.as_many_as_fit(to, &letters).await;
                 if !ids.is_empty() {
@@ -105,8 +106,13 @@ impl Broker {
         letters[..fit].iter().map(|(id, _)| *id).collect()
     }
 
+    pub(crate) async fn ask_to_read(&self, queue: QueueId, op: Op) -> Result<Reply, QueueError> {
+        self.check_queue(Right::Read, queue)?;
+        self.node.ask(queue, op).await
+    }
+
     async fn messages(&self, queue: QueueId, op: Op) -> Result<Vec<Delivery>, QueueError> {
-        let Reply::Messages(found, _) = self.node.ask(queue, op).await? else { return Err(QueueError::Unavailable) };
+        let Reply::Messages(found, _) = self.ask_to_read(queue, op).await? else { return Err(QueueError::Unavailable) };
         self.node.fetch_all(found).await
     }
 }

@@ -116,7 +116,7 @@ impl Broker {
 
 impl Node {
     pub(crate) async fn handle_call(self: &Arc<Self>, name: &str, request: Bytes) -> Option<Bytes> {
-        let broker = Broker { node: self.clone() };
+        let broker = self.broker();
         if name == super::survey::CALL {
             return broker.answer_survey(&request);
         }

@@ -12,7 +12,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use triq_storage::{Batch, PageLimit, StoreError};
 
 use super::Node;
-use crate::{Broker, Timestamp, blob, layout};
+use crate::{Timestamp, blob, layout};
 
 const ROUND: Duration = Duration::from_secs(5);
 /// A sweep of expired strings starts this far before the last one ended, for writers whose clocks or commits were late.
@@ -34,7 +34,7 @@ impl Node {
                 // A mark stays stored until its work is done, so a round that fails is made up for by the next.
                 seen = self.clean(tombstones, released).await.unwrap_or_default();
                 let began = self.clock.now();
-                if (Broker { node: self.clone() }).sweep_strings(swept_until).await.is_ok() {
+                if self.broker().sweep_strings(swept_until).await.is_ok() {
                     swept_until = Timestamp(began.0.saturating_sub(SWEEP_OVERLAP_MS));
                 }
             }

@@ -38,6 +38,7 @@ pub use records::{RECORD_KEY_BYTES_MAX, Record, RecordPage};
 pub use strings::{StoredString, StringTransaction, string_position};
 pub use transaction::{Reached, TRANSACTION_BYTES_MAX, Transaction, TransactionError};
 
+use crate::access::Access;
 pub use crate::definitions::DefineError;
 use crate::definitions::Draft;
 use crate::{
@@ -85,10 +86,11 @@ pub enum Stopped {
     StoreFailed(String),
 }
 
-/// A handle to one running node. Clones share it.
+/// A handle to one running node, which does only what its holder may (see [`Self::sign_in`]). Clones share both.
 #[derive(Clone)]
 pub struct Broker {
     pub(crate) node: Arc<Node>,
+    pub(crate) access: Access,
 }
 
 /// Stops a node whose start fails or is given up.
@@ -116,12 +118,13 @@ impl Broker {
         node.spawn(node.clone().release_unwanted_blobs());
         node.spawn(node.clone().keep_house());
         starting.0 = None;
-        Ok(Self { node })
+        Ok(node.broker())
     }
 
     /// Makes the client for one connection.
     pub fn client(&self, identity: Identity) -> Client {
-        Client::new(self.node.clone(), identity)
+        let username = self.user().map(|user| user.name.clone()).or(identity.username);
+        Client::new(self.node.clone(), Identity { username, ..identity }, self.access.clone())
     }
 
     pub fn node_id(&self) -> NodeId {
@@ -246,6 +249,11 @@ async fn start_alone(node: &Arc<Node>) -> Result<(), DefineError> {
 }
 
 impl Node {
+    /// The broker's own handle.
+    pub(crate) fn broker(self: &Arc<Self>) -> Broker {
+        Broker { node: self.clone(), access: Access::Own }
+    }
+
     /// The value of a key that is written once, by whichever node comes first.
     pub(crate) async fn get_or_put(&self, key: Bytes, value: Bytes) -> Result<Bytes, StoreError> {
         loop {

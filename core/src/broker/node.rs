@@ -164,6 +164,11 @@ impl Node {
             let homeless = clients.values().filter(|mailbox| mailbox.identity.vhost == *vhost);
             homeless.for_each(|mailbox| mailbox.ask_to_close(Closing::Kicked));
         }
+        if affected.users {
+            let (definitions, clients) = (self.definitions.read(), self.clients.lock());
+            let outdated = clients.values().filter(|mailbox| !mailbox.access.is_current(&definitions));
+            outdated.for_each(|mailbox| mailbox.ask_to_close(Closing::Kicked));
+        }
         let mut queues = affected.queues;
         if affected.all_queues {
             queues.extend(self.definitions.read().all_queues().map(|queue| queue.id));

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use bytes::{Buf, Bytes};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{Broker, Record, Timestamp, Transaction, TransactionError};
+use crate::{Broker, Denied, Record, Right, Timestamp, Transaction, TransactionError, layout};
 
 /// Keyed by virtual host, then by [`string_position`], then by name.
 const STRINGS: &str = "strings";
@@ -65,8 +65,9 @@ impl StringTransaction {
         }
         let key = key(vhost, name);
         let record = broker.record(STRINGS, &key).await?;
+        let string = broker.reveal(record.as_ref(), vhost, name)?;
         self.transaction.expect(STRINGS, &key, record.as_ref())?;
-        Ok(self.seen.entry(key).or_insert(record.and_then(|record| open(&record, broker.now()))).clone())
+        Ok(self.seen.entry(key).or_insert(string).clone())
     }
 
     /// `None` deletes.
@@ -89,7 +90,22 @@ impl StringTransaction {
 
 impl Broker {
     pub async fn string(&self, vhost: &str, name: &[u8]) -> Result<Option<StoredString>, TransactionError> {
-        Ok(self.record(STRINGS, &key(vhost, name)).await?.and_then(|record| open(&record, self.now())))
+        Ok(self.reveal(self.record(STRINGS, &key(vhost, name)).await?.as_ref(), vhost, name)?)
+    }
+
+    /// That there is none needs no permission, since whoever makes a queue must learn that its name is free.
+    fn reveal(&self, record: Option<&Record>, vhost: &str, name: &[u8]) -> Result<Option<StoredString>, Denied> {
+        let string = record.and_then(|record| open(record, self.now()));
+        string.map(|string| self.access.check_string(Right::Read, vhost, name).map(|()| string)).transpose()
+    }
+
+    /// Checks those of a transaction's stored keys that are strings'.
+    pub(super) fn check_string_writes<'a>(&self, stored_keys: impl Iterator<Item = &'a Bytes>) -> Result<(), Denied> {
+        let space = Bytes::from(layout::records(STRINGS));
+        stored_keys.filter_map(|stored| stored.strip_prefix(&space[..])).try_for_each(|key| {
+            let (vhost, rest) = key[1..].split_at(key[0].into());
+            self.access.check_string(Right::Write, &String::from_utf8_lossy(vhost), &rest[8..])
+        })
     }
 
     /// Some names from a position on, and the position to go on from if there may be more.
@@ -106,7 +122,7 @@ impl Broker {
         let name = |key: &Bytes| key.slice(prefix.len() + 8..);
         let live = page.records.iter().filter(|record| open(record, self.now()).is_some());
         let next = page.next.and_then(|last| string_position(&name(&last)).checked_add(1));
-        Ok((live.map(|record| name(&record.key)).collect(), next))
+        Ok((live.map(|record| name(&record.key)).filter(|name| self.may_see(vhost, name)).collect(), next))
     }
 
     /// Frees the space of strings that expired at or after `since`.

@@ -20,8 +20,8 @@ use crate::entry::{BlobRef, Content, Entry, INLINE_BYTES_MAX};
 use crate::ids::UniqueId;
 use crate::key_expression::KeyContext;
 use crate::{
-    Broker, Client, ConsumerId, Message, MessageId, Parts, QueueError, QueueId, Record, Refusal, Settlement, Tally,
-    blob, layout,
+    Broker, Client, ConsumerId, Denied, Message, MessageId, Parts, QueueError, QueueId, Record, Refusal, Settlement,
+    Tally, blob, layout,
 };
 
 /// Blobs aside.
@@ -41,6 +41,8 @@ pub enum TransactionError {
     TooLarge,
     #[error("a key is over the limit of {RECORD_KEY_BYTES_MAX} bytes")]
     KeyTooLong,
+    #[error(transparent)]
+    Denied(#[from] Denied),
     /// The only error after which the transaction may have been committed.
     #[error("the store is unavailable")]
     Unavailable,
@@ -87,6 +89,7 @@ impl Transaction {
 
     /// After an error the transaction is as it was.
     pub fn publish(&mut self, by: &Client, parts: &Parts<'_>, blind_keys: &[&str]) -> Result<(), TransactionError> {
+        by.check_publish(parts, blind_keys)?;
         by.note_publish();
         let message = Message::new(parts);
         self.count(blind_keys.iter().map(|key| key.len() + 1).sum(), message.encoded().len())?;
@@ -146,7 +149,9 @@ impl Broker {
         transaction: Transaction,
     ) -> impl Future<Output = Result<Vec<Reached>, TransactionError>> + Send + use<> {
         let node = self.node.clone();
+        let allowed = self.check_string_writes(transaction.writes.keys());
         let task = self.node.spawn(async move {
+            allowed?;
             let troubled = node.store_trouble.lock().is_some();
             // Transactions that nobody waits for any more must not pile up while the store is away.
             if troubled && node.lanes.are_all_busy() {

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use tokio::sync::oneshot;
 
 use super::credit::Loan;
-use super::{Client, ConsumeOptions, SubscribeOptions, Ticket, WindowId};
+use super::{Client, ConsumeOptions, Mail, SubscribeOptions, Ticket, WindowId};
 use crate::broker::port::{Order, ReplyTo};
 use crate::broker::topics::{Subscriber, TopicFilter};
 use crate::command::{ConsumerRules, Op, Reply};
 use crate::topic::Pattern;
-use crate::{ConsumerId, MessageId, QueueError, QueueId, Settlement, Take};
+use crate::{ConsumerId, Denied, MessageId, QueueError, QueueId, Right, Settlement, Take};
 
 /// Stands for the topic messages above QoS 0 when they share a window with consumers. No real consumer has this id.
 pub(super) const TOPIC_CONSUMER: ConsumerId = ConsumerId(0);
@@ -39,6 +39,7 @@ impl Client {
 
     /// Attaches a consumer. Its deliveries start after the next [`Self::flush`].
     pub async fn consume(&mut self, queue: QueueId, options: ConsumeOptions) -> Result<ConsumerId, QueueError> {
+        self.mailbox.access.check_queue(Right::Read, &self.node, queue)?;
         let consumer = self.holder(queue);
         let rules =
             ConsumerRules { priority: options.priority, exclusive: options.exclusive, since: self.node.clock.now() };
@@ -156,7 +157,17 @@ impl Client {
         // Counting down keeps these apart from the tickets of publishes.
         self.last_request -= 1;
         let ticket = Ticket(self.last_request);
-        self.outbox.push(queue, Order::request(op, ReplyTo::Client(self.mailbox.clone(), ticket)));
+        let allowed = match op {
+            Op::Recall(..) => Ok(()),
+            Op::Inspect { .. } => self.mailbox.access.check_sight(&self.node, queue),
+            _ => self.mailbox.access.check_queue(Right::Read, &self.node, queue),
+        };
+        match allowed {
+            Ok(()) => self.outbox.push(queue, Order::request(op, ReplyTo::Client(self.mailbox.clone(), ticket))),
+            Err(denied) => {
+                drop(self.mailbox.post(Mail::Reply { ticket, queue, op: op.into(), reply: Err(denied.into()) }))
+            }
+        }
         ticket
     }
 
@@ -170,8 +181,8 @@ impl Client {
 
     /// Subscribes to the topics that match, under a key of the caller's choice, in place of any subscription with that
     /// key. When this returns, it gets what is published on any node.
-    pub async fn subscribe(&mut self, key: u64, pattern: Pattern, options: SubscribeOptions) {
-        self.subscribe_filtered(key, pattern, options, None).await;
+    pub async fn subscribe(&mut self, key: u64, pattern: Pattern, options: SubscribeOptions) -> Result<(), Denied> {
+        self.subscribe_filtered(key, pattern, options, None).await
     }
 
     /// As [`Self::subscribe`], for only those of the matching topics that the filter passes.
@@ -181,7 +192,8 @@ impl Client {
         pattern: Pattern,
         options: SubscribeOptions,
         filter: Option<TopicFilter>,
-    ) {
+    ) -> Result<(), Denied> {
+        self.check_subscription(&pattern)?;
         self.unsubscribe(key);
         let subscriber = Subscriber { filter, mailbox: self.mailbox.clone(), key, options };
         self.node.subscribe((self.mailbox.identity.vhost.clone(), pattern.clone()), subscriber);
@@ -189,6 +201,12 @@ impl Client {
         if self.node.clustered {
             Box::pin(self.node.round_trip()).await;
         }
+        Ok(())
+    }
+
+    /// Whether it may subscribe to this.
+    pub fn check_subscription(&self, pattern: &Pattern) -> Result<(), Denied> {
+        self.mailbox.access.check_topics(Right::Read, &self.mailbox.identity.vhost, pattern)
     }
 
     /// Messages that had already arrived under the key still come.

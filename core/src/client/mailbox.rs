@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::{Closing, Identity, Ticket, TopicMessage};
+use crate::access::Access;
 use crate::command::{Delivery, Op, Reply};
 use crate::entry::Content;
 use crate::{ClientId, ConsumerId, QueueError, QueueId};
@@ -83,6 +84,7 @@ struct Contents {
 pub(crate) struct Mailbox {
     pub client: ClientId,
     pub identity: Identity,
+    pub access: Access,
     contents: Mutex<Contents>,
     pub(super) arrived: Notify,
     pub(super) closing: OnceLock<Closing>,
@@ -90,10 +92,11 @@ pub(crate) struct Mailbox {
 }
 
 impl Mailbox {
-    pub(super) fn new(client: ClientId, identity: Identity) -> Self {
+    pub(super) fn new(client: ClientId, identity: Identity, access: Access) -> Self {
         Self {
             client,
             identity,
+            access,
             contents: Mutex::default(),
             arrived: Notify::new(),
             closing: OnceLock::new(),

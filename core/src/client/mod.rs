@@ -28,6 +28,7 @@ pub use events::{
 };
 pub(crate) use mailbox::{Mail, Mailbox};
 
+use crate::access::Access;
 use crate::broker::port::{Order, ReplyTo};
 use crate::broker::{Node, PATIENCE};
 use crate::command::{Op, Reply};
@@ -59,14 +60,17 @@ pub struct Client {
 }
 
 impl Client {
-    pub(crate) fn new(node: Arc<Node>, identity: Identity) -> Self {
+    pub(crate) fn new(node: Arc<Node>, identity: Identity, access: Access) -> Self {
         node.meters.of(identity.protocol).connected();
-        let mailbox = Arc::new(Mailbox::new(ClientId { node: node.id, serial: node.next_serial() }, identity));
+        let mailbox = Arc::new(Mailbox::new(ClientId { node: node.id, serial: node.next_serial() }, identity, access));
         node.clients.lock().insert(mailbox.client.serial, mailbox.clone());
         if node.draining.load(Ordering::Relaxed) {
             mailbox.ask_to_close(Closing::ShuttingDown);
         } else if node.is_stopped() {
             mailbox.ask_to_close(Closing::Failed);
+        } else if !mailbox.access.is_current(&node.definitions.read()) {
+            // Its user was changed between its sign-in and now.
+            mailbox.ask_to_close(Closing::Kicked);
         }
         Self {
             node,

@@ -13,7 +13,7 @@ use crate::entry::{Content, Entry, INLINE_BYTES_MAX};
 use crate::ids::UniqueId;
 use crate::key_expression::KeyContext;
 use crate::message::Arena;
-use crate::{Address, Alarm, Message, MessageId, Parts, QueueError, QueueInfo, Refusal, RouteError, StandsFor};
+use crate::{Address, Alarm, Denied, Message, MessageId, Parts, QueueError, QueueInfo, Refusal, RouteError, StandsFor};
 
 /// What one client may have on its way to queues before it is told to stop reading.
 const UNANSWERED_MAX: usize = 16_384;
@@ -101,6 +101,11 @@ impl Client {
         Ok(Accepted { ticket, matched })
     }
 
+    /// Whether it may publish this, for a message that is to be sent later or by another way.
+    pub fn check_publish(&self, parts: &Parts<'_>, blind_keys: &[&str]) -> Result<(), Denied> {
+        self.mailbox.access.check_send(&self.node.definitions.read(), &self.mailbox.identity.vhost, parts, blind_keys)
+    }
+
     /// Whether to go on reading from the connection. Events make room again.
     pub fn has_room(&self) -> bool {
         self.publishing.pending.len() < UNANSWERED_MAX
@@ -144,6 +149,7 @@ impl Client {
         self.publishing.arena = Arena::default();
         let vhost = &self.mailbox.identity.vhost;
         let definitions = self.node.definitions.read();
+        self.mailbox.access.check_send(&definitions, vhost, parts, blind_keys)?;
         definitions.check_address(vhost, &parts.address)?;
         let route = definitions.route(vhost, parts, blind_keys);
         last.body_bytes_max = definitions.settings().max_body_bytes as usize;

@@ -11,9 +11,10 @@ use super::records::QueueRecord;
 use super::{
     Binding, Change, Definition, Definitions, Exchange, ExchangeKind, Matching, NodeRecord, QueueInfo, Target,
 };
+use crate::access::User;
 use crate::layout::{self, NodeKeys, QueueKeys};
 use crate::spec::check_name;
-use crate::{DEFAULT_VHOST, NodeId, Policy, QueueId, QueueSpec, SpecError};
+use crate::{DEFAULT_VHOST, Denied, NodeId, Policy, QueueId, QueueSpec, SpecError};
 
 /// A queue's id is the version that made it, and its place among that version's queues.
 const QUEUES_PER_VERSION_BITS: u32 = 20;
@@ -39,6 +40,12 @@ pub enum DefineError {
     NoQueue(String),
     #[error("no exchange '{0}'")]
     NoExchange(String),
+    #[error("no user '{0}'")]
+    NoUser(String),
+    #[error("an administrator with a password must exist for as long as any user does")]
+    NoAdministrator,
+    #[error(transparent)]
+    Denied(#[from] Denied),
     #[error("the exchange is in use")]
     ExchangeInUse,
     #[error("the limit of {0} queues is reached (mq.max_queue_count)")]
@@ -78,7 +85,7 @@ impl<'a> Draft<'a> {
         self.current.version + 1
     }
 
-    fn check_vhost(&self, vhost: &str) -> Result<(), DefineError> {
+    pub(crate) fn check_vhost(&self, vhost: &str) -> Result<(), DefineError> {
         self.current.has_vhost(vhost).then_some(()).ok_or_else(|| DefineError::NoVhost(vhost.into()))
     }
 
@@ -102,7 +109,17 @@ impl<'a> Draft<'a> {
         let Some(vhost) = self.current.vhosts.get(name) else { return Ok(false) };
         let is_declared = |exchange: &&Exchange| !PREDECLARED.iter().any(|(name, _)| *name == exchange.name);
         let mut declared = vhost.exchanges.values().filter(is_declared).peekable();
-        if !vhost.by_target.is_empty() {
+        let is_member =
+            |user: &&User| user.permissions.contains_key(name) || user.default_vhost.as_deref() == Some(name);
+        let mut members = self.current.users().filter(is_member).peekable();
+        if members.peek().is_some() {
+            // A user's record can be large.
+            for mut user in members.take(REMOVALS_AT_ONCE / 10).cloned() {
+                user.permissions.remove(name);
+                user.default_vhost.take_if(|default| default == name);
+                self.put_user(user)?;
+            }
+        } else if !vhost.by_target.is_empty() {
             vhost.by_target.values().flatten().take(REMOVALS_AT_ONCE).for_each(|binding| self.unbind(binding));
         } else if !vhost.queues.is_empty() {
             vhost.queues.values().take(REMOVALS_AT_ONCE).for_each(|queue| self.remove_queue(queue.id));

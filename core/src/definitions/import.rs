@@ -4,15 +4,18 @@ use foldhash::{HashMap, HashSet};
 
 use super::draft::PREDECLARED;
 use super::records::to_json;
-use super::{Binding, DefineError, Definitions, Draft, Exchange, ExchangeKind, Matching, Policy, Target};
+use super::{
+    Binding, Change, DefineError, Definition, Definitions, Draft, Exchange, ExchangeKind, Matching, Policy, Target,
+};
+use crate::access::User;
 use crate::spec::check_name;
-use crate::{Broker, QueueSpec, SpecError};
+use crate::{Broker, QueueSpec, Role, SpecError};
 
 /// One definition must fit in a stored value, and a change, which is also written to the log, in a transaction.
 const DEFINITION_BYTES_MAX: usize = 64 << 10;
 const CHANGE_BYTES: usize = 128 << 10;
 
-/// Queues and exchanges that exist are left as they are. Policies are replaced.
+/// Queues and exchanges that exist are left as they are. Policies are replaced, and so are users, but for their keys.
 #[derive(Clone, Debug, Default)]
 pub struct Import {
     pub vhosts: Vec<String>,
@@ -21,6 +24,7 @@ pub struct Import {
     /// Each with its virtual host and name.
     pub queues: Vec<(String, String, QueueSpec)>,
     pub bindings: Vec<Binding>,
+    pub users: Vec<User>,
 }
 
 fn check_size(definition: &impl serde::Serialize) -> Result<(), DefineError> {
@@ -79,7 +83,20 @@ impl Import {
         if added > 0 && current.visible_queues + added > most {
             problems.push(DefineError::TooManyQueues(most).to_string());
         }
+        problems.extend(self.user_problems(current, &vhosts));
         problems
+    }
+
+    fn user_problems(&self, current: &Definitions, vhosts: &HashSet<&str>) -> Vec<String> {
+        let problem = |user: &User| {
+            let missing = user.permissions.keys().chain(&user.default_vhost).find(|it| !vhosts.contains(it.as_str()));
+            let has_vhosts = missing.map_or(Ok(()), |vhost| Err(DefineError::NoVhost(vhost.clone())));
+            let error = has_vhosts.and(check_size(user)).and(user.check().map_err(Into::into)).err()?;
+            Some(format!("user '{}': {error}", user.name))
+        };
+        let mut draft = Draft::new(current);
+        draft.changes.extend(self.users.iter().map(|user| Change::Put(Definition::User(Box::new(user.clone())))));
+        self.users.iter().filter_map(problem).chain(draft.check_keeper().err().map(|error| error.to_string())).collect()
     }
 }
 
@@ -101,7 +118,8 @@ fn check_binding(
 
 impl Broker {
     /// For an import that has no [`Import::problems`]. If the store fails half-way, importing again completes it.
-    pub async fn import(&self, import: Import) -> Result<(), DefineError> {
+    pub async fn import(&self, mut import: Import) -> Result<(), DefineError> {
+        self.check_role(Role::Administrator)?;
         // Each of these adds several definitions.
         for vhost in &import.vhosts {
             self.add_vhost(vhost).await?;
@@ -114,7 +132,14 @@ impl Broker {
             None => draft.add_queue(vhost, name, spec).map(drop),
         })
         .await?;
-        self.add_each(import.bindings, |draft, binding| draft.add_binding(binding)).await
+        self.add_each(import.bindings, |draft, binding| draft.add_binding(binding)).await?;
+        // Whichever change is the last to be made, an administrator can sign in.
+        import.users.sort_by_key(|user| !user.is_keeper());
+        self.add_each(import.users, |draft, user| {
+            let keys = draft.current.user(&user.name).map(|old| old.keys.clone()).unwrap_or_default();
+            draft.put_user(User { keys, ..user.clone() })
+        })
+        .await
     }
 
     async fn add_each<T: serde::Serialize + Send + Sync + 'static>(
@@ -131,7 +156,11 @@ impl Broker {
                 bytes += to_json(&item).len();
                 some.push(item);
             }
-            self.node.change(move |draft| some.iter().try_for_each(|item| add(draft, item))).await?;
+            let add_some = move |draft: &mut Draft<'_>| {
+                some.iter().try_for_each(|item| add(draft, item))?;
+                draft.check_keeper()
+            };
+            self.node.change(add_some).await?;
         }
         Ok(())
     }

@@ -21,6 +21,7 @@ pub use records::{Binding, Exchange, ExchangeKind, Matching, NodeRecord, Target}
 pub(crate) use records::{Change, Definition, to_json};
 pub use routing::RouteError;
 
+use crate::access::{Accounts, User};
 use crate::{ClientId, NodeId, QueueId, QueueSpec, Rules, Settings};
 
 pub const DEFAULT_VHOST: &str = "/";
@@ -67,6 +68,7 @@ pub struct Definitions {
     visible_queues: u64,
     exclusive: BTreeSet<(ClientId, QueueId)>,
     nodes: BTreeMap<NodeId, NodeRecord>,
+    accounts: Accounts,
     base_settings: Settings,
     overrides: BTreeMap<String, serde_json::Value>,
     settings: Arc<Settings>,
@@ -78,6 +80,7 @@ pub(crate) struct Affected {
     pub queues: Vec<QueueId>,
     pub all_queues: bool,
     pub members: bool,
+    pub users: bool,
     pub removed_vhosts: Vec<String>,
     /// Whether settings or policies have changed.
     rules: bool,
@@ -92,6 +95,7 @@ impl Definitions {
             visible_queues: 0,
             exclusive: BTreeSet::new(),
             nodes: BTreeMap::new(),
+            accounts: Accounts::default(),
             settings: Arc::new(settings.clone()),
             base_settings: settings,
             overrides: BTreeMap::new(),
@@ -121,6 +125,24 @@ impl Definitions {
 
     pub fn node(&self, id: NodeId) -> Option<&NodeRecord> {
         self.nodes.get(&id)
+    }
+
+    /// By name.
+    pub fn users(&self) -> impl Iterator<Item = &User> {
+        self.accounts.iter()
+    }
+
+    pub fn user(&self, name: &str) -> Option<&User> {
+        self.accounts.named(name).map(|account| &account.user)
+    }
+
+    /// Whether everyone must sign in.
+    pub fn has_users(&self) -> bool {
+        self.users().next().is_some()
+    }
+
+    pub(crate) fn accounts(&self) -> &Accounts {
+        &self.accounts
     }
 
     pub fn vhosts(&self) -> impl Iterator<Item = &str> {
@@ -239,6 +261,10 @@ impl Definitions {
                 vhost.by_target.entry(binding.target.clone()).or_default().insert(binding.clone());
                 vhost.by_source.entry(binding.source.clone()).or_default().insert(binding);
             }
+            Definition::User(user) => {
+                self.accounts.put(*user);
+                affected.users = true;
+            }
         }
     }
 
@@ -305,6 +331,10 @@ impl Definitions {
                 {
                     vhost.by_source.remove(&binding.source);
                 }
+            }
+            Definition::User(user) => {
+                self.accounts.remove(&user.name);
+                affected.users = true;
             }
         }
     }

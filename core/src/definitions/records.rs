@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_128;
 
+use crate::access::User;
 use crate::layout::{self, Key};
 use crate::{NodeId, Policy, QueueId, QueueSpec};
 
@@ -26,6 +27,7 @@ pub(crate) enum Definition {
     Exchange(Exchange),
     Queue(Box<QueueRecord>),
     Binding(Binding),
+    User(Box<User>),
 }
 
 impl Definition {
@@ -42,6 +44,7 @@ impl Definition {
             Self::Binding(b) => {
                 kind(60).bytes(&digest(&(&b.vhost, &b.source, &b.target, &b.key, b.matching, &b.arguments)))
             }
+            Self::User(user) => kind(70).bytes(user.name.as_bytes()),
         }
     }
 }

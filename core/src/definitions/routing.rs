@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::{Binding, Definitions, ExchangeKind, Matching, QueueInfo, TOPIC_EXCHANGE, Target, Vhost};
 use crate::topic::{self, Pattern};
 use crate::trie::Trie;
-use crate::{Address, NAME_BYTES_MAX, Parts, SpecError, TOPIC_AS_QUEUE_PREFIX};
+use crate::{Address, Denied, NAME_BYTES_MAX, Parts, SpecError, TOPIC_AS_QUEUE_PREFIX};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum RouteError {
@@ -17,6 +17,8 @@ pub enum RouteError {
     NoExchange,
     #[error("the exchange is internal")]
     InternalExchange,
+    #[error(transparent)]
+    Denied(#[from] Denied),
 }
 
 #[derive(Debug, Default)]
@@ -103,6 +105,10 @@ impl Definitions {
         }
     }
 
+    pub(crate) fn alternate_of(&self, vhost: &str, exchange: &str) -> Option<&str> {
+        self.vhosts.get(vhost)?.alternate_of(exchange)
+    }
+
     /// `blind_keys` route like the address's own, but are not part of the message.
     pub(crate) fn route(&self, vhost: &str, parts: &Parts<'_>, blind_keys: &[&str]) -> Route {
         let mut route = Route::default();
@@ -125,6 +131,11 @@ impl Definitions {
 }
 
 impl Vhost {
+    fn alternate_of(&self, exchange: &str) -> Option<&str> {
+        let by_policy = || self.exchange_policies.get(exchange)?.rules.alternate_exchange.as_deref();
+        self.exchanges.get(exchange)?.alternate.as_deref().or_else(by_policy)
+    }
+
     fn route_by_name(&self, name: &[u8], parts: &Parts<'_>, route: &mut Route) {
         let queue = str::from_utf8(name).ok().and_then(|name| self.queues.get(name));
         match (queue, name.strip_prefix(TOPIC_AS_QUEUE_PREFIX.as_bytes())) {
@@ -163,8 +174,7 @@ impl Vhost {
                 (None, _) => {}
             }
             if matched.is_empty() {
-                let by_policy = || self.exchange_policies.get(name)?.rules.alternate_exchange.as_deref();
-                pending.extend(exchange.alternate.as_deref().or_else(by_policy));
+                pending.extend(self.alternate_of(name));
             }
             for binding in matched {
                 match &binding.target {

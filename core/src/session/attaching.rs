@@ -100,7 +100,8 @@ impl Session {
         // A queue that is deleted under its subscribers stays deleted.
         let is_first_try = self.presence.state_of(text) != Some(SubscriptionState::Waiting);
         let filter = filter.filter(|_| is_first_try && is_plain_queue_name(name))?;
-        match self.broker.declare_queue(vhost, name, self.settings().mq.auto_create.spec(filter)?).await {
+        let as_user = self.broker.acting_as(self.client.mailbox().access.clone());
+        match as_user.declare_queue(vhost, name, self.settings().mq.auto_create.spec(filter)?).await {
             Ok(declared) => {
                 if declared.created {
                     let shared = format!("$share/{text}");

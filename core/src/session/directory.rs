@@ -13,7 +13,7 @@ use super::{
     Ending, SessionError, SessionId, Source, SubscriptionOptions, SubscriptionState, decode, encode, key_prefix,
     record_key, stored,
 };
-use crate::{Broker, ClientId, NodeId, QueueId, Timestamp};
+use crate::{Broker, ClientId, NodeId, QueueId, Role, Timestamp};
 
 const CALL: &str = "sessions";
 
@@ -167,6 +167,7 @@ fn found(replies: impl Iterator<Item = Reply>) -> impl Iterator<Item = SessionIn
 impl Broker {
     /// Those that are connected to any node and those that are stored, by client id.
     pub async fn sessions(&self, vhost: &str) -> Result<Vec<SessionInfo>, SessionError> {
+        self.check_role(Role::Viewer)?;
         let (prefix, now) = (key_prefix(vhost, b""), self.now());
         let (mut all, mut after) = (BTreeMap::new(), None);
         loop {
@@ -186,6 +187,7 @@ impl Broker {
     }
 
     pub async fn session(&self, vhost: &str, client_id: &str) -> Result<Option<SessionInfo>, SessionError> {
+        self.check_role(Role::Viewer)?;
         let key = record_key(vhost, client_id.as_bytes());
         let connected = found(call_all(self, Call::Describe(key.clone())).await).next();
         match connected {
@@ -201,6 +203,7 @@ impl Broker {
 
     /// Closes a session's connection, and discards the session. `false` if there is none.
     pub async fn end_session(&self, vhost: &str, client_id: &str) -> Result<bool, SessionError> {
+        self.check_role(Role::Administrator)?;
         let key = record_key(vhost, client_id.as_bytes());
         let was_connected = call_all(self, Call::Kick(key.clone())).await.any(|reply| matches!(reply, Reply::Done));
         let Some((record, head)) = stored::read(self, &key).await? else { return Ok(was_connected) };
@@ -219,6 +222,9 @@ impl Broker {
         text: &str,
         options: Option<SubscriptionOptions>,
     ) -> Option<Result<(), String>> {
+        if let Err(denied) = self.check_role(Role::Administrator) {
+            return Some(Err(denied.to_string()));
+        }
         let call = Call::Change(record_key(vhost, client_id.as_bytes()), text.into(), options);
         call_all(self, call).await.find_map(|reply| match reply {
             Reply::Done => Some(Ok(())),

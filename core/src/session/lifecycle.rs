@@ -9,7 +9,7 @@ use super::presence::{Presence, Registration};
 use super::stored::{self, Head, Stored};
 use super::subscribing::give_up;
 use super::{Ending, Publisher, Session, SessionError, SessionId, directory, timers};
-use crate::{Binding, Broker, Identity, Message, Record, Target};
+use crate::{Binding, Broker, Denied, Identity, Message, Record, Target};
 
 pub struct SessionOptions {
     /// Its name is the session's.
@@ -54,6 +54,11 @@ impl Session {
     pub async fn open(broker: &Broker, options: SessionOptions) -> Result<(Self, bool), SessionError> {
         let is_named = !options.is_name_unique;
         let mut client = broker.client(options.identity.clone());
+        options.will.iter().try_for_each(|will| client.check_publish(&will.message.parts(), &[]))?;
+        if is_named && !broker.access.is_unlimited() {
+            check_is_theirs(broker, client.identity()).await?;
+        }
+        let broker = &broker.own();
         let presence = Presence::new(client.mailbox().clone(), &options, broker.now());
         let (presence, earlier) = Registration::new(broker, presence);
         let mqtt = &broker.settings().mqtt;
@@ -144,6 +149,13 @@ impl Session {
         self.flights.restore(&mut self.client, progress.flights);
         self.publishing.receipts.restore(progress.receipts);
         for (text, subscription) in &head.subscriptions {
+            // Its user has lost the right since.
+            if self.check_source(&subscription.source).is_err() {
+                self.presence.shared.lock().subscriptions.remove(text);
+                self.note_change();
+                give_up(&self.broker, &head.vhost, self.id, &subscription.source).await?;
+                continue;
+            }
             let installed = self.install(text, subscription.source.clone(), subscription.options).await;
             installed.map_err(|_| SessionError::Unavailable)?;
         }
@@ -201,14 +213,25 @@ impl Session {
     }
 }
 
+/// Taking over a session would give its messages to another user, or lose them. Deleting a user frees its sessions.
+async fn check_is_theirs(broker: &Broker, identity: &Identity) -> Result<(), SessionError> {
+    let name = identity.name.as_deref().unwrap_or_default();
+    let owner = broker.own().session(&identity.vhost, name).await?.and_then(|session| session.username);
+    match owner.filter(|owner| Some(owner) != identity.username.as_ref() && broker.definitions().user(owner).is_some())
+    {
+        Some(_) => Err(broker.access.refuse(Denied::Session, &identity.vhost, name.as_bytes()).into()),
+        None => Ok(()),
+    }
+}
+
 async fn end_unstored(broker: &Broker, publisher: &mut Publisher, head: Head) -> Result<(), SessionError> {
     // First, so that whoever reads the will finds the exclusive subscriptions free.
     let mut given_up = Ok(());
     for subscription in head.subscriptions.values() {
         given_up = given_up.and(give_up(broker, &head.vhost, head.id, &subscription.source).await);
     }
-    if let Some(will) = head.will {
-        publisher.publish(vec![(will.message, None)]).await?;
+    if let Some(will) = head.permitted_will(broker) {
+        publisher.publish(vec![(will.message.clone(), None)]).await?;
     }
     given_up
 }

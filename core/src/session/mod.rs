@@ -46,7 +46,9 @@ pub use source::{Source, is_plain_queue_name};
 pub use subscribing::SubscribeError;
 pub use subscriptions::{RetainHandling, SubscriptionOptions, SubscriptionState};
 
-use crate::{Broker, Client, ClientId, Closing, DefineError, Parts, Record, Settings, Timestamp, TransactionError};
+use crate::{
+    Broker, Client, ClientId, Closing, DefineError, Denied, Parts, Record, Settings, Timestamp, TransactionError,
+};
 
 /// Sets a node going on its share of the work of sessions. Call it once, when the broker has started.
 pub fn start(broker: &Broker) {
@@ -62,11 +64,17 @@ pub enum SessionError {
     TakenOver,
     #[error("the store is unavailable")]
     Unavailable,
+    #[error(transparent)]
+    Denied(#[from] Denied),
 }
 
 impl From<TransactionError> for SessionError {
     fn from(error: TransactionError) -> Self {
-        if error == TransactionError::Conflict { Self::TakenOver } else { Self::Unavailable }
+        match error {
+            TransactionError::Conflict => Self::TakenOver,
+            TransactionError::Denied(denied) => denied.into(),
+            _ => Self::Unavailable,
+        }
     }
 }
 
@@ -81,6 +89,7 @@ impl From<DefineError> for SessionError {
 struct SessionId(ClientId);
 
 pub struct Session {
+    /// The broker's own handle, for the session's records and queue. `client` has the user's rights.
     broker: Broker,
     id: SessionId,
     client: Client,

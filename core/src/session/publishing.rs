@@ -9,8 +9,8 @@ use foldhash::HashMap;
 
 use super::{Session, SessionError, SessionEvent, retained, timers};
 use crate::{
-    Broker, Client, Confirmation, Event, Identity, Message, MessageId, Parts, PublishOptions, Reached, Refusal, Routed,
-    Transaction, TransactionError,
+    Broker, Client, Confirmation, Denied, Event, Identity, Message, MessageId, Parts, PublishOptions, Reached, Refusal,
+    RouteError, Routed, Transaction, TransactionError,
 };
 
 /// What one commit takes, well within a transaction's limit whatever the messages are.
@@ -28,6 +28,7 @@ pub enum Outcome {
     Refused(Refusal),
     /// Its topic is no [`super::Destination`].
     BadDestination,
+    Denied(Denied),
 }
 
 impl Outcome {
@@ -119,10 +120,22 @@ impl Publishing {
         }
         let needs_record = delay_s.is_some() || retained::topic_of(parts).is_some() || self.is_atomic(answer);
         if needs_record || self.has_staged() {
-            self.staged.push_back(Staged { answer, message: Some(Message::new(parts)), delay_s });
+            self.stage(client, answer, Message::new(parts), delay_s);
         } else {
             self.route(client, parts, answer);
         }
+    }
+
+    /// Its record is written before it is routed, so it is checked now.
+    fn stage(&mut self, client: &Client, answer: Answer, message: Message, delay_s: Option<u32>) {
+        self.staged.push_back(match client.check_publish(&message.parts(), &[]) {
+            Ok(()) => Staged { answer, message: Some(message), delay_s },
+            Err(denied) => Staged {
+                answer: Answer { outcome: Some(Outcome::Denied(denied)), ..answer },
+                message: None,
+                delay_s: None,
+            },
+        });
     }
 
     pub(super) fn refuse(&mut self, qos: u8, tag: u16) {
@@ -143,9 +156,13 @@ impl Publishing {
     }
 
     fn route(&mut self, client: &mut Client, parts: &Parts<'_>, answer: Answer) {
-        // Only an exchange can be missing, and sessions name none.
         let routed = client.publish(parts, PublishOptions { confirm: answer.qos > 0, blind_keys: &[] });
-        self.line_up(Answer { outcome: routed.err().map(|_| Outcome::NoQueue), ..answer });
+        let outcome = routed.err().map(|error| match error {
+            RouteError::Denied(denied) => Outcome::Denied(denied),
+            // Sessions name no exchange.
+            RouteError::NoExchange | RouteError::InternalExchange => Outcome::NoQueue,
+        });
+        self.line_up(Answer { outcome, ..answer });
     }
 
     fn is_atomic(&self, answer: Answer) -> bool {
@@ -330,7 +347,7 @@ impl Publisher {
         for (message, delay_s) in messages {
             let answer =
                 Answer { tag: 0, qos: 1, named_queue: message.parts().address.queue().is_some(), outcome: None };
-            publishing.staged.push_back(Staged { answer, message: Some(message), delay_s });
+            publishing.stage(&self.client, answer, message, delay_s);
             publishing.unacknowledged += 1;
         }
         let mut outcomes = Vec::new();

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{decode, encode, key_prefix, record_key};
 use crate::topic::Pattern;
-use crate::{Address, Broker, Message, Parts, Record, Timestamp, Transaction, TransactionError};
+use crate::{Address, Broker, Message, Parts, Record, Right, Role, Timestamp, Transaction, TransactionError};
 
 const RETAINED: &str = "retained";
 const PAGE: usize = 256;
@@ -54,20 +54,23 @@ pub(super) fn write(
 
 impl Broker {
     pub async fn retained(&self, vhost: &str, topic: &str) -> Result<Option<Retained>, TransactionError> {
+        self.access.check_topic(Right::Read, vhost, topic.as_bytes())?;
         let record = self.record(RETAINED, &record_key(vhost, topic.as_bytes())).await?;
         Ok(self.unexpired(record.as_slice())?.pop())
     }
 
     /// Some of those that match a filter, by topic, and the `after` that gets more if there may be any.
+    /// A viewer may list them, so the caller must show no body.
     pub async fn retained_page(
         &self,
         vhost: &str,
         filter: Option<&str>,
         after: Option<&[u8]>,
     ) -> Result<(Vec<Retained>, Option<Bytes>), TransactionError> {
+        self.check_role(Role::Viewer)?;
         let (pattern, start) = match filter.map(|filter| (filter, filter.find(['+', '#']))) {
             None => (Some(Pattern::everything()), ""),
-            Some((topic, None)) => return Ok((self.retained(vhost, topic).await?.into_iter().collect(), None)),
+            Some((topic, None)) => return Ok((self.own().retained(vhost, topic).await?.into_iter().collect(), None)),
             // `a/#` matches `a` too.
             Some((filter, Some(at))) => (Pattern::from_filter(filter).ok(), &filter[..at.saturating_sub(1)]),
         };
@@ -80,7 +83,8 @@ impl Broker {
 
     /// `false` if the topic had none.
     pub async fn delete_retained(&self, vhost: &str, topic: &str) -> Result<bool, TransactionError> {
-        if self.retained(vhost, topic).await?.is_none() {
+        self.access.check_topic(Right::Write, vhost, topic.as_bytes())?;
+        if self.own().retained(vhost, topic).await?.is_none() {
             return Ok(false);
         }
         let mut transaction = Transaction::default();
@@ -90,6 +94,7 @@ impl Broker {
 
     /// It takes a commit for each page, so a failure can leave some.
     pub async fn clear_retained(&self, vhost: &str) -> Result<(), TransactionError> {
+        self.check_role(Role::Administrator)?;
         let mut after = None;
         loop {
             let page = self.records(RETAINED, &key_prefix(vhost, b""), after.as_deref(), PAGE).await?;

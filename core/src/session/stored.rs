@@ -98,6 +98,16 @@ impl Head {
         }
     }
 
+    /// Unless its user has lost the right to send it since it connected.
+    pub(super) fn permitted_will(&self, broker: &Broker) -> Option<&Will> {
+        self.will.as_ref().filter(|will| {
+            let sender = broker.on_behalf_of(self.username.as_deref(), &self.vhost, &self.client_id);
+            sender.is_some_and(|it| {
+                it.access.check_send(&it.definitions(), &self.vhost, &will.message.parts(), &[]).is_ok()
+            })
+        })
+    }
+
     pub(super) fn publisher(&self, broker: &Broker) -> Publisher {
         let protocol = self.will.as_ref().map_or(Protocol::Mqtt, |will| will.message.parts().protocol);
         let identity = Identity {
@@ -108,7 +118,7 @@ impl Head {
             peer: self.peer,
             ..Identity::new(protocol)
         };
-        Publisher::new(broker, identity)
+        Publisher::new(&broker.own(), identity)
     }
 }
 
@@ -181,7 +191,7 @@ pub(super) async fn discard(broker: &Broker, mut record: Record, head: Head) -> 
 }
 
 async fn commit_with_will(broker: &Broker, head: &Head, transaction: Transaction) -> Result<(), SessionError> {
-    match &head.will {
+    match head.permitted_will(broker) {
         Some(will) => head.publisher(broker).publish_stored(std::slice::from_ref(&will.message), transaction).await,
         None => Ok(broker.commit(transaction).await.map(drop)?),
     }

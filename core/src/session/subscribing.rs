@@ -5,7 +5,9 @@ use super::{
     RetainHandling, Session, SessionError, Source, SubscriptionInfo, SubscriptionOptions, SubscriptionState, exclusive,
     groups, is_plain_queue_name,
 };
-use crate::{Binding, DefineError, Settings, SubscribeOptions, TransactionError, dead_letter_queue_name};
+use crate::{
+    Binding, DefineError, Denied, Right, Settings, SubscribeOptions, TransactionError, dead_letter_queue_name,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum SubscribeError {
@@ -21,6 +23,8 @@ pub enum SubscribeError {
     TooMany,
     #[error("the store is unavailable")]
     Unavailable,
+    #[error(transparent)]
+    Denied(#[from] Denied),
 }
 
 impl From<TransactionError> for SubscribeError {
@@ -66,6 +70,7 @@ impl Session {
 
     fn admit(&self, text: &str, settings: &Settings) -> Result<Source, SubscribeError> {
         let source = Source::parse(text, settings)?;
+        self.check_source(&source)?;
         let mqtt = &settings.mqtt;
         match &source {
             _ if mqtt.max_subscriptions.0.is_some_and(|max| self.subscriptions.len() >= max as usize) => {
@@ -77,6 +82,10 @@ impl Session {
                 Err(SubscribeError::Invalid("exclusive subscriptions are off (mqtt.exclusive_subscription)"))
             }
             Source::Queue { name, filter } if self.broker.queue(self.presence.vhost(), name).is_none() => {
+                if let Some(spec) = filter.as_ref().and_then(|filter| settings.mq.auto_create.spec(filter)) {
+                    let (access, definitions) = (&self.client.mailbox().access, self.broker.definitions());
+                    access.check_spec(&definitions, (self.presence.vhost(), name), None, &spec)?;
+                }
                 // Escapes, or the suffix of a dead-letter queue, show that the client means a queue which something
                 // else will make.
                 let is_expected =
@@ -85,6 +94,16 @@ impl Session {
                 (is_plain_queue_name(name) || is_expected).then_some(source).ok_or(SubscribeError::Invalid(problem))
             }
             _ => Ok(source),
+        }
+    }
+
+    pub(super) fn check_source(&self, source: &Source) -> Result<(), Denied> {
+        let (access, vhost) = (&self.client.mailbox().access, self.presence.vhost());
+        match source {
+            Source::Queue { name, .. } => access.check_queue_name(Right::Read, vhost, name.as_bytes()),
+            Source::Topics(filter) | Source::Exclusive(filter) | Source::Group { filter, .. } => {
+                access.check_filter(vhost, filter)
+            }
         }
     }
 
@@ -125,7 +144,7 @@ impl Session {
         // Doing it again would leave a moment without the subscription.
         if old.is_none_or(|old| (old.qos, old.no_local) != (options.qos, options.no_local)) {
             let live = SubscribeOptions { qos: options.qos, no_local: options.no_local, merged: true, queued };
-            self.client.subscribe(key, pattern, live).await;
+            self.client.subscribe(key, pattern, live).await?;
         }
         if old.is_some_and(|old| old.qos > 0) {
             self.stop_collecting(&source).await;

@@ -166,7 +166,7 @@ async fn a_node_cut_off_from_its_peers_fails_only_what_needs_them_and_recovers()
 async fn a_node_is_sent_only_the_topics_that_it_has_subscribers_for() {
     let mut world = World::cluster(3).await;
     let mut listener = world.user_on(1);
-    listener.client.subscribe(0, Pattern::from_filter("a/#").unwrap(), SubscribeOptions::default()).await;
+    listener.client.subscribe(0, Pattern::from_filter("a/#").unwrap(), SubscribeOptions::default()).await.unwrap();
     let late = world.add_node().await;
     let sent = |node: usize| world.network.as_ref().unwrap().bytes_sent_to(world.nodes[node].node_id()) / 100_000;
     let body = "x".repeat(100_000);

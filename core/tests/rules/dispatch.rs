@@ -121,7 +121,7 @@ async fn one_credit_serves_two_queues_and_a_topic_in_turn() {
     let (mut user, mut sender) = (world.user(), world.user());
     let window = user.client.open_window(Some(1));
     user.client.limit_topic_messages(window);
-    user.client.subscribe(0, Pattern::everything(), SubscribeOptions { qos: 1, ..Default::default() }).await;
+    user.client.subscribe(0, Pattern::everything(), SubscribeOptions { qos: 1, ..Default::default() }).await.unwrap();
     for queue in ["q", "r"] {
         user.consume_with(queue, ConsumeOptions { window: Some(window), ..ConsumeOptions::default() }).await;
     }
@@ -192,7 +192,7 @@ async fn a_topic_reaches_every_matching_queue_once_and_its_subscribers() {
     let mut user = world.user();
     assert_eq!(user.publish(to_topic("nowhere", "")).await, Ok(Routed::Nowhere));
     let mut listener = world.user();
-    listener.client.subscribe(7, Pattern::from_filter("#").unwrap(), SubscribeOptions::default()).await;
+    listener.client.subscribe(7, Pattern::from_filter("#").unwrap(), SubscribeOptions::default()).await.unwrap();
 
     assert_eq!(user.publish(to_topic("nowhere", "")).await, Ok(Routed::SubscribersOnly));
     assert!(matches!(user.publish(to_topic("plant/a/temp", "21")).await, Ok(Routed::Queue(_))));
@@ -208,7 +208,7 @@ async fn a_topic_reaches_every_matching_queue_once_and_its_subscribers() {
 async fn a_subscriber_that_does_not_read_loses_the_oldest_and_touches_no_store() {
     let world = World::alone().await;
     let (mut listener, mut user) = (world.user(), world.user());
-    listener.client.subscribe(0, Pattern::everything(), SubscribeOptions::default()).await;
+    listener.client.subscribe(0, Pattern::everything(), SubscribeOptions::default()).await.unwrap();
     let commits = world.store.commits();
     for number in 0..20 {
         user.publish(to_topic("t", &format!("{number:02}{}", "x".repeat(1 << 20)))).await.unwrap();

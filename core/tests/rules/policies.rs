@@ -126,6 +126,7 @@ async fn a_large_virtual_host_is_imported_and_deleted_whole() {
     let names = numbers(0..1500);
     let matching = Matching::Key(ExchangeKind::Direct);
     let import = Import {
+        users: Vec::new(),
         vhosts: vec!["v".into()],
         policies: vec![Policy { vhost: "v".into(), ..policy("p", "", json!({ "max-length": 1 })) }],
         exchanges: vec![Exchange::new("v", "x", ExchangeKind::Direct)],

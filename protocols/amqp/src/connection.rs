@@ -33,7 +33,7 @@ pub async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + Send, peer: Soc
     let (mut socket, mut out) =
         (Socket { wire: Wire::new(stream), input: BytesMut::new() }, Output::new(FIRST_FRAME_MAX));
     let ending = match Box::pin(socket.open(&mut out, &broker, peer)).await {
-        Ok((identity, terms)) => {
+        Ok((broker, identity, terms)) => {
             let mut connection = Connection::new(Session::new(broker, identity, terms, out));
             let Err(ending) = connection.run(&mut socket).await;
             out = Box::pin(connection.finish(&ending)).await;

@@ -13,7 +13,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::timeout;
 use triq_amqp_model::arguments::Arguments;
 use triq_amqp_model::{Code, Exception, table};
-use triq_core::{Broker, Identity, Protocol, Transfer, Wire};
+use triq_core::{Broker, Credentials, Identity, Protocol, SignInError, Transfer, Wire};
 
 use crate::frame::{Frame, Kind};
 use crate::method::{self, CONNECTION_CLOSE, CONNECTION_CLOSE_OK, MethodId};
@@ -94,7 +94,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Socket<S> {
         out: &mut Output,
         broker: &Broker,
         peer: SocketAddr,
-    ) -> Result<(Identity, Terms), Ending> {
+    ) -> Result<(Broker, Identity, Terms), Ending> {
         timeout(HANDSHAKE_TIMEOUT, self.negotiate(out, broker, peer)).await.map_err(io::Error::from)?
     }
 
@@ -103,7 +103,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Socket<S> {
         out: &mut Output,
         broker: &Broker,
         peer: SocketAddr,
-    ) -> Result<(Identity, Terms), Ending> {
+    ) -> Result<(Broker, Identity, Terms), Ending> {
         while self.input.len() < PROTOCOL_HEADER.len() {
             self.read_more(out).await?;
         }
@@ -113,11 +113,17 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Socket<S> {
         }
         let unexpected = |method| Code::CommandInvalid.because(format_args!("expected 'connection.{method}'"));
 
-        out.control(0, AMQPClass::Connection(AMQPMethod::Start(start())));
+        out.control(0, AMQPClass::Connection(AMQPMethod::Start(start(broker.door().certified.is_some()))));
         let AMQPMethod::StartOk(start_ok) = self.next_method(out).await? else {
             return Err(unexpected("start_ok").into());
         };
-        let (username, client_properties) = (username(&start_ok)?, method::arguments(&start_ok.client_properties)?);
+        let (credentials, client_properties) =
+            (credentials(&start_ok)?, method::arguments(&start_ok.client_properties)?);
+        let user = broker.sign_in(credentials, Protocol::Amqp, peer).await.map_err(|error| match error {
+            SignInError::Barred => Code::AccessRefused.because(error),
+            SignInError::Missing | SignInError::Wrong => login_refused(&start_ok),
+        })?;
+        let username = credentials.username.unwrap_or_default().to_owned();
 
         let tune = connection::Tune { channel_max: CHANNEL_MAX, frame_max: FRAME_MAX, heartbeat: HEARTBEAT_SECONDS };
         out.control(0, AMQPClass::Connection(AMQPMethod::Tune(tune)));
@@ -130,16 +136,20 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Socket<S> {
 
         let AMQPMethod::Open(open) = self.next_method(out).await? else { return Err(unexpected("open").into()) };
         let vhost = String::from(open.virtual_host);
+        let not_allowed = |why: String| Ending::Refused(Code::NotAllowed.because(why), (10, 40));
         if !broker.definitions().has_vhost(&vhost) {
-            return Err(Ending::Refused(Code::NotAllowed.because(format_args!("vhost {vhost} not found")), (10, 40)));
+            return Err(not_allowed(format!("vhost {vhost} not found")));
         }
+        let name = client_properties.get("connection_name").and_then(Value::as_str).filter(|name| !name.is_empty());
+        let entered = user.enter(&vhost, name);
+        let broker =
+            entered.map_err(|_| not_allowed(format!("access to vhost '{vhost}' refused for user '{username}'")))?;
         out.control(0, AMQPClass::Connection(AMQPMethod::OpenOk(connection::OpenOk {})));
 
-        let name = client_properties.get("connection_name").and_then(Value::as_str).filter(|name| !name.is_empty());
         let (name, username, peer) = (name.map(String::from), Some(username), Some(peer));
         let identity = Identity { vhost, name, username, peer, ..Identity::new(Protocol::Amqp) };
         let mechanism = start_ok.mechanism.into();
-        Ok((identity, Terms { channel_max, heartbeat_seconds: heartbeat, mechanism, client_properties }))
+        Ok((broker, identity, Terms { channel_max, heartbeat_seconds: heartbeat, mechanism, client_properties }))
     }
 
     async fn read_more(&mut self, out: &mut Output) -> io::Result<()> {
@@ -200,7 +210,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Socket<S> {
     }
 }
 
-fn start() -> connection::Start {
+fn start(has_certificate: bool) -> connection::Start {
     let (mut server_properties, mut capabilities) = (FieldTable::default(), FieldTable::default());
     for capability in CAPABILITIES {
         capabilities.insert(capability.into(), AMQPValue::Boolean(true));
@@ -211,22 +221,32 @@ fn start() -> connection::Start {
     {
         server_properties.insert(name.into(), AMQPValue::LongString(value.into()));
     }
-    let (mechanisms, locales) = ("PLAIN AMQPLAIN".into(), "en_US".into());
+    let mechanisms = if has_certificate { "PLAIN AMQPLAIN EXTERNAL" } else { "PLAIN AMQPLAIN" };
+    let (mechanisms, locales) = (mechanisms.into(), "en_US".into());
     connection::Start { version_major: 0, version_minor: 9, server_properties, mechanisms, locales }
 }
 
-/// While no user exists, any name and password get in.
-fn username(start_ok: &StartOk) -> Result<String, Ending> {
-    let (mechanism, response) = (start_ok.mechanism.as_str(), start_ok.response.as_bytes());
-    let name = match mechanism {
-        // The identity to act as, the name and the password (RFC 4616).
-        "PLAIN" => response.splitn(3, |byte| *byte == 0).nth(1),
-        "AMQPLAIN" => table::get(response, "LOGIN").and_then(table::Field::as_string),
-        _ => None,
+fn login_refused(start_ok: &StartOk) -> Exception {
+    Code::AccessRefused
+        .because(format_args!("Login was refused using authentication mechanism {}.", start_ok.mechanism))
+}
+
+fn credentials(start_ok: &StartOk) -> Result<Credentials<'_>, Exception> {
+    let response = start_ok.response.as_bytes();
+    let (name, password) = match start_ok.mechanism.as_str() {
+        "PLAIN" => {
+            // The identity to act as, the name and the password (RFC 4616).
+            let mut fields = response.splitn(3, |byte| *byte == 0).skip(1);
+            (fields.next(), fields.next())
+        }
+        "AMQPLAIN" => {
+            ["LOGIN", "PASSWORD"].map(|name| table::get(response, name).and_then(table::Field::as_string)).into()
+        }
+        "EXTERNAL" => return Ok(Credentials::default()),
+        _ => (None, None),
     };
-    let refused =
-        || Code::AccessRefused.because(format_args!("Login was refused using authentication mechanism {mechanism}."));
-    Ok(name.and_then(|name| str::from_utf8(name).ok()).ok_or_else(refused)?.into())
+    let name = name.and_then(|name| str::from_utf8(name).ok()).ok_or_else(|| login_refused(start_ok))?;
+    Ok(Credentials { username: Some(name), password })
 }
 
 /// Zero is a client's way of asking for no limit of its own.

@@ -2,6 +2,7 @@
 //!
 //! It outlives any one broker, so that the probes answer while a node is starting or has lost its store.
 
+mod guard;
 mod management;
 mod openapi;
 mod probes;
@@ -23,7 +24,7 @@ use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::watch;
 use tower::ServiceExt;
-use triq_core::Broker;
+use triq_core::{Broker, Door};
 
 use openapi::{Api, about};
 
@@ -42,7 +43,7 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    /// The running broker, or why there is none.
+    /// The running broker, or why there is none. It may do anything, so it is not for what a request asks.
     pub(crate) fn broker(&self) -> Result<Broker, String> {
         self.slot.borrow().clone()
     }
@@ -72,16 +73,30 @@ pub(crate) fn merged(mut object: Value, more: Value) -> Value {
 #[derive(Clone)]
 pub struct Service {
     router: Router,
+    slot: BrokerSlot,
 }
 
 impl Service {
     pub fn new(broker: BrokerSlot, metrics: PrometheusHandle) -> Self {
-        Self { router: api().router.with_state(Shared { slot: broker, metrics }) }
+        let router = api().router.layer(axum::middleware::from_fn(guard::screen));
+        Self { router: router.with_state(Shared { slot: broker.clone(), metrics }), slot: broker }
     }
 
     /// Serves one connection until it ends.
     pub async fn serve(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, peer: SocketAddr) {
+        self.serve_at(Door::default(), stream, peer).await;
+    }
+
+    /// As [`Self::serve`], with what its listener knows of it.
+    pub async fn serve_at(
+        self,
+        door: Door,
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        peer: SocketAddr,
+    ) {
         let service = self.router.map_request(move |mut request: Request<Incoming>| {
+            let stranger = self.slot.borrow().clone().map(|broker| broker.at_door(door.clone()));
+            request.extensions_mut().insert(guard::Visitor { stranger, peer });
             request.extensions_mut().insert(ConnectInfo(peer));
             request
         });

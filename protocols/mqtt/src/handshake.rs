@@ -6,7 +6,9 @@ use std::time::Duration;
 use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite};
 use triq_core::session::{Destination, Session, SessionError, SessionOptions, Will};
-use triq_core::{Broker, Identity, Message, Protocol, Settings, Throttle, Transfer, Wire};
+use triq_core::{
+    Broker, Credentials, Denied, Identity, Message, Protocol, Settings, SignInError, Throttle, Transfer, Wire,
+};
 
 use crate::aliases::{InboundAliases, OutboundAliases};
 use crate::codec::encode::Encoder;
@@ -27,6 +29,28 @@ impl From<SessionError> for Fault {
         match error {
             SessionError::TakenOver => Self::new(Code::TAKEN_OVER, "another connection has this client identifier"),
             SessionError::Unavailable => Self::new(Code::IMPLEMENTATION_SPECIFIC, "the store is unavailable"),
+            SessionError::Denied(denied) => denied.into(),
+        }
+    }
+}
+
+impl From<Denied> for Fault {
+    fn from(denied: Denied) -> Self {
+        let why = match denied {
+            Denied::Session => "the client identifier is another user's",
+            Denied::Vhost => "no permission in the virtual host",
+            _ => "no write permission for the will",
+        };
+        Self::new(Code::NOT_AUTHORIZED, why)
+    }
+}
+
+impl From<SignInError> for Fault {
+    fn from(error: SignInError) -> Self {
+        match error {
+            SignInError::Missing => Self::new(Code::NOT_AUTHORIZED, "credentials are needed"),
+            SignInError::Wrong => Self::new(Code::BAD_CREDENTIALS, "the user name or the password is wrong"),
+            SignInError::Barred => Self::new(Code::CONNECTION_RATE_EXCEEDED, "too many sign-ins have failed"),
         }
     }
 }
@@ -125,6 +149,9 @@ async fn open(
         connect.client_id.is_empty() && (version == Version::V31 || version == Version::V311 && !connect.clean_start),
     )?;
     let name = if connect.client_id.is_empty() { Session::unique_name() } else { connect.client_id.into() };
+    let credentials = Credentials { username: connect.username, password: connect.password };
+    let user = broker.sign_in(credentials, Protocol::Mqtt, peer).await?;
+    let broker = &user.enter(user.default_vhost(), Some(&name))?;
     let will = will(connect, &name, limits, broker)?;
     let expiry_s = match (version, &mqtt.session_expiry_interval.0) {
         (Version::V5, _) => asked.session_expiry_s.unwrap_or(0),
@@ -136,6 +163,7 @@ async fn open(
     let options = SessionOptions {
         identity: Identity {
             protocol_version: version as u8,
+            vhost: broker.default_vhost().into(),
             name: Some(name),
             username: connect.username.map(String::from),
             peer: Some(peer),
@@ -148,9 +176,10 @@ async fn open(
         keep_alive_s,
         will,
     };
-    let (session, resumed) = Session::open(broker, options)
-        .await
-        .map_err(|error| Fault { code: Code::SERVER_UNAVAILABLE, ..error.into() })?;
+    let (session, resumed) = Session::open(broker, options).await.map_err(|error| match error {
+        SessionError::Denied(denied) => denied.into(),
+        error => Fault { code: Code::SERVER_UNAVAILABLE, ..error.into() },
+    })?;
 
     let mut granted = capabilities(&settings, limits);
     imposed_keep_alive.inspect(|seconds| granted.fixed(property::SERVER_KEEP_ALIVE, seconds.to_be_bytes()));

@@ -124,6 +124,7 @@ impl Exchange {
                     SubscribeError::WildcardsOff => Code::WILDCARDS_UNSUPPORTED,
                     SubscribeError::GroupsOff => Code::SHARED_UNSUPPORTED,
                     SubscribeError::Taken | SubscribeError::TooMany => Code::QUOTA_EXCEEDED,
+                    SubscribeError::Denied(_) => Code::NOT_AUTHORIZED,
                     SubscribeError::Unavailable => Code::IMPLEMENTATION_SPECIFIC,
                 }
             }));
@@ -163,6 +164,7 @@ fn answer(outcome: Outcome) -> Result<Code, Fault> {
     let (code, why) = match outcome {
         Outcome::Taken(_) => return Ok(Code::SUCCESS),
         Outcome::Unheard => return Ok(Code::NO_MATCHING_SUBSCRIBERS),
+        Outcome::Denied(_) => (Code::NOT_AUTHORIZED, "no write permission"),
         Outcome::NoQueue => (Code::TOPIC_INVALID, "no such queue"),
         Outcome::BadDestination => (Code::TOPIC_INVALID, "expected $queue/<name> or $delayed/<seconds>/<topic>"),
         Outcome::Refused(Refusal::Full) => (Code::QUOTA_EXCEEDED, "queue is full"),

@@ -12,10 +12,11 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::Message;
 use tokio_tungstenite::tungstenite::handshake::server::{Callback, ErrorResponse, Request, Response};
-use tokio_tungstenite::tungstenite::http::header::SEC_WEBSOCKET_PROTOCOL;
+use tokio_tungstenite::tungstenite::http::header::{HOST, ORIGIN, SEC_WEBSOCKET_PROTOCOL};
 use tokio_tungstenite::tungstenite::http::{HeaderValue, StatusCode};
 use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
-use triq_core::Broker;
+use triq_core::access::is_local_host;
+use triq_core::{Broker, Door};
 
 const SUBPROTOCOLS: [&str; 5] = ["mqtt", "mqttv3.1", "mqtt-v3", "mqtt-v3.1.1", "mqtt-v5"];
 const READ_BYTES: usize = 4 << 10;
@@ -24,7 +25,7 @@ const WRITE_BYTES: usize = 32 << 10;
 const MESSAGE_BYTES_MIN: usize = 1 << 20;
 
 /// As [`crate::serve`], for a connection that starts with a WebSocket handshake, at any path.
-pub async fn serve_websocket(stream: impl AsyncRead + AsyncWrite + Unpin + Send, peer: SocketAddr, broker: Broker) {
+pub async fn serve_websocket(stream: impl AsyncRead + AsyncWrite + Unpin + Send, peer: SocketAddr, mut broker: Broker) {
     let settings = broker.settings();
     let message_bytes = Some(crate::handshake::packet_bytes_max(&settings).max(MESSAGE_BYTES_MIN));
     let config = WebSocketConfig::default()
@@ -33,7 +34,7 @@ pub async fn serve_websocket(stream: impl AsyncRead + AsyncWrite + Unpin + Send,
         .max_write_buffer_size(4 * WRITE_BYTES)
         .max_message_size(message_bytes)
         .max_frame_size(message_bytes);
-    let upgrade = tokio_tungstenite::accept_hdr_async_with_config(stream, Subprotocol, Some(config));
+    let upgrade = tokio_tungstenite::accept_hdr_async_with_config(stream, Upgrade(&mut broker), Some(config));
     let patience = Duration::from_millis(settings.mqtt.idle_timeout.ms());
     match Box::pin(tokio::time::timeout(patience, upgrade)).await {
         Ok(Ok(socket)) => crate::serve(Stream { socket, unread: Bytes::new() }, peer, broker).await,
@@ -43,16 +44,29 @@ pub async fn serve_websocket(stream: impl AsyncRead + AsyncWrite + Unpin + Send,
 }
 
 /// Answers with the first of the client's subprotocols that is MQTT, and refuses a client that offers none.
-struct Subprotocol;
+struct Upgrade<'a>(&'a mut Broker);
 
-impl Callback for Subprotocol {
+fn refusal(status: StatusCode, why: &str) -> ErrorResponse {
+    let mut refusal = ErrorResponse::new(Some(format!("{why}\n")));
+    *refusal.status_mut() = status;
+    refusal
+}
+
+impl Callback for Upgrade<'_> {
     fn on_request(self, request: &Request, mut response: Response) -> Result<Response, ErrorResponse> {
+        // Any web page may open a WebSocket to anywhere. It must not gain by where its browser is, or by its certificate.
+        let header = |name| request.headers().get(name).map(|value: &HeaderValue| value.to_str().unwrap_or_default());
+        let (host, page) = (header(HOST), header(ORIGIN).map(|it| it.split_once("://").map_or(it, |(_, host)| host)));
+        if self.0.trusts_this_machine() && !host.into_iter().chain(page).all(is_local_host) {
+            return Err(refusal(StatusCode::FORBIDDEN, "until a user exists, only pages on this machine may connect"));
+        }
+        if page.is_some() && page != host {
+            *self.0 = self.0.at_door(Door { certified: None, ..self.0.door() });
+        }
         let lists = request.headers().get_all(SEC_WEBSOCKET_PROTOCOL).iter().filter_map(|list| list.to_str().ok());
         let mut offered = lists.flat_map(|list| list.split(',')).map(str::trim);
         let Some(chosen) = offered.find_map(|offer| SUBPROTOCOLS.into_iter().find(|known| *known == offer)) else {
-            let mut refusal = ErrorResponse::new(Some("the subprotocol must be mqtt\n".into()));
-            *refusal.status_mut() = StatusCode::BAD_REQUEST;
-            return Err(refusal);
+            return Err(refusal(StatusCode::BAD_REQUEST, "the subprotocol must be mqtt"));
         };
         response.headers_mut().insert(SEC_WEBSOCKET_PROTOCOL, HeaderValue::from_static(chosen));
         Ok(response)

@@ -11,16 +11,20 @@ use triq_core::{Broker, Closing, Transfer};
 use crate::commands::{self, Run};
 use crate::reply::Error;
 use crate::request::Parser;
-use crate::session::Session;
+use crate::session::{Entrance, Session};
 
 /// RESP has no handshake, and pools open connections long before they use them. So this runs from the first byte of the
-/// first command.
+/// first command, or for a stranger until it signs in.
 const FIRST_COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
+/// All of one request that a stranger can make the server hold.
+const STRANGER_BYTES_MAX: usize = 16 << 10;
 
 /// Serves one connection until it ends.
 pub async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, peer: SocketAddr, broker: Broker) {
+    let entrance = Entrance { stranger: broker, peer };
+    let broker = Box::pin(entrance.without_credentials()).await;
     let mut connection = Connection {
-        session: Session::new(broker, Box::new(stream), peer),
+        session: Session::new(entrance, broker, Box::new(stream)),
         parser: Parser::default(),
         input: BytesMut::new(),
         has_spoken: false,
@@ -47,12 +51,13 @@ impl Connection {
         let mut first_command_due = None;
         loop {
             let (wants_input, wants_events) = self.work().await;
+            let is_stranger = self.session.is_stranger();
             let Session { client, pipeline, is_ending, wire, closing, multi, .. } = &mut self.session;
             client.flush().await;
             if *is_ending && pipeline.is_settled() && !multi.is_running() {
                 return Ok(());
             }
-            first_command_due = (!self.has_spoken && !self.input.is_empty())
+            first_command_due = (is_stranger || !self.has_spoken && !self.input.is_empty())
                 .then(|| first_command_due.unwrap_or_else(|| Instant::now() + FIRST_COMMAND_TIMEOUT));
             tokio::select! {
                 transfer = wire.transfer(&mut self.input, pipeline.output(), wants_input) => {
@@ -106,6 +111,11 @@ impl Connection {
         {
             let args = match self.parser.parse(&self.input, bulk_bytes_max) {
                 Ok(Some(args)) => args,
+                Ok(None) if self.input.len() > STRANGER_BYTES_MAX && session.is_stranger() => {
+                    session.pipeline.reply().error(&Error::fixed("NOAUTH a request before AUTH may have 16384 bytes"));
+                    session.is_ending = true;
+                    break;
+                }
                 Ok(None) => return true,
                 Err(error) => {
                     metrics::counter!("triq_protocol_errors_total", "protocol" => "resp").increment(1);

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use bytes::BytesMut;
 use redis_protocol::resp2::encode::extend_encode_borrowed;
 use redis_protocol::resp2::types::BorrowedFrame;
-use triq_core::{DefineError, MessageId, QueueError, Refusal, TransactionError};
+use triq_core::{DefineError, Denied, MessageId, QueueError, Refusal, RouteError, SignInError, TransactionError};
 
 /// How much of a client's own text an error repeats.
 const ECHO_BYTES_MAX: usize = 128;
@@ -55,19 +55,44 @@ impl From<Refusal> for Error {
 
 impl From<QueueError> for Error {
     fn from(error: QueueError) -> Self {
-        if error == QueueError::Gone { Self::NO_QUEUE } else { Self::because(error) }
+        match error {
+            QueueError::Gone => Self::NO_QUEUE,
+            QueueError::Denied(denied) => denied.into(),
+            error => Self::because(error),
+        }
     }
 }
 
 impl From<TransactionError> for Error {
     fn from(error: TransactionError) -> Self {
-        Self::because(error)
+        if let TransactionError::Denied(denied) = error { denied.into() } else { Self::because(error) }
     }
 }
 
 impl From<DefineError> for Error {
     fn from(error: DefineError) -> Self {
-        Self::because(error)
+        if let DefineError::Denied(denied) = error { denied.into() } else { Self::because(error) }
+    }
+}
+
+impl From<RouteError> for Error {
+    fn from(error: RouteError) -> Self {
+        if let RouteError::Denied(denied) = error { denied.into() } else { Self::because(error) }
+    }
+}
+
+impl From<Denied> for Error {
+    fn from(denied: Denied) -> Self {
+        Self(format!("NOPERM {denied}").into())
+    }
+}
+
+impl From<SignInError> for Error {
+    fn from(error: SignInError) -> Self {
+        match error {
+            SignInError::Barred => Self::because(error),
+            _ => Self::fixed("WRONGPASS invalid username-password pair or user is disabled."),
+        }
     }
 }
 

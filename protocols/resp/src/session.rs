@@ -9,8 +9,8 @@ use bytes::BytesMut;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::{Instant, sleep_until};
 use triq_core::{
-    Answer, Broker, Client, Closing, Event, Identity, Protocol, QueueError, QueueId, QueueInfo, Settlement, Ticket,
-    Transfer, Wire,
+    Answer, Broker, Client, Closing, Credentials, Event, Identity, Protocol, QueueError, QueueId, QueueInfo,
+    Settlement, Ticket, Transfer, Wire,
 };
 
 use crate::commands::{Multi, Subscriptions, Txn};
@@ -24,7 +24,31 @@ pub(crate) trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
 
 impl<S: AsyncRead + AsyncWrite + Unpin + Send> Stream for S {}
 
+/// Where a connection came in, and may sign in again.
+pub(crate) struct Entrance {
+    pub stranger: Broker,
+    pub peer: SocketAddr,
+}
+
+impl Entrance {
+    pub(crate) async fn sign_in(&self, credentials: Credentials<'_>) -> Result<Broker, Error> {
+        let user = self.stranger.sign_in(credentials, Protocol::Resp, self.peer).await?;
+        Ok(user.enter(user.default_vhost(), None)?)
+    }
+
+    /// As whoever its certificate names, or as anyone while no user exists, or else as a stranger.
+    pub(crate) async fn without_credentials(&self) -> Broker {
+        self.sign_in(Credentials::default()).await.unwrap_or_else(|_| self.stranger.at_door(self.stranger.door()))
+    }
+
+    fn client(&self, broker: &Broker) -> Client {
+        let (vhost, peer) = (broker.default_vhost().into(), Some(self.peer));
+        broker.client(Identity { protocol_version: 2, vhost, peer, ..Identity::new(Protocol::Resp) })
+    }
+}
+
 pub(crate) struct Session {
+    pub entrance: Entrance,
     pub broker: Broker,
     pub client: Client,
     pub pipeline: Pipeline,
@@ -54,9 +78,10 @@ pub(crate) enum Woken {
 }
 
 impl Session {
-    pub(crate) fn new(broker: Broker, stream: Box<dyn Stream>, peer: SocketAddr) -> Self {
-        let client = broker.client(Identity { protocol_version: 2, peer: Some(peer), ..Identity::new(Protocol::Resp) });
+    pub(crate) fn new(entrance: Entrance, broker: Broker, stream: Box<dyn Stream>) -> Self {
+        let client = entrance.client(&broker);
         Self {
+            entrance,
             from: client.id().to_string(),
             closing: Box::pin(client.closing()),
             broker,
@@ -72,6 +97,19 @@ impl Session {
             txn: None,
             consuming: HashMap::new(),
             is_ending: false,
+        }
+    }
+
+    pub(crate) fn is_stranger(&self) -> bool {
+        self.broker.role().is_none()
+    }
+
+    /// For when no reply is owed.
+    pub(crate) fn replace_broker(&mut self, broker: Broker) {
+        (self.client, self.broker) = (self.entrance.client(&broker), broker);
+        self.closing = Box::pin(self.client.closing());
+        if !self.is_named {
+            self.set_name("");
         }
     }
 

@@ -41,14 +41,15 @@ pub fn find_queue(broker: &Broker, queue: Named<'_>, client: Option<ClientId>) -
 
 /// Makes the queue, or checks that the one that exists is equivalent.
 pub async fn declare_queue(broker: &Broker, queue: Named<'_>, spec: QueueSpec) -> Result<Declared, Exception> {
-    let declared = match broker.queue(queue.vhost, queue.name) {
-        Some(queue) => Declared { queue, created: false },
-        None => {
-            check_not_reserved(queue)?;
-            let declared = broker.declare_queue(queue.vhost, queue.name, spec.clone()).await;
-            declared.map_err(|error| queue.define_error(error))?
-        }
-    };
+    let declared =
+        match broker.queue(queue.vhost, queue.name).filter(|_| broker.may_see(queue.vhost, queue.name.as_bytes())) {
+            Some(queue) => Declared { queue, created: false },
+            None => {
+                check_not_reserved(queue)?;
+                let declared = broker.declare_queue(queue.vhost, queue.name, spec.clone()).await;
+                declared.map_err(|error| queue.define_error(error))?
+            }
+        };
     if declared.queue.spec.exclusive_to != spec.exclusive_to {
         return Err(locked(queue));
     }

@@ -2,9 +2,11 @@
 
 use std::fmt;
 
-use triq_core::{DefineError, QueueError, RouteError};
+use triq_core::{DefineError, Denied, QueueError, RouteError};
 
 use crate::encoding::Malformed;
+
+const ACCESS_TO: &str = "access to";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Code {
@@ -61,6 +63,13 @@ pub struct Exception {
     pub detail: String,
 }
 
+impl Exception {
+    /// [`Code::AccessRefused`] also stands for what nobody may do.
+    pub fn is_for_want_of_permission(&self) -> bool {
+        self.code == Code::AccessRefused && self.detail.starts_with(ACCESS_TO)
+    }
+}
+
 impl From<Malformed> for Exception {
     fn from(problem: Malformed) -> Self {
         Code::SyntaxError.because(problem)
@@ -107,8 +116,13 @@ impl<'a> Named<'a> {
         Code::PreconditionFailed.because(detail)
     }
 
+    pub fn denied(self, denied: Denied) -> Exception {
+        Code::AccessRefused.because(format_args!("{ACCESS_TO} {self} refused: {denied}"))
+    }
+
     pub fn queue_error(self, error: QueueError) -> Exception {
         match error {
+            QueueError::Denied(denied) => self.denied(denied),
             QueueError::Gone => self.not_found(),
             QueueError::ExclusiveUse => Code::AccessRefused.because(format_args!("{self} in exclusive use")),
             QueueError::InUse => Code::PreconditionFailed.because(format_args!("{self} in use")),
@@ -122,6 +136,7 @@ impl<'a> Named<'a> {
     pub fn define_error(self, error: DefineError) -> Exception {
         match error {
             DefineError::Invalid(invalid) => self.invalid(crate::arguments::name_of(invalid.field), invalid.problem),
+            DefineError::Denied(denied) => self.denied(denied),
             DefineError::NoVhost(vhost) => Code::NotFound.because(format_args!("vhost {vhost} not found")),
             DefineError::NoQueue(name) => Named::queue(self.vhost, &name).not_found(),
             DefineError::NoExchange(name) => Named::exchange(self.vhost, &name).not_found(),
@@ -133,6 +148,7 @@ impl<'a> Named<'a> {
 
     pub fn route_error(self, error: RouteError) -> Exception {
         match error {
+            RouteError::Denied(denied) => self.denied(denied),
             RouteError::NoExchange => self.not_found(),
             RouteError::InternalExchange => {
                 Code::AccessRefused.because(format_args!("cannot publish to internal {self}"))

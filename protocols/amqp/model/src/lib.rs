@@ -24,5 +24,5 @@ pub const DIRECT_REPLY_TO: &str = "amq.rabbitmq.reply-to";
 pub const REPORT_CALL: &str = "amqp.report";
 
 pub fn is_reply_queue(name: &str) -> bool {
-    name.strip_prefix(DIRECT_REPLY_TO).is_some_and(|rest| rest.starts_with('.'))
+    name.starts_with(triq_core::access::REPLY_QUEUE_PREFIX)
 }

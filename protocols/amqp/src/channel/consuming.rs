@@ -148,7 +148,7 @@ impl Channel {
         if !no_ack {
             return Err(precondition_failed("reply consumer cannot acknowledge"));
         }
-        let name = generated_name(&format!("{DIRECT_REPLY_TO}."))?;
+        let name = generated_name(triq_core::access::REPLY_QUEUE_PREFIX)?;
         let spec = QueueSpec { durable: false, exclusive_to: Some(session.client.id()), ..QueueSpec::default() };
         let declared = session.broker.declare_queue(session.vhost(), &name, spec).await;
         Ok(declared.map_err(|error| session.queue(&name).define_error(error))?.queue)

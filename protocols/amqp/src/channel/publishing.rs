@@ -144,7 +144,9 @@ impl Channel {
         let (parts, blind_keys) =
             Incoming { exchange, key, properties, body, from, user, reply_queue }.to_parts(&mut scratch)?;
         if let Mode::Transactional(pending) = &mut self.mode {
-            let checked = session.broker.definitions().check_address(session.vhost(), &parts.address);
+            let allowed = session.client.check_publish(&parts, &blind_keys).map_err(Into::into);
+            let checked =
+                allowed.and_then(|()| session.broker.definitions().check_address(session.vhost(), &parts.address));
             checked.map_err(|error| session.exchange(exchange).route_error(error))?;
             return pending.publish(&session.client, &parts, &blind_keys, mandatory);
         }

@@ -2,20 +2,16 @@
 
 use serde_json::{Value, json};
 use triq_amqp_model::{Named, arguments, define};
-use triq_core::{Binding, Definitions, Import, Matching, Target};
+use triq_core::{Binding, Definitions, Import, Matching, Role, Target};
 
 use super::listing::merged;
 use super::request::{Call, Failure, Fields, Outcome, created, ok};
-use super::{bindings, exchanges, overview, policies, queues};
+use super::{bindings, exchanges, overview, policies, queues, users};
 
 /// Sections that an import leaves out, and what it calls their entries.
-const SKIPPED: [(&str, &str); 5] = [
-    ("users", "user"),
-    ("permissions", "permissions of"),
-    ("topic_permissions", "topic permissions of"),
-    ("parameters", "parameter"),
-    ("global_parameters", "global parameter"),
-];
+const SKIPPED: [(&str, &str); 2] = [("parameters", "parameter"), ("global_parameters", "global parameter")];
+const ABOUT_USERS: [(&str, &str); 3] =
+    [("users", "user"), ("permissions", "permissions of"), ("topic_permissions", "topic permissions of")];
 /// RabbitMQ's bookkeeping, which nobody would miss.
 const BOOKKEEPING: [&str; 3] = ["internal_cluster_id", "cluster_name", "cluster_tags"];
 
@@ -49,6 +45,13 @@ pub(super) fn export(call: &Call, only: Option<&str>) -> Outcome {
     } else {
         let vhosts: Vec<Value> = vhosts.iter().map(|name| json!({ "name": name })).collect();
         file = merged(file, json!({ "vhosts": vhosts, "users": [], "permissions": [] }));
+        // A hash can be attacked at leisure, so it is only given to an administrator who asks.
+        if call.is_set("users") {
+            broker.check_role(Role::Administrator)?;
+            file["users"] = broker.definitions().users().map(users::definition).collect();
+            file["permissions"] = users::permissions(call, None, None).into();
+            file["topic_permissions"] = users::topic_permissions(call, None, None).into();
+        }
     }
     ok(merged(file, Value::from_iter(sections)))
 }
@@ -105,6 +108,7 @@ impl<'a> Reading<'a> {
                 };
                 bindings::read(Named::exchange(vhost, entry.required("source")?), target, entry)
             })?,
+            users: Vec::new(),
         })
     }
 }
@@ -124,9 +128,9 @@ fn binding_problems(import: &Import, current: &Definitions) -> Vec<String> {
 }
 
 /// What has no effect here, though the rest works without it.
-fn skipped(file: Fields<'_>, import: &Import) -> Result<Vec<String>, Failure> {
+fn skipped(file: Fields<'_>, import: &Import, with_users: bool) -> Result<Vec<String>, Failure> {
     let mut skipped = Vec::new();
-    for (key, kind) in SKIPPED {
+    for (key, kind) in ABOUT_USERS.into_iter().filter(|_| !with_users).chain(SKIPPED) {
         let entries = file.objects(key)?.into_iter().map(label).filter(|name| !BOOKKEEPING.contains(name));
         skipped.extend(entries.map(|name| format!("{kind} '{name}'")));
     }
@@ -150,8 +154,16 @@ fn conflicts(import: &Import, current: &Definitions) -> Vec<String> {
 
 pub(super) async fn import(call: &Call, only: Option<&str>) -> Outcome {
     let mut reading = Reading { file: call.body(), only, problems: Vec::new() };
-    let import = reading.import()?;
-    let (mut problems, skipped) = (reading.problems, skipped(call.body(), &import)?);
+    let mut import = reading.import()?;
+    // The first user shuts out all who have no account, which must not come as a surprise.
+    let with_users = only.is_none() && (call.broker.user().is_some() || call.is_set("users"));
+    let (mut problems, mut skipped) = (reading.problems, skipped(call.body(), &import, with_users)?);
+    if with_users {
+        let imported = users::Imported::read(call).await?;
+        import.users = imported.users.into_values().collect();
+        problems.extend(imported.problems);
+        skipped.extend(imported.skipped);
+    }
     let conflicts = {
         let current = call.broker.definitions();
         problems.extend(import.problems(&current).into_iter().chain(binding_problems(&import, &current)));

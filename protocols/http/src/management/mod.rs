@@ -12,17 +12,18 @@ mod queues;
 mod rates;
 mod request;
 mod routes;
+mod users;
 
 use std::collections::BTreeSet;
 
 use axum::Router;
-use axum::extract::{Request, State};
-use axum::http::StatusCode;
-use axum::response::{IntoResponse, Response};
+use axum::extract::Request;
+use axum::response::Response;
 use axum::routing::any;
+use triq_core::Role;
 
 use self::request::{Call, Failure, Outcome};
-use crate::Shared;
+use crate::guard;
 use crate::openapi::Api;
 
 /// Paths are matched in [`dispatch`], because clients rely on empty segments and trailing slashes.
@@ -44,19 +45,19 @@ pub(crate) fn api() -> Api {
     api
 }
 
-async fn answer(State(shared): State<Shared>, request: Request) -> Response {
-    let outcome = async {
-        let broker = shared.broker().map_err(|why| Failure::new(StatusCode::SERVICE_UNAVAILABLE, why))?;
-        let (method, path) = (request.method().clone(), request::segments(request.uri().path())?);
-        let call = Call::read(broker, request).await?;
-        dispatch(&call, method.as_str(), &path.iter().map(String::as_str).collect::<Vec<_>>()).await
-    };
-    outcome.await.into_response()
+async fn answer(request: Request) -> axum::response::Result<Response> {
+    let (head, body) = request.into_parts();
+    let (method, path) = (head.method.clone(), request::segments(head.uri.path())?);
+    let path: Vec<&str> = path.iter().map(String::as_str).collect();
+    let role = routes::find(method.as_str(), &path).map_or(Role::Viewer, |about| about.role(&method));
+    let call = Call::read(guard::sender(&head, role).await?, head, body).await?;
+    Ok(dispatch(&call, method.as_str(), &path).await?)
 }
 
 async fn dispatch(call: &Call, method: &str, path: &[&str]) -> Outcome {
     let vhost = path.get(1).copied();
-    let names_a_vhost = !matches!((method, path[0]), (_, "connections" | "channels" | "nodes") | ("PUT", "vhosts"));
+    let names_a_vhost =
+        !matches!((method, path[0]), (_, "connections" | "channels" | "nodes" | "users") | ("PUT", "vhosts"));
     if names_a_vhost && vhost.is_some_and(|vhost| !call.broker.definitions().has_vhost(vhost)) {
         return Err(Failure::not_found());
     }

@@ -79,6 +79,7 @@ pub(super) async fn list(call: &Call, vhost: Option<&str>) -> Outcome {
 }
 
 pub(super) fn find(call: &Call, vhost: &str, name: &str) -> Result<Arc<QueueInfo>, Failure> {
+    call.broker.check_sight(vhost, name)?;
     call.broker.queue(vhost, name).ok_or_else(Failure::not_found)
 }
 
@@ -89,6 +90,7 @@ pub(super) async fn show(call: &Call, vhost: &str, name: &str) -> Outcome {
     let wants_consumers = call.parameter("columns").is_some_and(|columns| columns.contains("consumer_details"));
     let mut details = json!({});
     if wants_consumers {
+        call.broker.check_role(triq_core::Role::Viewer)?;
         let mut consumers = clients::all(&call.broker, "consumers", Some(vhost)).await;
         consumers.retain(|consumer| consumer["queue"]["name"] == name);
         details["consumer_details"] = consumers.into();

@@ -3,14 +3,16 @@
 use std::collections::HashMap;
 
 use axum::Json;
-use axum::extract::{Query, Request};
+use axum::body::Body;
+use axum::extract::Query;
 use axum::http::StatusCode;
+use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 use percent_encoding::percent_decode_str;
 use serde_json::{Map, Value, json};
 use triq_amqp_model::arguments::Arguments;
 use triq_amqp_model::{Code, Exception};
-use triq_core::{Broker, DefineError};
+use triq_core::{Broker, DefineError, Denied, decode_text};
 
 const BODY_BYTES_MAX: usize = 1 << 20;
 const DEFINITIONS_BYTES_MAX: usize = 64 << 20;
@@ -53,6 +55,7 @@ impl From<Exception> for Failure {
     fn from(exception: Exception) -> Self {
         let status = match exception.code {
             Code::NotFound => StatusCode::NOT_FOUND,
+            Code::AccessRefused if exception.is_for_want_of_permission() => StatusCode::FORBIDDEN,
             Code::InternalError => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::BAD_REQUEST,
         };
@@ -62,11 +65,18 @@ impl From<Exception> for Failure {
 
 impl From<DefineError> for Failure {
     fn from(error: DefineError) -> Self {
-        if error == DefineError::Unavailable {
-            Self::new(StatusCode::SERVICE_UNAVAILABLE, error)
-        } else {
-            Self::bad(error)
+        match error {
+            DefineError::Unavailable => Self::new(StatusCode::SERVICE_UNAVAILABLE, error),
+            DefineError::NoUser(_) => Self::new(StatusCode::NOT_FOUND, error),
+            DefineError::Denied(denied) => denied.into(),
+            _ => Self::bad(error),
         }
+    }
+}
+
+impl From<Denied> for Failure {
+    fn from(denied: Denied) -> Self {
+        Self::new(StatusCode::FORBIDDEN, denied)
     }
 }
 
@@ -104,13 +114,8 @@ pub(super) struct Call {
 }
 
 impl Call {
-    pub(super) async fn read(broker: Broker, request: Request) -> Result<Self, Failure> {
-        let (head, body) = request.into_parts();
-        // A body may have any content type, so a page of another site could have a browser send one without asking.
+    pub(super) async fn read(broker: Broker, head: Parts, body: Body) -> Result<Self, Failure> {
         let header = |name| head.headers.get(name).and_then(|value| value.to_str().ok());
-        if header("origin").is_some_and(|origin| origin.split_once("://").map(|(_, host)| host) != header("host")) {
-            return Err(Failure::new(StatusCode::FORBIDDEN, "requests from other origins are not allowed"));
-        }
         let Query(query) = Query::try_from_uri(&head.uri).map_err(Failure::bad)?;
         let most = match head.uri.path() {
             path if path.starts_with("/api/definitions") => DEFINITIONS_BYTES_MAX,
@@ -123,7 +128,11 @@ impl Call {
         }
         let body = match &axum::body::to_bytes(body, most).await.map_err(|_| too_large())?[..] {
             [] => Map::new(),
-            text => serde_json::from_slice(text).map_err(|error| Failure::bad(format_args!("not_json: {error}")))?,
+            bytes => {
+                let text =
+                    decode_text(bytes).ok_or_else(|| Failure::bad("not_json: the body is not UTF-8 or UTF-16 text"))?;
+                serde_json::from_str(&text).map_err(|error| Failure::bad(format_args!("not_json: {error}")))?
+            }
         };
         if body.values().any(|value| is_deeper_than(value, DEPTH_MAX)) {
             return Err(Failure::bad(format_args!("a body may be nested {DEPTH_MAX} levels deep")));

@@ -4,13 +4,21 @@ use axum::http::StatusCode;
 
 use super::bindings::{self, Ends};
 use super::request::{Call, Failure, Outcome, created, deleted};
-use super::{clients, definitions, exchanges, messages, overview, policies, queues};
+use super::{clients, definitions, exchanges, listing, messages, overview, policies, queues, users};
 use crate::openapi::{About, about};
 
 /// Each row is a method, the segments of a path, a description, and the answer.
 macro_rules! routes {
     ($call:ident; $($method:literal [$($segment:tt),*] $about:expr => $answer:expr,)*) => {
         pub(super) const ALL: &[(&str, &[&str], About)] = &[$(($method, &[$(stringify!($segment)),*], $about)),*];
+
+        #[allow(unused_variables)]
+        pub(super) fn find(method: &str, path: &[&str]) -> Option<About> {
+            match (method, path) {
+                $(($method, &[$($segment),*]) => Some($about),)*
+                _ => None,
+            }
+        }
 
         pub(super) async fn follow($call: &Call, method: &str, path: &[&str]) -> Outcome {
             match (method, path) {
@@ -35,8 +43,8 @@ const fn put(summary: &'static str) -> About {
     about(summary).statuses(&[201, 204])
 }
 
-const BIND: About = about("Make a binding").takes("Binding").statuses(&[201]);
-const IMPORT: About = about("Import definitions").takes("Object");
+const BIND: About = about("Make a binding").by_permission().takes("Binding").statuses(&[201]);
+const IMPORT: About = about("Import definitions").query("users").takes("Object");
 
 routes! { call;
     "GET" ["overview"] show("Sum up the broker") => overview::overview(call).await,
@@ -50,13 +58,13 @@ routes! { call;
 
     "GET" ["queues"] list("List queues") => queues::list(call, None).await,
     "GET" ["queues", vhost] list("List a virtual host's queues") => queues::list(call, Some(vhost)).await,
-    "GET" ["queues", vhost, name] show("Show a queue") => queues::show(call, vhost, name).await,
-    "PUT" ["queues", vhost, name] put("Declare a queue").takes("Declaration")
+    "GET" ["queues", vhost, name] show("Show a queue").by_permission() => queues::show(call, vhost, name).await,
+    "PUT" ["queues", vhost, name] put("Declare a queue").by_permission().takes("Declaration")
         => queues::declare(call, vhost, name).await,
-    "DELETE" ["queues", vhost, name] about("Delete a queue").query("if-unused if-empty")
+    "DELETE" ["queues", vhost, name] about("Delete a queue").by_permission().query("if-unused if-empty")
         => queues::delete(call, vhost, name).await,
-    "DELETE" ["queues", vhost, name, "contents"] about("Purge a queue") => queues::purge(call, vhost, name).await,
-    "POST" ["queues", vhost, name, "get"] about("Take messages").takes("Get").gives("[Object]")
+    "DELETE" ["queues", vhost, name, "contents"] about("Purge a queue").by_permission() => queues::purge(call, vhost, name).await,
+    "POST" ["queues", vhost, name, "get"] about("Take messages").by_permission().takes("Get").gives("[Object]")
         => messages::get(call, vhost, name).await,
     "GET" ["queues", vhost, name, "bindings"] list("List a queue's bindings")
         => bindings::list_to(call, vhost, "q", name),
@@ -64,11 +72,11 @@ routes! { call;
     "GET" ["exchanges"] list("List exchanges") => exchanges::list(call, None),
     "GET" ["exchanges", vhost] list("List a virtual host's exchanges") => exchanges::list(call, Some(vhost)),
     "GET" ["exchanges", vhost, name] show("Show an exchange") => exchanges::show(call, vhost, name),
-    "PUT" ["exchanges", vhost, name] put("Declare an exchange").takes("Declaration")
+    "PUT" ["exchanges", vhost, name] put("Declare an exchange").by_permission().takes("Declaration")
         => exchanges::declare(call, vhost, name).await,
-    "DELETE" ["exchanges", vhost, name] about("Delete an exchange").query("if-unused")
+    "DELETE" ["exchanges", vhost, name] about("Delete an exchange").by_permission().query("if-unused")
         => exchanges::delete(call, vhost, name).await,
-    "POST" ["exchanges", vhost, name, "publish"] about("Publish a message").takes("ExchangePublish").gives("Routed")
+    "POST" ["exchanges", vhost, name, "publish"] about("Publish a message").by_permission().takes("ExchangePublish").gives("Routed")
         => messages::publish(call, vhost, name).await,
     "GET" ["exchanges", vhost, name, "bindings", "source"] list("List the bindings from an exchange")
         => bindings::list_from(call, vhost, name),
@@ -84,7 +92,7 @@ routes! { call;
         => ends(vhost, source, kind, destination)?.bind(call).await,
     "GET" ["bindings", vhost, "e", source, kind, destination, key] show("Show a binding")
         => ends(vhost, source, kind, destination)?.show(call, key),
-    "DELETE" ["bindings", vhost, "e", source, kind, destination, key] about("Delete a binding")
+    "DELETE" ["bindings", vhost, "e", source, kind, destination, key] about("Delete a binding").by_permission()
         => ends(vhost, source, kind, destination)?.unbind(call, key).await,
 
     "GET" ["policies"] list("List policies") => policies::list(call, None),
@@ -109,7 +117,33 @@ routes! { call;
     "GET" ["consumers", vhost] list("List a virtual host's AMQP consumers")
         => clients::list(call, "consumers", Some(vhost)).await,
 
-    "GET" ["definitions"] about("Export definitions").gives("Object") => definitions::export(call, None),
+    "GET" ["whoami"] show("Show who is signed in").by_permission() => users::whoami(call),
+    "GET" ["users"] list("List users").for_administrators() => users::list(call),
+    "GET" ["users", user] show("Show a user").for_administrators() => users::show(call, user),
+    "PUT" ["users", user] put("Add or change a user").takes("Object") => users::set(call, user).await,
+    "DELETE" ["users", user] about("Delete a user") => deleted(call.broker.delete_user(user).await?),
+    "GET" ["permissions"] list("List permissions").for_administrators()
+        => listing::many(call, users::permissions(call, None, None)),
+    "GET" ["users", user, "permissions"] list("List a user's permissions").for_administrators()
+        => listing::many(call, users::permissions(call, None, Some(user))),
+    "GET" ["vhosts", vhost, "permissions"] list("List a virtual host's permissions").for_administrators()
+        => listing::many(call, users::permissions(call, Some(vhost), None)),
+    "GET" ["permissions", vhost, user] show("Show a permission").for_administrators()
+        => listing::one(call, users::permissions(call, Some(vhost), Some(user)).pop()),
+    "PUT" ["permissions", vhost, user] put("Set a permission").takes("Object")
+        => users::set_permission(call, vhost, user).await,
+    "DELETE" ["permissions", vhost, user] about("Shut a user out of a virtual host")
+        => users::delete_permission(call, vhost, user).await,
+    "GET" ["topic-permissions"] list("List rules on routing keys").for_administrators()
+        => listing::many(call, users::topic_permissions(call, None, None)),
+    "GET" ["topic-permissions", vhost, user] list("List a user's rules on routing keys").for_administrators()
+        => listing::many(call, users::topic_permissions(call, Some(vhost), Some(user))),
+    "PUT" ["topic-permissions", vhost, user] put("Set a rule on an exchange's routing keys").takes("Object")
+        => users::set_topic_permission(call, vhost, user).await,
+    "DELETE" ["topic-permissions", vhost, user] about("Delete a user's rules on routing keys")
+        => users::delete_topic_permissions(call, vhost, user).await,
+
+    "GET" ["definitions"] about("Export definitions").query("users").gives("Object") => definitions::export(call, None),
     "GET" ["definitions", vhost] about("Export a virtual host's definitions").gives("Object")
         => definitions::export(call, Some(vhost)),
     "POST" ["definitions"] IMPORT => definitions::import(call, None).await,

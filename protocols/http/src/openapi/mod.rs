@@ -11,10 +11,12 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use axum::routing::{MethodFilter, on};
 use serde_json::{Map, Value, json};
+use triq_core::Role;
 
 use crate::Shared;
 
-/// What a route does. Unless it says otherwise, it takes nothing, needs a sign-in and answers 204.
+/// What a route does. Unless it says otherwise, it takes nothing and answers 204, and it is for viewers if its
+/// method is GET and for administrators if not.
 #[derive(Clone, Copy)]
 pub(crate) struct About {
     summary: &'static str,
@@ -23,10 +25,11 @@ pub(crate) struct About {
     statuses: &'static [u16],
     reply: Option<&'static str>,
     is_open: bool,
+    role: Option<Role>,
 }
 
 pub(crate) const fn about(summary: &'static str) -> About {
-    About { summary, query: "", body: None, statuses: &[204], reply: None, is_open: false }
+    About { summary, query: "", body: None, statuses: &[204], reply: None, is_open: false, role: None }
 }
 
 impl About {
@@ -49,7 +52,21 @@ impl About {
         Self { statuses, ..self }
     }
 
-    /// Only documents that it needs no sign-in.
+    /// For a route whose handler does only what its sender's permissions allow, and shows nothing else.
+    pub(crate) const fn by_permission(self) -> Self {
+        Self { role: Some(Role::Client), ..self }
+    }
+
+    pub(crate) const fn for_administrators(self) -> Self {
+        Self { role: Some(Role::Administrator), ..self }
+    }
+
+    /// The least that its sender must be.
+    pub(crate) fn role(self, method: &Method) -> Role {
+        self.role.unwrap_or(if method == Method::GET { Role::Viewer } else { Role::Administrator })
+    }
+
+    /// It needs no sign-in.
     pub(crate) const fn open(self) -> Self {
         Self { is_open: true, ..self }
     }
@@ -85,7 +102,12 @@ impl Api {
     ) {
         let filter = MethodFilter::try_from(method.clone()).expect("a standard method");
         for path in paths.split_whitespace() {
-            self.router = std::mem::take(&mut self.router).route(path, on(filter, handler.clone()));
+            let mut route = on(filter, handler.clone());
+            if !about.is_open {
+                route =
+                    route.route_layer(axum::middleware::from_fn_with_state(about.role(&method), crate::guard::require));
+            }
+            self.router = std::mem::take(&mut self.router).route(path, route);
             self.describe(method.clone(), path.replace("{*", "{"), about);
         }
     }
@@ -125,7 +147,7 @@ impl Api {
 
 impl Operation {
     fn document(&self) -> Value {
-        let About { summary, query, body, statuses, reply, is_open } = self.about;
+        let About { summary, query, body, statuses, reply, is_open, .. } = self.about;
         let in_path = self.path.split('/').filter_map(|segment| segment.strip_prefix('{')?.strip_suffix('}'));
         let parameters: Vec<Value> = in_path
             .map(|name| json!({"name": name, "in": "path", "required": true, "schema": {"type": "string"}}))
@@ -154,6 +176,8 @@ impl Operation {
         }
         if is_open {
             document["security"] = json!([]);
+        } else {
+            document["x-role"] = json!(self.about.role(&self.method));
         }
         document
     }

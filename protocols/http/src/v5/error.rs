@@ -5,7 +5,7 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde_json::json;
 use triq_core::session::SessionError;
-use triq_core::{DefineError, FieldError, QueueError, TransactionError};
+use triq_core::{DefineError, Denied, FieldError, QueueError, TransactionError};
 
 #[derive(Debug)]
 pub(crate) struct Error {
@@ -62,6 +62,7 @@ impl From<DefineError> for Error {
                 Self::new(StatusCode::BAD_REQUEST, "MAX_QUEUE_COUNT_REACHED", "Max queue count reached")
             }
             DefineError::NoQueue(_) => Self::no_queue(),
+            DefineError::Denied(denied) => denied.into(),
             DefineError::Unavailable => Self::unavailable(error),
             _ => Self::bad_request(error),
         }
@@ -70,18 +71,28 @@ impl From<DefineError> for Error {
 
 impl From<QueueError> for Error {
     fn from(error: QueueError) -> Self {
-        if error == QueueError::Gone { Self::no_queue() } else { Self::unavailable(error) }
+        match error {
+            QueueError::Gone => Self::no_queue(),
+            QueueError::Denied(denied) => denied.into(),
+            error => Self::unavailable(error),
+        }
     }
 }
 
 impl From<SessionError> for Error {
     fn from(error: SessionError) -> Self {
-        Self::unavailable(error)
+        if let SessionError::Denied(denied) = error { denied.into() } else { Self::unavailable(error) }
     }
 }
 
 impl From<TransactionError> for Error {
     fn from(error: TransactionError) -> Self {
-        Self::unavailable(error)
+        if let TransactionError::Denied(denied) = error { denied.into() } else { Self::unavailable(error) }
+    }
+}
+
+impl From<Denied> for Error {
+    fn from(denied: Denied) -> Self {
+        Self::new(StatusCode::FORBIDDEN, "FORBIDDEN", denied)
     }
 }

@@ -10,7 +10,7 @@ use axum::http::request::Parts;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
-use triq_core::{Broker, DEFAULT_VHOST, FieldError, QueueInfo};
+use triq_core::{Broker, FieldError, QueueInfo};
 
 use super::Error;
 use crate::Shared;
@@ -19,14 +19,14 @@ use crate::Shared;
 pub(super) const BODY_BYTES_MAX: usize = 1 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// The running broker.
+/// The running broker, acting for the request's sender.
 pub(super) struct Running(pub Broker);
 
 impl FromRequestParts<Shared> for Running {
     type Rejection = Error;
 
-    async fn from_request_parts(_: &mut Parts, shared: &Shared) -> Result<Self, Error> {
-        shared.broker().map(Self).map_err(Error::unavailable)
+    async fn from_request_parts(parts: &mut Parts, _: &Shared) -> Result<Self, Error> {
+        parts.extensions.get().cloned().map(Self).ok_or_else(|| Error::unavailable("The route signs nobody in"))
     }
 }
 
@@ -41,7 +41,7 @@ impl FromRequestParts<Shared> for Name {
     }
 }
 
-/// The virtual host that `?vhost=` names, or else the default one. It exists.
+/// The virtual host that `?vhost=` names, or else the sender's default one. It exists.
 pub(super) struct Vhost(pub String);
 
 impl FromRequestParts<Shared> for Vhost {
@@ -54,7 +54,7 @@ impl FromRequestParts<Shared> for Vhost {
         }
         let Query(Named { vhost }) = Query::from_request_parts(parts, shared).await?;
         let Running(broker) = Running::from_request_parts(parts, shared).await?;
-        let vhost = vhost.unwrap_or_else(|| DEFAULT_VHOST.into());
+        let vhost = vhost.unwrap_or_else(|| broker.default_vhost().into());
         let exists = broker.definitions().has_vhost(&vhost);
         exists.then_some(Self(vhost)).ok_or_else(|| Error::not_found("Virtual host not found"))
     }
@@ -70,6 +70,7 @@ impl FromRequestParts<Shared> for Queue {
         let Running(broker) = Running::from_request_parts(parts, shared).await?;
         let Vhost(vhost) = Vhost::from_request_parts(parts, shared).await?;
         let Name(name) = Name::from_request_parts(parts, shared).await?;
+        broker.check_sight(&vhost, &name)?;
         broker.queue(&vhost, &name).map(Self).ok_or_else(Error::no_queue)
     }
 }

@@ -11,6 +11,7 @@ mod publish;
 mod queues;
 mod retained;
 mod settings;
+mod sign_in;
 mod status;
 
 use axum::http::{Method, StatusCode};
@@ -34,24 +35,24 @@ pub(crate) fn api() -> Api {
     let all = "/queues /message_queues/queues /message_queues";
     let one = "/queue/{name} /message_queues/queues/{name} /message_queues/{name}";
     api.add(GET, all, queues::list, about("List queues").query("vhost like_name page limit cursor").gives("QueuePage"));
-    api.add(POST, all, queues::create, about("Create a queue").query("vhost").takes("NewQueue").gives("Queue"));
-    api.add(GET, one, queues::show, about("Show a queue").query("vhost").gives("Queue"));
-    api.add(PUT, one, queues::update, about("Change a queue").query("vhost").takes("QueueFields").gives("Queue"));
-    api.add(DELETE, one, queues::delete, about("Delete a queue with its messages").query("vhost"));
+    api.add(POST, all, queues::create, about("Create a queue").by_permission().query("vhost").takes("NewQueue").gives("Queue"));
+    api.add(GET, one, queues::show, about("Show a queue").by_permission().query("vhost").gives("Queue"));
+    api.add(PUT, one, queues::update, about("Change a queue").by_permission().query("vhost").takes("QueueFields").gives("Queue"));
+    api.add(DELETE, one, queues::delete, about("Delete a queue with its messages").by_permission().query("vhost"));
     api.add(GET, "/queue/{name}/details", details::show,
         about("Show a queue with its rules, bindings and consumers").query("vhost").gives("QueueDetails"));
 
     api.section("Messages");
     api.add(GET, "/queue/{name}/messages", messages::peek,
-        about("Peek at messages, changing nothing").query("vhost limit cursor ready truncate").gives("MessagePage"));
+        about("Peek at messages, changing nothing").by_permission().query("vhost limit cursor ready truncate").gives("MessagePage"));
     api.add(DELETE, "/queue/{name}/messages", messages::purge,
-        about("Purge all that no consumer holds").query("vhost").gives("Purged"));
+        about("Purge all that no consumer holds").by_permission().query("vhost").gives("Purged"));
     api.add(POST, "/queue/{name}/redrive", messages::redrive,
-        about("Move this queue's dead letters back to where they died").query("vhost").takes("Redrive").gives("Redriven"));
+        about("Move this queue's dead letters back to where they died").by_permission().query("vhost").takes("Redrive").gives("Redriven"));
     api.add(POST, "/publish", publish::one,
-        about("Publish a message").query("vhost").takes("Publish").gives("Published").statuses(&[200, 202]));
+        about("Publish a message").by_permission().query("vhost").takes("Publish").gives("Published").statuses(&[200, 202]));
     api.add(POST, "/publish/bulk", publish::bulk,
-        about("Publish messages").query("vhost").takes("[Publish]").gives("[Published]").statuses(&[200, 202]));
+        about("Publish messages").by_permission().query("vhost").takes("[Publish]").gives("[Published]").statuses(&[200, 202]));
 
     api.section("Clients");
     api.add(GET, "/connections", cluster::connections,
@@ -74,8 +75,8 @@ pub(crate) fn api() -> Api {
     let (all, one) = ("/mqtt/retainer/messages", "/mqtt/retainer/message/{*topic}");
     api.add(GET, all, retained::list, about("List them").query("vhost topic page limit").gives("RetainedPage"));
     api.add(DELETE, all, retained::delete_all, about("Delete all").query("vhost"));
-    api.add(GET, one, retained::show, about("Show one with its payload").query("vhost").gives("Retained"));
-    api.add(DELETE, one, retained::delete, about("Delete one").query("vhost"));
+    api.add(GET, one, retained::show, about("Show one with its payload").by_permission().query("vhost").gives("Retained"));
+    api.add(DELETE, one, retained::delete, about("Delete one").by_permission().query("vhost"));
 
     api.section("Settings");
     let (mq, rules) = ("/queues/config /message_queues/config", "/mqtt/auto_subscribe");
@@ -90,6 +91,14 @@ pub(crate) fn api() -> Api {
     api.add(GET, "/configs/global_zone", settings::show_zone, about("Show the MQTT settings, under `mqtt`").gives("Object"));
     api.add(PUT, "/configs/global_zone", settings::update_zone,
         about("Change the MQTT settings, under `mqtt`").takes("Object").gives("Object"));
+
+    api.section("Signing in");
+    api.add(POST, "/login", sign_in::login, about("Trade a password for a token").open().takes("Object").gives("Object"));
+    api.add(POST, "/logout", sign_in::logout, about("End the token that this is sent with").by_permission());
+    api.add(GET, "/api_key", sign_in::list_keys, about("List API keys").for_administrators().gives("[Object]"));
+    api.add(POST, "/api_key", sign_in::create_key, about("Make an API key").takes("Object").gives("Object"));
+    api.add(GET, "/api_key/{name}", sign_in::show_key, about("Show an API key").for_administrators().gives("Object"));
+    api.add(DELETE, "/api_key/{name}", sign_in::delete_key, about("Delete an API key"));
 
     api.section("Monitoring");
     api.add(GET, "/overview", cluster::overview, about("Sum up all nodes and virtual hosts").gives("Overview"));

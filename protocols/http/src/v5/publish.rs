@@ -130,6 +130,7 @@ fn answer(broker: &Broker, outcome: Outcome) -> (StatusCode, Value) {
             let id = id.map_or_else(|| broker.now().0.to_string(), |id| id.to_string());
             return (StatusCode::OK, json!({"id": id}));
         }
+        Outcome::Denied(_) => (StatusCode::FORBIDDEN, 0x87, "not_authorized"),
         Outcome::Unheard => (StatusCode::ACCEPTED, 0x10, "no_matching_subscribers"),
         Outcome::NoQueue | Outcome::BadDestination => (StatusCode::NOT_FOUND, 0x90, "no_such_queue"),
         Outcome::Refused(Refusal::NoKey) => (StatusCode::BAD_REQUEST, 0x83, "no_last_value_key"),

@@ -40,6 +40,8 @@ impl Code {
     pub(crate) const IMPLEMENTATION_SPECIFIC: Self = Self(0x83);
     pub(crate) const UNSUPPORTED_VERSION: Self = Self(0x84);
     pub(crate) const CLIENT_ID_INVALID: Self = Self(0x85);
+    pub(crate) const BAD_CREDENTIALS: Self = Self(0x86);
+    pub(crate) const NOT_AUTHORIZED: Self = Self(0x87);
     pub(crate) const SERVER_UNAVAILABLE: Self = Self(0x88);
     pub(crate) const SHUTTING_DOWN: Self = Self(0x8B);
     pub(crate) const BAD_AUTHENTICATION_METHOD: Self = Self(0x8C);
@@ -56,6 +58,7 @@ impl Code {
     pub(crate) const RETAIN_UNSUPPORTED: Self = Self(0x9A);
     pub(crate) const QOS_UNSUPPORTED: Self = Self(0x9B);
     pub(crate) const SHARED_UNSUPPORTED: Self = Self(0x9E);
+    pub(crate) const CONNECTION_RATE_EXCEEDED: Self = Self(0x9F);
     pub(crate) const WILDCARDS_UNSUPPORTED: Self = Self(0xA2);
 
     pub(crate) fn is_failure(self) -> bool {

@@ -1,5 +1,7 @@
 //! What clients send to set up, check and end a connection.
 
+use triq_core::{Broker, Credentials};
+
 use super::server::REDIS_VERSION;
 use super::{Command, Multi, Outcome, is, ok, subscriptions};
 use crate::reply::{Error, echo};
@@ -12,11 +14,12 @@ pub(super) const COMMANDS: &[Command] = &[
     Command::ahead("ping", -1, ping).even_if_subscribed(),
     Command::ahead("echo", 2, ping),
     // Replies that are still owed must be written in the version that was spoken when their commands ran.
-    Command::alone("hello", -1, |session, args| Box::pin(async move { hello(session, args) })),
-    Command::ahead("auth", -2, auth),
+    Command::alone("hello", -1, |session, args| Box::pin(hello(session, args))).even_for_strangers(),
+    Command::alone("auth", -2, |session, args| Box::pin(auth(session, args))).even_for_strangers(),
     Command::ahead("select", 2, select),
-    Command::ahead("quit", -1, quit).even_in_multi().even_if_subscribed(),
-    Command::alone("reset", 1, |session, _| Box::pin(async move { reset(session) }))
+    Command::ahead("quit", -1, quit).even_in_multi().even_if_subscribed().even_for_strangers(),
+    Command::alone("reset", 1, |session, _| Box::pin(reset(session)))
+        .even_for_strangers()
         .even_in_multi()
         .even_if_subscribed(),
     Command::group(
@@ -47,22 +50,29 @@ fn ping(session: &mut Session, args: Args<'_>) -> Outcome {
 }
 
 /// `HELLO [version [AUTH user password] [SETNAME name]]`
-fn hello(session: &mut Session, args: Args<'_>) -> Outcome {
+async fn hello(session: &mut Session, args: Args<'_>) -> Outcome {
     let resp3 = match args.get(0).map(number::<i64>) {
         None => session.pipeline.reply().resp3,
         Some(Some(version @ (2 | 3))) => version == 3,
         Some(Some(_)) => return Err(Error::fixed("NOPROTO unsupported protocol version")),
         Some(None) => return Err(Error::fixed("ERR Protocol version is not an integer or out of range")),
     };
-    let (mut options, mut name) = (args.skip(1), None);
+    let (mut options, mut name, mut credentials) = (args.skip(1), None, None);
     while let Some(option) = options.get(0) {
         if is(option, "auth") && options.len() >= 3 {
-            options = options.skip(3);
+            (credentials, options) = (options.get(1).zip(options.get(2)), options.skip(3));
         } else if let Some(word) = options.get(1).filter(|_| is(option, "setname")) {
             (name, options) = (Some(plain_name(word, "Client names")?), options.skip(2));
         } else {
             return Err(Error::because(format_args!("Syntax error in HELLO option '{}'", echo(option))));
         }
+    }
+    match credentials {
+        Some((user, password)) => sign_in(session, user, password).await?,
+        None if session.is_stranger() => {
+            return Err(Error::fixed("NOAUTH HELLO needs AUTH <user> <pass> before or in it"));
+        }
+        None => {}
     }
     name.into_iter().for_each(|name| session.set_name(name));
     let out = session.pipeline.reply();
@@ -77,9 +87,33 @@ fn hello(session: &mut Session, args: Args<'_>) -> Outcome {
     Ok(())
 }
 
-/// `AUTH [user] password`. While no user exists, any credentials get in.
-fn auth(session: &mut Session, args: Args<'_>) -> Outcome {
-    if args.len() > 2 { Err(Error::SYNTAX) } else { ok(session) }
+/// `AUTH [user] password`
+async fn auth(session: &mut Session, args: Args<'_>) -> Outcome {
+    match args.len() {
+        1 => sign_in(session, b"default", &args[0]).await?,
+        2 => sign_in(session, &args[0], &args[1]).await?,
+        _ => return Err(Error::SYNTAX),
+    }
+    ok(session)
+}
+
+/// A failure leaves the connection as it was.
+async fn sign_in(session: &mut Session, user: &[u8], password: &[u8]) -> Outcome {
+    let credentials = Credentials { username: Some(&String::from_utf8_lossy(user)), password: Some(password) };
+    let broker = session.entrance.sign_in(credentials).await?;
+    act_for(session, broker);
+    Ok(())
+}
+
+/// What was begun under one user's rights does not go on under another's.
+fn act_for(session: &mut Session, broker: Broker) {
+    let is_same = (broker.role(), broker.user(), broker.key_id())
+        == (session.broker.role(), session.broker.user(), session.broker.key_id());
+    if !is_same {
+        subscriptions::end_all(session);
+        session.txn = None;
+        session.replace_broker(broker);
+    }
 }
 
 fn select(session: &mut Session, args: Args<'_>) -> Outcome {
@@ -89,9 +123,11 @@ fn select(session: &mut Session, args: Args<'_>) -> Outcome {
     }
 }
 
-fn reset(session: &mut Session) -> Outcome {
+async fn reset(session: &mut Session) -> Outcome {
     subscriptions::end_all(session);
     (session.multi, session.txn) = (Multi::default(), None);
+    let broker = session.entrance.without_credentials().await;
+    act_for(session, broker);
     session.set_name("");
     let out = session.pipeline.reply();
     out.resp3 = false;

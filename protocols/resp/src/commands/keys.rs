@@ -175,7 +175,10 @@ async fn scan(session: &mut Session, args: Args<'_>) -> Outcome {
         string_position(name.as_bytes()) >= from && next.is_none_or(|next| string_position(name.as_bytes()) < next)
     };
     let wanted = |queue: &&Arc<QueueInfo>| {
-        queue.vhost == *vhost && in_page(&queue.name) && kind.is_none_or(|kind| is(kind, queue_type(queue)))
+        queue.vhost == *vhost
+            && in_page(&queue.name)
+            && session.broker.may_see(vhost, queue.name.as_bytes())
+            && kind.is_none_or(|kind| is(kind, queue_type(queue)))
     };
     let queues: Vec<Arc<QueueInfo>> = session.broker.definitions().queues().filter(wanted).cloned().collect();
     names.retain(|name| glob::matches(pattern, name));

@@ -76,7 +76,7 @@ async fn push(session: &mut Session, args: Args<'_>, end: End) -> Outcome {
     }
     for element in args.skip(1).iter() {
         let parts = Parts::new(Protocol::Resp, Address::Queue(&queue.name), &session.from, element);
-        session.client.publish(&parts, PublishOptions::CONFIRMED).map_err(Error::because)?;
+        session.client.publish(&parts, PublishOptions::CONFIRMED)?;
         session.pipeline.check_confirmation();
     }
     let (ticket, pushed) = (session.client.count_ready(queue.id), args.len() as u64 - 1);

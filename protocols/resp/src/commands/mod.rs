@@ -53,6 +53,7 @@ pub(crate) struct Command {
     /// Whether it runs at once between `MULTI` and `EXEC`, and whether a RESP2 subscriber may send it.
     in_multi: bool,
     if_subscribed: bool,
+    for_strangers: bool,
 }
 
 enum Action {
@@ -63,7 +64,7 @@ enum Action {
 
 impl Command {
     const fn new(name: &'static str, arity: isize, action: Action) -> Self {
-        Self { name, arity, action, in_multi: false, if_subscribed: false }
+        Self { name, arity, action, in_multi: false, if_subscribed: false, for_strangers: false }
     }
 
     const fn even_in_multi(self) -> Self {
@@ -72,6 +73,10 @@ impl Command {
 
     const fn even_if_subscribed(self) -> Self {
         Self { if_subscribed: true, ..self }
+    }
+
+    const fn even_for_strangers(self) -> Self {
+        Self { for_strangers: true, ..self }
     }
 
     const fn in_turn(
@@ -136,6 +141,9 @@ pub(crate) fn admit<'a>(session: &mut Session, args: Args<'a>) -> Result<Option<
         session.multi.spoil();
         return if is_http { Ok(Some((Run::Ahead(refuse_http), args))) } else { Err(unknown_command(args)) };
     };
+    if !command.for_strangers && session.is_stranger() {
+        return Err(Error::fixed("NOAUTH Authentication required."));
+    }
     if !command.if_subscribed && !session.subscriptions.is_empty() && !session.pipeline.is_resp3() {
         let allowed = "only (P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET are allowed in this context";
         return Err(Error::because(format_args!("Can't execute '{}': {allowed}", command.name)));

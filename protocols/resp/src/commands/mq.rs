@@ -47,7 +47,7 @@ fn push(session: &mut Session, args: Args<'_>) -> Outcome {
 pub(super) fn push_fields(session: &mut Session, name: &str, fields: Args<'_>) -> Outcome {
     let mut scratch = Scratch::default();
     let parts = fields::to_parts(Address::Queue(name), &session.from, fields, &mut scratch);
-    let accepted = session.client.publish(&parts, PublishOptions::CONFIRMED).map_err(Error::because)?;
+    let accepted = session.client.publish(&parts, PublishOptions::CONFIRMED)?;
     let (write, outcome): (crate::pipeline::OnConfirmation, _) = match name.starts_with(TOPIC_AS_QUEUE_PREFIX) {
         true => (write_id_on_topic, Ok(())),
         false if accepted.matched => (write_id, Ok(())),

@@ -121,6 +121,10 @@ async fn add(session: &mut Session, args: Args<'_>) -> Outcome {
             return Ok(());
         }
     };
+    if trim.is_some() {
+        // Nobody waits for the trim's answer, so its refusal would go unseen.
+        session.broker.check_queue(triq_core::Right::Read, queue.id)?;
+    }
     mq::push_fields(session, &queue.name, words.skip(1))?;
     if let Some((keep, below, _)) = trim {
         session.pipeline.ignore(session.client.trim(queue.id, keep, below));

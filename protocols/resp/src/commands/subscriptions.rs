@@ -106,20 +106,20 @@ async fn subscribe(session: &mut Session, args: Args<'_>, kind: Kind) -> Outcome
     {
         return Err(Error::fixed("ERR a connection can have 100000 subscriptions, with names of up to 1024 bytes"));
     }
+    let pattern = |word| match kind {
+        Kind::Channel => Pattern::exactly(word),
+        Kind::Pattern => Pattern::starting_with(glob::literal_prefix(word)),
+    };
+    args.iter().try_for_each(|word| session.client.check_subscription(&pattern(word)))?;
     for word in args.iter() {
         let (all, name): (_, Name) = (&mut session.subscriptions, (kind, word.into()));
         if !all.keys.contains_key(&name) {
             all.last_key += 1;
             all.keys.insert(name.clone(), all.last_key);
             all.names.insert(all.last_key, name.clone());
-            let (pattern, filter) = match kind {
-                Kind::Channel => (Pattern::exactly(word), None),
-                Kind::Pattern => {
-                    let filter: TopicFilter = Arc::new(move |topic| glob::matches(&name.1, topic));
-                    (Pattern::starting_with(glob::literal_prefix(word)), Some(filter))
-                }
-            };
-            session.client.subscribe_filtered(all.last_key, pattern, SubscribeOptions::default(), filter).await;
+            let filter = (kind == Kind::Pattern)
+                .then(|| Arc::new(move |topic: &[u8]| glob::matches(&name.1, topic)) as TopicFilter);
+            session.client.subscribe_filtered(all.last_key, pattern(word), SubscribeOptions::default(), filter).await?;
         }
         confirm(session, kind, "subscribe", Some(word));
     }

@@ -1,0 +1,218 @@
+//! `/api/users`, `/api/permissions` and `/api/topic-permissions`, and the same sections of a definitions file.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+use triq_core::access::{KeyPermission, PasswordHash, Permission, TopicPermission, User};
+use triq_core::{DefineError, FieldError, Role};
+
+use super::listing;
+use super::request::{Call, Failure, Fields, Outcome, created, deleted, ok};
+use crate::merged;
+
+/// RabbitMQ's words for the roles. Its other tags give nothing here.
+const TAGS: [(&str, Role); 3] =
+    [("administrator", Role::Administrator), ("monitoring", Role::Viewer), ("viewer", Role::Viewer)];
+
+fn tags(role: Role) -> Value {
+    TAGS.iter().find(|(_, tagged)| *tagged == role).into_iter().map(|(tag, _)| *tag).collect()
+}
+
+fn row(user: &User) -> Value {
+    json!({
+        "name": user.name, "role": user.role, "tags": tags(user.role), "has_password": user.password.is_some(),
+        "default_vhost": user.default_vhost,
+    })
+}
+
+/// The only place where a hash leaves the broker.
+pub(super) fn definition(user: &User) -> Value {
+    let (algorithm, hash) = user.password.as_ref().map(PasswordHash::exported).unzip();
+    json!({
+        "name": user.name, "tags": tags(user.role), "password_hash": hash.unwrap_or_default(),
+        "hashing_algorithm": algorithm, "default_vhost": user.default_vhost,
+    })
+}
+
+pub(super) fn whoami(call: &Call) -> Outcome {
+    let (role, user) = (call.broker.role().unwrap_or_default(), call.broker.user());
+    ok(
+        json!({"name": user.map_or("guest", |user| &user.name), "tags": tags(role), "role": role, "open": user.is_none()}),
+    )
+}
+
+pub(super) fn list(call: &Call) -> Outcome {
+    let rows = call.broker.definitions().users().map(row).collect();
+    listing::many(call, rows)
+}
+
+pub(super) fn show(call: &Call, name: &str) -> Outcome {
+    let row = call.broker.definitions().user(name).map(row);
+    listing::one(call, row)
+}
+
+/// What a request or a file says of a user. What it leaves out stays as it is.
+struct UserFields {
+    role: Option<Role>,
+    password: Option<Option<PasswordHash>>,
+    default_vhost: Option<Option<String>>,
+}
+
+impl UserFields {
+    async fn read(fields: Fields<'_>) -> Result<Self, Failure> {
+        let tags: Option<Vec<&str>> = match fields.0.get("tags") {
+            Some(Value::Array(tags)) => Some(tags.iter().filter_map(Value::as_str).collect()),
+            _ => fields.text("tags")?.map(|tags| tags.split(',').map(str::trim).collect()),
+        };
+        let tagged =
+            tags.map(|tags| TAGS.iter().find(|(tag, _)| tags.contains(tag)).map_or(Role::Client, |(_, role)| *role));
+        let unknown = || Failure::bad("'role' must be administrator, viewer or client");
+        let role = fields.text("role")?.map(|name| Role::from_name(name).ok_or_else(unknown)).transpose()?;
+        let password = match (fields.text("password")?, fields.text("password_hash")?) {
+            (Some(password), _) => Some(Some(PasswordHash::of(password).await.map_err(Failure::bad)?)),
+            (None, Some("")) => Some(None),
+            (None, Some(hash)) => {
+                Some(Some(PasswordHash::imported(fields.text("hashing_algorithm")?, hash).map_err(Failure::bad)?))
+            }
+            (None, None) => None,
+        };
+        let default_vhost =
+            fields.0.contains_key("default_vhost").then_some(fields.text("default_vhost")?.map(String::from));
+        Ok(Self { role: role.or(tagged), password, default_vhost })
+    }
+
+    fn apply(&self, user: &mut User) {
+        user.role = self.role.unwrap_or(user.role);
+        self.password.iter().for_each(|password| user.password.clone_from(password));
+        self.default_vhost.iter().for_each(|vhost| user.default_vhost.clone_from(vhost));
+    }
+}
+
+pub(super) async fn set(call: &Call, name: &str) -> Outcome {
+    let fields = UserFields::read(call.body()).await?;
+    Ok(created(call.broker.set_user(name, move |user| fields.apply(user)).await?))
+}
+
+/// Those of one virtual host or one user, if given, each with the fields that name it.
+fn rows(call: &Call, vhost: Option<&str>, name: Option<&str>, of: fn(&Permission) -> Vec<Value>) -> Vec<Value> {
+    let definitions = call.broker.definitions();
+    let users = definitions.users().filter(|user| name.is_none_or(|name| name == user.name));
+    let all = users.flat_map(|user| user.permissions.iter().map(move |(vhost, permission)| (user, vhost, permission)));
+    all.filter(|(_, within, _)| vhost.is_none_or(|vhost| vhost == *within))
+        .flat_map(|(user, vhost, it)| {
+            of(it).into_iter().map(move |row| merged(json!({"user": user.name, "vhost": vhost}), row))
+        })
+        .collect()
+}
+
+pub(super) fn permissions(call: &Call, vhost: Option<&str>, name: Option<&str>) -> Vec<Value> {
+    rows(call, vhost, name, |it| {
+        let topics = it.topics.as_ref().map_or(json!({}), |topics| json!({"topics": topics}));
+        vec![merged(json!({"configure": it.configure, "write": it.write, "read": it.read}), topics)]
+    })
+}
+
+pub(super) fn topic_permissions(call: &Call, vhost: Option<&str>, name: Option<&str>) -> Vec<Value> {
+    rows(call, vhost, name, |permission| {
+        let keys = permission.routing_keys.iter();
+        keys.map(|(exchange, keys)| json!({"exchange": exchange, "write": keys.write, "read": keys.read})).collect()
+    })
+}
+
+type Edit = Box<dyn Fn(&mut Permission) + Send + Sync>;
+
+/// A tool that knows only RabbitMQ's three fields must not widen a user's topics by leaving them out.
+fn read_permission(fields: Fields<'_>) -> Result<Edit, Failure> {
+    let text = |key| Ok::<_, Failure>(fields.text(key)?.unwrap_or_default().to_owned());
+    let (configure, write, read) = (text("configure")?, text("write")?, text("read")?);
+    let topics = fields.0.get("topics").map(FieldError::read::<Option<TopicPermission>>).transpose();
+    let topics = topics.map_err(|error| Failure::bad(format_args!("'topics': {}", error.problem)))?;
+    Ok(Box::new(move |permission| {
+        (permission.configure, permission.write, permission.read) = (configure.clone(), write.clone(), read.clone());
+        topics.iter().for_each(|topics| permission.topics.clone_from(topics));
+    }))
+}
+
+fn read_topic_permission(fields: Fields<'_>) -> Result<Edit, Failure> {
+    let exchange = fields.required("exchange")?.to_owned();
+    let keys = KeyPermission { write: fields.required("write")?.into(), read: fields.required("read")?.into() };
+    Ok(Box::new(move |permission| drop(permission.routing_keys.insert(exchange.clone(), keys.clone()))))
+}
+
+async fn grant(call: &Call, vhost: &str, name: &str, edit: Edit) -> Outcome {
+    let (vhost, is_new) = (vhost.to_owned(), permissions(call, Some(vhost), Some(name)).is_empty());
+    call.broker.edit_user(name, move |user| edit(user.permissions.entry(vhost.clone()).or_default())).await?;
+    Ok(created(is_new))
+}
+
+pub(super) async fn set_permission(call: &Call, vhost: &str, name: &str) -> Outcome {
+    grant(call, vhost, name, read_permission(call.body())?).await
+}
+
+pub(super) async fn set_topic_permission(call: &Call, vhost: &str, name: &str) -> Outcome {
+    grant(call, vhost, name, read_topic_permission(call.body())?).await
+}
+
+pub(super) async fn delete_permission(call: &Call, vhost: &str, name: &str) -> Outcome {
+    let (vhost, existed) = (vhost.to_owned(), !permissions(call, Some(vhost), Some(name)).is_empty());
+    call.broker.edit_user(name, move |user| drop(user.permissions.remove(&vhost))).await?;
+    deleted(existed)
+}
+
+pub(super) async fn delete_topic_permissions(call: &Call, vhost: &str, name: &str) -> Outcome {
+    let (vhost, existed) = (vhost.to_owned(), !topic_permissions(call, Some(vhost), Some(name)).is_empty());
+    let clear =
+        move |user: &mut User| user.permissions.get_mut(&vhost).into_iter().for_each(|it| it.routing_keys.clear());
+    call.broker.edit_user(name, clear).await?;
+    deleted(existed)
+}
+
+/// The users of a definitions file, laid over those that exist.
+#[derive(Default)]
+pub(super) struct Imported {
+    pub users: BTreeMap<String, User>,
+    pub problems: Vec<String>,
+    pub skipped: Vec<String>,
+}
+
+impl Imported {
+    pub(super) async fn read(call: &Call) -> Result<Self, Failure> {
+        let (mut imported, file) = (Self::default(), call.body());
+        let existing = |name: &str| call.broker.definitions().user(name).cloned();
+        let mut left_out = Vec::new();
+        for entry in file.objects("users")? {
+            let name = entry.required("name")?;
+            let mut user = existing(name).unwrap_or_else(|| User::new(name, Role::Client));
+            match UserFields::read(entry).await {
+                Ok(fields) => fields.apply(&mut user),
+                Err(failure) => imported.problems.push(format!("'{name}' in users: {}", failure.reason)),
+            }
+            // RabbitMQ ships with this one, and lets it in only from its own machine.
+            if let Some(password) = user.password.as_ref().filter(|_| name == "guest")
+                && password.is_of("guest").await
+            {
+                imported.skipped.push("user 'guest', whose password everyone knows".into());
+                left_out.push(name);
+            } else {
+                imported.users.insert(name.into(), user);
+            }
+        }
+        let sections: [(_, fn(Fields<'_>) -> _); 2] =
+            [("permissions", read_permission), ("topic_permissions", read_topic_permission)];
+        for (section, read) in sections {
+            for entry in file.objects(section)? {
+                let (name, vhost) = (entry.required("user")?, entry.required("vhost")?);
+                match (imported.users.remove(name).or_else(|| existing(name)), read(entry)) {
+                    _ if left_out.contains(&name) => {}
+                    (Some(mut user), Ok(edit)) => {
+                        edit(user.permissions.entry(vhost.into()).or_default());
+                        imported.users.insert(name.into(), user);
+                    }
+                    (None, _) => imported.problems.push(format!("{section}: {}", DefineError::NoUser(name.into()))),
+                    (_, Err(failure)) => imported.problems.push(format!("'{name}' in {section}: {}", failure.reason)),
+                }
+            }
+        }
+        Ok(imported)
+    }
+}

@@ -1,0 +1,115 @@
+//! Trading a password for a token, and API keys.
+
+use axum::http::StatusCode;
+use axum::{Extension, Json};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use triq_core::access::{ApiKey, NewKey, User};
+use triq_core::{Broker, Credentials, Role, SignInError, Timestamp};
+
+use super::Error;
+use super::extract::{Body, Name, Running};
+use super::paging::time;
+use crate::guard::{Refusal, Visitor};
+
+/// While no user exists any credentials get in, and so does any token.
+const ANY_TOKEN: &str = "anonymous";
+
+/// Fields are taken as any JSON, so that no error about their types can repeat a password.
+#[derive(Deserialize)]
+pub(super) struct Login {
+    username: Value,
+    password: Value,
+}
+
+pub(super) async fn login(
+    Extension(visitor): Extension<Visitor>,
+    Body(login): Body<Login>,
+) -> axum::response::Result<Json<Value>> {
+    let password = login.password.as_str().map(str::as_bytes);
+    let broker = visitor.sign_in(Credentials { username: login.username.as_str(), password }, false).await?;
+    if broker.key_id().is_some() {
+        return Err(Refusal::SignIn { error: SignInError::Wrong, may_prompt: false }.into());
+    }
+    let token = broker.add_token().await.map_err(Error::from)?.map_or(ANY_TOKEN.into(), |secret| secret.token());
+    Ok(Json(json!({"token": token, "role": broker.role(), "version": env!("CARGO_PKG_VERSION")})))
+}
+
+pub(super) async fn logout(Running(broker): Running) -> Result<StatusCode, Error> {
+    broker.delete_own_token().await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+fn describe(broker: &Broker, user: &User, key: &ApiKey) -> Value {
+    json!({
+        "name": key.name,
+        "api_key": key.id,
+        "user": user.name,
+        "role": if key.read_only { user.role.min(Role::Viewer) } else { user.role },
+        "created_at": time(key.created_at),
+        "expired_at": key.expires_at.map_or("infinity".into(), time),
+        "expired": key.has_expired(broker.now()),
+    })
+}
+
+fn keys(broker: &Broker) -> Vec<Value> {
+    let definitions = broker.definitions();
+    let all = definitions.users().flat_map(|user| user.keys.iter().map(move |key| (user, key)));
+    all.filter(|(_, key)| key.name.is_some()).map(|(user, key)| describe(broker, user, key)).collect()
+}
+
+fn find_key(broker: &Broker, name: &str) -> Result<Value, Error> {
+    keys(broker).into_iter().find(|key| key["name"] == name).ok_or_else(no_key)
+}
+
+fn no_key() -> Error {
+    Error::not_found("API key not found")
+}
+
+pub(super) async fn list_keys(Running(broker): Running) -> Json<Vec<Value>> {
+    Json(keys(&broker))
+}
+
+pub(super) async fn show_key(Running(broker): Running, Name(name): Name) -> Result<Json<Value>, Error> {
+    find_key(&broker, &name).map(Json)
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct KeyRequest {
+    name: String,
+    /// Whom it acts for, if not the sender.
+    user: Option<String>,
+    role: Option<Role>,
+    expired_at: Option<String>,
+    enable: Option<bool>,
+    /// EMQX's clients send one.
+    #[serde(default, rename = "desc")]
+    _description: Option<String>,
+}
+
+pub(super) async fn create_key(Running(broker): Running, Body(asked): Body<KeyRequest>) -> Result<Json<Value>, Error> {
+    let user = asked.user.or_else(|| broker.user().map(|user| user.name.clone()));
+    let user = user.ok_or_else(|| Error::field("user", "a key acts for a user, and none exists yet"))?;
+    let own_role = broker.definitions().user(&user).map(|user| user.role);
+    let read_only = asked.role == Some(Role::Viewer);
+    if asked.role.zip(own_role).is_some_and(|(asked, own)| asked > own || asked < own && !read_only) {
+        return Err(Error::field("role", "must be the user's own, or viewer for an administrator's key"));
+    }
+    if asked.enable == Some(false) {
+        return Err(Error::field("enable", "a key works until it expires or is deleted"));
+    }
+    let expires_at = asked.expired_at.filter(|text| text != "infinity").map(|text| read_time(&text)).transpose()?;
+    let made = broker.add_key(NewKey { name: asked.name.clone(), user, expires_at, read_only }).await?;
+    Ok(Json(crate::merged(find_key(&broker, &asked.name)?, json!({"api_secret": made.secret, "token": made.token()}))))
+}
+
+fn read_time(text: &str) -> Result<Timestamp, Error> {
+    let since_epoch = humantime::parse_rfc3339(text).ok().and_then(|at| at.duration_since(std::time::UNIX_EPOCH).ok());
+    let invalid = || Error::field("expired_at", "must be a time in UTC such as 2030-01-31T00:00:00Z, or infinity");
+    since_epoch.map(|since| Timestamp(since.as_millis() as u64)).ok_or_else(invalid)
+}
+
+pub(super) async fn delete_key(Running(broker): Running, Name(name): Name) -> Result<StatusCode, Error> {
+    broker.delete_key(&name).await?.then_some(StatusCode::NO_CONTENT).ok_or_else(no_key)
+}
