@@ -3,7 +3,11 @@
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
+
+use crate::config::ConfigCommand;
+use crate::remote::{DefinitionsCommand, PolicyCommand, QueueCommand, Remote, UserCommand};
 
 /// A message broker in which MQTT, Redis (RESP) and AMQP 0-9-1 clients share the same durable queues.
 #[derive(Debug, Parser)]
@@ -19,14 +23,32 @@ pub(crate) struct Cli {
 pub(crate) enum Command {
     /// Run the broker (the default)
     Serve(ServeArguments),
+    /// List, look into, create, purge and delete queues
+    Queue(Remote<QueueCommand>),
+    /// Set limits and dead-lettering for the queues whose names match a pattern
+    Policy(Remote<PolicyCommand>),
+    /// Manage users, their permissions and their API keys
+    User(Remote<UserCommand>),
+    /// Export or import all that is defined
+    Definitions(Remote<DefinitionsCommand>),
+    /// Check a configuration file, or print an example
+    #[command(subcommand)]
+    Config(ConfigCommand),
+    /// Print a script that completes triq's commands in a shell
+    Completions { shell: Shell },
     /// Measure any MQTT, Redis or AMQP broker, and check that every message arrives once
     Bench(crate::bench::BenchArguments),
 }
 
-#[derive(Debug, Args)]
+const ADDRESSES: &str = "A listener's ADDR is HOST:PORT, a port on loopback, or `off`. Before it may stand `tls://`, `proxy://` \
+    (for the PROXY protocol) or `proxy+tls://`. A listener flag may repeat, and replaces what the defaults and the file \
+    say for its protocol.";
+
+#[derive(Debug, Default, Args)]
+#[command(after_help = ADDRESSES)]
 pub(crate) struct ServeArguments {
     /// Configuration file, in HOCON; TRIQ_MQ__GC_INTERVAL=1h overrides its mq.gc_interval
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", env = "TRIQ_CONFIG")]
     pub config: Option<PathBuf>,
 
     /// Folder of the embedded store
@@ -45,37 +67,52 @@ pub(crate) struct ServeArguments {
     #[arg(long, value_name = "ADDR", requires = "cluster")]
     pub cluster_advertise: Option<String>,
 
-    /// MQTT address, or `off`; may repeat
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:1883", value_parser = listener)]
+    /// MQTT address [default: 127.0.0.1:1883]
+    #[arg(long, value_name = "ADDR", value_parser = listener)]
     pub mqtt: Vec<Listen>,
 
-    /// Address for MQTT over WebSocket, or `off`; may repeat
-    #[arg(long, value_name = "ADDR", default_value = "off", value_parser = listener)]
+    /// Address for MQTT over WebSocket [default: off]
+    #[arg(long, value_name = "ADDR", value_parser = listener)]
     pub mqtt_ws: Vec<Listen>,
 
-    /// Redis (RESP) address, or `off`; may repeat
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:6379", value_parser = listener)]
+    /// Redis (RESP) address [default: 127.0.0.1:6379]
+    #[arg(long, value_name = "ADDR", value_parser = listener)]
     pub resp: Vec<Listen>,
 
-    /// AMQP 0-9-1 address, or `off`; may repeat
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:5672", value_parser = listener)]
+    /// AMQP 0-9-1 address [default: 127.0.0.1:5672]
+    #[arg(long, value_name = "ADDR", value_parser = listener)]
     pub amqp: Vec<Listen>,
 
-    /// Address of the APIs, metrics and probes, or `off`; may repeat
-    #[arg(long, value_name = "ADDR", default_values = ["127.0.0.1:18083", "127.0.0.1:15672"], value_parser = listener)]
+    /// Address of the dashboard, APIs, metrics and probes [default: 127.0.0.1:18083 127.0.0.1:15672]
+    #[arg(long, value_name = "ADDR", value_parser = listener)]
     pub http: Vec<Listen>,
 
-    /// Let clients in without credentials on addresses other than loopback
+    /// Until a user exists, let clients in without credentials even from beyond this machine
     #[arg(long)]
     pub allow_anonymous: bool,
 }
 
-/// `None` for `off`.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Listen(pub Option<SocketAddr>);
+pub(crate) struct Listen {
+    /// `None` for `off`.
+    pub address: Option<SocketAddr>,
+    pub has_tls: bool,
+    pub is_proxied: bool,
+}
 
 fn listener(text: &str) -> Result<Listen, String> {
-    Ok(Listen(if text == "off" { None } else { Some(socket_address(text)?) }))
+    let (scheme, address) = text.split_once("://").unwrap_or(("tcp", text));
+    if !["tcp", "tls", "proxy", "proxy+tls"].contains(&scheme) {
+        return Err("only tls://, proxy:// or proxy+tls:// may stand before an address".into());
+    }
+    let address = (text != "off").then(|| socket_address(address)).transpose()?;
+    Ok(Listen { address, has_tls: scheme.ends_with("tls"), is_proxied: scheme.starts_with("proxy") })
+}
+
+pub(crate) fn completions(shell: Shell) -> String {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "triq", &mut script);
+    String::from_utf8_lossy(&script).into()
 }
 
 /// A bare port is on loopback.
@@ -83,4 +120,12 @@ pub(crate) fn socket_address(text: &str) -> Result<SocketAddr, String> {
     let on_loopback = text.parse::<u16>().map(|port| SocketAddr::from(([127, 0, 0, 1], port)));
     let resolved = || text.to_socket_addrs().ok()?.next();
     on_loopback.ok().or_else(resolved).ok_or_else(|| "expected HOST:PORT, such as 127.0.0.1:1883".into())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn no_two_arguments_clash() {
+        <super::Cli as clap::CommandFactory>::command().debug_assert();
+    }
 }

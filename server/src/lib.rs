@@ -1,14 +1,18 @@
 //! The `triq` program: its command line, and all that ties the broker to the operating system.
 
+mod accounts;
 mod alarms;
 mod bench;
 mod cli;
 mod config;
 mod link;
 mod listeners;
+mod proxy;
+mod remote;
 mod serve;
 mod store;
 mod telemetry;
+mod tls;
 
 use std::process::ExitCode;
 
@@ -25,6 +29,12 @@ pub fn main() -> ExitCode {
     let outcome = match cli.command.unwrap_or(Command::Serve(cli.serve)) {
         Command::Serve(arguments) => serve::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
+        Command::Queue(remote) => remote.run(),
+        Command::Policy(remote) => remote.run(),
+        Command::User(remote) => remote.run(),
+        Command::Definitions(remote) => remote.run(),
+        Command::Config(command) => command.run(),
+        Command::Completions { shell } => remote::print(&cli::completions(shell)),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -1,52 +1,65 @@
-//! The sockets that clients connect to.
+//! The sockets that clients connect to, and what comes before a connection's own protocol: a PROXY header, and TLS.
 
 use std::io;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::time::{Instant, timeout_at};
 use tokio_util::task::TaskTracker;
-use triq_core::{Protocol, Throttle};
+use triq_core::access::Anonymous;
+use triq_core::{Broker, Clock, Door, Throttle};
 use triq_http::BrokerSlot;
 
-use crate::Failure;
-use crate::cli::ServeArguments;
+use crate::config::{Service, Wanted};
+use crate::tls::Acceptor;
+use crate::{Failure, proxy};
 
-const MQTT_WS: &str = "mqtt-ws";
 const BACKLOG: u32 = 4096;
 /// After a failed accept, as when file descriptors have run out. Trying again at once would spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// For the PROXY header and the TLS handshake together.
+const PRELUDE_TIME: Duration = Duration::from_secs(10);
 
 pub(crate) struct Listener {
-    pub protocol: Protocol,
-    /// As its flag is called.
-    name: &'static str,
+    pub wanted: Wanted,
     socket: TcpListener,
+    tls: Option<Arc<Acceptor>>,
+    anonymous: Anonymous,
+}
+
+/// One for each listener that has TLS. Those with the same options share it.
+pub(crate) fn acceptors(wanted: &[Wanted]) -> Result<Vec<Arc<Acceptor>>, String> {
+    let mut acceptors: Vec<Arc<Acceptor>> = Vec::new();
+    for options in wanted.iter().filter_map(|wanted| wanted.tls.as_ref()) {
+        if !acceptors.iter().any(|acceptor| acceptor.is_for(options)) {
+            acceptors.push(Acceptor::new(options.clone())?.into());
+        }
+    }
+    Ok(acceptors)
 }
 
 /// Binds all or none, so that a port in use stops start-up before any client is served.
-pub(crate) fn bind_all(arguments: &ServeArguments) -> Result<Vec<Listener>, Failure> {
-    let wanted = [
-        (Protocol::Mqtt, "mqtt", &arguments.mqtt),
-        (Protocol::Mqtt, MQTT_WS, &arguments.mqtt_ws),
-        (Protocol::Resp, "resp", &arguments.resp),
-        (Protocol::Amqp, "amqp", &arguments.amqp),
-        (Protocol::Http, "http", &arguments.http),
-    ];
-    let mut listeners = Vec::new();
-    for (protocol, name, addresses) in wanted {
-        for address in addresses.iter().filter_map(|listen| listen.0) {
-            if !address.ip().is_loopback() && !arguments.allow_anonymous {
-                let advice = "anyone who can reach it could read and delete every message; pass --allow-anonymous to accept that";
-                return Err(format!("--{name} {address} is not on loopback: {advice}").into());
-            }
-            listeners.push(Listener { protocol, name, socket: bind(name, address)? });
-        }
-    }
-    Ok(listeners)
+pub(crate) fn bind_all(
+    wanted: &[Wanted],
+    acceptors: &[Arc<Acceptor>],
+    allow_anonymous: bool,
+) -> Result<Vec<Listener>, Failure> {
+    let listen = |wanted: &Wanted| {
+        let anonymous = match wanted.is_on_loopback() {
+            _ if allow_anonymous => Anonymous::Anyone,
+            true => Anonymous::Local,
+            false => Anonymous::Nobody,
+        };
+        let tls = wanted.tls.as_ref().and_then(|options| acceptors.iter().find(|it| it.is_for(options))).cloned();
+        Ok(Listener { socket: bind(&wanted.asked_by, wanted.address)?, wanted: wanted.clone(), tls, anonymous })
+    };
+    wanted.iter().map(listen).collect()
 }
 
-pub(crate) fn bind(flag: &str, address: SocketAddr) -> Result<TcpListener, Failure> {
+pub(crate) fn bind(asked_by: &str, address: SocketAddr) -> Result<TcpListener, Failure> {
     let bind = || {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         // A restart must not have to wait for the last run's connections to time out.
@@ -54,7 +67,7 @@ pub(crate) fn bind(flag: &str, address: SocketAddr) -> Result<TcpListener, Failu
         socket.bind(address)?;
         socket.listen(BACKLOG)
     };
-    bind().map_err(|error: io::Error| format!("cannot listen on {address} (--{flag}): {error}").into())
+    bind().map_err(|error: io::Error| format!("cannot listen on {address} ({asked_by}): {error}").into())
 }
 
 pub(crate) async fn accept(socket: &TcpListener) -> (TcpStream, SocketAddr) {
@@ -68,7 +81,7 @@ pub(crate) async fn accept(socket: &TcpListener) -> (TcpStream, SocketAddr) {
                 return (stream, peer);
             }
             Err(error) => {
-                if LOG.allow(triq_core::Clock::System.now()).is_some() {
+                if LOG.allow(Clock::System.now()).is_some() {
                     tracing::warn!(%error, "cannot accept a connection");
                 }
                 tokio::time::sleep(ACCEPT_PAUSE).await;
@@ -77,30 +90,101 @@ pub(crate) async fn accept(socket: &TcpListener) -> (TcpStream, SocketAddr) {
     }
 }
 
+/// What a listener hands its connections to.
+#[derive(Clone)]
+pub(crate) struct Adapters {
+    pub slot: BrokerSlot,
+    pub http: triq_http::Service,
+    /// Those that a shutdown waits for.
+    pub connections: TaskTracker,
+}
+
 impl Listener {
     pub(crate) fn announce(&self) {
         if let Ok(address) = self.socket.local_addr() {
-            tracing::info!("listening for {} on {address}", self.name);
+            let tls = if self.tls.is_some() { "-tls" } else { "" };
+            tracing::info!("listening for {}{tls} on {address}", self.wanted.service.flag());
         }
     }
 
     /// HTTP answers even while there is no broker, for the sake of the probes. Other clients wait in the backlog.
-    pub(crate) async fn run(self, mut slot: BrokerSlot, http: triq_http::Service, connections: TaskTracker) {
+    pub(crate) async fn run(self, mut adapters: Adapters) {
+        let (service, is_proxied, anonymous) = (self.wanted.service, self.wanted.is_proxied, self.anonymous);
         loop {
             let (stream, peer) = accept(&self.socket).await;
-            if self.protocol == Protocol::Http {
-                tokio::spawn(http.clone().serve(stream, peer));
-                continue;
-            }
-            let Ok(Ok(broker)) = slot.wait_for(Result::is_ok).await.map(|broker| broker.clone()) else { return };
-            match self.protocol {
-                Protocol::Mqtt if self.name == MQTT_WS => {
-                    connections.spawn(triq_mqtt::serve_websocket(stream, peer, broker))
-                }
-                Protocol::Mqtt => connections.spawn(triq_mqtt::serve(stream, peer, broker)),
-                Protocol::Resp => connections.spawn(triq_resp::serve(stream, peer, broker)),
-                Protocol::Amqp | Protocol::Http => connections.spawn(triq_amqp::serve(stream, peer, broker)),
+            let broker = match service {
+                Service::Http => None,
+                _ => match adapters.slot.wait_for(Result::is_ok).await {
+                    Ok(broker) => broker.clone().ok(),
+                    Err(_) => return,
+                },
             };
+            let arrival = Arrival {
+                service,
+                peer,
+                door: Door { anonymous, certified: None },
+                broker,
+                adapters: adapters.clone(),
+            };
+            if is_proxied || self.tls.is_some() {
+                tokio::spawn(arrival.after_prelude(stream, is_proxied, self.tls.clone()));
+            } else {
+                arrival.hand_over(stream);
+            }
         }
+    }
+}
+
+/// A connection on its way to its adapter.
+struct Arrival {
+    service: Service,
+    peer: SocketAddr,
+    door: Door,
+    /// HTTP finds its own for each request.
+    broker: Option<Broker>,
+    adapters: Adapters,
+}
+
+impl Arrival {
+    async fn after_prelude(mut self, mut stream: TcpStream, is_proxied: bool, tls: Option<Arc<Acceptor>>) {
+        static LOG: Throttle = Throttle::new();
+        let (deadline, from, listener) = (Instant::now() + PRELUDE_TIME, self.peer, self.service.flag());
+        let prelude = async {
+            if is_proxied {
+                self.peer = proxy::read_source(&mut stream).await?.unwrap_or(self.peer);
+            }
+            match tls {
+                Some(tls) => {
+                    let (stream, certified) = tls.accept(stream).await?;
+                    self.door.certified = certified;
+                    self.hand_over(Box::new(stream));
+                }
+                None => self.hand_over(stream),
+            }
+            io::Result::Ok(())
+        };
+        match timeout_at(deadline, prelude).await.unwrap_or_else(|late| Err(late.into())) {
+            // A load balancer's health check connects and leaves.
+            Err(error) if matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::TimedOut) => {
+                if let Some(held_back) = LOG.allow(Clock::System.now()) {
+                    tracing::info!(peer = %from, listener, %error, held_back, "handshake_failed: refused a connection");
+                }
+            }
+            Ok(()) | Err(_) => {}
+        }
+    }
+
+    /// Each adapter gets a task of its own type, so that none is as large as the largest.
+    fn hand_over(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
+        let Self { service, peer, door, broker, adapters: Adapters { http, connections, .. } } = self;
+        match (service, broker.map(|broker| broker.at_door(door.clone()))) {
+            (Service::Mqtt, Some(broker)) => connections.spawn(triq_mqtt::serve(stream, peer, broker)),
+            (Service::MqttWebSocket, Some(broker)) => {
+                connections.spawn(triq_mqtt::serve_websocket(stream, peer, broker))
+            }
+            (Service::Resp, Some(broker)) => connections.spawn(triq_resp::serve(stream, peer, broker)),
+            (Service::Amqp, Some(broker)) => connections.spawn(triq_amqp::serve(stream, peer, broker)),
+            (Service::Http, _) | (_, None) => tokio::spawn(http.serve_at(door, stream, peer)),
+        };
     }
 }

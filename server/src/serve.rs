@@ -8,13 +8,15 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio_util::task::TaskTracker;
-use triq_core::{Broker, BrokerOptions, ClusterOptions, Protocol, StartError, Stopped};
+use triq_core::{Broker, BrokerOptions, ClusterOptions, StartError, Stopped};
 use triq_storage::Store;
 
+use crate::accounts::Accounts;
 use crate::cli::ServeArguments;
-use crate::config::Config;
+use crate::config::{Config, Service, Wanted};
 use crate::link::TcpNetwork;
-use crate::{Failure, alarms, listeners, store, telemetry};
+use crate::listeners::Adapters;
+use crate::{Failure, alarms, listeners, store, telemetry, tls};
 
 /// How long connections get to say goodbye once the broker has stopped.
 const GOODBYE: Duration = Duration::from_millis(500);
@@ -22,6 +24,7 @@ const GOODBYE: Duration = Duration::from_millis(500);
 pub(crate) fn run(arguments: &ServeArguments) -> Result<(), Failure> {
     telemetry::start_logging();
     let config = Config::load(arguments)?;
+    config.warning().inspect(|warning| tracing::warn!("{warning}"));
     // Every connection is a file, and the usual soft limit is 1,024. If this fails, that limit stays.
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
@@ -33,20 +36,25 @@ pub(crate) fn run(arguments: &ServeArguments) -> Result<(), Failure> {
 async fn serve(arguments: &ServeArguments, config: Config, store: Arc<dyn Store>) -> Result<(), Failure> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut asked_to_stop = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
-    let listeners = listeners::bind_all(arguments)?;
+    let mut accounts = Some(Accounts::new(&config.node.admin, &config.node.monitor)?);
+    let acceptors = listeners::acceptors(&config.listeners)?;
+    let listeners = listeners::bind_all(&config.listeners, &acceptors, arguments.allow_anonymous)?;
+    tokio::spawn(tls::keep_fresh(acceptors, signal(SignalKind::hangup())?));
+    let exposed = config.listeners.into_iter().find(|it| !(it.is_on_loopback() || arguments.allow_anonymous));
     let options =
         BrokerOptions { settings: config.settings, cluster: cluster_options(arguments)?, ..BrokerOptions::new(store) };
-    let disk = options.cluster.is_none().then(|| (arguments.data_dir.clone(), config.free_disk_floor));
-    let limits = alarms::Limits::new(config.memory_budget, disk);
+    let disk = options.cluster.is_none().then(|| (arguments.data_dir.clone(), config.node.limits.free_disk.0));
+    let limits = alarms::Limits::new(config.node.limits.memory.map(|size| size.0), disk);
 
     let (slot, watched) = watch::channel(Err("starting: waiting for the store".to_owned()));
     let http = triq_http::Service::new(watched.clone(), telemetry::start_metrics()?);
     let connections = TaskTracker::new();
+    let adapters = Adapters { slot: watched, http, connections: connections.clone() };
     let (mut for_clients, mut for_http) = (JoinSet::new(), JoinSet::new());
     for listener in listeners {
         listener.announce();
-        let tasks = if listener.protocol == Protocol::Http { &mut for_http } else { &mut for_clients };
-        tasks.spawn(listener.run(watched.clone(), http.clone(), connections.clone()));
+        let tasks = if listener.wanted.service == Service::Http { &mut for_http } else { &mut for_clients };
+        tasks.spawn(listener.run(adapters.clone()));
     }
 
     let outcome = loop {
@@ -54,6 +62,13 @@ async fn serve(arguments: &ServeArguments, config: Config, store: Arc<dyn Store>
             started = start(&options) => started?,
             () = asked_to_stop() => break Ok(()),
         };
+        // Only at the first start: a node that joins again must not undo what has been changed since.
+        if let Some(accounts) = accounts.take()
+            && let Err(failure) = admit(&broker, &accounts, exposed.as_ref()).await
+        {
+            broker.shut_down().await;
+            break Err(failure);
+        }
         crate::config::warn_of_overrides(&broker);
         triq_core::session::start(&broker);
         tracing::info!(version = env!("CARGO_PKG_VERSION"), node = %broker.node_id(), "ready");
@@ -84,6 +99,19 @@ async fn serve(arguments: &ServeArguments, config: Config, store: Arc<dyn Store>
     outcome
 }
 
+/// Makes the configured users, and refuses to go on if a listener would be open to strangers for want of any.
+async fn admit(broker: &Broker, accounts: &Accounts, exposed: Option<&Wanted>) -> Result<(), Failure> {
+    accounts.make(broker).await?;
+    match exposed.filter(|_| !broker.definitions().has_users()) {
+        Some(Wanted { asked_by, address, .. }) => Err(format!(
+            "{asked_by} {address} is not on loopback, and no user exists: set TRIQ_ADMIN__PASSWORD to make the first, or \
+             pass --allow-anonymous to let anyone who can reach it read and delete every message"
+        )
+        .into()),
+        None => Ok(()),
+    }
+}
+
 async fn start(options: &BrokerOptions) -> Result<Broker, StartError> {
     loop {
         match Broker::start(options.clone()).await {
@@ -106,7 +134,7 @@ fn cluster_options(arguments: &ServeArguments) -> Result<Option<ClusterOptions>,
         )
         .into());
     }
-    let socket = listeners::bind("cluster", wanted)?;
+    let socket = listeners::bind("--cluster", wanted)?;
     let bound = socket.local_addr()?;
     tracing::info!("listening for cluster on {bound}");
     let address = arguments.cluster_advertise.clone().unwrap_or_else(|| bound.to_string());

@@ -17,7 +17,7 @@ pub(crate) struct Opened {
 
 pub(crate) fn open(arguments: &ServeArguments, config: &Config) -> Result<Opened, Failure> {
     match &arguments.fdb_cluster_file {
-        Some(cluster_file) => open_fdb(cluster_file, &config.fdb_prefix),
+        Some(cluster_file) => open_fdb(cluster_file, &config.node.fdb.prefix),
         None => Ok(Opened {
             store: Arc::new(EmbeddedStore::open(&arguments.data_dir)?),
             #[cfg(feature = "fdb")]

@@ -33,9 +33,20 @@ impl Endpoints {
     }
 
     pub fn try_request(&self, method: &str, path: &str, body: Option<&Value>) -> Result<(u16, String), ureq::Error> {
+        self.try_request_with(&[], method, path, body)
+    }
+
+    pub fn try_request_with(
+        &self,
+        headers: &[(&str, &str)],
+        method: &str,
+        path: &str,
+        body: Option<&Value>,
+    ) -> Result<(u16, String), ureq::Error> {
         let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
         let agent = config.timeout_global(Some(crate::PATIENCE)).build().new_agent();
         let request = ureq::http::Request::builder().method(method).uri(format!("http://{}{path}", self.http));
+        let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
         let mut response = match body {
             Some(body) => agent.run(request.header("content-type", "application/json").body(body.to_string())?)?,
             None => agent.run(request.body(())?)?,

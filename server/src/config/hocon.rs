@@ -53,10 +53,12 @@ impl Document {
         rest.iter().try_fold(self.root.get(first)?, |value, name| value.get(name))
     }
 
-    /// That of the key, or else of the nearest key around it.
+    /// That of the key, or else of the nearest key around it, or of one inside that.
     pub(super) fn origin(&self, mut key: &str) -> Option<&str> {
         loop {
-            if let Some(origin) = self.origins.get(key) {
+            let inside =
+                || self.origins.iter().find(|(known, _)| known.starts_with(&format!("{key}."))).map(|(_, it)| it);
+            if let Some(origin) = self.origins.get(key).or_else(inside) {
                 return Some(origin);
             }
             key = &key[..key.rfind(['.', '['])?];
@@ -65,7 +67,7 @@ impl Document {
 }
 
 /// Objects merge, and any other value replaces what was there.
-fn merge(into: &mut Map<String, Value>, from: Map<String, Value>) {
+pub(super) fn merge(into: &mut Map<String, Value>, from: Map<String, Value>) {
     for (name, value) in from {
         match (into.get_mut(&name), value) {
             (Some(Value::Object(old)), Value::Object(new)) => merge(old, new),
@@ -74,17 +76,8 @@ fn merge(into: &mut Map<String, Value>, from: Map<String, Value>) {
     }
 }
 
-/// Some Windows tools save as UTF-16, and others put a byte-order mark before UTF-8.
 fn decode(bytes: &[u8]) -> Option<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-    };
-    let text = match bytes {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8(rest.into()).ok()?,
-    };
-    Some(text.replace("\r\n", "\n"))
+    Some(triq_core::decode_text(bytes)?.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 struct Parser<'a> {

@@ -7,16 +7,29 @@ use triq_core::FieldError;
 const EMQX_ONLY: &str = "
     actions alarm api_key authentication authorization bridges broker cluster config_sync conn_congestion connectors
     crl_cache dashboard durable_sessions durable_storage exhook file_transfer flapping_detect force_gc force_shutdown
-    gateway license listeners log message_transformation multi_tenancy node opentelemetry overload_protection plugins
+    gateway license log message_transformation multi_tenancy node opentelemetry overload_protection plugins
     prometheus psk_authentication retainer rewrite rpc rule_engine schema_registry schema_validation slow_subs sources
     stats streams sys_topics sysmon telemetry topic_metrics trace zones
     delayed.max_delayed_messages mq.quota
     mqtt.await_rel_timeout mqtt.client_attrs_init mqtt.clientid_override mqtt.ignore_loop_deliver
     mqtt.keepalive_backoff mqtt.keepalive_check_interval mqtt.limiter mqtt.max_awaiting_rel mqtt.max_topic_levels
     mqtt.message_expiry_interval mqtt.mqueue_default_priority mqtt.mqueue_priorities mqtt.mqueue_store_qos0
-    mqtt.peer_cert_as_clientid mqtt.peer_cert_as_username mqtt.response_information mqtt.retry_interval
+    mqtt.peer_cert_as_clientid mqtt.response_information mqtt.retry_interval
     mqtt.strict_mode mqtt.subscription_max_qos_rules mqtt.upgrade_qos mqtt.use_username_as_clientid
+    listeners.quic
 ";
+/// The same, in any listener.
+const EMQX_LISTENER_ONLY: &str = "
+    acceptors access_rules authentication bytes_burst bytes_rate enable_authn limiter max_conn_burst max_conn_rate
+    max_connections messages_burst messages_rate mountpoint parse_unit proxy_protocol_timeout tcp_options websocket zone
+    ssl_options.ciphers ssl_options.client_renegotiation ssl_options.depth ssl_options.dhfile
+    ssl_options.gc_after_handshake ssl_options.handshake_timeout ssl_options.hibernate_after
+    ssl_options.honor_cipher_order ssl_options.log_level ssl_options.ocsp ssl_options.partial_chain
+    ssl_options.reuse_sessions ssl_options.secure_renegotiate ssl_options.versions ssl_options.enable_crl_check
+    ssl_options.cacerts ssl_options.password ssl_options.verify_peer_ext_key_usage
+";
+/// HOCON reads an unquoted number as one, even where a name is wanted.
+const NAMES: [&str; 3] = ["fdb.prefix", "admin.username", "monitor.username"];
 /// Its fields depend on the kind of queue, and are checked when it is read.
 const OPEN_SECTION: &str = "mq.auto_create";
 
@@ -29,8 +42,8 @@ pub(super) fn fit(
 ) -> Result<(), FieldError> {
     for (name, value) in std::mem::take(section) {
         let key = format!("{prefix}{name}");
-        let value = match (value, defaults.get(&name)) {
-            (_, None) if EMQX_ONLY.split_whitespace().any(|known| known == key) => {
+        let value = match (value, defaults.get(&name).or(defaults.get("*"))) {
+            (_, None) if is_only_emqxs(&key) => {
                 ignored.push(key);
                 continue;
             }
@@ -39,16 +52,38 @@ pub(super) fn fit(
                 fit(&mut inner, defaults, &format!("{key}."), ignored)?;
                 inner.into()
             }
+            // Serde's error would repeat the value, which may be a misplaced password.
+            (_, Some(Value::Object(_))) if key != OPEN_SECTION => {
+                return Err(FieldError::new(key, "must be a section, in braces"));
+            }
             // HOCON converts between strings and other simple values as they are asked for.
             (Value::String(text), Some(Value::Number(_) | Value::Bool(_))) => {
                 serde_json::from_str(&text).unwrap_or(text.into())
             }
-            (Value::Number(number), Some(Value::String(_))) if key == "fdb.prefix" => number.to_string().into(),
+            (Value::Number(number), Some(Value::String(_))) if NAMES.contains(&key.as_str()) => {
+                number.to_string().into()
+            }
             (value, _) => value,
         };
         section.insert(name, value);
     }
     Ok(())
+}
+
+fn is_only_emqxs(key: &str) -> bool {
+    let in_listener = key.strip_prefix("listeners.").and_then(|rest| rest.splitn(3, '.').nth(2));
+    EMQX_ONLY.split_whitespace().any(|known| known == key)
+        || EMQX_LISTENER_ONLY.split_whitespace().any(|known| Some(known) == in_listener)
+}
+
+/// EMQX has this among its MQTT settings. Here it holds for every protocol.
+pub(super) fn move_aliases(tree: &mut Map<String, Value>) {
+    const KEY: &str = "peer_cert_as_username";
+    if let Some(value) = tree.get_mut("mqtt").and_then(|mqtt| mqtt.as_object_mut()?.remove(KEY))
+        && let Some(tls) = tree.entry("tls").or_insert(Map::new().into()).as_object_mut()
+    {
+        tls.entry(KEY).or_insert(value);
+    }
 }
 
 fn unknown(name: &str, defaults: &Value, prefix: &str) -> String {

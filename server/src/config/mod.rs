@@ -1,57 +1,41 @@
-//! [`Config`]: what a node is set up with, besides its flags: a HOCON file, and `TRIQ_` variables over it.
+//! [`Config`]: what a node is set up with: a HOCON file, `TRIQ_` variables over it, and flags over both.
 
+mod command;
 mod hocon;
 mod keys;
+mod listening;
+mod node;
 
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
-use triq_core::{Broker, FieldError, Settings, Size};
+use serde_json::{Map, Value, json};
+use triq_core::{Broker, FieldError, Settings};
+
+pub(crate) use command::ConfigCommand;
+pub(crate) use listening::{Service, Wanted};
+pub(crate) use node::{Account, CertificateName, Tls, Verify};
 
 use crate::Failure;
 use crate::cli::ServeArguments;
-use hocon::Document;
+use hocon::{Document, merge};
+use node::{ListenerSection, NodeSections};
 
 pub(crate) struct Config {
     pub settings: Settings,
-    /// `fdb.prefix`: deployments with different prefixes can share a FoundationDB cluster.
-    pub fdb_prefix: String,
-    /// `limits.memory`: publishers are held back above this many resident bytes. By default it follows the machine.
-    pub memory_budget: Option<u64>,
-    /// `limits.free_disk`: publishers are held back while the data folder's disk has fewer bytes free.
-    pub free_disk_floor: u64,
+    pub node: NodeSections,
+    pub listeners: Vec<Wanted>,
+    /// The keys that only EMQX has.
+    ignored: Vec<String>,
 }
 
-/// The sections that belong to one node and cannot change while it runs. All others are [`Settings`].
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
-struct NodeSections {
-    fdb: Fdb,
-    limits: Limits,
+fn object(value: impl serde::Serialize) -> Map<String, Value> {
+    if let Value::Object(fields) = json!(value) { fields } else { Map::new() }
 }
 
-#[derive(Serialize, Deserialize)]
-#[serde(default)]
-struct Fdb {
-    prefix: String,
-}
-
-impl Default for Fdb {
-    fn default() -> Self {
-        Self { prefix: "triq".into() }
-    }
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(default)]
-struct Limits {
-    memory: Option<Size>,
-    free_disk: Size,
-}
-
-impl Default for Limits {
-    fn default() -> Self {
-        Self { memory: None, free_disk: Size(256 << 20) }
-    }
+/// Every key that there is, with its default. `*` stands for any name.
+fn schema() -> Value {
+    let mut schema = Settings::default().to_tree();
+    object(NodeSections::default()).into_iter().for_each(|(name, section)| schema[name] = section);
+    listening::kinds().for_each(|kind| schema["listeners"][kind] = json!({"*": ListenerSection::default()}));
+    schema
 }
 
 impl Config {
@@ -60,41 +44,67 @@ impl Config {
         arguments.config.iter().try_for_each(|path| document.read_file(path))?;
         let variables =
             std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-        let (config, ignored) = Self::read(document, variables.collect())?;
-        if !ignored.is_empty() {
-            tracing::warn!("these settings of EMQX have no effect in triq: {}", ignored.join(", "));
-        }
-        Ok(config)
+        Ok(Self::read(document, variables.collect(), arguments)?)
     }
 
-    /// Also returns the keys that it passed over.
-    fn read(mut document: Document, mut variables: Vec<(String, String)>) -> Result<(Self, Vec<String>), String> {
-        let node_defaults = serde_json::to_value(NodeSections::default()).expect("sections always encode");
-        let node_sections = node_defaults.as_object().cloned().unwrap_or_default();
-        let mut defaults = Settings::default().to_tree();
-        node_sections.iter().for_each(|(name, section)| defaults[name] = section.clone());
-
+    fn read(
+        mut document: Document,
+        mut variables: Vec<(String, String)>,
+        arguments: &ServeArguments,
+    ) -> Result<Self, String> {
+        let schema = schema();
         // A whole section comes before the keys in it.
         variables.sort();
         for (name, text) in &variables {
             let Some(key) = name.strip_prefix("TRIQ_").map(str::to_ascii_lowercase) else { continue };
-            // Kubernetes makes variables such as TRIQ_PORT for a service called triq.
-            if key.contains("__") || defaults.get(&key).is_some() {
+            // Kubernetes makes variables such as TRIQ_PORT for a service called triq. TRIQ_LOG is the level.
+            if key.contains("__") || (schema.get(&key).is_some() && key != "log") {
+                // Whatever a password looks like, it is not HOCON.
+                let text = if key.ends_with("__password") { &json!(text).to_string() } else { text };
                 document.set_from(name, &key.split("__").map(String::from).collect::<Vec<_>>(), text);
             }
         }
 
         let (mut tree, mut ignored) = (std::mem::take(&mut document.root), Vec::new());
-        let read = keys::fit(&mut tree, &defaults, "", &mut ignored).and_then(|()| {
-            let node: NodeSections = FieldError::read(&tree.clone().into())?;
-            tree.retain(|name, _| !node_sections.contains_key(name));
-            Ok((Settings::from_tree(&tree.into())?, node))
+        keys::move_aliases(&mut tree);
+        let read = keys::fit(&mut tree, &schema, "", &mut ignored).and_then(|()| {
+            let node = read_node_sections(&mut tree)?;
+            let (settings, listeners) = (Settings::from_tree(&tree.into())?, listening::choose(&node, arguments)?);
+            Ok(Self { settings, node, listeners, ignored })
         });
-        let (settings, NodeSections { fdb, limits }) =
-            read.map_err(|error| format!("{}: {error}", document.origin(&error.field).unwrap_or("the configuration")))?;
-        let memory_budget = limits.memory.map(|size| size.0);
-        Ok((Self { settings, fdb_prefix: fdb.prefix, memory_budget, free_disk_floor: limits.free_disk.0 }, ignored))
+        read.map_err(|error| format!("{}: {error}", document.origin(&error.field).unwrap_or("the configuration")))
     }
+
+    pub(crate) fn warning(&self) -> Option<String> {
+        (!self.ignored.is_empty())
+            .then(|| format!("these settings of EMQX have no effect in triq: {}", self.ignored.join(", ")))
+    }
+
+    /// Without passwords.
+    fn to_tree(&self) -> Value {
+        object(&self.settings).into_iter().chain(object(&self.node)).collect()
+    }
+}
+
+/// Takes them out of the tree, and lays them over their defaults.
+fn read_node_sections(tree: &mut Map<String, Value>) -> Result<NodeSections, FieldError> {
+    let mut sections = object(NodeSections::default());
+    for (kind, name, port) in listening::DEFAULTS {
+        sections["listeners"][kind][name] = json!({"bind": port});
+    }
+    let given = sections.keys().filter_map(|name| tree.remove_entry(name)).collect();
+    merge(&mut sections, given);
+    // On its own first, so that a mistake in it is not laid at a listener's door.
+    FieldError::read::<Tls>(&sections["tls"])
+        .map_err(|error| FieldError::new(format!("tls.{}", error.field), error.problem))?;
+    let mut template = object(ListenerSection::default());
+    template["ssl_options"] = sections["tls"].clone();
+    let kinds = sections["listeners"].as_object_mut().into_iter().flat_map(Map::values_mut);
+    for listener in kinds.filter_map(Value::as_object_mut).flat_map(Map::values_mut).filter_map(Value::as_object_mut) {
+        let own = std::mem::replace(listener, template.clone());
+        merge(listener, own);
+    }
+    FieldError::read(&sections.into())
 }
 
 /// A setting that was changed at run time wins over the file, which would puzzle whoever edits the file.
@@ -114,9 +124,9 @@ pub(crate) fn warn_of_overrides(broker: &Broker) {
 mod tests {
     use super::*;
 
-    fn read(text: &str, variables: &[(&str, &str)]) -> Result<(Config, Vec<String>), String> {
+    fn read(text: &str, variables: &[(&str, &str)]) -> Result<Config, String> {
         let variables = variables.iter().map(|(name, value)| (name.to_string(), value.to_string()));
-        Config::read(hocon::tests::parse(text)?, variables.collect())
+        Config::read(hocon::tests::parse(text)?, variables.collect(), &ServeArguments::default())
     }
 
     fn error(text: &str, variables: &[(&str, &str)]) -> String {
@@ -133,7 +143,8 @@ mod tests {
             ("TRIQ_AUTO_SUBSCRIBE__TOPICS", "[{topic = \"c/${clientid}\", qos = 1}]"),
             ("TRIQ_PORT", "tcp://10.0.0.1:1883"),
         ];
-        let (Config { settings, fdb_prefix, memory_budget, .. }, _) = read(text, &variables).unwrap();
+        let Config { settings, node, .. } = read(text, &variables).unwrap();
+        let (memory_budget, fdb_prefix) = (node.limits.memory.map(|size| size.0), node.fdb.prefix);
         assert_eq!((settings.mq.gc_interval.ms(), settings.mq.max_queue_count), (7_200_000, 7));
         assert_eq!((settings.max_body_bytes, memory_budget, fdb_prefix.as_str()), (1 << 20, Some(1 << 30), "42"));
         assert_eq!(settings.auto_subscribe.topics[0].topic, "c/${clientid}");
@@ -152,11 +163,76 @@ mod tests {
     }
 
     #[test]
+    fn a_password_is_taken_as_it_stands_and_never_repeated() {
+        for password in ["007", "true", "\"quoted\"", "a#b ${HOME} ", "{x = 1}"] {
+            let config = read("", &[("TRIQ_ADMIN__PASSWORD", password)]).unwrap();
+            assert_eq!(config.node.admin.password.as_deref(), Some(password));
+            assert_eq!(config.to_tree()["admin"]["password"], "******");
+        }
+        assert_eq!(error("admin.password = 31337", &[]), "f:1: admin.password: must be a string; put it in quotes");
+        assert_eq!(error("admin = hunter2", &[]), "f:1: admin: must be a section, in braces");
+    }
+
+    #[test]
+    fn the_files_listeners_lie_over_the_defaults_and_a_flag_replaces_its_protocols() {
+        let text = "tls { certfile = c, keyfile = k }\nlisteners.http.management.enable = false\n\
+                    listeners.tcp.default { proxy_protocol = true, acceptors = 16 }\nlisteners.ws.default.bind = 8083\n\
+                    listeners.ssl.devices { bind = \"[::1]:8883\", ssl_options { keyfile = own, versions = [tlsv1.3] } }";
+        let listeners = |flags: &[&str]| {
+            let arguments = <crate::cli::Cli as clap::Parser>::parse_from([&["triq"], flags].concat()).serve;
+            let config = Config::read(hocon::tests::parse(text).unwrap(), Vec::new(), &arguments).unwrap();
+            assert_eq!(
+                config.ignored,
+                ["listeners.ssl.devices.ssl_options.versions", "listeners.tcp.default.acceptors"]
+            );
+            let key = |it: &Wanted| it.tls.as_ref().and_then(|tls| Some(tls.keyfile.as_ref()?.display().to_string()));
+            let shown =
+                |it: &Wanted| format!("{} {} {}", it.address.port(), it.is_proxied, key(it).unwrap_or_default());
+            config.listeners.iter().map(shown).collect::<Vec<_>>()
+        };
+        assert_eq!(
+            listeners(&[]),
+            ["1883 true ", "8883 false own", "8083 false ", "6379 false ", "5672 false ", "18083 false "]
+        );
+        assert_eq!(
+            listeners(&["--mqtt", "proxy+tls://1", "--resp", "off"]),
+            ["1 true k", "5672 false ", "18083 false "]
+        );
+        assert_eq!(
+            error("\nlisteners.amqps.a.bind = 1", &[]),
+            "f:2: listeners.amqps.a.ssl_options.certfile: is needed by a TLS listener"
+        );
+        assert!(error("listeners.tcp.a.bnid = 1", &[]).ends_with("did you mean listeners.tcp.a.bind?"));
+        assert!(error("tls.verify = peer", &[]).starts_with("f:1: tls.verify: unknown variant"));
+    }
+
+    /// The dotted keys of all that is not a section.
+    fn leaves(tree: &Value, prefix: &str) -> Vec<String> {
+        match tree.as_object().filter(|_| prefix != "mq.auto_create.") {
+            Some(section) => {
+                section.iter().flat_map(|(name, value)| leaves(value, &format!("{prefix}{name}."))).collect()
+            }
+            None => vec![prefix.trim_end_matches('.').into()],
+        }
+    }
+
+    #[test]
+    fn the_example_has_every_setting_at_its_default_and_the_manual_names_each() {
+        assert_eq!(read(command::EXAMPLE, &[]).unwrap().to_tree(), read("", &[]).unwrap().to_tree());
+        let example = hocon::tests::parse(command::EXAMPLE).unwrap().root.into();
+        let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/configuration.md")).unwrap();
+        let mut missing = leaves(&schema(), "");
+        missing.retain(|key| !key.starts_with("listeners."));
+        missing.retain(|key| !(leaves(&example, "").contains(key) && manual.contains(&format!("`{key}`"))));
+        assert_eq!(missing, [""; 0]);
+    }
+
+    #[test]
     fn what_only_emqx_has_is_passed_over_by_name() {
         let text = "node { name = \"emqx@127.0.0.1\" }\nmqtt { retry_interval = 30s, max_qos_allowed = 1 }";
-        let (config, ignored) = read(text, &[]).unwrap();
+        let config = read(text, &[]).unwrap();
         assert_eq!(
-            (config.settings.mqtt.max_qos_allowed, ignored),
+            (config.settings.mqtt.max_qos_allowed, config.ignored),
             (1, vec!["mqtt.retry_interval".into(), "node".into()])
         );
     }

@@ -1,7 +1,9 @@
 //! Every test that drives triq from outside, linked into one binary.
 
+mod access;
 mod amqp;
 mod clients;
+mod command_line;
 mod crossing;
 mod durability;
 #[cfg(feature = "fdb")]
@@ -15,6 +17,7 @@ mod resp_side_by_side;
 mod rest;
 mod startup;
 mod store_contract;
+mod tls;
 mod traffic;
 
 use triq_tests::Launch;

@@ -67,7 +67,12 @@ fn a_data_folder_that_cannot_be_written_is_named() {
 #[test]
 fn an_open_listener_beyond_loopback_is_refused() {
     let log = triq().arguments(&["--resp", "0.0.0.0:0"]).refusal();
-    assert!(one_line(&log).contains("--allow-anonymous"), "{log}");
+    let last = log.lines().last().unwrap();
+    assert!(
+        last.starts_with("triq: --resp 0.0.0.0:0 is not on loopback") && last.contains("--allow-anonymous"),
+        "{log}"
+    );
+    assert!(!log.contains("ready"), "{log}");
 }
 
 #[cfg(not(feature = "fdb"))]

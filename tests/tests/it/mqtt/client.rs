@@ -61,18 +61,25 @@ impl Hello {
         Self { will: Some(LastWill::new(topic, body, QoS::AtLeastOnce, false, Some(properties))), ..self }
     }
 
+    pub(crate) fn login(self, username: &str, password: &str) -> Self {
+        Self { login: Some(Login::new(username, password)), ..self }
+    }
+
     pub(crate) async fn to(self, node: &Endpoints) -> Mqtt {
         self.over(Mqtt::dial(node).await).await
     }
 
-    pub(crate) async fn over(self, mut client: Mqtt) -> Mqtt {
+    pub(crate) async fn over(self, client: Mqtt) -> Mqtt {
+        self.try_over(client).await.unwrap()
+    }
+
+    pub(crate) async fn try_over(self, mut client: Mqtt) -> Result<Mqtt, ConnectReturnCode> {
         client.send(Packet::Connect(self.connect, self.will, self.login)).await;
         let Ok(Packet::ConnAck(granted)) = Packet::read(&mut client.frame().await.expect("a CONNACK"), None) else {
             panic!("not a CONNACK")
         };
-        assert_eq!(granted.code, ConnectReturnCode::Success);
         (client.resumed, client.granted) = (granted.session_present, granted.properties);
-        client
+        if granted.code == ConnectReturnCode::Success { Ok(client) } else { Err(granted.code) }
     }
 }
 

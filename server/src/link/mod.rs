@@ -1,7 +1,8 @@
-//! [`TcpNetwork`]: links between nodes, as length-delimited postcard frames over TCP.
+//! [`TcpNetwork`]: links between nodes, as length-delimited postcard frames over TLS.
 //!
-//! Each end opens with a [`Hello`], then proves that it has the cluster's secret by an HMAC of both hellos and its own
-//! role. The secret itself never crosses the wire.
+//! The TLS handshake proves that both ends have the cluster's secret. Each then opens with a [`Hello`].
+
+mod tls;
 
 use std::io;
 use std::sync::Arc;
@@ -10,12 +11,14 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::{SinkExt, StreamExt};
-use ring::hmac;
 use serde::{Deserialize, Serialize};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, mpsc};
+use tokio_rustls::TlsStream;
 use tokio_util::codec::{Framed, LengthDelimitedCodec};
 use triq_core::{Clock, Frame, LINK_VERSION, Link, Network, NodeId, NodeRecord, Throttle};
+
+use tls::Role;
 
 const MAGIC: [u8; 4] = *b"triq";
 /// What a stranger can make this node hold, for how long, and how many times over.
@@ -24,7 +27,7 @@ const HANDSHAKE_TIME: Duration = Duration::from_secs(3);
 const HANDSHAKES_AT_ONCE: usize = 256;
 const FRAMES_PER_WRITE: usize = 256;
 
-type Wire = Framed<TcpStream, LengthDelimitedCodec>;
+type Wire = Framed<TlsStream<TcpStream>, LengthDelimitedCodec>;
 
 /// The first two fields must stay as they are in every version.
 #[derive(Serialize, Deserialize)]
@@ -32,13 +35,6 @@ struct Hello {
     magic: [u8; 4],
     version: u32,
     node: NodeId,
-    nonce: [u8; 32],
-}
-
-#[derive(Clone, Copy)]
-enum Role {
-    Dialler,
-    Listener,
 }
 
 pub(crate) struct TcpNetwork {
@@ -105,11 +101,9 @@ async fn exchange(wire: &mut Wire, sent: Bytes) -> io::Result<Bytes> {
 }
 
 async fn handshake(stream: TcpStream, role: Role, own: NodeId, secret: &[u8]) -> io::Result<(NodeId, Wire)> {
+    let stream = tls::secure(stream, role, secret).await?;
     let mut wire = LengthDelimitedCodec::builder().max_frame_length(HANDSHAKE_FRAME_BYTES).new_framed(stream);
-    let mut nonce = [0; 32];
-    getrandom::fill(&mut nonce).map_err(|error| io::Error::other(error.to_string()))?;
-    let ours = encode(&Hello { magic: MAGIC, version: LINK_VERSION, node: own, nonce })?;
-    let theirs = exchange(&mut wire, ours.clone()).await?;
+    let theirs = exchange(&mut wire, encode(&Hello { magic: MAGIC, version: LINK_VERSION, node: own })?).await?;
     match postcard::from_bytes::<([u8; 4], u32)>(&theirs) {
         Ok((MAGIC, LINK_VERSION)) => {}
         Ok((MAGIC, version)) => {
@@ -118,16 +112,6 @@ async fn handshake(stream: TcpStream, role: Role, own: NodeId, secret: &[u8]) ->
         _ => return Err(io::Error::other("it is not a triq node")),
     }
     let hello: Hello = postcard::from_bytes(&theirs).map_err(io::Error::other)?;
-
-    let key = hmac::Key::new(hmac::HMAC_SHA256, secret);
-    let (other_role, hellos) = match role {
-        Role::Dialler => (Role::Listener, [ours, theirs].concat()),
-        Role::Listener => (Role::Dialler, [theirs, ours].concat()),
-    };
-    let signed = |role: Role| [&[role as u8], &hellos[..]].concat();
-    let proof = exchange(&mut wire, Bytes::copy_from_slice(hmac::sign(&key, &signed(role)).as_ref())).await?;
-    hmac::verify(&key, &signed(other_role), &proof)
-        .map_err(|_| io::Error::other("it does not have this cluster's secret"))?;
     wire.codec_mut().set_max_frame_length(u32::MAX as usize);
     Ok((hello.node, wire))
 }
@@ -188,27 +172,25 @@ mod tests {
     async fn only_nodes_with_the_same_secret_link() {
         let dial = async |stream| Ok(handshake(stream, Role::Dialler, NodeId(2), b"secret").await?.0);
         assert_eq!(meet(b"secret", dial).await, [Ok(NodeId(2)), Ok(NodeId(1))]);
-        for refusal in meet(b"another", dial).await {
-            assert_eq!(refusal.unwrap_err(), "it does not have this cluster's secret");
-        }
+        let [listener, dialler] = meet(b"another", dial).await;
+        assert!(listener.is_err() && dialler.unwrap_err().ends_with("it does not have this cluster's secret"));
     }
 
     #[tokio::test]
-    async fn echoing_a_nodes_own_words_proves_nothing() {
-        let echo = async |stream| {
+    async fn a_peer_without_tls_is_told_nothing() {
+        let plain = async |stream| {
             let mut wire = Framed::new(stream, LengthDelimitedCodec::new());
-            while let Some(Ok(frame)) = wire.next().await {
-                wire.send(frame.freeze()).await?;
-            }
-            Ok(NodeId(0))
+            wire.send(encode(&Hello { magic: MAGIC, version: LINK_VERSION, node: NodeId(2) })?).await?;
+            wire.next().await.ok_or(io::ErrorKind::UnexpectedEof)?.map(|_| NodeId(0))
         };
-        assert_eq!(meet(b"secret", echo).await[0], Err("it does not have this cluster's secret".into()));
+        assert!(meet(b"secret", plain).await.iter().all(Result::is_err));
     }
 
     #[tokio::test]
     async fn another_link_version_is_refused_by_name() {
         let newer = async |stream| {
-            let mut wire = Framed::new(stream, LengthDelimitedCodec::new());
+            let mut wire =
+                Framed::new(tls::secure(stream, Role::Dialler, b"secret").await?, LengthDelimitedCodec::new());
             exchange(&mut wire, encode(&(MAGIC, 99u32))?).await.map(|_| NodeId(0))
         };
         assert!(meet(b"secret", newer).await[0].as_ref().unwrap_err().contains("link version 99"));

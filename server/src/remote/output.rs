@@ -1,0 +1,74 @@
+//! Tables and sentences for people, or JSON for programs.
+
+use std::io::{self, IsTerminal, Write};
+
+use serde_json::Value;
+
+use super::Api;
+use crate::Failure;
+
+/// A name or a payload must not be able to move the cursor, retitle the window or forge a row.
+pub(super) fn printable(text: &str) -> String {
+    let is_unsafe = |c: char| c.is_control() || matches!(c, '\u{202A}'..='\u{202E}' | '\u{2066}'..='\u{2069}');
+    text.chars().map(|c| if is_unsafe(c) { c.escape_default().to_string() } else { c.into() }).collect()
+}
+
+pub(super) fn cell(value: &Value) -> String {
+    match value {
+        Value::Null => "-".into(),
+        Value::String(text) if text.is_empty() => "\"\"".into(),
+        Value::String(text) => printable(text),
+        Value::Array(items) if items.is_empty() => "-".into(),
+        Value::Array(items) => items.iter().map(cell).collect::<Vec<_>>().join(", "),
+        other => printable(&other.to_string()),
+    }
+}
+
+/// A reader that has seen enough, such as `head`, is no failure.
+pub(crate) fn print(text: &str) -> Result<(), Failure> {
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+pub(super) fn aligned(rows: &[Vec<String>]) -> String {
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<usize> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
+    let line = |row: &Vec<String>| {
+        let cells =
+            row.iter().zip(&widths).map(|(cell, width)| cell.clone() + &" ".repeat(width - cell.chars().count()));
+        cells.collect::<Vec<_>>().join("  ").trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+/// Each column is a heading and a JSON pointer.
+pub(super) fn table(items: &Value, columns: &[(&str, &str)], if_empty: &str) -> String {
+    let cells = |item: &Value| columns.iter().map(|(_, at)| cell(item.pointer(at).unwrap_or(&Value::Null))).collect();
+    let mut rows = vec![columns.iter().map(|(heading, _)| heading.to_string()).collect()];
+    rows.extend(items.as_array().into_iter().flatten().map(cells));
+    if rows.len() == 1 { if_empty.into() } else { aligned(&rows) }
+}
+
+impl Api {
+    pub(super) fn show(&self, answer: &Value, for_people: impl FnOnce(&Value) -> String) -> Result<(), Failure> {
+        print(&if self.wants_json { format!("{answer:#}") } else { for_people(answer) })
+    }
+
+    /// For a command that has nothing to tell but that it worked.
+    pub(super) fn done(&self, sentence: String) -> Result<(), Failure> {
+        self.show(&serde_json::json!({}), |_| printable(&sentence))
+    }
+}
+
+/// Asks only at a terminal, so that scripts need no flag.
+pub(super) fn confirm(question: &str, is_confirmed: bool) -> Result<(), Failure> {
+    if is_confirmed || !io::stdin().is_terminal() {
+        return Ok(());
+    }
+    eprint!("{} [y/N] ", printable(question));
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    if matches!(answer.trim(), "y" | "Y" | "yes") { Ok(()) } else { Err("nothing was changed".into()) }
+}

@@ -1,0 +1,181 @@
+//! The commands that manage a running triq, and `triq config`.
+
+use std::io::Write;
+use std::process::{Command, Stdio};
+
+use serde_json::{Value, json};
+
+use crate::clients::command;
+use crate::tls::Authority;
+use crate::triq;
+
+/// What to run commands with.
+#[derive(Clone, Default)]
+struct Shell(Vec<(&'static str, String)>);
+
+impl Shell {
+    fn at(address: std::net::SocketAddr) -> Self {
+        Self::default().with("TRIQ_URL", address)
+    }
+
+    fn with(&self, name: &'static str, value: impl ToString) -> Self {
+        Self([&self.0[..], &[(name, value.to_string())]].concat())
+    }
+
+    /// Standard output, or else standard error. Words are split at spaces.
+    fn feed(&self, line: &str, input: &[u8]) -> Result<String, String> {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_triq-under-test"));
+        command.args(line.split(' ')).envs(self.0.iter().cloned());
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        child.stdin.take().unwrap().write_all(input).unwrap();
+        let output = child.wait_with_output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap().trim_end().to_owned();
+        if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+    }
+
+    #[track_caller]
+    fn run(&self, line: &str) -> String {
+        self.feed(line, b"").unwrap()
+    }
+
+    #[track_caller]
+    fn failure(&self, line: &str) -> String {
+        self.feed(line, b"").unwrap_err()
+    }
+
+    #[track_caller]
+    fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.run(&format!("{line} --json"))).unwrap()
+    }
+}
+
+/// The same text as people's editors, and Windows, may save it.
+fn saved_other_ways(text: &str) -> Vec<Vec<u8>> {
+    let utf16 = |text: &str, unit: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(unit).collect();
+    let windows = format!("\u{FEFF}{}", text.replace('\n', "\r\n"));
+    let others =
+        [text.replace("  ", "\t"), text.replace('\n', "\r"), text.replace('\n', "  \n\n"), text.trim_end().into()];
+    let encodings =
+        [utf16(&windows, u16::to_le_bytes), utf16(&windows, u16::to_be_bytes), utf16(text, u16::to_le_bytes)];
+    others.into_iter().chain([windows]).map(String::into_bytes).chain(encodings).collect()
+}
+
+#[tokio::test]
+async fn a_queue_is_made_looked_into_redriven_purged_and_deleted() {
+    let triq = triq().start();
+    let shell = Shell::at(triq.http);
+    assert_eq!(shell.run("queue list"), "There are no queues.");
+    assert_eq!(shell.run("queue create jobs --topic-filter jobs/# --max-deliveries 1"), "Created jobs.");
+    assert_eq!(shell.failure("queue create jobs"), "triq: Message queue already exists");
+    assert!(shell.failure("queue create bad --retention soon").contains("\"soon\" is not a duration"));
+    for body in ["first", "\u{1B}[2J\nforged"] {
+        command::<u64>(&triq, &format!("PUBLISH jobs/a {body}")).await;
+    }
+    let [(id, _)]: [(String, Vec<String>); 1] = command::<Vec<_>>(&triq, "MQ POP jobs").await.try_into().unwrap();
+    command::<u64>(&triq, &format!("MQ NACK jobs {id}")).await;
+    let depths =
+        async || shell.json("queue list").as_array().unwrap().iter().map(|it| it["depth"].clone()).collect::<Value>();
+    triq_tests::eventually(json!([1, 1]), depths).await;
+
+    let listed = "NAME          READY  UNACKED  CONSUMERS  BYTES  TOPIC FILTER  STALLED\n\
+                  jobs          1      0        0          11     jobs/#        -\n\
+                  jobs::mq:dlq  1      0        0          5      -             -";
+    assert_eq!(shell.run("queue list"), listed);
+    assert!(
+        shell
+            .run("queue show jobs")
+            .lines()
+            .any(|line| line.starts_with("removed: delivery limit") && line.ends_with(" 1"))
+    );
+    assert!(shell.run("queue peek jobs").ends_with("\\u{1b}[2J\\nforged"));
+    assert_eq!(shell.json("queue peek jobs::mq:dlq")[0]["deaths"][0]["reason"], "delivery_limit");
+    assert_eq!(shell.run("queue redrive jobs"), "Moved 1 message back from jobs::mq:dlq, which has 0 left.");
+    assert_eq!(shell.run("queue purge jobs"), "Purged 2 messages.");
+    assert_eq!(shell.run("queue delete jobs"), "Deleted jobs.");
+    assert_eq!(shell.failure("queue show jobs"), "triq: Message queue not found");
+}
+
+#[test]
+fn policies_and_definitions_load_the_same_however_the_file_was_saved() {
+    let triq = triq().start();
+    let shell = Shell::at(triq.http);
+    shell.run(r#"policy set MessageCountLimit IT/Helpdesk/Réquests {"max-length":1000,"overflow":"reject-publish"}"#);
+    shell.run("queue create q --last-value --max-length 5");
+    assert_eq!(shell.json("policy list")[0]["definition"], json!({"max-length": 1000, "overflow": "reject-publish"}));
+    assert!(shell.failure(r#"policy set p . {"max-lenght":1}"#).contains("max-lenght"));
+
+    let file = shell.run("definitions export -p /");
+    assert!(file.contains("Réquests") && file.contains("message.from"), "{file}");
+    for (number, bytes) in saved_other_ways(&file).into_iter().enumerate() {
+        triq.request("PUT", &format!("/api/vhosts/v{number}"), None);
+        assert_eq!(shell.feed(&format!("definitions import - -p v{number}"), &bytes).as_deref(), Ok("Imported."));
+        assert_eq!(shell.run(&format!("definitions export -p v{number}")), file);
+    }
+    assert!(shell.feed("definitions import -", b"{\n\"queues\": [,]}").unwrap_err().contains("line 2"));
+    shell.run("policy delete MessageCountLimit");
+    assert_eq!(shell.run("policy list"), "There are no policies.");
+}
+
+#[test]
+fn users_are_managed_over_https() {
+    let (authority, folder) = (Authority::new(), tempfile::tempdir().unwrap());
+    let triq =
+        authority.launch(folder.path()).arguments(&["--http", "tls://127.0.0.1:0", "--http", "127.0.0.1:0"]).start();
+    let untrusting = Shell::default().with("TRIQ_URL", format!("https://{}", triq.address_of("http-tls").unwrap()));
+    assert!(untrusting.failure("user list").contains("certificate"));
+    let anyone = untrusting.with("TRIQ_CACERT", folder.path().join("ca.pem").display());
+    let signed_in = |user: &str, password: &str| anyone.with("TRIQ_USER", user).with("TRIQ_PASSWORD", password);
+
+    assert!(anyone.failure("user add root").contains("--new-password-file"));
+    anyone.feed("user add root --role administrator --new-password-file -", b"first\n").unwrap();
+    assert!(anyone.failure("user list").contains("give --user"));
+    signed_in("root", "first").feed("user set-password root --new-password-file -", b"second").unwrap();
+    assert_eq!(signed_in("root", "first").failure("user list"), "triq: the user name or the password is wrong");
+
+    let root = signed_in("root", "second");
+    root.run("user add app --no-password");
+    assert_eq!(root.failure("user add app --no-password"), "triq: the user app exists");
+    root.run("user grant app --configure ^app --write-topic a/${clientid} --write-topic b");
+    assert!(root.failure("user grant app --read ${client}").contains("placeholder"));
+    assert!(root.run("user permissions app").ends_with("app   /      ^app       \"\"     \"\"    a/${clientid}, b  -"));
+    let key = root.json("user key create app deploy");
+    let app = signed_in(key["api_key"].as_str().unwrap(), key["api_secret"].as_str().unwrap());
+    app.run("queue create app1");
+    assert_eq!(app.failure("queue create other"), "triq: no configure permission on the queue");
+    assert_eq!(app.failure("queue list"), "triq: this needs the role viewer");
+    root.run("user set-role app viewer");
+    root.run("user revoke app");
+    assert!(app.run("queue list").contains("app1") && app.failure("queue delete app1").contains("configure"));
+    root.run("user key delete deploy");
+    assert_eq!(root.run("user key list"), "There are no keys.");
+    root.run("user delete app");
+    assert_eq!(root.run("user list"), "NAME  ROLE           PASSWORD  DEFAULT VHOST\nroot  administrator  true      -");
+}
+
+#[test]
+fn the_example_configuration_loads_the_same_however_it_was_saved_or_spelt() {
+    let (shell, file) = (Shell::default(), tempfile::NamedTempFile::new().unwrap());
+    let check = |bytes: &[u8], flag: &str| {
+        std::fs::write(&file, bytes).unwrap();
+        shell.feed(&format!("config check {}{flag}", file.path().display()), b"")
+    };
+    // Were all at its default, a file that was not read at all would pass.
+    let example = shell.run("config example").replace("= 1h\n", "= 2h\n").replace("= 64MB", "= 3MB") + "\n";
+    let expected = check(example.as_bytes(), " --json").unwrap().to_lowercase();
+    assert!(expected.contains("\"2h\"") && expected.contains("3145728"));
+    let spelt =
+        [example.replace("# ", "// "), example.replace(" = ", ": "), example.replace("2h", "2H").replace("MB", "mb")];
+    for bytes in saved_other_ways(&example).into_iter().chain(spelt.map(String::into_bytes)) {
+        assert_eq!(check(&bytes, " --json").unwrap().to_lowercase(), expected);
+    }
+    assert_eq!(check(b"node.name = x", "").as_deref(), Ok("The configuration is valid."));
+    assert!(check(b"mq {\n  }\n}", "").unwrap_err().ends_with(":3: this `}` closes nothing"));
+    assert!(check(b"admin.password_file = /nonexistent", "").unwrap_err().contains("cannot read /nonexistent"));
+}
+
+#[test]
+fn completions_know_the_commands() {
+    for shell in ["bash", "zsh", "fish"] {
+        assert!(Shell::default().run(&format!("completions {shell}")).contains("redrive"));
+    }
+}
