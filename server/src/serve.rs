@@ -22,8 +22,8 @@ use crate::{Failure, alarms, listeners, store, telemetry, tls};
 const GOODBYE: Duration = Duration::from_millis(500);
 
 pub(crate) fn run(arguments: &ServeArguments) -> Result<(), Failure> {
-    telemetry::start_logging();
     let config = Config::load(arguments)?;
+    telemetry::start_logging(config.node.log);
     config.warning().inspect(|warning| tracing::warn!("{warning}"));
     // Every connection is a file, and the usual soft limit is 1,024. If this fails, that limit stays.
     let files = getrlimit(Resource::Nofile);

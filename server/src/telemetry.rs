@@ -4,6 +4,7 @@ use std::io::IsTerminal;
 use std::time::Duration;
 
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use serde::{Deserialize, Serialize};
 use tracing_subscriber::EnvFilter;
 
 use crate::Failure;
@@ -19,6 +20,8 @@ const SERIES: &[(&str, &str, &str, &[&str])] = &[
     ("triq_connections", "Connected clients.", "protocol", &[]),
     ("triq_connections_opened_total", "Clients that have connected.", "protocol", &[]),
     ("triq_protocol_errors_total", "Connections ended for breaking their protocol.", "protocol", &["resp", "amqp"]),
+    ("triq_sign_in_failures_total", "Sign-ins that were refused.", "protocol", &["mqtt", "resp", "amqp", "http"]),
+    ("triq_permission_denials_total", "Actions that a user's permissions did not allow.", "", &[]),
     ("triq_messages_published_total", "Messages received from publishers.", "protocol", &[]),
     ("triq_messages_delivered_total", "Messages given to consumers and subscribers.", "protocol", &[]),
     ("triq_messages_unrouted_total", "Published messages that matched no queue and no subscriber.", "protocol", &[]),
@@ -41,12 +44,34 @@ const SERIES: &[(&str, &str, &str, &[&str])] = &[
     ("triq_alarm", "1 while publishers are held back for want of this resource.", "resource", &["memory", "disk"]),
 ];
 
+/// The `log` section of the configuration.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Log {
+    console: Console,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+struct Console {
+    formatter: Formatter,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Formatter {
+    #[default]
+    Text,
+    Json,
+}
+
 /// `TRIQ_LOG` takes a level, or levels by module: `debug`, `info,triq_core=debug`.
-pub(crate) fn start_logging() {
+pub(crate) fn start_logging(log: Log) {
     let filter =
         EnvFilter::try_from_env("TRIQ_LOG").unwrap_or_else(|_| EnvFilter::new("info,fjall=warn,lsm_tree=warn"));
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
-    logs.with_writer(std::io::stderr).with_ansi(std::io::stderr().is_terminal()).init();
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
+    match log.console.formatter {
+        Formatter::Text => logs.with_ansi(std::io::stderr().is_terminal()).init(),
+        Formatter::Json => logs.json().flatten_event(true).init(),
+    }
 }
 
 pub(crate) fn start_metrics() -> Result<PrometheusHandle, Failure> {

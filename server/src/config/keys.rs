@@ -7,10 +7,12 @@ use triq_core::FieldError;
 const EMQX_ONLY: &str = "
     actions alarm api_key authentication authorization bridges broker cluster config_sync conn_congestion connectors
     crl_cache dashboard durable_sessions durable_storage exhook file_transfer flapping_detect force_gc force_shutdown
-    gateway license log message_transformation multi_tenancy node opentelemetry overload_protection plugins
+    gateway license message_transformation multi_tenancy node opentelemetry overload_protection plugins
     prometheus psk_authentication retainer rewrite rpc rule_engine schema_registry schema_validation slow_subs sources
     stats streams sys_topics sysmon telemetry topic_metrics trace zones
     delayed.max_delayed_messages mq.quota
+    log.audit log.console_handler log.file log.file_handlers log.throttling log.console.enable log.console.level
+    log.console.payload_encode log.console.time_offset log.console.timestamp_format
     mqtt.await_rel_timeout mqtt.client_attrs_init mqtt.clientid_override mqtt.ignore_loop_deliver
     mqtt.keepalive_backoff mqtt.keepalive_check_interval mqtt.limiter mqtt.max_awaiting_rel mqtt.max_topic_levels
     mqtt.message_expiry_interval mqtt.mqueue_default_priority mqtt.mqueue_priorities mqtt.mqueue_store_qos0

@@ -8,10 +8,13 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 use triq_core::Size;
 
+use crate::telemetry::Log;
+
 #[derive(Serialize, Deserialize)]
 pub(crate) struct NodeSections {
     pub fdb: Fdb,
     pub limits: Limits,
+    pub log: Log,
     pub admin: Account,
     pub monitor: Account,
     pub tls: Tls,
@@ -24,6 +27,7 @@ impl Default for NodeSections {
         Self {
             fdb: Fdb { prefix: "triq".into() },
             limits: Limits { memory: None, free_disk: Size(256 << 20) },
+            log: Log::default(),
             admin: Account::named("admin"),
             monitor: Account::named("monitor"),
             tls: Tls::default(),

@@ -117,10 +117,10 @@ routes! { call;
     "GET" ["consumers", vhost] list("List a virtual host's AMQP consumers")
         => clients::list(call, "consumers", Some(vhost)).await,
 
-    "GET" ["whoami"] show("Show who is signed in").by_permission() => users::whoami(call),
+    "GET" ["whoami"] show("Show who is signed in").by_permission().gives("Me") => users::whoami(call),
     "GET" ["users"] list("List users").for_administrators() => users::list(call),
     "GET" ["users", user] show("Show a user").for_administrators() => users::show(call, user),
-    "PUT" ["users", user] put("Add or change a user").takes("Object") => users::set(call, user).await,
+    "PUT" ["users", user] put("Add or change a user").takes("User") => users::set(call, user).await,
     "DELETE" ["users", user] about("Delete a user") => deleted(call.broker.delete_user(user).await?),
     "GET" ["permissions"] list("List permissions").for_administrators()
         => listing::many(call, users::permissions(call, None, None)),
@@ -130,7 +130,7 @@ routes! { call;
         => listing::many(call, users::permissions(call, Some(vhost), None)),
     "GET" ["permissions", vhost, user] show("Show a permission").for_administrators()
         => listing::one(call, users::permissions(call, Some(vhost), Some(user)).pop()),
-    "PUT" ["permissions", vhost, user] put("Set a permission").takes("Object")
+    "PUT" ["permissions", vhost, user] put("Set a permission").takes("Permission")
         => users::set_permission(call, vhost, user).await,
     "DELETE" ["permissions", vhost, user] about("Shut a user out of a virtual host")
         => users::delete_permission(call, vhost, user).await,
@@ -138,7 +138,7 @@ routes! { call;
         => listing::many(call, users::topic_permissions(call, None, None)),
     "GET" ["topic-permissions", vhost, user] list("List a user's rules on routing keys").for_administrators()
         => listing::many(call, users::topic_permissions(call, Some(vhost), Some(user))),
-    "PUT" ["topic-permissions", vhost, user] put("Set a rule on an exchange's routing keys").takes("Object")
+    "PUT" ["topic-permissions", vhost, user] put("Set a rule on an exchange's routing keys").takes("TopicPermission")
         => users::set_topic_permission(call, vhost, user).await,
     "DELETE" ["topic-permissions", vhost, user] about("Delete a user's rules on routing keys")
         => users::delete_topic_permissions(call, vhost, user).await,

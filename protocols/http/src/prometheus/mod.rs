@@ -38,29 +38,29 @@ impl Page {
 }
 
 pub(crate) async fn scrape(State(shared): State<Shared>) -> Result<impl IntoResponse, StatusCode> {
+    let broker = shared.broker().map_err(|_| StatusCode::SERVICE_UNAVAILABLE)?;
     // With many queues or open files, this takes too long for a thread that serves clients.
     let written = tokio::task::spawn_blocking(move || {
-        let (mut page, broker) = (Page(shared.metrics.render()), shared.broker().ok());
+        let mut page = Page(shared.metrics.render());
         process::write(&mut page);
-        write_node(&mut page, broker.as_ref());
-        broker.iter().for_each(|broker| queues::write(&mut page, broker));
+        write_node(&mut page, &broker);
+        queues::write(&mut page, &broker);
         page.0
     });
     let page = written.await.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
     Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], page))
 }
 
-/// There is no broker while the node waits for its store, which is when alerts need some of these most.
-fn write_node(page: &mut Page, broker: Option<&Broker>) {
-    let (reach, resources) = (broker.map(Broker::reach), broker.map(Broker::resources).unwrap_or_default());
-    let is_ready = broker.is_some_and(|broker| broker.unready_reason().is_none());
+fn write_node(page: &mut Page, broker: &Broker) {
+    let (reach, resources) = (broker.reach(), broker.resources());
+    let is_ready = broker.unready_reason().is_none();
     let version = concat!("{version=\"", env!("CARGO_PKG_VERSION"), "\"}");
     page.family("triq_build_info", "Always 1. Its label has the version.", [(version, 1.0)]);
     for (name, help, value) in [
         ("triq_ready", "1 while the node serves clients.", Some(is_ready.into())),
-        ("triq_store_reachable", "1 while the store answers.", Some(reach.is_some_and(|reach| reach.store).into())),
-        ("triq_cluster_nodes", "Members, as this node last saw them.", reach.map(|reach| reach.members as u64)),
-        ("triq_cluster_links", "Other members that this node has a link to.", reach.map(|reach| reach.linked as u64)),
+        ("triq_store_reachable", "1 while the store answers.", Some(reach.store.into())),
+        ("triq_cluster_nodes", "Members, as this node last saw them.", Some(reach.members as u64)),
+        ("triq_cluster_links", "Other members that this node has a link to.", Some(reach.linked as u64)),
         ("triq_memory_limit_bytes", "Resident memory above which publishers are held back.", resources.memory_limit),
         ("triq_disk_free_bytes", "Free space where the embedded store is.", resources.disk_free),
         ("triq_disk_free_limit_bytes", "Free space below which publishers are held back.", resources.disk_free_limit),

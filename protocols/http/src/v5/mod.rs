@@ -93,11 +93,11 @@ pub(crate) fn api() -> Api {
         about("Change the MQTT settings, under `mqtt`").takes("Object").gives("Object"));
 
     api.section("Signing in");
-    api.add(POST, "/login", sign_in::login, about("Trade a password for a token").open().takes("Object").gives("Object"));
+    api.add(POST, "/login", sign_in::login, about("Trade a password for a token").open().takes("Login").gives("Token"));
     api.add(POST, "/logout", sign_in::logout, about("End the token that this is sent with").by_permission());
-    api.add(GET, "/api_key", sign_in::list_keys, about("List API keys").for_administrators().gives("[Object]"));
-    api.add(POST, "/api_key", sign_in::create_key, about("Make an API key").takes("Object").gives("Object"));
-    api.add(GET, "/api_key/{name}", sign_in::show_key, about("Show an API key").for_administrators().gives("Object"));
+    api.add(GET, "/api_key", sign_in::list_keys, about("List API keys").for_administrators().gives("[ApiKey]"));
+    api.add(POST, "/api_key", sign_in::create_key, about("Make an API key").takes("NewApiKey").gives("ApiKey"));
+    api.add(GET, "/api_key/{name}", sign_in::show_key, about("Show an API key").for_administrators().gives("ApiKey"));
     api.add(DELETE, "/api_key/{name}", sign_in::delete_key, about("Delete an API key"));
 
     api.section("Monitoring");

@@ -1,11 +1,11 @@
-//! The metrics, as a real Prometheus reads them too.
+//! The metrics, as a real Prometheus reads them too, and JSON logs.
 
 use std::collections::BTreeSet;
 use std::fs::{File, read_to_string};
 use std::process::{Child, Command};
 
-use serde_json::json;
-use triq_tests::{Endpoints, Triq, eventually};
+use serde_json::{Value, json};
+use triq_tests::{Cluster, Endpoints, Triq, eventually};
 
 use super::ok;
 use crate::triq;
@@ -53,6 +53,17 @@ async fn what_alerts_need_is_there_from_the_start() {
 }
 
 #[tokio::test]
+async fn a_store_that_stops_answering_shows_until_it_is_back() {
+    let cluster = Cluster::start(2).await;
+    let seen = async || ["triq_store_reachable ", "triq_ready ", "triq_cluster_links "].map(|it| cluster[0].metric(it));
+    eventually([Some(1.0); 3], seen).await;
+    cluster.store.set_available(false);
+    eventually([Some(0.0), Some(0.0), Some(1.0)], seen).await;
+    cluster.store.set_available(true);
+    eventually([Some(1.0); 3], seen).await;
+}
+
+#[tokio::test]
 async fn queues_past_the_cap_are_summed_and_still_counted() {
     let node = triq().config("monitoring { max_queues = 1, stalled_after = 1ms }").start();
     for (queue, count) in [("z", 1), ("b", 2), ("a", 4)] {
@@ -87,6 +98,18 @@ async fn every_series_has_help_and_is_in_the_manual() {
     let rows = include_str!("../../../../docs/monitoring.md").lines().filter_map(|line| line.split('|').nth(1));
     let is_series = |word: &&str| word.starts_with("triq_") || word.starts_with("process_");
     assert_eq!(rows.flat_map(|cell| cell.split('`')).filter(is_series).collect::<BTreeSet<_>>(), served);
+}
+
+#[tokio::test]
+async fn logs_can_be_json_with_a_level_of_their_own() {
+    let launch = triq().config("log.file.enable = true").env("TRIQ_LOG__CONSOLE__FORMATTER", "json");
+    let mut node = launch.env("TRIQ_LOG", "debug").start();
+    node.stop();
+    let lines: Vec<Value> = node.log().lines().map(|line| serde_json::from_str(line).expect(line)).collect();
+    let with = |text| lines.iter().find(|line| line["message"].as_str().unwrap().contains(text)).expect(text);
+    assert_eq!((&with("log.file")["level"], &with("stopping")["level"]), (&json!("WARN"), &json!("INFO")));
+    assert!(lines.iter().any(|line| line["message"] == "ready" && line["version"] == env!("CARGO_PKG_VERSION")));
+    assert!(lines.iter().any(|line| line["level"] == "DEBUG"));
 }
 
 struct Prometheus(Child);
