@@ -1,7 +1,8 @@
-//! The HTTP service: the probes, Prometheus metrics and the REST API.
+//! The HTTP service: the dashboard, the probes, Prometheus metrics and the REST API.
 //!
 //! It outlives any one broker, so that the probes answer while a node is starting or has lost its store.
 
+mod dashboard;
 mod guard;
 mod management;
 mod openapi;
@@ -78,7 +79,7 @@ pub struct Service {
 
 impl Service {
     pub fn new(broker: BrokerSlot, metrics: PrometheusHandle) -> Self {
-        let router = api().router.layer(axum::middleware::from_fn(guard::screen));
+        let router = api().router.merge(dashboard::routes()).layer(axum::middleware::from_fn(guard::screen));
         Self { router: router.with_state(Shared { slot: broker.clone(), metrics }), slot: broker }
     }
 

@@ -1,0 +1,205 @@
+// The dashboard's entry: signing in, the frame around the pages, and finding the page for an address.
+
+import { ApiError, get, href, messageOf, request, token } from "./api.js";
+import { h, icon } from "./dom.js";
+import { menu, nodesOf, text, valuesOf } from "./fields.js";
+import { ROLES } from "./format.js";
+import { form, submitButton } from "./forms.js";
+import { autoSubscribePage } from "./pages/auto-subscribe.js";
+import { clientsPage } from "./pages/clients.js";
+import { nodesPage } from "./pages/nodes.js";
+import { overviewPage } from "./pages/overview.js";
+import { policiesPage } from "./pages/policies.js";
+import { queuesPage } from "./pages/queues.js";
+import { retainedPage } from "./pages/retained.js";
+import { settingsPage } from "./pages/settings.js";
+import { usersPage } from "./pages/users.js";
+import { button, empty, notice, toast } from "./widgets.js";
+
+/** @import { Child, Icon } from "./dom.js" */
+/** @import { Me, Overview, View } from "./types.js" */
+/** @typedef {[path: string, title: string, icon: Icon, page: (view: View) => Child]} Entry */
+
+const THEME = "triq-theme";
+const RETRY_MS = 2000;
+
+/** @type {Entry[]} */
+const BROKER = [
+  ["", "Overview", "overview", overviewPage],
+  ["queues", "Queues", "queues", queuesPage],
+  ["clients", "Clients", "clients", clientsPage],
+  ["retained", "Retained Messages", "retained", retainedPage],
+  ["nodes", "Nodes", "nodes", nodesPage],
+];
+/** @type {Entry[]} */
+const MANAGEMENT = [
+  ["settings", "MQTT Settings", "settings", settingsPage],
+  ["auto-subscribe", "Auto Subscribe", "rules", autoSubscribePage],
+  ["policies", "Policies", "policies", policiesPage],
+  ["users", "Users", "users", usersPage],
+];
+
+let leaving = new AbortController();
+
+/** Stops all that the current screen does, and returns the signal of the next. */
+function leave() {
+  leaving.abort();
+  leaving = new AbortController();
+  document.querySelectorAll("dialog").forEach((dialog) => dialog.close());
+  return leaving.signal;
+}
+
+/**
+ * @param {string} title
+ * @param {Node[]} content
+ */
+function show(title, ...content) {
+  document.title = `${title} · triq`;
+  document.getElementById("app")?.replaceChildren(...content);
+}
+
+function brand() {
+  return h("div", "brand", h("img", { src: "assets/logo.svg", alt: "" }), "triq");
+}
+
+function switchTheme() {
+  const root = document.documentElement;
+  const current = root.dataset.theme ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light");
+  root.dataset.theme = current === "dark" ? "light" : "dark";
+  localStorage.setItem(THEME, root.dataset.theme);
+}
+
+function showSignIn() {
+  if (document.querySelector(".gate form")) return;
+  leave();
+  token.set(null);
+  const fields = [
+    text("username", "Username", "", { attributes: { required: true, autocomplete: "username" } }),
+    text("password", "Password", "", {
+      attributes: { required: true, type: "password", autocomplete: "current-password" },
+    }),
+  ];
+  const signIn = form(nodesOf(...fields), submitButton("Sign In"), async () => {
+    /** @type {{ token: string }} */
+    const granted = await request("POST", "v5/login", { body: valuesOf(fields) });
+    token.set(granted.token);
+    await route();
+  });
+  show("Sign in", h("main", "gate", brand(), h("section", "card", h("h1", "", "Sign in"), signIn)));
+  signIn.querySelector("input")?.focus();
+}
+
+async function signOut() {
+  leave();
+  await request("POST", "v5/logout").catch((error) =>
+    toast(`The token was not revoked: ${messageOf(error)}`, "danger"),
+  );
+  showSignIn();
+}
+
+/**
+ * @param {View} view
+ * @param {string} section
+ * @param {string | undefined} version
+ */
+function sidebar({ me, vhost, vhosts, mayChange }, section, version) {
+  /** @param {Entry} entry */
+  const link = ([path, title, symbol]) =>
+    h("a", { href: href(vhost, path), "aria-current": path === section && "page" }, icon(symbol), title);
+  /** @type {(label: string, symbol: Icon, onclick: () => unknown) => Node} */
+  const tool = (label, symbol, onclick) =>
+    h("button", { class: "tool", title: label, "aria-label": label, onclick }, icon(symbol));
+  /** @type {HTMLSelectElement} */
+  const picker = menu(Object.fromEntries([...vhosts, vhost].map((name) => [name, name])), vhost, {
+    "aria-label": "Virtual host",
+    onchange: () => (location.hash = href(picker.value, section)),
+  });
+  const who = me.open ? [h("strong", "", "No sign-in"), "No user exists"] : [h("strong", "", me.name), ROLES[me.role]];
+  return h(
+    "aside",
+    "sidebar",
+    h("header", "", brand(), h("span", "muted", version)),
+    picker.length > 1 && h("div", "vhost", h("span", "caption", "Virtual host"), picker),
+    h(
+      "nav",
+      { "aria-label": "Main" },
+      BROKER.map(link),
+      h("span", "caption", "Management"),
+      MANAGEMENT.filter(([path]) => mayChange || path !== "users").map(link),
+    ),
+    h(
+      "footer",
+      "",
+      h("div", "who", who),
+      tool("Switch between light and dark", "theme", switchTheme),
+      !me.open && tool("Sign out", "leave", signOut),
+    ),
+  );
+}
+
+function readAddress() {
+  const [path, query] = location.hash.replace(/^#\/?/, "").split("?");
+  const vhost = new URLSearchParams(query).get("vhost") ?? "/";
+  try {
+    return { vhost, segments: path.split("/").map(decodeURIComponent) };
+  } catch {
+    return { vhost, segments: [path] };
+  }
+}
+
+async function route() {
+  const [signal, isFirst] = [leave(), !document.querySelector(".sidebar")];
+  /** @type {Me} */
+  let me;
+  try {
+    me = await get("whoami");
+  } catch (error) {
+    if (signal.aborted || (error instanceof ApiError && error.status === 401)) return;
+    show("Waiting", h("main", "gate", brand(), notice("warning", messageOf(error), "Trying again.")));
+    setTimeout(() => signal.aborted || route(), RETRY_MS);
+    return;
+  }
+  if (me.role === "client" && !signal.aborted) {
+    const refusal = notice(
+      "info",
+      `${me.name} is a client`,
+      "The dashboard is for administrators and read-only users.",
+    );
+    return show("No access", h("main", "gate", brand(), refusal, button("Sign Out", signOut)));
+  }
+  // Each page reports its own failures, and the frame can do without this.
+  const overview = await /** @type {Promise<Overview>} */ (get("v5/overview")).catch(() => undefined);
+  if (signal.aborted) return;
+  const {
+    vhost,
+    segments: [section, ...path],
+  } = readAddress();
+  const view = { path, vhost, vhosts: overview?.vhosts ?? [vhost], me, mayChange: me.role === "administrator", signal };
+  const entry = [...BROKER, ...MANAGEMENT].find(([known]) => known === section);
+  const main = h("main", "page", entry?.[3](view) ?? empty("inbox", "No such page", "Choose one from the menu."));
+  const skip = h(
+    "button",
+    { class: "skip button", onclick: () => main.querySelector("h1")?.focus() },
+    "Skip to content",
+  );
+  show(
+    section === "queues" && path[0] ? path[0] : (entry?.[1] ?? "Not found"),
+    skip,
+    sidebar(view, section, overview?.version),
+    main,
+  );
+  scrollTo(0, 0);
+  if (!isFirst) main.querySelector("h1")?.focus();
+}
+
+addEventListener("hashchange", route);
+addEventListener("signedout", showSignIn);
+addEventListener("keydown", (event) => {
+  if (event.key !== "/" || document.querySelector("dialog, :is(input, textarea, select):focus")) return;
+  const search = /** @type {HTMLElement | null} */ (document.querySelector("[type=search]"));
+  if (search) event.preventDefault();
+  search?.focus();
+});
+const theme = localStorage.getItem(THEME);
+if (theme) document.documentElement.dataset.theme = theme;
+route();

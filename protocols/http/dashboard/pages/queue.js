@@ -1,0 +1,227 @@
+// One queue: how it is doing, what is in it, who consumes it, and where its messages went.
+
+import { get, href, path } from "../api.js";
+import { Chart, Rates } from "../chart.js";
+import { h, update } from "../dom.js";
+import { DISPATCH, OVERFLOW, count, plural, since, size, span, words } from "../format.js";
+import {
+  PROTOCOLS,
+  bar,
+  button,
+  card,
+  code,
+  empty,
+  facts,
+  heading,
+  live,
+  notice,
+  protocolBadge,
+  table,
+  tiles,
+} from "../widgets.js";
+import { messagesCard } from "./messages.js";
+import { openPublishToQueue } from "./publish.js";
+import { confirmDelete, confirmPurge, holdsDeadLetters } from "./queue-actions.js";
+import { openQueueForm } from "./queue-form.js";
+
+/** @import { QueueDetails, QueueStats, View } from "../types.js" */
+
+/** @type {Record<string, [title: string, meaning: string]>} */
+const REASONS = {
+  rejected: ["Rejected", "A consumer gave it up for good"],
+  delivery_limit: ["Out of attempts", "It failed on every delivery allowed"],
+  expired: ["Expired", "Its retention, TTL or own expiry ran out"],
+  maxlen: ["Over the length limit", "Dropped to make room"],
+  superseded: ["Superseded", "A newer message had its key"],
+  shard_limit: ["Over a shard limit", "Trimmed by GC"],
+  purged: ["Purged", "The queue was emptied"],
+  deleted: ["Deleted", "Removed by its id, or trimmed"],
+  redriven: ["Redriven", "Sent back to the queue that it died in"],
+  refused: ["Refused", "Never got in: the queue was full"],
+  no_key: ["No key", "Never got in: it had no last-value key"],
+};
+
+/** @param {QueueDetails} queue */
+function warning({ name, stats, depth }) {
+  if (!stats) return notice("danger", "The queue does not answer", "Its node or the store is unreachable. See Nodes.");
+  if (depth && holdsDeadLetters(name, stats.stall)) {
+    return notice(
+      "info",
+      `${plural(depth, "dead letter")} waiting`,
+      "Open one to see why it failed, and redrive them once the cause is fixed.",
+    );
+  }
+  return (
+    stats.stall &&
+    notice(
+      "warning",
+      `No progress for ${since(stats.stall.since)}: ${words(stats.stall.cause).toLowerCase()}`,
+      stats.stall.explanation,
+    )
+  );
+}
+
+/** @param {QueueStats} stats */
+function outcomesCard(stats) {
+  const removed = Object.entries(stats.removed)
+    .filter(([, total]) => total > 0)
+    .map(([reason, total]) => {
+      const [title, meaning] = REASONS[reason] ?? [words(reason), ""];
+      return { title, meaning, total, tone: "warning" };
+    });
+  const rows = [
+    { title: "Acknowledged", meaning: "A consumer finished with it", total: stats.acknowledged, tone: "good" },
+    {
+      title: "Still here",
+      meaning: "Ready, unacked or backing off",
+      total: stats.ready + stats.unacked + stats.delayed,
+      tone: "",
+    },
+    ...removed.sort((a, b) => b.total - a.total),
+  ];
+  const all = Math.max(
+    1,
+    rows.reduce((sum, row) => sum + row.total, 0),
+  );
+  return card(
+    "Where Messages Went",
+    h("span", "muted", `${count(stats.arrived)} arrived`),
+    table(rows, [
+      ["Outcome", ({ title, meaning }) => [title, h("p", "hint", meaning)]],
+      ["Share", ({ total, tone }) => bar(total / all, tone)],
+      ["Messages", ({ total }) => count(total), "number"],
+    ]),
+  );
+}
+
+/** @param {QueueDetails} queue */
+function consumersCard({ consumers, consumers_by_protocol: counts, name }) {
+  const present = PROTOCOLS.filter((protocol) => counts[protocol] > 0);
+  return card(
+    "Consumers",
+    present.map((protocol) => h("span", "tally", protocolBadge(protocol), h("b", "", count(counts[protocol])))),
+    table(
+      consumers,
+      [
+        ["Protocol", (consumer) => protocolBadge(consumer.protocol)],
+        ["Client", (consumer) => h("span", "name", consumer.name ?? consumer.id)],
+        ["User", (consumer) => consumer.username ?? code(null)],
+        ["Address", (consumer) => code(consumer.peer)],
+        [
+          "State",
+          ({ attached, room }) =>
+            attached ? (room > 0 ? "Has room" : "No room") : room > 0 ? "Waiting in a read" : "Holding what it took",
+        ],
+        ["Unacked", (consumer) => count(consumer.unacked), "number"],
+      ],
+      empty("clients", "No consumers", [
+        "Subscribe to ",
+        code(`$queue/${name.replace(/[%/+#]/g, encodeURIComponent)}`),
+        " or consume it over AMQP. Clients that poll with ",
+        code("MQ POP"),
+        " are not listed.",
+      ]),
+    ),
+  );
+}
+
+/**
+ * @param {string} vhost
+ * @param {QueueDetails} queue
+ */
+function rulesCard(vhost, queue) {
+  const { rules, dead_letters: dead, backoff, limits } = queue;
+  /** @type {(messages: number | string | null, bytes: number | string | null) => string} */
+  const bounds = (messages, bytes) =>
+    [typeof messages === "number" && plural(messages, "message"), typeof bytes === "number" && size(bytes)]
+      .filter(Boolean)
+      .join(" or ");
+  const bindings = queue.bindings.filter(({ exchange, key }) => exchange !== "amq.topic" || key !== queue.topic_filter);
+  const length = bounds(rules.max_length, rules.max_length_bytes);
+  const deadLetters = dead?.queue
+    ? h("a", { href: href(vhost, "queues", dead.queue) }, dead.queue)
+    : dead && [
+        "The exchange ",
+        code(dead.exchange || "(default)"),
+        dead.routing_key && " with the key ",
+        dead.routing_key && code(dead.routing_key),
+      ];
+  const traits = [
+    queue.durable ? "Durable" : "In memory only",
+    queue.auto_delete && "auto-delete",
+    queue.exclusive && "exclusive",
+    rules.single_active_consumer && "single active consumer",
+  ];
+  return card(
+    "Rules",
+    null,
+    facts([
+      ["Kind", traits.filter(Boolean).join(", ")],
+      ["Topic filter", queue.topic_filter && code(queue.topic_filter)],
+      [
+        "Bindings",
+        bindings.length > 0 && bindings.map(({ exchange, key }) => h("div", "", code(exchange), " ", code(key))),
+      ],
+      ["Last value by", queue.key_expression && code(queue.key_expression)],
+      ["Dispatch", DISPATCH[queue.dispatch_strategy]],
+      ["Priorities", rules.max_priority > 0 && `0 to ${rules.max_priority}`],
+      ["Messages live", rules.ttl_ms === null ? "Until consumed" : span(rules.ttl_ms)],
+      ["Length limit", length && `${length}. When full: ${OVERFLOW[rules.overflow].toLowerCase()}`],
+      ["Shard limit", bounds(limits.max_shard_message_count, limits.max_shard_message_bytes)],
+      ["Deliveries", rules.max_deliveries === null ? "No limit" : `At most ${count(rules.max_deliveries)}`],
+      ["Back-off", backoff && `${span(backoff.first_delay)}, doubling up to ${span(backoff.max_delay)}`],
+      ["Dead letters", deadLetters ?? "Not kept"],
+      ["Expires", rules.expires_ms !== null && `After ${span(rules.expires_ms)} unused`],
+      ["Policy", queue.policy && h("a", { href: href(vhost, "policies") }, queue.policy)],
+      ["Node", code(queue.node)],
+    ]),
+  );
+}
+
+/**
+ * @param {View} view
+ * @param {string} name
+ */
+export function queuePage(view, name) {
+  const { vhost, signal } = view;
+  const rates = new Rates();
+  const flow = new Chart("Message Rates", ["In", "Out", "Acked"], "/s");
+  const depth = new Chart("Depth", ["Ready", "Unacked"]);
+  const [actions, below] = [h("div", "actions"), h("div", "stack")];
+  const messages = messagesCard(view, name, () => figures.refresh());
+  const refresh = () => Promise.all([figures.refresh(), messages.refresh()]);
+  /** @type {ReturnType<typeof live>} */
+  const figures = live(signal, async () => {
+    /** @type {QueueDetails} */
+    const queue = await get(path`v5/queue/${name}/details`, { vhost });
+    const { stats } = queue;
+    if (stats) {
+      const now = rates.observe(new Map([[name, [stats.arrived, stats.delivered, stats.acknowledged]]]));
+      if (now) flow.add(now);
+      depth.add([stats.ready, stats.unacked]);
+    }
+    update(
+      actions,
+      view.mayChange && [
+        button("Delete", () => confirmDelete(vhost, queue, () => (location.hash = href(vhost, "queues"))), "danger"),
+        button("Purge", () => confirmPurge(vhost, name, refresh), "danger"),
+        button("Edit", () => openQueueForm(vhost, queue, refresh)),
+        button("Publish", () => openPublishToQueue(vhost, name, refresh), "primary"),
+      ],
+    );
+    update(below, consumersCard(queue), h("div", "columns", stats && outcomesCard(stats), rulesCard(vhost, queue)));
+    return [
+      h("div", "stack", warning(queue)),
+      tiles([
+        ["Ready", count(stats?.ready)],
+        ["Unacked", count(stats?.unacked)],
+        ["Backing off", count(stats?.delayed)],
+        ["Oldest ready", stats?.oldest_at ? since(stats.oldest_at) : "–"],
+        ["Size", size(stats?.bytes)],
+      ]),
+      h("div", "columns", flow.draw(), depth.draw()),
+    ];
+  });
+  const back = h("a", { href: href(vhost, "queues") }, "← All queues");
+  return [heading(name, back, actions), figures.node, h("div", "stack while-it-exists", messages.node, below)];
+}

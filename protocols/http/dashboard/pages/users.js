@@ -1,0 +1,102 @@
+// Users and their roles, with their permissions and keys. Only administrators may list them.
+
+import { get, path, request } from "../api.js";
+import { h } from "../dom.js";
+import { choice, nodesOf, text } from "../fields.js";
+import { ROLES } from "../format.js";
+import { confirmThen, openDialog } from "../forms.js";
+import { badge, button, card, empty, heading, live, notice, rowAction, table, toast } from "../widgets.js";
+import { keysCard } from "./api-keys.js";
+import { permissionsCard } from "./permissions.js";
+
+/** @import { ApiKey, Permission, User, View } from "../types.js" */
+
+/**
+ * @param {User | null} user `null` for a new one.
+ * @param {User[]} all
+ * @param {() => unknown} done
+ */
+function openUser(user, all, done) {
+  const isFirst = all.length === 0;
+  const name = text("name", "Name", user?.name ?? "", { attributes: { required: true, disabled: user !== null } });
+  const password = text("password", "Password", "", {
+    attributes: { type: "password", autocomplete: "new-password", required: !user, placeholder: user && "Unchanged" },
+  });
+  const role = choice("role", "Role", ROLES, user?.role ?? (isFirst ? "administrator" : "client"), {
+    hint: "A client has only its permissions. A read-only user also sees this dashboard. An administrator may do anything.",
+    attributes: { disabled: isFirst },
+  });
+  role.node.classList.add("wide");
+  const warning =
+    isFirst &&
+    notice(
+      "warning",
+      "Everyone must sign in from then on",
+      "That includes this browser, and clients of every protocol.",
+    );
+  openDialog(
+    user ? "Edit User" : "Create User",
+    h("div", "stack", warning, h("div", "fields", nodesOf(name, password, role))),
+    {
+      label: user ? "Save Changes" : "Create",
+      async run() {
+        if (!user && all.some((other) => other.name === name.read()))
+          throw new Error("name: a user has this name already");
+        await request("PUT", path`users/${name.read()}`, {
+          body: { role: role.read(), password: password.read() || undefined },
+        });
+        toast(`Saved ${name.read()}`);
+        done();
+      },
+    },
+  );
+}
+
+/**
+ * @param {User[]} users
+ * @param {() => unknown} changed
+ */
+function usersCard(users, changed) {
+  /** @param {User} user */
+  function actions(user) {
+    const question = [
+      "Delete ",
+      h("strong", "", user.name),
+      "? Its permissions and keys go too, and its connections are closed.",
+    ];
+    const remove = () => request("DELETE", path`users/${user.name}`).then(changed);
+    return [
+      rowAction("Edit", user.name, () => openUser(user, users, changed)),
+      rowAction("Delete", user.name, () => confirmThen("Delete", "User", question, remove)),
+    ];
+  }
+  /** @type {import("../widgets.js").Column<User>[]} */
+  const columns = [
+    ["Name", ({ name }) => h("span", { class: "name", title: name }, name)],
+    ["Role", ({ role }) => badge(ROLES[role], role === "administrator" ? "info" : "")],
+    ["Actions", actions, "actions"],
+  ];
+  const none = empty(
+    "users",
+    "No users",
+    "Until there is one, clients get in without signing in. Start with an administrator.",
+  );
+  const create = button("Create", () => openUser(null, users, changed), "primary", "plus");
+  return card("Users", create, table(users, columns, none));
+}
+
+/** @param {View} view */
+export function usersPage({ signal, vhosts }) {
+  /** @type {ReturnType<typeof live>} */
+  const list = live(signal, async () => {
+    /** @type {[User[], Permission[], ApiKey[]]} */
+    const [users, permissions, keys] = await Promise.all([get("users"), get("permissions"), get("v5/api_key")]);
+    const names = users.map((user) => user.name);
+    const more = [
+      permissionsCard({ permissions, users: names, vhosts }, list.refresh),
+      keysCard(keys, names, list.refresh),
+    ];
+    return [usersCard(users, list.refresh), users.length > 0 && more];
+  });
+  return [heading("Users", "One set for MQTT, AMQP, RESP and HTTP."), list.node];
+}

@@ -1,0 +1,228 @@
+// What the API answers, as far as the dashboard reads it. The OpenAPI document has the whole of each.
+
+export type Protocol = "mqtt" | "amqp" | "resp" | "http";
+export type Limit = number | "infinity";
+
+export interface Paged<T> {
+  data: T[];
+  meta: { hasnext: boolean; count?: number; cursor?: string };
+}
+
+export interface Me {
+  name: string | null;
+  role: string;
+  open: boolean;
+}
+
+export interface Stall {
+  since: string;
+  cause: string;
+  explanation: string;
+}
+
+export interface QueueStats {
+  ready: number;
+  unacked: number;
+  delayed: number;
+  bytes: number;
+  consumers: number;
+  arrived: number;
+  delivered: number;
+  acknowledged: number;
+  removed: Record<string, number>;
+  oldest_at: string | null;
+  stall: Stall | null;
+}
+
+export interface QueueFields {
+  key_expression?: string;
+  dispatch_strategy: string;
+  data_retention_period: Limit;
+  limits: { max_shard_message_count: Limit; max_shard_message_bytes: Limit };
+  shards: number;
+  max_deliveries: Limit;
+  backoff: { first_delay: number; max_delay: number } | null;
+  max_length: Limit;
+  max_length_bytes: Limit;
+  overflow: string;
+  dead_letter_exchange: string | null;
+  dead_letter_routing_key: string | null;
+}
+
+export interface Queue extends QueueFields {
+  name: string;
+  topic_filter: string | null;
+  is_lastvalue: boolean;
+  depth: number | null;
+  stats: QueueStats | null;
+}
+
+export interface Connection {
+  id: string;
+  node: string;
+  protocol: Protocol;
+  vhost: string;
+  name: string | null;
+  username: string | null;
+  peer: string | null;
+}
+
+export interface QueueDetails extends Queue {
+  node: string | null;
+  durable: boolean;
+  auto_delete: boolean;
+  exclusive: boolean;
+  policy: string | null;
+  rules: {
+    ttl_ms: number | null;
+    expires_ms: number | null;
+    max_length: number | null;
+    max_length_bytes: number | null;
+    overflow: string;
+    max_deliveries: number | null;
+    ack_timeout_ms: number;
+    max_priority: number;
+    single_active_consumer: boolean;
+  };
+  dead_letters: { exchange: string | null; routing_key: string | null; queue: string | null } | null;
+  bindings: { exchange: string; key: string }[];
+  consumers_by_protocol: Record<Protocol, number>;
+  consumers: (Connection & { attached: boolean; unacked: number; room: number })[];
+}
+
+export interface Message {
+  id: string;
+  arrived_at: string;
+  expires_at: string | null;
+  protocol: Protocol;
+  from: string;
+  topic: string;
+  priority: number;
+  attempts: number;
+  content_type: string | null;
+  correlation_id: string | null;
+  reply_to: string | null;
+  headers: { name: string; value: string }[];
+  payload: string;
+  payload_encoding: "plain" | "base64";
+  payload_bytes: number;
+  truncated: boolean;
+  deaths: { queue: string; reason: string; count: number; time: string }[];
+}
+
+export interface Traffic {
+  connections: number;
+  published: number;
+  unrouted: number;
+  delivered: number;
+}
+
+export type Totals = Record<"queues" | "ready" | "unacked" | "delayed" | "bytes" | "consumers" | "stalled", number>;
+
+export interface ClusterNode {
+  node: string;
+  node_status: string;
+  address: string;
+  version?: string;
+  uptime?: number;
+  problem?: string | null;
+  alarm?: string | null;
+  connections?: number;
+  memory_used?: number | null;
+  memory_limit?: number | null;
+  disk_free?: number | null;
+  disk_free_limit?: number | null;
+  protocols?: Record<Protocol, Traffic>;
+  totals?: Totals;
+}
+
+export interface Overview {
+  version: string;
+  vhosts: string[];
+  protocols: Record<Protocol, Traffic>;
+  totals: Totals;
+  nodes: ClusterNode[];
+  stalled: { vhost: string; name: string; depth: number; stall: Stall }[];
+}
+
+export interface Session {
+  clientid: string;
+  username: string | null;
+  connected: boolean;
+  proto_ver: number;
+  is_persistent: boolean;
+  subscriptions_cnt: number;
+  inflight_cnt: number;
+  mqueue_len: number | null;
+  mqueue_dropped: number | null;
+}
+
+export interface SubscriptionRule {
+  topic: string;
+  qos: number;
+  nl: number;
+  rap: number;
+  rh: number;
+}
+
+export interface Retained {
+  topic: string;
+  qos: number;
+  publish_at: string;
+  from_clientid: string;
+  size: number;
+  payload?: string;
+}
+
+export interface Policy {
+  name: string;
+  pattern: string;
+  "apply-to": string;
+  priority: number;
+  definition: Record<string, unknown>;
+}
+
+export interface QueueSettings {
+  enable: boolean;
+  max_queue_count: number;
+  gc_interval: string;
+  regular_queue_retention_period: string;
+  find_queue_retry_interval: string;
+  queue_expiry: string;
+  auto_create: { regular: QueueFields | false; lastvalue: QueueFields | false };
+}
+
+export interface User {
+  name: string;
+  role: string;
+}
+
+export interface Permission {
+  user: string;
+  vhost: string;
+  configure: string;
+  write: string;
+  read: string;
+  topics?: { write: string[]; read: string[] } | null;
+}
+
+export interface ApiKey {
+  name: string;
+  api_key: string;
+  user: string;
+  role: string;
+  expired_at: string;
+  expired: boolean;
+}
+
+/** What a page is opened with. */
+export interface View {
+  /** The rest of its path. */
+  path: string[];
+  vhost: string;
+  vhosts: string[];
+  me: Me;
+  mayChange: boolean;
+  /** Aborted when the page is left. */
+  signal: AbortSignal;
+}

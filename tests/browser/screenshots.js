@@ -1,0 +1,124 @@
+// Fills a broker with traffic, and saves every page in light and dark: `node screenshots.js FOLDER [SECONDS]`.
+
+import { once } from "node:events";
+import { connect } from "node:net";
+import { join } from "node:path";
+import { setTimeout as sleep } from "node:timers/promises";
+
+import { Triq, launchBrowser, openDashboard } from "./harness.js";
+
+const [folder, seconds = 58] = process.argv.slice(2);
+const viewport = { width: 1280, height: 780 };
+const password = "only for the pictures";
+const account = { username: "admin", password };
+
+async function furnish(triq) {
+  await triq.createQueue("orders", { topic_filter: "shop/orders/#", max_deliveries: 3, max_length: 100_000 });
+  await triq.createQueue("invoices", { topic_filter: "shop/invoices", dispatch_strategy: "round_robin" });
+  await triq.createQueue("emails", { data_retention_period: "infinity", dispatch_strategy: "least_inflight" });
+  await triq.createQueue("device-state", { topic_filter: "devices/+/state", is_lastvalue: true });
+  await triq.publish(
+    "$queue/orders",
+    ...[1, 2, 3].map((id) => JSON.stringify({ id: 7300 + id, item: "coffee", count: -id })),
+  );
+  for (let attempt = 0; attempt < 3; attempt++) {
+    await triq.api("POST", "queues/%2F/orders/get", { count: 3, ackmode: "reject_requeue_true" });
+  }
+  await triq.api("PUT", "policies/%2F/bounded", {
+    pattern: "^(emails|invoices)$",
+    definition: { "max-length": 50_000, overflow: "reject-publish" },
+  });
+  await triq.api("PUT", "v5/mqtt/auto_subscribe", [{ topic: "devices/${clientid}/commands", qos: 1 }]);
+  await triq.api("POST", "v5/publish", { topic: "shop/status", payload: '{"open": true}', retain: true });
+  await triq.api("PUT", "users/devices", { password, role: "client" });
+  await triq.api("PUT", "permissions/%2F/devices", {
+    configure: "",
+    write: "^orders$",
+    read: "",
+    topics: { write: ["devices/${username}/#"], read: ["devices/${username}/commands"] },
+  });
+  await triq.api("POST", "v5/api_key", { name: "autoscaler", role: "viewer" });
+}
+
+/** Returns what stops it. */
+async function startTraffic(triq) {
+  for (const [name, queue] of [
+    ["packer-1", "orders"],
+    ["packer-2", "orders"],
+    ["twin", "device-state"],
+  ]) {
+    await (await triq.mqtt(name, account)).subscribeAsync(`$queue/${queue}`, { qos: 1 });
+  }
+  const stuck = await triq.mqtt("billing", { ...account, customHandleAcks: () => {} });
+  await stuck.subscribeAsync("$queue/invoices", { qos: 1 });
+  const shop = await triq.mqtt("storefront", account);
+  const resp = connect(...triq.address("resp").split(":").reverse()).resume();
+  await once(resp, "connect");
+  resp.write(`AUTH admin "${password}"\r\n`);
+  let tick = 0;
+  const timer = setInterval(() => {
+    const wave = Math.sin(++tick / 40);
+    for (let sent = 0; sent < 24 + 10 * wave + 8 * Math.random(); sent++) {
+      shop.publish(sent % 3 ? "shop/orders/new" : `devices/${sent}/state`, `{"id": ${tick * 100 + sent}}`, { qos: 1 });
+    }
+    if (tick % 2) shop.publish("shop/invoices", `{"invoice": ${tick}, "currency": "EUR", "total": 12.5}`, { qos: 1 });
+    resp.write("RPUSH emails welcome\r\n".repeat(9) + "LPOP emails\r\n".repeat(wave > 0 ? 3 : 14));
+  }, 100);
+  return () => {
+    clearInterval(timer);
+    resp.destroy();
+  };
+}
+
+const triq = await Triq.start({ TRIQ_ADMIN__PASSWORD: password, TRIQ_MONITORING__STALLED_AFTER: "5s" });
+const browser = await launchBrowser();
+let stopTraffic;
+try {
+  const { page, close } = await openDashboard(browser, triq, { viewport });
+  async function save(name) {
+    await page.waitForFunction(() => document.querySelector("h1") && !document.querySelector(".loading"));
+    await page.setViewportSize(viewport);
+    await page.setViewportSize({
+      ...viewport,
+      height: await page.evaluate(() => document.documentElement.scrollHeight),
+    });
+    for (const colorScheme of ["light", "dark"]) {
+      await page.emulateMedia({ colorScheme });
+      await page.screenshot({ path: join(folder, `${name}-${colorScheme}.png`) });
+    }
+  }
+  async function visit(address, name = address.replace(/\W+/g, "-")) {
+    const left = await page.waitForSelector("main");
+    await page.goto(`${triq.url}/#/${address}`);
+    await left.waitForElementState("hidden");
+    await save(name);
+  }
+  await save("sign-in");
+  await page.getByLabel("Username").fill("admin");
+  await page.getByLabel("Password").fill(password);
+  await page.keyboard.press("Enter");
+  await page.getByRole("heading", { name: "Overview" }).waitFor();
+  await visit("queues", "queues-empty");
+  await furnish(triq);
+  stopTraffic = await startTraffic(triq);
+  await page.reload();
+  await visit("", "overview");
+  await sleep(seconds * 1000);
+  await save("overview");
+  const pages = "clients clients/sessions retained nodes settings settings/queues auto-subscribe policies users queues";
+  for (const address of pages.split(" ")) await visit(address);
+  await page.getByRole("button", { name: "Create" }).click();
+  await page.keyboard.press("Enter");
+  await save("create-queue");
+  await visit("queues/invoices");
+  await sleep(6000);
+  await save("queues-invoices");
+  await visit("queues/orders::mq:dlq");
+  await page.getByRole("button", { name: "View" }).first().click();
+  await save("message");
+  console.log((await close()).join("\n"));
+} finally {
+  stopTraffic?.();
+  await browser.close();
+  await triq.stop();
+}
