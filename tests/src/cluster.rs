@@ -17,8 +17,7 @@ use crate::Endpoints;
 
 pub struct Cluster {
     pub store: Arc<MemoryStore>,
-    network: Arc<MemoryNetwork>,
-    settings: Settings,
+    options: BrokerOptions,
     nodes: Vec<(Broker, Endpoints)>,
     /// The nodes' own, so that a test may block.
     runtime: Option<Runtime>,
@@ -38,8 +37,16 @@ impl Cluster {
     }
 
     pub async fn start_with(nodes: usize, settings: Settings) -> Self {
+        Self::start_from(nodes, |store| BrokerOptions { settings, ..BrokerOptions::new(store) }).await
+    }
+
+    /// `options` is given [`Self::store`], and may put something in front of it.
+    pub async fn start_from(nodes: usize, options: impl FnOnce(Arc<MemoryStore>) -> BrokerOptions) -> Self {
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().ok();
-        let mut cluster = Self { store: Arc::default(), network: Arc::default(), settings, nodes: Vec::new(), runtime };
+        let store: Arc<MemoryStore> = Arc::default();
+        let cluster = Some(Arc::<MemoryNetwork>::default().options());
+        let mut cluster =
+            Self { options: BrokerOptions { cluster, ..options(store.clone()) }, store, nodes: Vec::new(), runtime };
         for _ in 0..nodes {
             cluster.add_node().await;
         }
@@ -48,10 +55,7 @@ impl Cluster {
 
     /// Returns its number.
     pub async fn add_node(&mut self) -> usize {
-        let cluster = Some(self.network.options());
-        let options =
-            BrokerOptions { settings: self.settings.clone(), cluster, ..BrokerOptions::new(self.store.clone()) };
-        self.nodes.push(self.run(start_node(options)).await);
+        self.nodes.push(self.run(start_node(self.options.clone())).await);
         self.nodes.len() - 1
     }
 

@@ -5,20 +5,28 @@ use std::process::{Child, Command, Stdio};
 
 use tempfile::TempDir;
 
-use crate::Launch;
+use crate::{Launch, Proxy};
 
 pub struct FdbServer {
     child: Child,
-    address: String,
+    /// Where clients reach it, and where it listens.
+    addresses: [String; 2],
     folder: TempDir,
 }
 
 impl FdbServer {
     pub fn start() -> Self {
+        Self::start_behind(None)
+    }
+
+    /// With a proxy, all its clients come through that.
+    pub fn start_behind(proxy: Option<&Proxy>) -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let address = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
-        std::fs::write(folder.path().join("fdb.cluster"), format!("triq:test@{address}\n")).unwrap();
-        let server = Self { child: spawn(&folder, &address), address, folder };
+        let listen = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+        let public = proxy.inspect(|proxy| proxy.lead_to(listen)).map_or(listen, Proxy::address);
+        std::fs::write(folder.path().join("fdb.cluster"), format!("triq:test@{public}\n")).unwrap();
+        let addresses = [public, listen].map(|address| address.to_string());
+        let server = Self { child: spawn(&folder, &addresses), addresses, folder };
         let mut fdbcli = Command::new("fdbcli");
         fdbcli.arg("-C").arg(server.cluster_file()).args(["--timeout", "60", "--exec", "configure new single ssd"]);
         let output = fdbcli.output().expect("fdbcli is not on PATH");
@@ -43,7 +51,7 @@ impl FdbServer {
 
     pub fn restart(&mut self) {
         self.kill();
-        self.child = spawn(&self.folder, &self.address);
+        self.child = spawn(&self.folder, &self.addresses);
     }
 }
 
@@ -53,20 +61,9 @@ impl Drop for FdbServer {
     }
 }
 
-fn spawn(folder: &TempDir, address: &str) -> Child {
+fn spawn(folder: &TempDir, [public, listen]: &[String; 2]) -> Child {
     let mut command = Command::new("fdbserver");
-    command.current_dir(folder.path()).args([
-        "-C",
-        "fdb.cluster",
-        "-p",
-        address,
-        "-l",
-        address,
-        "-d",
-        "data",
-        "-L",
-        ".",
-    ]);
+    command.current_dir(folder.path()).args(["-C", "fdb.cluster", "-p", public, "-l", listen, "-d", "data", "-L", "."]);
     // By default it stops taking writes on a disk that is 95% full, however large.
     command.arg("--knob_min_available_space_ratio=0");
     command.stdout(Stdio::null()).spawn().expect("fdbserver is not on PATH")

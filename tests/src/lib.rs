@@ -6,6 +6,7 @@ mod cluster;
 mod endpoints;
 mod fdb;
 mod process;
+mod proxy;
 
 use std::time::{Duration, Instant};
 
@@ -13,6 +14,7 @@ pub use cluster::Cluster;
 pub use endpoints::Endpoints;
 pub use fdb::FdbServer;
 pub use process::{Launch, Triq};
+pub use proxy::Proxy;
 
 /// How long a test waits for something that should happen. It is long because the machine may be busy.
 pub const PATIENCE: Duration = Duration::from_secs(30);

@@ -12,7 +12,7 @@ use super::tenure::{Ended, Tenure};
 use crate::cluster::Payload;
 use crate::command::Commands;
 use crate::queue::{CommitNeed, Queue, Retirement};
-use crate::{Clock, Counters, NodeId, Reason, Throttle};
+use crate::{Clock, Counters, NodeId, QueueInfo, Reason, Throttle};
 
 /// How long a change that nobody waits for may wait for a commit to ride with.
 const RIDE_WAIT: Duration = Duration::from_millis(50);
@@ -37,7 +37,8 @@ pub(super) struct Driver {
     ending: Option<Duty>,
     /// As they were when the metrics and the log last heard of them.
     counters_seen: Counters,
-    keeps_dead_letters: bool,
+    /// As it is now.
+    info: Arc<QueueInfo>,
     keyless_log: Throttle,
 }
 
@@ -67,7 +68,7 @@ impl Driver {
         let members = node.definitions.read().nodes().map(|node| node.id).collect();
         Ok(Box::new(Self {
             counters_seen: queue.stats().counters,
-            keeps_dead_letters: false,
+            info: info.clone(),
             keyless_log: Throttle::new(),
             members,
             tenure: Arc::new(tenure),
@@ -129,7 +130,7 @@ impl Driver {
         let node = &self.tenure.node;
         match node.duty(self.tenure.queue.id) {
             Duty::Own(info) => {
-                self.keeps_dead_letters = info.rules.dead_letter.is_some();
+                self.info = info.clone();
                 self.queue.set_rules(info.rules.clone());
             }
             duty => self.ending = Some(duty),
@@ -228,15 +229,7 @@ impl Driver {
             let queue = &self.tenure.queue.name;
             tracing::warn!(?queue, total = keyless, "mq_key_missing: discarded a message without a last-value key");
         }
-        // A subscriber's queue has no series of its own to show its losses.
-        let overflow = stats.counters.removed(Reason::MaxLength);
-        let dropped = overflow.saturating_sub(self.counters_seen.removed(Reason::MaxLength));
-        if dropped > 0 && self.tenure.queue.spec.stands_for.is_some() {
-            metrics::counter!("triq_topic_messages_dropped_total", "reason" => "session_full").increment(dropped);
-        }
-        if !self.tenure.queue.spec.internal {
-            self.tenure.node.meters.count_progress(&self.counters_seen, &stats.counters, self.keeps_dead_letters);
-        }
+        self.tenure.node.meters.count_progress(&self.info, &self.counters_seen, &stats.counters);
         self.counters_seen.clone_from(&stats.counters);
         *shared.lock() = Some(stats);
     }

@@ -37,12 +37,16 @@ impl Tenure {
         Ok((head, receipts))
     }
 
-    /// Reads are not fenced. Once another node has the queue, they find its changes, which look like damage from here.
+    /// Once another node has the queue, a read finds that node's changes, which do not fit the counts in memory or look
+    /// like damage. A fence that is still this one's afterwards shows that there were none.
     pub(super) async fn read(&self, read: Read) -> Result<Filled, Ended> {
-        match self.read_unfenced(read).await {
-            Err(_) if self.is_shut_out().await? => Err(Ended::ShutOut),
-            outcome => Ok(outcome?),
+        let may_be_stale =
+            matches!(read, Read::Packs { .. } | Read::Bodies { .. }) && self.node.clustered && self.queue.spec.durable;
+        let outcome = self.read_unfenced(read).await;
+        if (may_be_stale || outcome.is_err()) && self.is_shut_out().await? {
+            return Err(Ended::ShutOut);
         }
+        Ok(outcome?)
     }
 
     async fn read_unfenced(&self, read: Read) -> Result<Filled, StoreError> {

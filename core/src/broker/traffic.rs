@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use metrics::{Counter, Gauge, Histogram};
 use serde::{Deserialize, Serialize};
 
-use crate::{Counters, Protocol, Reason};
+use crate::{Counters, Protocol, QueueInfo, Reason};
 
 /// The counts are since the node started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -113,14 +113,24 @@ impl Meters {
     }
 
     /// Adds what a queue has done between two looks at it. These outlive the queue, and its own series.
-    pub(super) fn count_progress(&self, before: &Counters, now: &Counters, keeps_dead_letters: bool) {
+    pub(super) fn count_progress(&self, queue: &QueueInfo, before: &Counters, now: &Counters) {
+        let added = |reason| now.removed(reason).saturating_sub(before.removed(reason));
+        // The broker's own queues stand for subscribers, and their sessions count what they drop for other reasons.
+        if queue.spec.internal {
+            for (reason, label) in [(Reason::MaxLength, "session_full"), (Reason::Expired, "expired")] {
+                if let more @ 1.. = added(reason) {
+                    metrics::counter!("triq_topic_messages_dropped_total", "reason" => label).increment(more);
+                }
+            }
+            return;
+        }
         if now.acknowledged > before.acknowledged {
             self.acknowledged.increment(now.acknowledged - before.acknowledged);
         }
         for (reason, (removed, dead_letters)) in Reason::ALL.into_iter().zip(&self.removed) {
-            if let more @ 1.. = now.removed(reason).saturating_sub(before.removed(reason)) {
+            if let more @ 1.. = added(reason) {
                 removed.increment(more);
-                dead_letters.increment(if keeps_dead_letters { more } else { 0 });
+                dead_letters.increment(if queue.rules.dead_letter.is_some() { more } else { 0 });
             }
         }
     }

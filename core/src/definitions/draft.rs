@@ -169,6 +169,10 @@ impl<'a> Draft<'a> {
     ) -> Result<QueueId, DefineError> {
         self.check_vhost(vhost)?;
         spec.check()?;
+        // It could only live on a node that has just left, whose exclusive queues have been removed for the last time.
+        if spec.exclusive_to.is_some_and(|client| self.current.node(client.node).is_none()) {
+            return Err(DefineError::Unavailable);
+        }
         let id = QueueId(self.version() << QUEUES_PER_VERSION_BITS | self.queues_added);
         self.queues_added += 1;
         self.changes.push(Change::Put(queue_definition(id, vhost, name, spec)));

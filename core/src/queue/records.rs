@@ -201,4 +201,71 @@ impl LoadedPack {
     pub(crate) fn last(&self) -> MessageId {
         self.last
     }
+
+    #[cfg(feature = "testing")]
+    pub(crate) fn reread_progress(key: &[u8], value: &[u8]) -> Result<Bytes, StoreError> {
+        layout::decode::<Progress>(key, value).map(|progress| layout::encode(&progress))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::entry::Content;
+    use crate::queue::pack::State;
+    use crate::{Address, Message, Parts, Protocol};
+
+    fn state() -> impl Strategy<Value = State> {
+        let claim = |(at, name): (u64, Option<String>)| State::Claimed {
+            since: Timestamp(at / 2),
+            until: Timestamp(at),
+            claimant: name.map(Into::into),
+        };
+        prop_oneof![
+            3 => Just(State::Ready),
+            2 => Just(State::Settled),
+            1 => any::<u64>().prop_map(|node| State::Held(NodeId(node), None)),
+            1 => any::<u64>().prop_map(|at| State::Delayed(Timestamp(at))),
+            1 => any::<(u64, Option<String>)>().prop_map(claim),
+        ]
+    }
+
+    fn entry(body: &[u8]) -> Entry {
+        let content = Content::Inline(Message::new(&Parts::new(Protocol::Resp, Address::Queue("q"), "", body)));
+        let (bytes, affinity) = (body.len() as u32, Default::default());
+        Entry { content, bytes, priority: 0, ttl_ms: None, key: None, shard: 0, affinity, history: None }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig::with_cases(64))]
+        #[test]
+        fn a_pack_comes_back_with_its_progress_and_is_refused_if_cut_at_any_byte(
+            messages in prop::collection::vec((prop_oneof![Just(1), 1..1u64 << 40], ".{0,9}", state(), 0..2u32), 1..12),
+        ) {
+            let mut pack = Pack::new(0, MessageId::MIN, 0);
+            for (step, body, ..) in &messages {
+                pack.last = MessageId(pack.last.0 + step);
+                pack.slots.push(Slot { id: pack.last, entry: entry(body.as_bytes()), marks: Marks::NEW });
+            }
+            let (key, value) = (pack.last.0.to_be_bytes(), pack.encode());
+            for (slot, (_, _, state, attempts)) in pack.slots.iter_mut().zip(messages) {
+                slot.marks = Marks { state, attempts, ..Marks::NEW };
+            }
+            pack.live = pack.live_slots().count() as u32;
+            prop_assume!(pack.live > 0);
+            let progress = pack.encode_progress(&Stored { count: pack.slots.len(), has_progress: false, wake: None });
+
+            let loaded = LoadedPack::decode(&key, &value, progress.as_ref()).unwrap();
+
+            prop_assert_eq!(format!("{:?}", loaded.slots), format!("{:?}", pack.live_slots().collect::<Vec<_>>()));
+            for cut in 0..value.len() {
+                prop_assert!(LoadedPack::decode(&key, &value[..cut], progress.as_ref()).is_err());
+            }
+            for cut in progress.iter().flat_map(|progress| (0..progress.len()).map(|cut| progress.slice(..cut))) {
+                prop_assert!(LoadedPack::decode(&key, &value, Some(&cut)).is_err());
+            }
+        }
+    }
 }

@@ -243,23 +243,31 @@ async fn an_evicted_owner_commits_nothing_even_before_its_queue_is_claimed() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_former_owner_that_cannot_find_a_pack_gives_up_the_queue() {
-    let mut world = World::cluster(0).await;
-    let gate = Gated::new(world.store.clone());
-    world.nodes.push(Broker::start(BrokerOptions { store: gate.clone(), ..world.options() }).await.unwrap());
-    world.add_node().await;
-    let name = owned_by_the_first(&world, spec(|spec| spec.last_value = Some("message.from".into()))).await;
-    let mut local = world.user_on(0);
-    local.send(&name, &["left on disk"]).await;
-    pass(5000).await;
-    gate.set_open(false);
-    local.client.take(world.id(&name), claim(1));
-    local.client.flush().await;
-    assert_eq!(world.user_on(1).drain(&name).await, ["left on disk"]);
+async fn a_former_owner_makes_nothing_of_what_it_reads() {
+    // One misses a pack that it knows of, and the other finds one in a state that it never counted.
+    for last_value in [Some("message.from".to_owned()), None] {
+        let mut world = World::cluster(0).await;
+        let gate = Gated::new(world.store.clone());
+        world.nodes.push(Broker::start(BrokerOptions { store: gate.clone(), ..world.options() }).await.unwrap());
+        world.add_node().await;
+        let backoff = Some(Backoff { first_ms: 60_000, max_ms: 60_000 });
+        let name =
+            owned_by_the_first(&world, QueueSpec { last_value: last_value.clone(), backoff, ..spec(|_| {}) }).await;
+        let (local, mut remote) = (world.nodes[0].clone(), world.user_on(1));
+        remote.send(&name, &["left on disk"]).await;
+        pass(5000).await;
+        gate.set_open(false);
+        let queue = world.id(&name);
+        let peek = tokio::spawn(async move { local.peek(queue, MessageId::MIN..=MessageId::MAX, 1).await });
+        pass(10).await;
+        let taken = remote.pop(&name, 1).await;
+        remote.settle_claims(&name, &taken, last_value.map_or(Settlement::Retry, |_| Settlement::Ack)).await;
 
-    gate.set_open(true);
+        gate.set_open(true);
 
-    assert_eq!(world.nodes[0].stopped().await, Stopped::Evicted);
+        assert_eq!(peek.await.unwrap().err(), Some(QueueError::Unavailable));
+        assert_eq!(world.nodes[0].stopped().await, Stopped::Evicted);
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -277,4 +285,13 @@ async fn a_pack_that_is_missing_under_its_owner_stops_the_node_and_is_named() {
 
     assert_eq!(user.answer().await.err(), Some(QueueError::Unavailable));
     assert!(world.nodes[0].stopped().await.to_string().contains(&pack.escape_ascii().to_string()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_exclusive_queue_is_made_for_a_client_whose_node_has_left() {
+    let world = World::cluster(2).await;
+    let departed = world.user_on(0).client.id();
+    world.nodes[0].shut_down().await;
+    let declared = world.nodes[1].declare_queue(DEFAULT_VHOST, "q", spec(|spec| spec.exclusive_to = Some(departed)));
+    assert_eq!((declared.await.err(), world.exists("q")), (Some(DefineError::Unavailable), false));
 }

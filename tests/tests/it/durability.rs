@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 
 use triq_tests::Triq;
 
-use crate::clients::{PROTOCOLS, Via, command, drain, send};
+use crate::clients::{PROTOCOLS, Via, command, drain, redis, send};
 use crate::traffic::{Traffic, assert_each_stored_once};
 use crate::triq;
 
-fn files(folder: &Path) -> Vec<PathBuf> {
+pub(crate) fn files(folder: &Path) -> Vec<PathBuf> {
     let paths = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
     paths.flat_map(|path| if path.is_dir() { files(&path) } else { vec![path] }).collect()
 }
@@ -75,11 +75,147 @@ async fn damage_in_the_middle_is_refused_by_name() {
     for lost in [0, 200] {
         let broken = with_messages(&["first", "damaged", "third", "fourth", "fifth"]).await;
         edit_stored(&broken, "damaged", |bytes, place| bytes[place - lost..=place + lost].fill(0));
-        let folder = broken.data_dir().display().to_string();
-        for _ in 0..2 {
-            let log = triq().arguments(&["--data-dir", &folder]).refusal();
-            assert!(log.contains(&folder) && log.contains("damaged"), "{log}");
+        let (folder, journal) = (broken.data_dir().display().to_string(), broken.data_dir().join("0.jnl"));
+        let before = std::fs::read(&journal).unwrap();
+        let log = triq().arguments(&["--data-dir", &folder]).refusal();
+        assert!(log.contains(&format!("{} is damaged", journal.display())), "{log}");
+        assert!(std::fs::read(&journal).unwrap() == before, "the journal was cut");
+    }
+}
+
+/// Moves what is in the journal to a table and a blob file, as 16 MiB of writes would.
+pub(crate) fn flush_to_tables(folder: &Path) {
+    let database = fjall::Database::builder(folder).open().unwrap();
+    database.keyspace("triq", Default::default).unwrap().rotate_memtable_and_wait().unwrap();
+}
+
+#[tokio::test]
+async fn a_damaged_table_or_blob_file_is_named_and_never_served() {
+    // A value of more than 1 KiB goes to a blob file.
+    for (kind, padding) in [("tables", 0), ("blobs", 2000)] {
+        let stopped = with_messages(&["first", &format!("damaged{}", "x".repeat(padding))]).await;
+        flush_to_tables(&stopped.data_dir());
+        let file = files(&stopped.data_dir().join("keyspaces/1").join(kind)).remove(0);
+        let mut bytes = std::fs::read(&file).unwrap();
+        let place = bytes.windows(7).position(|window| window == b"damaged").unwrap();
+        bytes[place] = b'D';
+        std::fs::write(&file, bytes).unwrap();
+
+        let launch = triq().arguments(&["--data-dir", stopped.data_dir().to_str().unwrap()]);
+        // The same block of the table has what start-up reads. The blob file is first read for the message.
+        let log = if kind == "tables" {
+            launch.refusal()
+        } else {
+            let mut triq = launch.start();
+            let mut connection = redis(&triq).await.unwrap();
+            let popped = redis::cmd("MQ").arg(&["POP", "q", "COUNT", "2"]).exec_async(&mut connection).await;
+            assert!(popped.is_err() && !triq.wait_for_exit().success());
+            triq.log()
+        };
+        assert!(log.contains(&format!("{} is damaged", file.display())), "{log}");
+    }
+}
+
+/// These run on a small file system of their own.
+mod full_disk {
+    use std::io::Write;
+    use std::process::Command;
+
+    use triq_tests::{Launch, eventually, in_time};
+
+    use super::*;
+
+    struct Disk(tempfile::TempDir);
+
+    impl Disk {
+        fn mount() -> Self {
+            let folder = tempfile::tempdir().unwrap();
+            let mounted =
+                Command::new("mount").args(["-t", "tmpfs", "-o", "size=16m", "triq"]).arg(folder.path()).status();
+            assert!(mounted.unwrap().success(), "cannot mount a tmpfs");
+            Self(folder)
         }
+
+        fn triq(&self, floor: &str) -> Launch {
+            let folder = self.0.path().join("data");
+            triq().env("TRIQ_LIMITS__FREE_DISK", floor).arguments(&["--data-dir", folder.to_str().unwrap()])
+        }
+
+        fn fill_but_for(&self, bytes: u64) {
+            let filler = self.0.path().join("filler");
+            let mut filler = std::fs::File::options().append(true).create(true).open(filler).unwrap();
+            let free = rustix::fs::statvfs(self.0.path()).map(|disk| disk.f_bavail * disk.f_frsize).unwrap();
+            match free.checked_sub(bytes) {
+                // The broker may take some of the room first.
+                Some(excess) => drop(filler.write_all(&vec![1; excess as usize])),
+                None => filler.set_len(filler.metadata().unwrap().len() + free - bytes).unwrap(),
+            }
+        }
+
+        fn make_room(&self) {
+            std::fs::remove_file(self.0.path().join("filler")).unwrap();
+        }
+    }
+
+    impl Drop for Disk {
+        fn drop(&mut self) {
+            let _ = Command::new("umount").arg("--lazy").arg(self.0.path()).status();
+        }
+    }
+
+    #[tokio::test(flavor = "multi_thread")]
+    #[ignore = "needs the right to mount"]
+    async fn below_the_floor_publishers_wait_and_consumers_go_on_until_there_is_room() {
+        let disk = Disk::mount();
+        let triq = disk.triq("4MB").start();
+        command::<()>(&triq, "MQ CREATE load").await;
+        let traffic = Traffic::start("load", vec![*triq]);
+        traffic.wait_for_more(200).await;
+
+        disk.fill_but_for(3 << 20);
+
+        eventually(Some(1.0), async || triq.metric("triq_alarm{resource=\"disk\"}")).await;
+        // It only ends once the publishers have stopped.
+        let mut stored = Vec::new();
+        in_time(async {
+            while let some = drain(&triq, "load").await
+                && !some.is_empty()
+            {
+                stored.extend(some);
+                tokio::time::sleep(std::time::Duration::from_millis(300)).await;
+            }
+        })
+        .await;
+        disk.make_room();
+        traffic.wait_for_more(200).await;
+        let confirmed = traffic.stop().await;
+        assert_each_stored_once(&confirmed, &[stored, drain(&triq, "load").await].concat());
+    }
+
+    #[tokio::test(flavor = "multi_thread")]
+    #[ignore = "needs the right to mount"]
+    async fn with_no_room_at_all_it_stops_and_later_starts_with_all_that_it_confirmed() {
+        let disk = Disk::mount();
+        // Its first start fails at one step after another.
+        for pages in 0..4 {
+            disk.fill_but_for(pages * 4096);
+            let log = disk.triq("0").refusal();
+            assert!(log.contains("No space left"), "{log}");
+        }
+        disk.make_room();
+        let mut triq = disk.triq("0").start();
+        command::<()>(&triq, "MQ CREATE load").await;
+        let traffic = Traffic::start("load", vec![*triq]);
+        for _ in 0..3 {
+            traffic.wait_for_more(200).await;
+            disk.fill_but_for(0);
+            assert!(!triq.wait_for_exit().success() && triq.log().contains("No space left"), "{}", triq.log());
+            disk.make_room();
+            triq.restart();
+            traffic.set_nodes(vec![*triq]);
+        }
+        traffic.wait_for_more(200).await;
+        assert_each_stored_once(&traffic.stop().await, &drain(&triq, "load").await);
     }
 }
 

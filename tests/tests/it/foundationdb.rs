@@ -7,7 +7,7 @@ use futures_util::StreamExt;
 use lapin::options::{BasicAckOptions, BasicQosOptions};
 use rustix::process::Signal;
 use serde_json::json;
-use triq_tests::{Endpoints, FdbServer, Triq, eventually, in_time};
+use triq_tests::{Endpoints, FdbServer, Proxy, Triq, eventually, in_time};
 
 use crate::amqp::Amqp;
 use crate::clients::*;
@@ -147,4 +147,78 @@ async fn a_rolling_restart_under_load_spends_no_attempt() {
     eventually(0, async || count(&nodes[0], "load", "claimed").await).await;
     assert_eq!(command::<u64>(&nodes[0], "MQ DLQLEN load").await, 0);
     assert_each_stored_once(&confirmed, &[acknowledged, drain(&nodes[0], "load").await].concat());
+}
+
+/// Creates queues until one falls to this node, and returns its name.
+async fn queue_owned_by(nodes: &[Triq], node: usize) -> &'static str {
+    for number in 0..100 {
+        let name = format!("q-{node}-{number}").leak();
+        command::<()>(&nodes[0], &format!("MQ CREATE {name} MAXDELIVERY 0")).await;
+        if owner_of(nodes, name).await == node {
+            return name;
+        }
+    }
+    panic!("none did");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_node_cut_off_from_the_store_confirms_nothing_and_the_others_take_over() {
+    let proxy = Proxy::start();
+    let server = FdbServer::start_behind(Some(&proxy));
+    let nodes = cluster(&server, 3);
+    command::<()>(&nodes[0], "MQ CREATE load MAXDELIVERY 0").await;
+    let traffic = Traffic::start("load", endpoints(&nodes));
+    traffic.wait_for_more(200).await;
+    let owner = owner_of(&nodes, "load").await;
+    let (cut_off, other) = (&nodes[owner], &nodes[(owner + 1) % 3]);
+    let mut stranded = Writer::connect(Via::Resp, cut_off).await.unwrap();
+
+    proxy.cut_off(cut_off.pid());
+
+    let stranded = tokio::spawn(async move { stranded.send("load", &[u64::MAX.to_string().into()], "").await });
+    println!("the owner is cut off from the store: {:?}", time_to_confirm(other).await);
+    eventually(503, async || cut_off.request("GET", "/readyz", None).0).await;
+    proxy.heal();
+    assert!(in_time(stranded).await.unwrap().is_err());
+    eventually(2, async || cut_off.log().matches("INFO ready").count()).await;
+    time_to_confirm(cut_off).await;
+    traffic.wait_for_more(200).await;
+    assert_each_stored_once(&traffic.stop().await, &drain(other, "load").await);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_node_cut_off_from_its_peers_serves_its_own_queues_and_loses_nothing() {
+    let (server, proxy) = (FdbServer::start(), Proxy::start());
+    // Of two nodes the later one dials, so all links of the first lead through its advertised address.
+    let mut nodes = vec![server.node(triq().arguments(&["--cluster-advertise", &proxy.address().to_string()])).start()];
+    proxy.lead_to(nodes[0].address_of("cluster").unwrap());
+    nodes.extend(cluster(&server, 2));
+    let (near, far) = (queue_owned_by(&nodes, 0).await, queue_owned_by(&nodes, 1).await);
+    let traffic = [near, far].map(|queue| Traffic::start(queue, endpoints(&nodes)));
+    for traffic in &traffic {
+        traffic.wait_for_more(200).await;
+    }
+    let push = async |node: usize, queue, number: u64| {
+        send(Via::Resp, &nodes[node], queue, &[(u64::MAX - number).to_string().into()], "").await
+    };
+
+    nodes[1..].iter().for_each(|node| proxy.cut_off(node.pid()));
+
+    push(0, near, 0).await.unwrap();
+    push(2, far, 0).await.unwrap();
+    command::<()>(&nodes[2], "MQ CREATE meanwhile").await;
+    assert_eq!(command::<u64>(&nodes[0], "EXISTS meanwhile").await, 1);
+    for refused in <[_; 2]>::from(tokio::join!(push(0, far, 1), push(2, near, 1))) {
+        assert!(refused.unwrap_err().to_string().contains("unavailable"));
+    }
+    proxy.heal();
+    for (node, queue) in [(0, far), (2, near)] {
+        let mut numbers = 2..;
+        eventually(true, async || push(node, queue, numbers.next().unwrap()).await.is_ok()).await;
+    }
+    for (traffic, queue) in traffic.into_iter().zip([near, far]) {
+        traffic.wait_for_more(200).await;
+        assert_each_stored_once(&traffic.stop().await, &drain(&nodes[2], queue).await);
+    }
+    assert!(nodes.iter().all(|node| node.log().matches("INFO ready").count() == 1), "a node was evicted");
 }

@@ -2,8 +2,11 @@
 
 mod access;
 mod amqp;
+#[cfg(target_os = "linux")]
+mod back_pressure;
 mod clients;
 mod command_line;
+mod compatibility;
 mod crossing;
 mod durability;
 #[cfg(feature = "fdb")]

@@ -102,7 +102,7 @@ impl Simulation {
 
         if let Some(passing) = broker.queue(DEFAULT_VHOST, PASSING) {
             let deleted = broker.delete_queue(passing.id, DeleteIf::default()).await;
-            assert!(matches!(deleted, Ok(_) | Err(QueueError::Gone)));
+            assert!(matches!(deleted, Ok(_) | Err(QueueError::Gone)), "{deleted:?}");
         }
         pass(40_000).await;
         let is_bulky = |key: &[u8]| key[0] == b'b' || key[0] == b'q' && b"pgkIBM".contains(&key[9]);

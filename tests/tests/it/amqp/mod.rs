@@ -5,7 +5,7 @@ mod crossing;
 mod dead_letters;
 mod publishing;
 mod queues;
-mod raw;
+pub(crate) mod raw;
 mod routing;
 
 use amq_protocol::types::parsing::parse_field_table;

@@ -10,30 +10,39 @@ use triq_storage::MemoryStore;
 
 use super::*;
 
-fn frame(kind: u8, channel: u16, payload: &[u8]) -> Vec<u8> {
+pub(crate) fn frame(kind: u8, channel: u16, payload: &[u8]) -> Vec<u8> {
     [&[kind][..], &channel.to_be_bytes(), &(payload.len() as u32).to_be_bytes(), payload, b"\xce"].concat()
 }
 
-fn method(channel: u16, class: u8, id: u8, fields: &[u8]) -> Vec<u8> {
+pub(crate) fn method(channel: u16, class: u8, id: u8, fields: &[u8]) -> Vec<u8> {
     frame(1, channel, &[&[0, class, 0, id], fields].concat())
 }
 
-fn long(bytes: &[u8]) -> Vec<u8> {
+pub(crate) fn long(bytes: &[u8]) -> Vec<u8> {
     [&(bytes.len() as u32).to_be_bytes(), bytes].concat()
 }
 
 /// The method and header that publish to the queue `q` on channel 1.
-fn publish(size: u64, properties: &[u8]) -> Vec<u8> {
+pub(crate) fn publish(size: u64, properties: &[u8]) -> Vec<u8> {
     let header = [b"\0\x3c\0\0", &size.to_be_bytes()[..], properties].concat();
     [method(1, 60, 40, b"\0\0\0\x01q\0"), frame(2, 1, &header)].concat()
 }
 
-fn with_headers(table: &[u8]) -> Vec<u8> {
+pub(crate) fn with_headers(table: &[u8]) -> Vec<u8> {
     [&b"\x20\0"[..], &long(table)].concat()
 }
 
-fn consume(flags: u8) -> Vec<u8> {
+pub(crate) fn consume(flags: u8) -> Vec<u8> {
     method(1, 60, 20, &[b"\0\0\x01q\x01t", &[flags][..], &long(b"")].concat())
+}
+
+/// All that a client sends until it has channel 1 open.
+pub(crate) fn opening(heartbeat: u8, product: &str) -> Vec<u8> {
+    let properties = long(&table::from_json(json!({ "product": product }).as_object().unwrap()).unwrap());
+    let start_ok = [&properties[..], b"\x05PLAIN", &long(b"\0guest\0guest"), b"\x05en_US"].concat();
+    let tune_ok = method(0, 10, 31, &[0, 9, 0, 0, 0x20, 0, 0, heartbeat]);
+    let opens = [method(0, 10, 40, b"\x01/\0\0"), method(1, 20, 10, b"\0")].concat();
+    [b"AMQP\0\0\x09\x01".to_vec(), method(0, 10, 11, &start_ok), tune_ok, opens].concat()
 }
 
 /// A broker that has the queue `q`.
@@ -63,12 +72,7 @@ impl Raw {
     /// With channel 1 open.
     async fn open(broker: &Broker, heartbeat: u8, product: &str) -> Self {
         let mut raw = Self::dial(broker);
-        let properties = long(&table::from_json(json!({ "product": product }).as_object().unwrap()).unwrap());
-        let start_ok = [&properties[..], b"\x05PLAIN", &long(b"\0guest\0guest"), b"\x05en_US"].concat();
-        raw.write(b"AMQP\0\0\x09\x01").await;
-        raw.write(&method(0, 10, 11, &start_ok)).await;
-        raw.write(&method(0, 10, 31, &[0, 9, 0, 0, 0x20, 0, 0, heartbeat])).await;
-        raw.write(&[method(0, 10, 40, b"\x01/\0\0"), method(1, 20, 10, b"\0")].concat()).await;
+        raw.write(&opening(heartbeat, product)).await;
         while raw.read().await.unwrap().1 != 1 {}
         raw
     }

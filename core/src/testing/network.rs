@@ -1,4 +1,4 @@
-//! [`MemoryNetwork`]: links between nodes that run in one process, for tests.
+//! [`MemoryNetwork`]: links between nodes that run in one process.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;

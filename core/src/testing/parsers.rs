@@ -1,0 +1,54 @@
+//! Ways to reach the readers of stored records and of key expressions without a broker.
+
+use bytes::Bytes;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use triq_storage::StoreError;
+
+use crate::definitions::{Change, Definition, to_json};
+use crate::entry::{BlobRef, Entry};
+use crate::ids::UniqueId;
+use crate::key_expression::KeyContext;
+use crate::queue::{Head, LoadedPack, Parcel, ReceiptRecord};
+use crate::{Clock, Definitions, Identity, KeyExpression, NodeId, Parts, Settings, layout};
+
+/// The last-value key of a message.
+pub fn key_of(expression: &KeyExpression, parts: &Parts<'_>) -> Option<Vec<u8>> {
+    let sender = Identity::new(parts.protocol);
+    let context = KeyContext { parts, sender: Some(&sender), clock: &Clock::System, node: NodeId(0) };
+    expression.evaluate(&context).map(Vec::from)
+}
+
+/// Reads a value as a broker would, and writes it again. `None` for a key whose value is not read here.
+pub fn reread(key: &[u8], value: &[u8]) -> Option<Result<Bytes, StoreError>> {
+    Some(match (key.first()?, key.get(9)) {
+        (b'D', _) => definition::<Definition>(key, value, Change::Put),
+        (b'L', _) => definition::<Change>(key, value, |change| change),
+        (b'q', Some(b'H')) => record::<Head>(key, value),
+        (b'q', Some(b'I')) => record::<Parcel>(key, value),
+        (b'q', Some(b'r')) => record::<ReceiptRecord>(key, value),
+        (b'q', Some(b'M')) => record::<BlobRef>(key, value),
+        (b'q', Some(b'p' | b'k')) => {
+            LoadedPack::decode(key, value, None).and_then(|_| record::<Vec<(u64, Entry)>>(key, value))
+        }
+        (b'q', Some(b'g')) => LoadedPack::reread_progress(key, value),
+        (b'q' | b'n', Some(b'B')) | (b'r' | b'R', _) => record::<UniqueId>(key, value),
+        _ => return None,
+    })
+}
+
+fn record<T: Serialize + DeserializeOwned>(key: &[u8], value: &[u8]) -> Result<Bytes, StoreError> {
+    layout::decode::<T>(key, value).map(|record| layout::encode(&record))
+}
+
+fn definition<T: Serialize + DeserializeOwned>(
+    key: &[u8],
+    value: &[u8],
+    change: fn(T) -> Change,
+) -> Result<Bytes, StoreError> {
+    let read: T = serde_json::from_slice(value).map_err(|error| layout::damaged(key, error))?;
+    let again = to_json(&read);
+    let vhost = Change::Put(Definition::Vhost(crate::DEFAULT_VHOST.into()));
+    Definitions::new(Settings::default()).apply(1, vec![vhost, change(read)]);
+    Ok(again.into())
+}
