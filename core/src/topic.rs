@@ -154,6 +154,11 @@ pub(crate) fn levels(topic: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
     topic.split(|byte| *byte == b'/').skip(usize::from(topic.is_empty()))
 }
 
+/// A topic that is too short to be that deep is not looked at.
+pub fn is_deeper_than(topic: &[u8], most: usize) -> bool {
+    topic.len() >= most && levels(topic).nth(most).is_some()
+}
+
 pub(crate) fn is_system(topic: &[u8]) -> bool {
     topic.first() == Some(&b'$')
 }

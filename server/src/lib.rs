@@ -1,6 +1,7 @@
 //! The `triq` program: its command line, and all that ties the broker to the operating system.
 
 mod accounts;
+mod admission;
 mod alarms;
 mod bench;
 mod cli;

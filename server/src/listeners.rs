@@ -13,6 +13,7 @@ use triq_core::access::Anonymous;
 use triq_core::{Broker, Clock, Door, Throttle};
 use triq_http::BrokerSlot;
 
+use crate::admission::{Gate, Pass};
 use crate::config::{Service, Wanted};
 use crate::tls::Acceptor;
 use crate::{Failure, proxy};
@@ -108,7 +109,7 @@ impl Listener {
     }
 
     /// HTTP answers even while there is no broker, for the sake of the probes. Other clients wait in the backlog.
-    pub(crate) async fn run(self, mut adapters: Adapters) {
+    pub(crate) async fn run(self, mut adapters: Adapters, gate: Gate) {
         let (service, is_proxied, anonymous) = (self.wanted.service, self.wanted.is_proxied, self.anonymous);
         loop {
             let (stream, peer) = accept(&self.socket).await;
@@ -119,10 +120,12 @@ impl Listener {
                     Err(_) => return,
                 },
             };
+            let Some(pass) = gate.admit() else { continue };
             let arrival = Arrival {
                 service,
                 peer,
-                door: Door { anonymous, certified: None },
+                door: Door { anonymous, certified: None, refusal: pass.refusal },
+                pass,
                 broker,
                 adapters: adapters.clone(),
             };
@@ -140,6 +143,7 @@ struct Arrival {
     service: Service,
     peer: SocketAddr,
     door: Door,
+    pass: Pass,
     /// HTTP finds its own for each request.
     broker: Option<Broker>,
     adapters: Adapters,
@@ -176,15 +180,15 @@ impl Arrival {
 
     /// Each adapter gets a task of its own type, so that none is as large as the largest.
     fn hand_over(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
-        let Self { service, peer, door, broker, adapters: Adapters { http, connections, .. } } = self;
+        let Self { service, peer, door, pass, broker, adapters: Adapters { http, connections, .. } } = self;
         match (service, broker.map(|broker| broker.at_door(door.clone()))) {
-            (Service::Mqtt, Some(broker)) => connections.spawn(triq_mqtt::serve(stream, peer, broker)),
+            (Service::Mqtt, Some(broker)) => connections.spawn(pass.during(triq_mqtt::serve(stream, peer, broker))),
             (Service::MqttWebSocket, Some(broker)) => {
-                connections.spawn(triq_mqtt::serve_websocket(stream, peer, broker))
+                connections.spawn(pass.during(triq_mqtt::serve_websocket(stream, peer, broker)))
             }
-            (Service::Resp, Some(broker)) => connections.spawn(triq_resp::serve(stream, peer, broker)),
-            (Service::Amqp, Some(broker)) => connections.spawn(triq_amqp::serve(stream, peer, broker)),
-            (Service::Http, _) | (_, None) => tokio::spawn(http.serve_at(door, stream, peer)),
+            (Service::Resp, Some(broker)) => connections.spawn(pass.during(triq_resp::serve(stream, peer, broker))),
+            (Service::Amqp, Some(broker)) => connections.spawn(pass.during(triq_amqp::serve(stream, peer, broker))),
+            (Service::Http, _) | (_, None) => tokio::spawn(pass.during(http.serve_at(door, stream, peer))),
         };
     }
 }

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -12,6 +11,7 @@ use triq_core::{Broker, BrokerOptions, ClusterOptions, StartError, Stopped};
 use triq_storage::Store;
 
 use crate::accounts::Accounts;
+use crate::admission::Admission;
 use crate::cli::ServeArguments;
 use crate::config::{Config, Service, Wanted};
 use crate::link::TcpNetwork;
@@ -25,15 +25,18 @@ pub(crate) fn run(arguments: &ServeArguments) -> Result<(), Failure> {
     let config = Config::load(arguments)?;
     telemetry::start_logging(config.node.log);
     config.warning().inspect(|warning| tracing::warn!("{warning}"));
-    // Every connection is a file, and the usual soft limit is 1,024. If this fails, that limit stays.
-    let files = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+    let admission = Admission::new(config.node.limits.max_connections.0);
     let opened = store::open(arguments, &config)?;
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().max_blocking_threads(16).build()?;
-    runtime.block_on(serve(arguments, config, opened.store.clone()))
+    runtime.block_on(serve(arguments, config, opened.store.clone(), admission))
 }
 
-async fn serve(arguments: &ServeArguments, config: Config, store: Arc<dyn Store>) -> Result<(), Failure> {
+async fn serve(
+    arguments: &ServeArguments,
+    config: Config,
+    store: Arc<dyn Store>,
+    admission: Admission,
+) -> Result<(), Failure> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut asked_to_stop = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
     let mut accounts = Some(Accounts::new(&config.node.admin, &config.node.monitor)?);
@@ -54,7 +57,8 @@ async fn serve(arguments: &ServeArguments, config: Config, store: Arc<dyn Store>
     for listener in listeners {
         listener.announce();
         let tasks = if listener.wanted.service == Service::Http { &mut for_http } else { &mut for_clients };
-        tasks.spawn(listener.run(adapters.clone()));
+        let gate = admission.gate(&listener.wanted);
+        tasks.spawn(listener.run(adapters.clone(), gate));
     }
 
     let outcome = loop {

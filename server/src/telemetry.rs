@@ -19,6 +19,7 @@ const UPKEEP_EVERY: Duration = Duration::from_secs(5);
 const SERIES: &[(&str, &str, &str, &[&str])] = &[
     ("triq_connections", "Connected clients.", "protocol", &[]),
     ("triq_connections_opened_total", "Clients that have connected.", "protocol", &[]),
+    ("triq_connections_refused_total", "Connections that came when a limit on their number was reached.", "", &[]),
     ("triq_protocol_errors_total", "Connections ended for breaking their protocol.", "protocol", &["resp", "amqp"]),
     ("triq_sign_in_failures_total", "Sign-ins that were refused.", "protocol", &["mqtt", "resp", "amqp", "http"]),
     ("triq_permission_denials_total", "Actions that a user's permissions did not allow.", "", &[]),

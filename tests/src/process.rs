@@ -18,11 +18,20 @@ pub struct Launch {
     arguments: Vec<String>,
     environment: Vec<(String, String)>,
     config: Option<String>,
+    open_files: Option<u32>,
+    without_flag: Option<&'static str>,
 }
 
 impl Launch {
     pub fn new(binary: impl Into<PathBuf>) -> Self {
-        Self { binary: binary.into(), arguments: Vec::new(), environment: Vec::new(), config: None }
+        Self {
+            binary: binary.into(),
+            arguments: Vec::new(),
+            environment: Vec::new(),
+            config: None,
+            open_files: None,
+            without_flag: None,
+        }
     }
 
     pub fn arguments(mut self, arguments: &[&str]) -> Self {
@@ -38,6 +47,16 @@ impl Launch {
     /// The text of a file for `--config`.
     pub fn config(self, text: &str) -> Self {
         Self { config: Some(text.into()), ..self }
+    }
+
+    /// For a protocol whose listeners the file gives.
+    pub fn without_flag(self, flag: &'static str) -> Self {
+        Self { without_flag: Some(flag), ..self }
+    }
+
+    /// A limit that it cannot raise.
+    pub fn open_files(self, limit: u32) -> Self {
+        Self { open_files: Some(limit), ..self }
     }
 
     /// Returns once `/readyz` answers 200.
@@ -62,10 +81,13 @@ impl Launch {
     }
 
     fn spawn(&self, folder: &Path) -> Child {
-        let mut command = Command::new(&self.binary);
+        let mut command = Command::new(self.open_files.map_or(&*self.binary, |_| Path::new("sh")));
+        if let Some(limit) = self.open_files {
+            command.args(["-c", &format!("ulimit -n {limit} && exec \"$@\""), "sh"]).arg(&self.binary);
+        }
         command.current_dir(folder).arg("serve").args(&self.arguments).envs(self.environment.iter().cloned());
         for flag in ["--mqtt", "--resp", "--amqp", "--http"] {
-            if !self.arguments.iter().any(|argument| argument == flag) {
+            if !self.arguments.iter().any(|argument| argument == flag) && self.without_flag != Some(flag) {
                 command.args([flag, "127.0.0.1:0"]);
             }
         }

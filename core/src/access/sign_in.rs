@@ -28,6 +28,8 @@ pub struct Door {
     pub anonymous: Anonymous,
     /// The user that its certificate names, if that was verified and may be used to sign in.
     pub certified: Option<String>,
+    /// The limit on connections that it is over. Its adapter tells it so, and closes it.
+    pub refusal: Option<&'static str>,
 }
 
 #[derive(Clone, Copy, Default)]

@@ -49,10 +49,15 @@ impl Parcels {
         self.most_copies
     }
 
-    /// The writes for each parcel.
+    /// The writes for each parcel, to be committed at once: a deleted queue's keys are cleared only once, and soon.
     pub(crate) fn seal(&mut self, node: &Node) -> Vec<Batch> {
         let mut batches = Vec::new();
+        let is_durable = |queue| node.definitions.read().queue_by_id(queue).map(|queue| queue.spec.durable);
         for ((queue, admitted), entries) in std::mem::take(&mut self.unsealed) {
+            if is_durable(queue).is_none() {
+                metrics::counter!("triq_messages_deleted_with_queue_total").increment(entries.len() as u64);
+                continue;
+            }
             let mut entries = entries.into_iter().peekable();
             while entries.peek().is_some() {
                 let mut bytes = 0;
@@ -70,7 +75,9 @@ impl Parcels {
                 batches.push(self.post(batch, queue, id, &parcel));
             }
         }
-        for (queue, settled) in std::mem::take(&mut self.settled) {
+        for (queue, settled) in
+            std::mem::take(&mut self.settled).into_iter().filter(|(queue, _)| is_durable(*queue) == Some(true))
+        {
             for some in settled.chunks(PARCEL_SETTLEMENTS) {
                 batches.push(self.post(Batch::default(), queue, node.unique_id(), &Parcel::Settled(some.into())));
             }

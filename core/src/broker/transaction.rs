@@ -188,14 +188,9 @@ impl Node {
         let mut prepared = Prepared::default();
         let reached = self.address_messages(&transaction, &mut prepared).await?;
         for &(queue, message, is_rejected) in &transaction.settled {
-            if self.definitions.read().queue_by_id(queue).is_some_and(|queue| queue.spec.durable) {
-                prepared.parcels.settle(queue, message, is_rejected);
-            }
+            prepared.parcels.settle(queue, message, is_rejected);
         }
         let mut batch = Batch::default();
-        for parcel in prepared.parcels.seal(self) {
-            batch.append(parcel);
-        }
         for (key, value) in &transaction.writes {
             let Some(value) = value else {
                 batch.delete(key.clone());
@@ -207,6 +202,9 @@ impl Node {
             batch.put(key.clone(), layout::encode(&StoredRecord { written_by: self.unique_id(), value }));
         }
         self.write_blobs(&prepared.blobs).await?;
+        for parcel in prepared.parcels.seal(self) {
+            batch.append(parcel);
+        }
         if !(batch.writes.is_empty() && transaction.expected.is_empty()) {
             while !self.try_commit(&transaction, batch.clone()).await? {}
         }

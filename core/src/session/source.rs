@@ -6,7 +6,7 @@ use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 
 use super::SubscribeError;
-use crate::topic::Pattern;
+use crate::topic::{self, Pattern};
 use crate::{NAME_BYTES_MAX, Settings};
 
 pub(super) const QUEUE_PREFIX: &str = "$queue/";
@@ -48,12 +48,16 @@ impl Source {
             Some(("$queue", filter)) if !settings.mq.enable => group(NO_GROUP, filter)?,
             Some(("$queue", rest)) => {
                 let (name, filter) = rest.split_once('/').map_or((rest, None), |(name, filter)| (name, Some(filter)));
-                let name = queue_name(name).ok_or(invalid("the queue's name is not valid"))?;
+                let name = queue_name(name).ok_or(invalid("a queue's name must be 1 to 255 bytes of UTF-8"))?;
                 Self::Queue { name: name.into(), filter: filter.map(String::from) }
             }
             Some(("$exclusive", filter)) => Self::Exclusive(filter.into()),
             _ => Self::Topics(text.into()),
         };
+        let levels_max = topic::LEVELS_MAX.min(settings.mqtt.max_topic_levels.get().into());
+        if source.filter().is_some_and(|filter| topic::is_deeper_than(filter.as_bytes(), levels_max)) {
+            return Err(invalid("the filter has more levels than mqtt.max_topic_levels, or than 128"));
+        }
         match source.filter().map(Pattern::from_filter) {
             Some(Err(_)) => Err(invalid("the topic filter is not valid")),
             _ => Ok(source),

@@ -8,6 +8,7 @@ mod queue_fields;
 mod units;
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU16;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -98,11 +99,18 @@ fn span(text: &str) -> Span {
 pub struct AmqpSettings {
     /// How long a consumer may hold a delivery before its channel is closed. 0 is no limit.
     pub consumer_timeout: Span,
+    /// These two are for one connection.
+    pub channel_max: NonZeroU16,
+    pub max_consumers: u32,
 }
 
 impl Default for AmqpSettings {
     fn default() -> Self {
-        Self { consumer_timeout: "30m".parse().expect("a valid span") }
+        Self {
+            consumer_timeout: span("30m"),
+            channel_max: NonZeroU16::new(2047).expect("not zero"),
+            max_consumers: 10_000,
+        }
     }
 }
 

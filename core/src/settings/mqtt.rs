@@ -17,6 +17,8 @@ pub struct MqttSettings {
     pub max_packet_size: Limit<Size>,
     pub max_clientid_len: u16,
     pub max_qos_allowed: u8,
+    /// A filter is also held to [`crate::topic::LEVELS_MAX`].
+    pub max_topic_levels: NonZeroU16,
     pub max_topic_alias: u16,
     pub max_subscriptions: Limit<u32>,
     /// Caps a client's Receive Maximum.
@@ -45,6 +47,7 @@ impl Default for MqttSettings {
             max_packet_size: Limit(None),
             max_clientid_len: u16::MAX,
             max_qos_allowed: 2,
+            max_topic_levels: NonZeroU16::new(128).expect("not zero"),
             max_topic_alias: 1024,
             max_subscriptions: Limit(Some(100_000)),
             max_inflight: 1024,

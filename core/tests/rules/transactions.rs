@@ -153,3 +153,18 @@ async fn a_crash_at_any_step_keeps_acknowledgements_and_publishes_together() {
     }
     assert_eq!(outcomes, [[2, 0, 0], [0, 1, 1]].into());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_transaction_leaves_nothing_under_a_queue_that_was_deleted_meanwhile() {
+    let world = World::with(QueueSpec::default()).await;
+    let (user, mut transaction) = (world.user(), Transaction::default());
+    transaction.publish(&user.client, &to_queue("q", &"x".repeat(100_000)), &[]).unwrap();
+    pass(100).await;
+    world.store.inject(Fault::Stall(std::time::Duration::from_secs(14)));
+    let commit = world.broker().commit(transaction);
+    pass(100).await;
+    world.broker().delete_queue(world.id("q"), DeleteIf::default()).await.unwrap();
+    commit.await.unwrap();
+    pass(30_000).await;
+    assert_eq!(world.store.entries().iter().find(|(key, _)| b"qb".contains(&key[0])), None);
+}

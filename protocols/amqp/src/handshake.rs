@@ -22,7 +22,6 @@ use crate::output::Output;
 const PROTOCOL_HEADER: &[u8] = b"AMQP\0\0\x09\x01";
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const CLOSE_OK_TIMEOUT: Duration = Duration::from_secs(3);
-const CHANNEL_MAX: u16 = 2047;
 const FRAME_MAX: u32 = 131_072;
 const FRAME_MIN: u32 = 4096;
 /// Until frame-max is agreed.
@@ -117,6 +116,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Socket<S> {
         let AMQPMethod::StartOk(start_ok) = self.next_method(out).await? else {
             return Err(unexpected("start_ok").into());
         };
+        broker.door().refusal.map_or(Ok(()), |limit| Err(Code::NotAllowed.because(limit)))?;
         let (credentials, client_properties) =
             (credentials(&start_ok)?, method::arguments(&start_ok.client_properties)?);
         let user = broker.sign_in(credentials, Protocol::Amqp, peer).await.map_err(|error| match error {
@@ -125,13 +125,14 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Socket<S> {
         })?;
         let username = credentials.username.unwrap_or_default().to_owned();
 
-        let tune = connection::Tune { channel_max: CHANNEL_MAX, frame_max: FRAME_MAX, heartbeat: HEARTBEAT_SECONDS };
+        let most_channels = broker.settings().amqp.channel_max.get();
+        let tune = connection::Tune { channel_max: most_channels, frame_max: FRAME_MAX, heartbeat: HEARTBEAT_SECONDS };
         out.control(0, AMQPClass::Connection(AMQPMethod::Tune(tune)));
         let AMQPMethod::TuneOk(tune_ok) = self.next_method(out).await? else {
             return Err(unexpected("tune_ok").into());
         };
         let TuneOk { channel_max, frame_max, heartbeat } = tune_ok;
-        let channel_max = agree("channel_max", channel_max, 1, CHANNEL_MAX)?;
+        let channel_max = agree("channel_max", channel_max, 1, most_channels)?;
         out.frame_max = agree("frame_max", frame_max, FRAME_MIN, FRAME_MAX)? as usize;
 
         let AMQPMethod::Open(open) = self.next_method(out).await? else { return Err(unexpected("open").into()) };

@@ -62,6 +62,11 @@ fn text(headers: &HeaderMap, name: impl axum::http::header::AsHeaderName) -> Opt
 /// it remembers, or its certificate.
 pub(crate) async fn screen(request: Request, next: Next) -> Result<Response, Refusal> {
     let (headers, visitor) = (request.headers(), request.extensions().get::<Visitor>());
+    let refusal = visitor.and_then(|it| it.stranger.as_ref().ok()?.door().refusal);
+    // A node that is only busy must not be taken for dead.
+    if let Some(limit) = refusal.filter(|_| !matches!(request.uri().path(), "/healthz" | "/readyz")) {
+        return Err(Refusal::Unavailable(limit.into()));
+    }
     let host = text(headers, HOST);
     let trusts_this_machine = visitor.is_some_and(|it| it.stranger.as_ref().is_ok_and(Broker::trusts_this_machine));
     if trusts_this_machine && !host.is_none_or(is_local_host) {

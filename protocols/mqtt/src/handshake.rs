@@ -119,6 +119,7 @@ fn limits(settings: &Settings) -> Limits {
             .0
             .map_or(for_any_body, |size| size.0 as usize)
             .min(codec::REMAINING_BYTES_MAX),
+        topic_levels: mqtt.max_topic_levels.get(),
         qos: mqtt.max_qos_allowed,
         retain: mqtt.retain_available,
         unfinished_publishes: mqtt.receive_maximum.get(),
@@ -140,9 +141,10 @@ async fn open(
     let (mqtt, limits) = (&settings.mqtt, limits(&settings));
     encoder.packet_bytes_max = asked.maximum_packet_size.map_or(usize::MAX, |bytes| bytes as usize);
     encoder.explains = asked.wants_problem_information.unwrap_or(true);
+    broker.door().refusal.map_or(Ok(()), |limit| Err(Fault::new(Code::QUOTA_EXCEEDED, limit)))?;
     Fault::new(Code::BAD_AUTHENTICATION_METHOD, "no authentication method is supported")
         .when(asked.authentication_method.is_some())?;
-    Fault::new(Code::CLIENT_ID_INVALID, "the client identifier is too long")
+    Fault::new(Code::CLIENT_ID_INVALID, "the client identifier is longer than mqtt.max_clientid_len")
         .when(connect.client_id.len() > mqtt.max_clientid_len.into())?;
     // Before MQTT 5 a client is not told the identifier that it is given, so it could never resume.
     Fault::new(Code::CLIENT_ID_INVALID, "a client identifier is needed").when(

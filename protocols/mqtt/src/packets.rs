@@ -2,7 +2,7 @@
 
 use bytes::{Buf, BytesMut};
 use triq_core::session::{Destination, Outcome, Parting, Session, SessionEvent, SubscribeError, SubscriptionOptions};
-use triq_core::{Refusal, Settings};
+use triq_core::{Refusal, Settings, topic};
 
 use crate::aliases::{InboundAliases, OutboundAliases};
 use crate::codec::encode::Encoder;
@@ -14,6 +14,7 @@ use crate::{inbound, outbound};
 #[derive(Clone, Copy)]
 pub(crate) struct Limits {
     pub packet_bytes: usize,
+    pub topic_levels: u16,
     pub qos: u8,
     pub retain: bool,
     pub unfinished_publishes: u16,
@@ -22,6 +23,8 @@ pub(crate) struct Limits {
 impl Limits {
     pub(crate) fn check(self, publish: &Publish<'_>) -> Result<(), Fault> {
         Fault::new(Code::QOS_UNSUPPORTED, "the QoS is over mqtt.max_qos_allowed").when(publish.qos > self.qos)?;
+        Fault::new(Code::TOPIC_INVALID, "the topic has more levels than mqtt.max_topic_levels")
+            .when(topic::is_deeper_than(publish.topic.as_bytes(), self.topic_levels.into()))?;
         Fault::new(Code::RETAIN_UNSUPPORTED, "retained messages are off (mqtt.retain_available)")
             .when(publish.retain && !self.retain)
     }

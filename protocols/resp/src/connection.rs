@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::{Instant, sleep_until};
-use triq_core::{Broker, Closing, Transfer};
+use triq_core::{Broker, Closing, Transfer, Wire};
 
 use crate::commands::{self, Run};
 use crate::reply::Error;
@@ -21,6 +21,10 @@ const STRANGER_BYTES_MAX: usize = 16 << 10;
 
 /// Serves one connection until it ends.
 pub async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, peer: SocketAddr, broker: Broker) {
+    if let Some(limit) = broker.door().refusal {
+        let refusal = format!("-ERR max number of clients reached: {limit}\r\n");
+        return Box::pin(Wire::new(stream).close(refusal.as_str().into())).await;
+    }
     let entrance = Entrance { stranger: broker, peer };
     let broker = Box::pin(entrance.without_credentials()).await;
     let mut connection = Connection {

@@ -20,13 +20,17 @@ pub(crate) enum FramingError {
     ArrayLength,
     #[error("invalid bulk length")]
     BulkLength,
+    #[error("invalid multibulk length: a request can have {ARGUMENTS_MAX} arguments")]
+    TooManyArguments,
+    #[error("invalid bulk length: over max_body_bytes, or over 16 KiB before signing in")]
+    BulkTooBig,
     #[error("expected '$', got '{}'", .0.escape_ascii())]
     NotBulk(u8),
     #[error("expected CRLF after a bulk string")]
     BulkEnd,
-    #[error("too big request")]
+    #[error("too big request: more than 1 MiB over max_body_bytes")]
     TooBig,
-    #[error("too big inline request")]
+    #[error("too big inline request: over 64 KiB")]
     InlineTooBig,
     #[error("unbalanced quotes in request")]
     Quotes,
@@ -116,7 +120,7 @@ impl Parser {
         if self.expected.is_none() {
             let Some((count, line)) = length_line(input, FramingError::ArrayLength)? else { return Ok(false) };
             if count > ARGUMENTS_MAX as i64 {
-                return Err(FramingError::ArrayLength);
+                return Err(FramingError::TooManyArguments);
             }
             (self.expected, self.at) = (Some(count.max(0) as usize), line);
         }
@@ -129,9 +133,10 @@ impl Parser {
             let Some((length, line)) = length_line(&input[self.at..], FramingError::BulkLength)? else {
                 return Ok(false);
             };
-            let length = usize::try_from(length).ok().filter(|length| *length <= bulk_bytes_max);
+            let length = usize::try_from(length).map_err(|_| FramingError::BulkLength)?;
             let start = self.at + line;
-            let end = start + length.ok_or(FramingError::BulkLength)?;
+            let end =
+                start + Some(length).filter(|length| *length <= bulk_bytes_max).ok_or(FramingError::BulkTooBig)?;
             if end > bulk_bytes_max + OVERHEAD_BYTES_MAX {
                 return Err(FramingError::TooBig);
             }
@@ -269,11 +274,11 @@ pub(crate) mod tests {
     fn bad_framing_is_refused_before_its_declared_size_arrives() {
         let many = [&b"*2000\r\n"[..], &[b"$1000\r\n", &[0; 1000][..], b"\r\n"].concat().repeat(1100)].concat();
         for (input, error) in [
-            (&b"*1048577\r\n"[..], FramingError::ArrayLength),
+            (&b"*1048577\r\n"[..], FramingError::TooManyArguments),
             (b"*x", FramingError::ArrayLength),
             (b"*0000000000000000000000001", FramingError::ArrayLength),
             (b"*1\r\n*1\r\n", FramingError::NotBulk(b'*')),
-            (b"*1\r\n$1001\r\n", FramingError::BulkLength),
+            (b"*1\r\n$1001\r\n", FramingError::BulkTooBig),
             (b"*1\r\n$-1\r\n", FramingError::BulkLength),
             (b"*1\r\n$1\r\nabc", FramingError::BulkEnd),
             (b"GET \"a\n", FramingError::Quotes),

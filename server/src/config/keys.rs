@@ -14,7 +14,7 @@ const EMQX_ONLY: &str = "
     log.audit log.console_handler log.file log.file_handlers log.throttling log.console.enable log.console.level
     log.console.payload_encode log.console.time_offset log.console.timestamp_format
     mqtt.await_rel_timeout mqtt.client_attrs_init mqtt.clientid_override mqtt.ignore_loop_deliver
-    mqtt.keepalive_backoff mqtt.keepalive_check_interval mqtt.limiter mqtt.max_awaiting_rel mqtt.max_topic_levels
+    mqtt.keepalive_backoff mqtt.keepalive_check_interval mqtt.limiter mqtt.max_awaiting_rel
     mqtt.message_expiry_interval mqtt.mqueue_default_priority mqtt.mqueue_priorities mqtt.mqueue_store_qos0
     mqtt.peer_cert_as_clientid mqtt.response_information mqtt.retry_interval
     mqtt.strict_mode mqtt.subscription_max_qos_rules mqtt.upgrade_qos mqtt.use_username_as_clientid
@@ -23,7 +23,7 @@ const EMQX_ONLY: &str = "
 /// The same, in any listener.
 const EMQX_LISTENER_ONLY: &str = "
     acceptors access_rules authentication bytes_burst bytes_rate enable_authn limiter max_conn_burst max_conn_rate
-    max_connections messages_burst messages_rate mountpoint parse_unit proxy_protocol_timeout tcp_options websocket zone
+    messages_burst messages_rate mountpoint parse_unit proxy_protocol_timeout tcp_options websocket zone
     ssl_options.ciphers ssl_options.client_renegotiation ssl_options.depth ssl_options.dhfile
     ssl_options.gc_after_handshake ssl_options.handshake_timeout ssl_options.hibernate_after
     ssl_options.honor_cipher_order ssl_options.log_level ssl_options.ocsp ssl_options.partial_chain

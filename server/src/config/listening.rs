@@ -52,6 +52,7 @@ pub(crate) struct Wanted {
     /// Whether each connection starts with a PROXY header.
     pub is_proxied: bool,
     pub tls: Option<Tls>,
+    pub max_connections: Option<u64>,
     /// The flag or the key that asks for it.
     pub asked_by: String,
 }
@@ -73,6 +74,7 @@ pub(super) fn choose(sections: &NodeSections, arguments: &ServeArguments) -> Res
                 address,
                 is_proxied,
                 tls,
+                max_connections: None,
                 asked_by: format!("--{flag}"),
             }));
         }
@@ -85,7 +87,14 @@ pub(super) fn choose(sections: &NodeSections, arguments: &ServeArguments) -> Res
                 let key = format!("listeners.{kind}.{name}");
                 let address = section.bind.ok_or_else(|| FieldError::new(&key, "needs `bind`"))?;
                 let tls = has_tls.then(|| checked(&section.ssl_options, &format!("{key}.ssl_options"))).transpose()?;
-                wanted.push(Wanted { service, address, is_proxied: section.proxy_protocol, tls, asked_by: key });
+                wanted.push(Wanted {
+                    service,
+                    address,
+                    is_proxied: section.proxy_protocol,
+                    tls,
+                    max_connections: section.max_connections.0,
+                    asked_by: key,
+                });
             }
         }
     }

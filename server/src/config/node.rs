@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
-use triq_core::Size;
+use triq_core::{Limit, Size};
 
 use crate::telemetry::Log;
 
@@ -26,7 +26,7 @@ impl Default for NodeSections {
     fn default() -> Self {
         Self {
             fdb: Fdb { prefix: "triq".into() },
-            limits: Limits { memory: None, free_disk: Size(256 << 20) },
+            limits: Limits { memory: None, free_disk: Size(256 << 20), max_connections: Limit(None) },
             log: Log::default(),
             admin: Account::named("admin"),
             monitor: Account::named("monitor"),
@@ -48,6 +48,8 @@ pub(crate) struct Limits {
     pub memory: Option<Size>,
     /// Publishers are held back while the data folder's disk has fewer bytes free.
     pub free_disk: Size,
+    /// Of all protocols but HTTP together. The limit of open files may allow fewer.
+    pub max_connections: Limit<u64>,
 }
 
 /// A user to make at start-up, if a password is given.
@@ -116,13 +118,20 @@ pub(crate) struct ListenerSection {
     pub bind: Option<SocketAddr>,
     pub enable: bool,
     pub proxy_protocol: bool,
+    pub max_connections: Limit<u64>,
     /// What it leaves out comes from the section `tls`.
     pub ssl_options: Tls,
 }
 
 impl Default for ListenerSection {
     fn default() -> Self {
-        Self { bind: None, enable: true, proxy_protocol: false, ssl_options: Tls::default() }
+        Self {
+            bind: None,
+            enable: true,
+            proxy_protocol: false,
+            max_connections: Limit(None),
+            ssl_options: Tls::default(),
+        }
     }
 }
 

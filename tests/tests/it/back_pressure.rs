@@ -31,7 +31,7 @@ fn resident_bytes(triq: &Triq) -> u64 {
     kib.unwrap().parse::<u64>().unwrap() * 1024
 }
 
-async fn say(address: SocketAddr, bytes: &[u8]) -> TcpStream {
+pub(crate) async fn say(address: SocketAddr, bytes: &[u8]) -> TcpStream {
     let mut stream = TcpStream::connect(address).await.unwrap();
     stream.write_all(bytes).await.unwrap();
     stream
@@ -176,4 +176,30 @@ async fn handshakes_that_trickle_cost_little_and_are_cut_off() {
     };
     // The longest time-out is as long as the patience.
     tokio::join!(tokio::time::timeout(2 * PATIENCE, trickles), meanwhile).0.expect("some were never cut off");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_flood_of_connections_leaves_the_store_its_files() {
+    let triq = triq().open_files(512).start();
+    crate::mqtt::create_queue(&triq, "q", "t", serde_json::json!({}));
+    let mut publisher = Mqtt::connect(&triq).await;
+
+    let mut flood = Vec::new();
+    for _ in 0..600 {
+        flood.push(say(triq.resp, b"").await);
+    }
+
+    // Of 512 files, 112 are for clients.
+    eventually(Some(489.0), async || triq.metric("triq_connections_refused_total")).await;
+    assert!(triq.log().contains("its limit of open files"));
+    // Enough for the store to make a new table, blob file and manifest.
+    for _ in 0..24 {
+        publisher.send_all("t", &vec![vec![7; BODY_BYTES]; 32]).await;
+    }
+    let blob_files = triq.data_dir().join("keyspaces/1/blobs");
+    eventually(true, async || blob_files.read_dir().unwrap().next().is_some()).await;
+    drop(flood);
+    eventually(Some(0.0), async || triq.metric("triq_connections{protocol=\"resp\"}")).await;
+    assert_eq!(count(&triq, "q", "ready").await, 24 * 32);
+    assert_others_are_served(&triq).await;
 }

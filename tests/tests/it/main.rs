@@ -7,10 +7,12 @@ mod back_pressure;
 mod clients;
 mod command_line;
 mod compatibility;
+mod cost;
 mod crossing;
 mod durability;
 #[cfg(feature = "fdb")]
 mod foundationdb;
+mod limits;
 mod management;
 mod mqtt;
 mod operating;

@@ -12,7 +12,7 @@ pub enum Malformed {
     Trailing,
     #[error("unknown field type '{}'", .0.escape_ascii())]
     FieldType(u8),
-    #[error("tables and arrays are nested too deeply")]
+    #[error("tables and arrays are nested too deeply, past 32 levels")]
     TooDeep,
     #[error("unknown property flags")]
     Flags,

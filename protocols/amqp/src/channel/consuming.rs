@@ -103,6 +103,11 @@ impl Channel {
             }
             tag => tag.into(),
         };
+        let most = session.broker.settings().amqp.max_consumers;
+        if session.consumers.len() >= most as usize {
+            let detail = format!("the connection has as many consumers as amqp.max_consumers allows ({most})");
+            return Err(Code::NotAllowed.because(detail));
+        }
         let is_for_replies = [DIRECT_REPLY_TO, LAVINMQ_DIRECT_REPLY_TO].contains(&consume.queue.as_str());
         let (name, arguments) = (self.queue_name(consume.queue.as_str())?, method::arguments(&consume.arguments)?);
         let named = session.queue(name);

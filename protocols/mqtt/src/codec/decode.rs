@@ -28,7 +28,8 @@ pub(crate) fn frame(input: &[u8], bytes_max: usize) -> Result<Option<Frame<'_>>,
         Err(_) => return Err(Fault::malformed("the remaining length is not valid")),
     };
     let bytes = header.frame_length();
-    Fault::new(Code::PACKET_TOO_LARGE, "the packet is over the size limit").when(bytes > bytes_max)?;
+    Fault::new(Code::PACKET_TOO_LARGE, "the packet is over mqtt.max_packet_size, or a CONNECT over 1 MiB")
+        .when(bytes > bytes_max)?;
     let body = input.get(1 + header.remaining_len_len..bytes);
     Ok(body.map(|body| Frame { first_byte: header.byte1, body, bytes }))
 }

@@ -133,7 +133,7 @@ impl Encoder {
             code if self.version == Version::V5 => code.0,
             Code::UNSUPPORTED_VERSION => 1,
             Code::CLIENT_ID_INVALID => 2,
-            Code::SERVER_UNAVAILABLE | Code::CONNECTION_RATE_EXCEEDED => 3,
+            Code::SERVER_UNAVAILABLE | Code::CONNECTION_RATE_EXCEEDED | Code::QUOTA_EXCEEDED => 3,
             Code::BAD_CREDENTIALS => 4,
             Code::NOT_AUTHORIZED => 5,
             _ => return,

@@ -38,9 +38,13 @@ pub(crate) fn consume(flags: u8) -> Vec<u8> {
 
 /// All that a client sends until it has channel 1 open.
 pub(crate) fn opening(heartbeat: u8, product: &str) -> Vec<u8> {
+    opening_with_channels(heartbeat, product, 9)
+}
+
+pub(crate) fn opening_with_channels(heartbeat: u8, product: &str, channel_max: u16) -> Vec<u8> {
     let properties = long(&table::from_json(json!({ "product": product }).as_object().unwrap()).unwrap());
     let start_ok = [&properties[..], b"\x05PLAIN", &long(b"\0guest\0guest"), b"\x05en_US"].concat();
-    let tune_ok = method(0, 10, 31, &[0, 9, 0, 0, 0x20, 0, 0, heartbeat]);
+    let tune_ok = method(0, 10, 31, &[&channel_max.to_be_bytes()[..], &[0, 0, 0x20, 0, 0, heartbeat]].concat());
     let opens = [method(0, 10, 40, b"\x01/\0\0"), method(1, 20, 10, b"\0")].concat();
     [b"AMQP\0\0\x09\x01".to_vec(), method(0, 10, 11, &start_ok), tune_ok, opens].concat()
 }

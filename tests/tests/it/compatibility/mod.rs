@@ -16,6 +16,7 @@ use triq_core::{BrokerOptions, Clock, DEFAULT_VHOST, Timestamp};
 use triq_storage::{EmbeddedStore, PageLimit, Store};
 use triq_tests::{Cluster, Endpoints, eventually};
 
+use crate::access::Login;
 use crate::amqp::Amqp;
 use crate::clients::{PROTOCOLS, Via, command, count, drain, receive};
 use crate::durability::files;
@@ -86,6 +87,7 @@ async fn a_stored_record_is_written_as_it_was_read_and_refused_if_cut_at_any_byt
 async fn the_binary_starts_alone_on_each_fixture_and_has_its_messages() {
     for folder in fixtures() {
         let triq = triq().arguments(&["--data-dir", folder.path().to_str().unwrap()]).start();
+        check_and_remove_users(&triq);
         check_messages(&triq).await;
     }
 }
@@ -99,6 +101,7 @@ async fn a_node_finds_all_that_each_fixture_was_written_with() {
         // The nodes that wrote it have to be evicted first.
         eventually(1, async || cluster.broker(0).definitions().nodes().count()).await;
         let node = &cluster[0];
+        check_and_remove_users(node);
         check_messages(node).await;
         check_definitions(&cluster).await;
         check_sessions(node).await;
@@ -110,7 +113,20 @@ async fn a_node_finds_all_that_each_fixture_was_written_with() {
 
         eventually(vec!["claimed".to_owned()], async || drain(node, "timed").await).await;
         eventually(vec!["delayed".to_owned()], async || drain(node, "later").await).await;
+        eventually(vec!["will".to_owned()], async || drain(node, "wills").await).await;
         assert_eq!(command::<Option<String>>(node, "GET brief").await, None);
+    }
+}
+
+fn check_and_remove_users(node: &Endpoints) {
+    let (admin, worker) = (Login::new(node, "root"), Login::new(node, "worker"));
+    assert_eq!(node.request("GET", "/api/whoami", None).0, 401);
+    assert_eq!(worker.must("GET", "/api/whoami", json!(null))["role"], "client");
+    let permission = admin.must("GET", "/api/permissions/%2F/worker", json!(null));
+    assert_eq!((&permission["write"], &permission["topics"]["write"]), (&json!("^results$"), &json!(["a/#"])));
+    assert_eq!(admin.must("GET", "/api/v5/api_key/robot", json!(null))["role"], "viewer");
+    for path in ["/api/v5/api_key/robot", "/api/users/worker", "/api/users/root"] {
+        admin.must("DELETE", path, json!(null));
     }
 }
 
@@ -150,7 +166,6 @@ async fn check_sessions(node: &Endpoints) {
     let mut member = persistent("member").to(node).await;
     assert_eq!((member.resumed, member.bodies(1).await), (true, vec!["for the group".to_owned()]));
 
-    eventually(vec!["will".to_owned()], async || drain(node, "wills").await).await;
     let mut device = persistent("device").to(node).await;
     let resent = device.next().await;
     assert_eq!((resent.dup, &resent.payload[..]), (true, &b"in flight"[..]));

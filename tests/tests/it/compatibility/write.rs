@@ -121,7 +121,8 @@ async fn store_sessions(node: &Endpoints) -> Mqtt {
     member.subscribe("$share/group/shared", 1).await;
     member.subscribe("$exclusive/lock", 1).await;
     member.disconnect().await;
-    let mut device = persistent("device").will("wills", "will", 0).to(node).await;
+    persistent("mortal").will("wills", "will", 3000).to(node).await.vanish().await;
+    let mut device = persistent("device").to(node).await;
     device.subscribe("commands", 2).await;
     device.publish(message("shared", "for the group", 1)).await;
     device.publish(mqtt::retained("kept", "retained")).await;
@@ -196,7 +197,18 @@ async fn a_new_fixture_would_hold_every_kind_of_record() {
     store_messages(&cluster[1]).await;
     let _connected = (store_sessions(&cluster[0]).await, stop_halfway(&cluster, &is_ending).await);
 
-    let entries = cluster.store.entries();
+    // The first user sends every client away, so only the definitions are taken from after that.
+    let is_definition = |(key, _): &(Bytes, Bytes)| b"DLV".contains(&key[0]);
+    let mut entries: Vec<_> = cluster.store.entries().into_iter().filter(|entry| !is_definition(entry)).collect();
+    let admin = Login::admin(&cluster[0]);
+    admin.add(
+        "worker",
+        "client",
+        json!({"configure": "", "write": "^results$", "read": "", "topics": {"write": ["a/#"], "read": []}}),
+    );
+    admin.must("POST", "/api/v5/api_key", json!({"name": "robot", "role": "viewer"}));
+
+    entries.extend(cluster.store.entries().into_iter().filter(is_definition));
     kinds::assert_all_are_among(&entries);
     if let Ok(name) = std::env::var("TRIQ_WRITE_FIXTURE") {
         let folder = fixtures_folder().join(name);

@@ -1,0 +1,121 @@
+//! [`Admission`]: how many connections a node takes, so that clients cannot use up the files that its store needs.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::Either;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use triq_core::{Clock, Throttle};
+
+use crate::config::{Service, Wanted};
+
+/// For the store, the listeners, the links to other nodes, and the connections that are being refused.
+const RESERVED_FILES: u64 = 384;
+/// HTTP has places of its own, so that a node that is full of clients still answers its probes and its operator.
+const HTTP_CONNECTIONS_MAX: u64 = 1024;
+/// How many connections over a limit are being told so at once, and for how long. Any more are closed without a word.
+const REFUSALS_AT_ONCE: usize = 32;
+const REFUSAL_TIME: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+struct Places {
+    free: Arc<Semaphore>,
+    /// What a connection is told when there is none.
+    limit: &'static str,
+}
+
+impl Places {
+    fn new(count: u64, limit: &'static str) -> Self {
+        Self { free: Arc::new(Semaphore::new(count.min(Semaphore::MAX_PERMITS as u64) as usize)), limit }
+    }
+
+    fn take(&self) -> Result<OwnedSemaphorePermit, &'static str> {
+        self.free.clone().try_acquire_owned().map_err(|_| self.limit)
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Admission {
+    /// Each for clients, and for HTTP.
+    node: [Places; 2],
+    refusals: [Places; 2],
+}
+
+impl Admission {
+    /// Raises the process's limit of open files as far as it may go, since it is usually 1,024.
+    pub(crate) fn new(max_connections: Option<u64>) -> Self {
+        let files = getrlimit(Resource::Nofile);
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+        let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let usable = files - RESERVED_FILES.min(files / 4 * 3);
+        let http = HTTP_CONNECTIONS_MAX.min(usable / 8);
+        let clients = match max_connections.filter(|most| *most <= usable - http) {
+            Some(most) => Places::new(most, "the node has as many connections as limits.max_connections allows"),
+            None => {
+                if max_connections.is_some() {
+                    tracing::warn!("the limit of {files} open files allows only {} connections", usable - http);
+                }
+                Places::new(usable - http, "the node has as many connections as its limit of open files allows")
+            }
+        };
+        Self {
+            node: [clients, Places::new(http, "the node has as many HTTP connections as it allows")],
+            refusals: [(); 2].map(|()| Places::new(REFUSALS_AT_ONCE as u64, "")),
+        }
+    }
+
+    pub(crate) fn gate(&self, listener: &Wanted) -> Gate {
+        let kind = usize::from(listener.service == Service::Http);
+        let own = |most| Places::new(most, "the listener has as many connections as its max_connections allows");
+        Gate {
+            node: self.node[kind].clone(),
+            own: listener.max_connections.map(own),
+            refusals: self.refusals[kind].clone(),
+        }
+    }
+}
+
+/// The limits that hold for one listener.
+pub(crate) struct Gate {
+    node: Places,
+    own: Option<Places>,
+    refusals: Places,
+}
+
+/// A connection's place, for as long as it is kept.
+pub(crate) struct Pass {
+    _places: (OwnedSemaphorePermit, Option<OwnedSemaphorePermit>),
+    /// The limit that it is over, if it is only let in to be told that.
+    pub refusal: Option<&'static str>,
+}
+
+impl Gate {
+    /// `None` if the connection must be closed at once.
+    pub(crate) fn admit(&self) -> Option<Pass> {
+        static LOG: Throttle = Throttle::new();
+        let own = self.own.as_ref().map(Places::take).transpose();
+        match own.and_then(|own| Ok((self.node.take()?, own))) {
+            Ok(places) => Some(Pass { _places: places, refusal: None }),
+            Err(limit) => {
+                metrics::counter!("triq_connections_refused_total").increment(1);
+                if let Some(held_back) = LOG.allow(Clock::System.now()) {
+                    tracing::warn!(held_back, "connection_refused: {limit}");
+                }
+                Some(Pass { _places: (self.refusals.take().ok()?, None), refusal: Some(limit) })
+            }
+        }
+    }
+}
+
+impl Pass {
+    /// Keeps the place until the connection has been served. The future is hardly larger than the one it is given.
+    pub(crate) fn during(self, serving: impl Future<Output = ()>) -> impl Future<Output = ()> {
+        match self.refusal {
+            None => Either::Left(serving),
+            Some(_) => Either::Right(Box::pin(tokio::time::timeout(REFUSAL_TIME, serving).map(drop))),
+        }
+        .map(move |()| drop(self))
+    }
+}
