@@ -19,6 +19,8 @@ const FACTOR_MAX: u64 = 25;
 
 /// What some connections say, all at once.
 type Script = Vec<(Via, Vec<u8>)>;
+/// What grows, its usual size, and the script for a size.
+type Case<'a> = (&'a str, usize, &'a dyn Fn(usize) -> Script);
 
 /// Input arrives in small pieces, as a parser that starts again for each would hate. Returns the bytes that came back.
 async fn converse(broker: Broker, via: Via, input: Vec<u8>) -> usize {
@@ -93,7 +95,7 @@ fn in_resp_transaction(count: usize) -> Script {
 #[test]
 fn ten_times_the_input_costs_about_ten_times_as_much() {
     let text = |bytes| "x".repeat(bytes);
-    let cases: [(&str, usize, &dyn Fn(usize) -> Script); 16] = [
+    let cases: [Case<'_>; 16] = [
         ("MQTT body", 100_000, &|bytes| mqtt_publish("t", b"", &vec![0; bytes])),
         ("RESP body", 100_000, &|bytes| redis([resp(["MQ", "PUSH", "q", "payload", &text(bytes)])])),
         ("AMQP body", 100_000, &|bytes| amqp([amqp_publish(bytes)])),
