@@ -1,7 +1,7 @@
 //! Watching memory and disk, and holding publishers back before either runs out.
 
 use std::fs::read_to_string;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use triq_core::{Alarm, Broker, Resources};
@@ -54,14 +54,41 @@ fn resident_bytes() -> Option<u64> {
     kibibytes(&read_to_string("/proc/self/status").ok()?, "VmRSS:")
 }
 
-/// The container's limit, or the machine's memory if that is lower.
+/// The limit of the container or the systemd unit, or the machine's memory if that is lower.
 fn memory_limit() -> Option<u64> {
-    let cgroup = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-    let container = cgroup.iter().filter_map(|path| read_to_string(path).ok()?.trim().parse().ok());
-    container.chain(read_to_string("/proc/meminfo").ok().and_then(|text| kibibytes(&text, "MemTotal:"))).min()
+    let files = limit_files(&read_to_string("/proc/self/cgroup").unwrap_or_default());
+    let limits = files.iter().filter_map(|path| read_to_string(path).ok()?.trim().parse().ok());
+    limits.chain(read_to_string("/proc/meminfo").ok().and_then(|text| kibibytes(&text, "MemTotal:"))).min()
+}
+
+/// Those of the process's control group and all above it, in both versions of the interface. In a container its own is
+/// mounted as the top one.
+fn limit_files(memberships: &str) -> Vec<PathBuf> {
+    let versions = [("", "/sys/fs/cgroup", "memory.max"), ("memory", "/sys/fs/cgroup/memory", "memory.limit_in_bytes")];
+    let files = versions.into_iter().flat_map(|(controller, top, file)| {
+        let mut groups = memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/"));
+        let own = groups.find(|(listed, _)| *listed == controller).map_or("", |(_, path)| path);
+        Path::new(own).ancestors().map(move |group| Path::new(top).join(group).join(file))
+    });
+    files.collect()
 }
 
 fn kibibytes(table: &str, row: &str) -> Option<u64> {
     let value = table.lines().find_map(|line| line.strip_prefix(row))?;
     Some(value.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_limit_is_sought_from_the_own_control_group_upwards() {
+        let files = super::limit_files("4:memory:/\n3:cpu:/other\n0::/system.slice/triq.service\n");
+        let expected = [
+            "system.slice/triq.service/memory.max",
+            "system.slice/memory.max",
+            "memory.max",
+            "memory/memory.limit_in_bytes",
+        ];
+        assert_eq!(files, expected.map(|file| std::path::Path::new("/sys/fs/cgroup").join(file)));
+    }
 }

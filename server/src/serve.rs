@@ -19,7 +19,7 @@ use crate::listeners::Adapters;
 use crate::{Failure, alarms, listeners, store, telemetry, tls};
 
 /// How long connections get to say goodbye once the broker has stopped.
-const GOODBYE: Duration = Duration::from_millis(500);
+const GOODBYE: Duration = Duration::from_secs(2);
 
 pub(crate) fn run(arguments: &ServeArguments) -> Result<(), Failure> {
     let config = Config::load(arguments)?;

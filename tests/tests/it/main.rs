@@ -9,6 +9,7 @@ mod command_line;
 mod compatibility;
 mod cost;
 mod crossing;
+mod draining;
 mod durability;
 #[cfg(feature = "fdb")]
 mod foundationdb;
