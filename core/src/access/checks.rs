@@ -1,12 +1,14 @@
 //! What each action needs.
 
+use std::sync::Arc;
+
 use foldhash::HashSet;
 
 use super::{Access, Denied, Right, Rights, Role};
 use crate::broker::Node;
 use crate::topic::{self, Pattern};
 use crate::{
-    Address, Binding, Broker, Clock, Definitions, Exchange, Matching, Parts, Protocol, QueueId, QueueSpec,
+    Address, Binding, Broker, Clock, Definitions, Exchange, Matching, Parts, Protocol, QueueId, QueueInfo, QueueSpec,
     TOPIC_AS_QUEUE_PREFIX, TOPIC_EXCHANGE, Target, Throttle,
 };
 
@@ -63,11 +65,18 @@ impl Access {
         }
         let queue = node.definitions.read().queue_by_id(queue).cloned();
         match queue {
-            Some(queue) if queue.spec.internal || is_for_replies(&queue.name, &queue.spec) => Ok(()),
+            Some(queue) if queue.spec.internal || self.awaits_replies_in(node, &queue) => Ok(()),
             Some(queue) => self.check_queue_name(right, &queue.vhost, queue.name.as_bytes()),
             // It is gone, which is what the caller is about to hear.
             None => Ok(()),
         }
+    }
+
+    fn awaits_replies_in(&self, node: &Node, queue: &QueueInfo) -> bool {
+        let owner =
+            queue.spec.exclusive_to.filter(|owner| owner.node == node.id && is_for_replies(&queue.name, &queue.spec));
+        let owner = owner.and_then(|owner| node.clients.lock().get(&owner.serial).cloned());
+        matches!((self, owner.as_ref().map(|it| &it.access)), (Self::User(a), Some(Self::User(b))) if Arc::ptr_eq(a, b))
     }
 
     /// Whether it may know that something has this name, and its counts.
@@ -210,12 +219,13 @@ impl Access {
         old: Option<&QueueSpec>,
         new: &QueueSpec,
     ) -> Result<(), Denied> {
-        if self.is_unlimited() || is_for_replies(name, new) {
-            return self.require(Denied::Vhost, vhost, name.as_bytes(), |_| true);
+        match old {
+            _ if self.is_unlimited() => return Ok(()),
+            None if is_for_replies(name, new) => self.require(Denied::Vhost, vhost, name.as_bytes(), |_| true)?,
+            _ => self.check_queue_name(Right::Configure, vhost, name.as_bytes())?,
         }
         let (blank, name) = (QueueSpec::default(), name.as_bytes());
         let old = old.unwrap_or(&blank);
-        self.check_queue_name(Right::Configure, vhost, name)?;
         if let Some(filter) = new.topic_filter.as_ref().filter(|_| new.topic_filter != old.topic_filter) {
             self.check_queue_name(Right::Write, vhost, name)?;
             self.check_filter(vhost, filter)?;

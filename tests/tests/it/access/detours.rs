@@ -231,4 +231,10 @@ async fn a_direct_reply_needs_no_permission_of_its_own() {
     responder.publish("", reply_to.as_str(), b"!", BasicProperties::default()).await.unwrap();
     assert_eq!(text(&in_time(futures_util::StreamExt::next(&mut consumer)).await.unwrap().unwrap().data), "!");
     assert_eq!(user.resp(&[&["MQ", "CREATE", "amq.rabbitmq.reply-to.x"]]).await, Err("NOPERM".into()));
+
+    // A viewer can list its name, which gives no more than the right to answer.
+    let (viewer, path) = (admin.add("v", "viewer", json!({})), format!("/api/v5/queue/{reply_to}"));
+    assert_eq!(viewer.status(&format!("{path}/messages")), 403);
+    assert_eq!(viewer.http("PUT", &path, json!({"topic_filter": "#"})).0, 403);
+    assert_eq!(viewer.http("DELETE", &path, Value::Null).0, 403);
 }
