@@ -251,6 +251,16 @@ fn first_broken<const N: usize>(checks: [(&'static str, bool, &str); N]) -> Resu
     broken.map_or(Ok(()), |(field, _, problem)| Err(SpecError::new(field, problem)))
 }
 
+/// A queue with such a name would take the messages of a topic, whoever may read that.
+pub(crate) fn check_queue_name(name: &str) -> Result<(), SpecError> {
+    first_broken([(
+        "name",
+        name.starts_with(crate::TOPIC_AS_QUEUE_PREFIX),
+        "cannot start with $topic/, which addresses a topic",
+    )])?;
+    check_name(name)
+}
+
 pub(crate) fn check_name(name: &str) -> Result<(), SpecError> {
     match name.len() {
         1..=NAME_BYTES_MAX => Ok(()),

@@ -53,7 +53,7 @@ impl Accounts {
         if let Some(admin) = &self.admin {
             let has_users = broker.definitions().has_users();
             if !has_users && broker.add_first_user(&admin.name, PasswordHash::of(&admin.password).await?).await? {
-                tracing::info!(user = ?admin.name, "made the first administrator; everyone must sign in from now on");
+                tracing::info!(user = admin.name, "made the first administrator; everyone must sign in from now on");
             }
             admin.keep(broker, Role::Administrator, false).await?;
         }
@@ -77,9 +77,12 @@ impl Wanted {
             let hash = Some(PasswordHash::of(&self.password).await?);
             let set = broker.set_user(&self.name, move |user| (user.role, user.password) = (role, hash.clone()));
             set.await.map_err(|error| format!("cannot set up the user {:?}: {error}", self.name))?;
-            tracing::info!(user = ?self.name, %role, "set a user's password from the configuration");
+            tracing::info!(user = self.name, %role, "set a user's password from the configuration");
         } else {
-            tracing::warn!(user = ?self.name, "the configured password is not this user's, and has no effect without `reset = true`");
+            tracing::warn!(
+                user = self.name,
+                "the configured password is not this user's, and has no effect without `reset = true`"
+            );
         }
         Ok(())
     }

@@ -89,6 +89,20 @@ fn configure(options: &Tls, [chain, key, authorities]: &Contents) -> Result<Arc<
         .map_err(|error| format!("cannot use {} with {}: {error}", chain_path.display(), key_path.display()))
 }
 
+/// Puts into words the two faults that certificates from `openssl`'s defaults have. The library has only names for them.
+pub(crate) fn explained(error: io::Error) -> io::Error {
+    let text = error.to_string();
+    let advice = [
+        ("CaUsedAsEndEntity", "the peer's certificate is an authority's; make it with basicConstraints=CA:FALSE"),
+        (
+            "UnsupportedCertVersion",
+            "the peer's certificate is not X.509 version 3; give it an extension, such as subjectAltName",
+        ),
+    ];
+    let kind = error.kind();
+    advice.into_iter().find(|(name, _)| text.contains(name)).map_or(error, |(_, advice)| io::Error::new(kind, advice))
+}
+
 /// `None` unless it has exactly one.
 fn common_name(certificate: &CertificateDer<'_>) -> Option<String> {
     let (_, parsed) = x509_parser::parse_x509_certificate(certificate).ok()?;
@@ -110,7 +124,7 @@ impl Acceptor {
     /// Also gives the user that the client's certificate names, if certificates sign clients in.
     pub(crate) async fn accept(&self, stream: TcpStream) -> io::Result<(TlsStream<TcpStream>, Option<String>)> {
         let config = self.loaded.lock().unwrap_or_else(PoisonError::into_inner).config.clone();
-        let stream = TlsAcceptor::from(config).accept(stream).await?;
+        let stream = TlsAcceptor::from(config).accept(stream).await.map_err(explained)?;
         let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
         let name =
             certificate.filter(|_| self.options.peer_cert_as_username == CertificateName::Cn).and_then(common_name);
@@ -127,7 +141,10 @@ impl Acceptor {
         match contents.as_ref().map_err(String::clone).and_then(|contents| configure(&self.options, contents)) {
             Ok(config) => {
                 loaded.config = config;
-                tracing::info!(certfile = ?paths(&self.options)[0], "tls_reloaded: new connections get the new certificates");
+                tracing::info!(
+                    certfile = paths(&self.options)[0].to_str(),
+                    "tls_reloaded: new connections get the new certificates"
+                );
             }
             Err(error) => tracing::warn!(%error, "tls_reload_failed: the certificates in use stay as they are"),
         }

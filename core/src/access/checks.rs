@@ -8,12 +8,12 @@ use super::{Access, Denied, Right, Rights, Role};
 use crate::broker::Node;
 use crate::topic::{self, Pattern};
 use crate::{
-    Address, Binding, Broker, Clock, Definitions, Exchange, Matching, Parts, Protocol, QueueId, QueueInfo, QueueSpec,
-    TOPIC_AS_QUEUE_PREFIX, TOPIC_EXCHANGE, Target, Throttle,
+    Address, Binding, Broker, Clock, DeadLetterTarget, Definitions, Exchange, Matching, Parts, Protocol, QueueId,
+    QueueInfo, QueueSpec, TOPIC_AS_QUEUE_PREFIX, TOPIC_EXCHANGE, Target, Throttle,
 };
 
 /// An exclusive queue with a name that starts so is one connection's address for replies. Nobody could guess the rest
-/// of the name, so whoever has been told it may answer.
+/// of the name, so whoever has been told it may answer. A viewer can list it, and so gains nothing by knowing it.
 pub const REPLY_QUEUE_PREFIX: &str = "amq.rabbitmq.reply-to.";
 
 /// How much of a name a log line shows.
@@ -45,7 +45,7 @@ impl Access {
         if let Some(held_back) = LOG.allow(Clock::System.now()) {
             let user = self.user().map_or("", |user| &user.name);
             let name = String::from_utf8_lossy(&name[..name.len().min(LOGGED_BYTES_MAX)]);
-            tracing::warn!(?user, ?vhost, ?name, held_back, "access_denied: {denied}");
+            tracing::warn!(user, vhost, name = &*name, held_back, "access_denied: {denied}");
         }
         denied
     }
@@ -168,8 +168,12 @@ impl Access {
         match (queue, name.strip_prefix(TOPIC_AS_QUEUE_PREFIX.as_bytes())) {
             (None, Some(topic)) => self.check_topic(Right::Write, vhost, topic),
             // An answer that comes after its requester has gone is no fault of the responder's.
-            (None, None) if text.starts_with(REPLY_QUEUE_PREFIX) => self.require(Denied::Vhost, vhost, name, |_| true),
-            (Some(queue), _) if is_for_replies(text, &queue.spec) => self.require(Denied::Vhost, vhost, name, |_| true),
+            _ if text.starts_with(REPLY_QUEUE_PREFIX)
+                && queue.is_none_or(|queue| is_for_replies(text, &queue.spec))
+                && self.role() == Some(Role::Client) =>
+            {
+                self.require(Denied::Vhost, vhost, name, |_| true)
+            }
             _ => self.check_queue_name(Right::Write, vhost, name),
         }
     }
@@ -182,9 +186,6 @@ impl Access {
         exchange: &str,
         key: Option<&str>,
     ) -> Result<(), Denied> {
-        let every_topic = || self.check_topics(Right::Write, vhost, &Pattern::everything());
-        let if_narrowed =
-            |leads_to_topics: bool| if leads_to_topics && self.narrows_topics(vhost) { every_topic() } else { Ok(()) };
         match (exchange, key) {
             (_, Some(key)) => {
                 let address = Address::Exchange { exchange, key: key.as_bytes(), also: Vec::new() };
@@ -198,16 +199,24 @@ impl Access {
                     false => Ok(()),
                 }
             }
-            ("", None) => {
-                self.require(Denied::Queue(Right::Write), vhost, b".*", |rights| rights.on_every_name(Right::Write))?;
-                if_narrowed(true)
-            }
-            (TOPIC_EXCHANGE, None) => every_topic(),
+            ("" | TOPIC_EXCHANGE, None) => self.check_any_key(definitions, vhost, exchange),
             (_, None) => {
                 self.check_exchange(Right::Write, vhost, exchange)?;
                 self.check_routing_key(Right::Write, vhost, exchange, None)?;
-                if_narrowed(leads_to_topics(definitions, vhost, exchange))
+                self.check_any_key(definitions, vhost, exchange)
             }
+        }
+    }
+
+    /// For the queues and topics that could be reached through an exchange just by choosing a key.
+    fn check_any_key(&self, definitions: &Definitions, vhost: &str, exchange: &str) -> Result<(), Denied> {
+        if exchange.is_empty() {
+            self.require(Denied::Queue(Right::Write), vhost, b".*", |rights| rights.on_every_name(Right::Write))?;
+        }
+        let names_topics = || exchange.is_empty() || leads_to_topics(definitions, vhost, exchange);
+        match exchange == TOPIC_EXCHANGE || self.narrows_topics(vhost) && names_topics() {
+            true => self.check_topics(Right::Write, vhost, &Pattern::everything()),
+            false => Ok(()),
         }
     }
 
@@ -232,14 +241,14 @@ impl Access {
         }
         let key = &new.dead_letter_routing_key;
         if (&new.dead_letter_exchange, key) != (&old.dead_letter_exchange, &old.dead_letter_routing_key) {
-            // A key on its own steers the dead letters of any exchange that a policy names, now or later.
-            let by_policy = definitions
-                .policies(vhost)
-                .filter_map(|policy| policy.definition.get("dead-letter-exchange")?.as_str());
-            let by_policy = by_policy.filter(|_| new.dead_letter_exchange.is_none() && key.is_some());
-            for exchange in new.dead_letter_exchange.as_deref().into_iter().chain(by_policy) {
-                self.check_queue_name(Right::Read, vhost, name)?;
-                self.check_onward(definitions, vhost, exchange, key.as_deref())?;
+            match &new.dead_letter_exchange {
+                Some(exchange) => {
+                    self.check_queue_name(Right::Read, vhost, name)?;
+                    self.check_onward(definitions, vhost, exchange, key.as_deref())?;
+                }
+                // A key on its own steers the dead letters of whatever exchange a policy names, now or later.
+                None if key.is_some() => self.check_role(Role::Administrator)?,
+                None => {}
             }
         }
         let mut messages = new.trigger.iter().filter(|_| new.trigger != old.trigger).flat_map(|it| &it.messages);
@@ -259,7 +268,16 @@ impl Access {
         let (vhost, key) = (&binding.vhost, binding.key.as_bytes());
         match &binding.target {
             _ if self.is_unlimited() => return Ok(()),
-            Target::Queue(name) => self.check_queue_name(Right::Write, vhost, name.as_bytes())?,
+            Target::Queue(name) => {
+                self.check_queue_name(Right::Write, vhost, name.as_bytes())?;
+                // A binding lets in keys of its maker's choice, which dead letters may keep. Topics are checked anyway.
+                let target = definitions.queue(vhost, name).and_then(|queue| queue.rules.dead_letter.as_ref());
+                if let Some(DeadLetterTarget::Exchange { exchange, key: None }) = target
+                    && (binding.source != TOPIC_EXCHANGE || exchange.is_empty())
+                {
+                    self.check_any_key(definitions, vhost, exchange)?;
+                }
+            }
             Target::Exchange(name) => self.check_onward(definitions, vhost, name, None)?,
         }
         match (binding.source.as_str(), binding.matching) {

@@ -99,7 +99,7 @@ impl Broker {
             if let Some(held_back) = LOG.allow(self.now()) {
                 // A name that is nobody's may be a password that was typed in the wrong place.
                 let user = credentials.username.filter(|name| self.definitions().user(name).is_some());
-                tracing::warn!(%peer, protocol = protocol.name(), ?user, held_back, "sign_in_failed: {error}");
+                tracing::warn!(%peer, protocol = protocol.name(), user, held_back, "sign_in_failed: {error}");
             }
         }
         outcome

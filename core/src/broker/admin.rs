@@ -2,6 +2,7 @@
 //!
 //! A change holds on every live node by the time its call returns.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use serde_json::Value;
 use super::Node;
 use crate::command::{Op, Reply};
 use crate::definitions::Draft;
-use crate::spec::check_name;
+use crate::spec::check_queue_name;
 use crate::{
     Binding, Broker, DefineError, Delivery, Exchange, Policy, QueueError, QueueId, QueueInfo, QueueSpec, QueueStats,
     Right,
@@ -45,7 +46,7 @@ impl Broker {
                 access.check_spec(draft.current, (&vhost, &name), None, &spec)?;
                 // The broker's own names are built from clients' ids, which may be longer.
                 if !spec.internal {
-                    check_name(&name)?;
+                    check_queue_name(&name)?;
                 }
                 let id = draft.add_queue(&vhost, &name, &spec)?;
                 let queue = draft.current.queue_info(id, vhost.clone(), name.clone(), spec.clone());
@@ -73,6 +74,18 @@ impl Broker {
         });
         updated.await?;
         self.definitions().queue_by_id(id).cloned().ok_or(missing)
+    }
+
+    /// As [`Self::update_queue`], for what an adapter notes among the arguments about how the queue is used. It needs only
+    /// the right to that use.
+    pub async fn note_use(
+        &self,
+        queue: &QueueInfo,
+        right: Right,
+        edit: impl Fn(&mut BTreeMap<String, Value>) + Send + Sync + 'static,
+    ) -> Result<Arc<QueueInfo>, DefineError> {
+        self.check_queue(right, queue.id)?;
+        self.own().update_queue(queue, move |spec| edit(&mut spec.arguments)).await
     }
 
     /// Returns how many messages were waiting. They are not dead-lettered.

@@ -166,6 +166,11 @@ impl Node {
         }
         if affected.users {
             let (definitions, clients) = (self.definitions.read(), self.clients.lock());
+            if !definitions.has_users() {
+                tracing::warn!(
+                    "no user is left, so nobody is asked to sign in, and nobody from beyond this machine gets in without --allow-anonymous"
+                );
+            }
             let outdated = clients.values().filter(|mailbox| !mailbox.access.is_current(&definitions));
             outdated.for_each(|mailbox| mailbox.ask_to_close(Closing::Kicked));
         }

@@ -8,7 +8,7 @@ use super::{
     Binding, Change, DefineError, Definition, Definitions, Draft, Exchange, ExchangeKind, Matching, Policy, Target,
 };
 use crate::access::User;
-use crate::spec::check_name;
+use crate::spec::{check_name, check_queue_name};
 use crate::{Broker, QueueSpec, Role, SpecError};
 
 /// One definition must fit in a stored value, and a change, which is also written to the log, in a transaction.
@@ -69,7 +69,12 @@ impl Import {
             .iter()
             .for_each(|exchange| check("exchange", &exchange.vhost, &exchange.name, check_size(exchange)));
         for (vhost, name, spec) in &self.queues {
-            check("queue", vhost, name, check_size(spec).and(spec.check().map_err(Into::into)));
+            check(
+                "queue",
+                vhost,
+                name,
+                check_size(spec).and(check_queue_name(name).and(spec.check()).map_err(Into::into)),
+            );
         }
         let queues: HashSet<(&str, &str)> = self.queues.iter().map(|(vhost, name, _)| (&**vhost, &**name)).collect();
         let has_queue =

@@ -55,7 +55,7 @@ impl Session {
         let is_named = !options.is_name_unique;
         let mut client = broker.client(options.identity.clone());
         options.will.iter().try_for_each(|will| client.check_publish(&will.message.parts(), &[]))?;
-        if is_named && !broker.access.is_unlimited() {
+        if is_named && broker.user().is_some() {
             check_is_theirs(broker, client.identity()).await?;
         }
         let broker = &broker.own();

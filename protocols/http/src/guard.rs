@@ -61,10 +61,12 @@ fn text(headers: &HeaderMap, name: impl axum::http::header::AsHeaderName) -> Opt
 /// Keeps other sites' pages from using what a browser has without asking: its place on this machine, a password that
 /// it remembers, or its certificate.
 pub(crate) async fn screen(request: Request, next: Next) -> Result<Response, Refusal> {
+    // They give nothing away, and a node that is only busy must not be taken for dead.
+    if matches!(request.uri().path(), "/healthz" | "/readyz") {
+        return Ok(next.run(request).await);
+    }
     let (headers, visitor) = (request.headers(), request.extensions().get::<Visitor>());
-    let refusal = visitor.and_then(|it| it.stranger.as_ref().ok()?.door().refusal);
-    // A node that is only busy must not be taken for dead.
-    if let Some(limit) = refusal.filter(|_| !matches!(request.uri().path(), "/healthz" | "/readyz")) {
+    if let Some(limit) = visitor.and_then(|it| it.stranger.as_ref().ok()?.door().refusal) {
         return Err(Refusal::Unavailable(limit.into()));
     }
     let host = text(headers, HOST);

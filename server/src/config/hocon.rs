@@ -96,6 +96,10 @@ impl<'a> Parser<'a> {
     }
 
     fn fail<T>(&self, rest: &str, problem: &str) -> Result<T, String> {
+        // A problem quotes the text, which after this word may be part of a password.
+        let before = self.text[..self.text.len() - rest.len()].rsplit('\n').next().unwrap_or_default();
+        let is_in_password = before.split("password").skip(1).any(|after| !after.starts_with("_file"));
+        let problem = if is_in_password { "this line is not valid; put the password in quotes" } else { problem };
         Err(format!("{}: {problem}", self.place(rest)))
     }
 

@@ -60,7 +60,7 @@ pub(super) fn fit(
             }
             // HOCON converts between strings and other simple values as they are asked for.
             (Value::String(text), Some(Value::Number(_) | Value::Bool(_))) => {
-                serde_json::from_str(&text).unwrap_or(text.into())
+                serde_json::from_str(&text.to_ascii_lowercase()).unwrap_or(text.into())
             }
             (Value::Number(number), Some(Value::String(_))) if NAMES.contains(&key.as_str()) => {
                 number.to_string().into()
@@ -88,11 +88,20 @@ pub(super) fn move_aliases(tree: &mut Map<String, Value>) {
     }
 }
 
+fn nearest<'a>(word: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let (distance, nearest) = known.map(|known| (strsim::damerau_levenshtein(word, known), known)).min()?;
+    (distance <= nearest.len().div_ceil(3)).then_some(nearest)
+}
+
 fn unknown(name: &str, defaults: &Value, prefix: &str) -> String {
-    let known = defaults.as_object().into_iter().flat_map(Map::keys);
-    let nearest = known.map(|known| (strsim::damerau_levenshtein(name, known), known)).min();
-    match nearest.filter(|(distance, known)| *distance <= known.len().div_ceil(2)) {
-        Some((_, known)) => format!("no such setting; did you mean {prefix}{known}?"),
+    match nearest(name, defaults.as_object().into_iter().flat_map(Map::keys).map(String::as_str)) {
+        Some(known) => format!("no such setting; did you mean {prefix}{known}?"),
         None => "no such setting".into(),
     }
+}
+
+/// What to add to serde's complaint about a word that is not among those it expected. It quotes them all, that one first.
+pub(super) fn nearest_value(problem: &str) -> Option<String> {
+    let mut words = problem[problem.find("unknown ")?..].split('`').skip(1).step_by(2);
+    Some(format!("; did you mean {}?", nearest(&words.next()?.to_ascii_lowercase(), words)?))
 }

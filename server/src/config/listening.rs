@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use triq_core::FieldError;
 
-use super::node::{NodeSections, Tls, Verify};
+use super::node::{CertificateName, NodeSections, Tls, Verify};
 use crate::cli::{Listen, ServeArguments};
 
 /// What is spoken inside any TLS.
@@ -35,8 +35,9 @@ pub(super) const DEFAULTS: [(&str, &str, u16); 5] = [
     ("http", "management", 15672),
 ];
 
-pub(super) fn kinds() -> impl Iterator<Item = &'static str> {
-    SERVICES.iter().flat_map(|(.., kinds)| *kinds)
+/// Each with whether it has TLS.
+pub(super) fn kinds() -> impl Iterator<Item = (&'static str, bool)> {
+    SERVICES.iter().flat_map(|(.., kinds)| kinds.iter().copied().zip([false, true]))
 }
 
 impl Service {
@@ -97,6 +98,12 @@ pub(super) fn choose(sections: &NodeSections, arguments: &ServeArguments) -> Res
                 });
             }
         }
+    }
+    // One listener may inherit it and ask for no certificate, but if none does it is a mistake.
+    let naming =
+        wanted.iter().filter(|it| it.tls.as_ref().is_some_and(|tls| tls.peer_cert_as_username == CertificateName::Cn));
+    if naming.clone().next().is_some() && !naming.flat_map(|it| &it.tls).any(|tls| tls.verify == Verify::Peer) {
+        return Err(FieldError::new("tls.peer_cert_as_username", "needs verify = verify_peer"));
     }
     Ok(wanted)
 }

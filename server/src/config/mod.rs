@@ -34,7 +34,11 @@ fn object(value: impl serde::Serialize) -> Map<String, Value> {
 fn schema() -> Value {
     let mut schema = Settings::default().to_tree();
     object(NodeSections::default()).into_iter().for_each(|(name, section)| schema[name] = section);
-    listening::kinds().for_each(|kind| schema["listeners"][kind] = json!({"*": ListenerSection::default()}));
+    for (kind, has_tls) in listening::kinds() {
+        let mut listener = object(ListenerSection::default());
+        listener.retain(|key, _| has_tls || key != "ssl_options");
+        schema["listeners"][kind] = json!({"*": listener});
+    }
     schema
 }
 
@@ -72,7 +76,10 @@ impl Config {
             let (settings, listeners) = (Settings::from_tree(&tree.into())?, listening::choose(&node, arguments)?);
             Ok(Self { settings, node, listeners, ignored })
         });
-        read.map_err(|error| format!("{}: {error}", document.origin(&error.field).unwrap_or("the configuration")))
+        read.map_err(|error| {
+            let origin = document.origin(&error.field).unwrap_or("the configuration");
+            format!("{origin}: {error}{}", keys::nearest_value(&error.problem).unwrap_or_default())
+        })
     }
 
     pub(crate) fn warning(&self) -> Option<String> {
@@ -156,6 +163,8 @@ mod tests {
         assert_eq!(unknown, "f:3: mq.gc_intervall: no such setting; did you mean mq.gc_interval?");
         let bad = error("mqtt.shared_subscription_strategy = stiky", &[]);
         assert!(bad.starts_with("f:1: mqtt.shared_subscription_strategy: unknown variant `stiky`, expected"), "{bad}");
+        assert!(bad.ends_with("; did you mean sticky?"), "{bad}");
+        assert!(!read("delayed.enable = FALSE", &[]).unwrap().settings.delayed.enable);
         let variable = error("mq.gc_interval = 1h", &[("TRIQ_MQ__GC_INTERVAL", "soon")]);
         assert!(variable.starts_with("TRIQ_MQ__GC_INTERVAL: mq.gc_interval: \"soon\" is not a duration"), "{variable}");
         let rule = error("\nauto_subscribe.topics = [{topic = t, qos = 3}]", &[]);
@@ -170,6 +179,9 @@ mod tests {
             assert_eq!(config.to_tree()["admin"]["password"], "******");
         }
         assert_eq!(error("admin.password = 31337", &[]), "f:1: admin.password: must be a string; put it in quotes");
+        for text in ["admin.password = hun,ter2", "admin.password = hun${ter2}"] {
+            assert_eq!(error(text, &[]), "f:1: this line is not valid; put the password in quotes");
+        }
         assert_eq!(error("admin = hunter2", &[]), "f:1: admin: must be a section, in braces");
     }
 
@@ -203,6 +215,12 @@ mod tests {
             "f:2: listeners.amqps.a.ssl_options.certfile: is needed by a TLS listener"
         );
         assert!(error("listeners.tcp.a.bnid = 1", &[]).ends_with("did you mean listeners.tcp.a.bind?"));
+        assert!(
+            error("listeners.tcp.default.ssl_options.verify = verify_peer", &[])
+                .ends_with("ssl_options: no such setting")
+        );
+        let unverified = "listeners.ssl.a.bind = 1\ntls { certfile = c, keyfile = k, peer_cert_as_username = cn }";
+        assert_eq!(error(unverified, &[]), "f:2: tls.peer_cert_as_username: needs verify = verify_peer");
         assert!(error("tls.verify = peer", &[]).starts_with("f:1: tls.verify: unknown variant"));
     }
 

@@ -152,7 +152,8 @@ impl Api {
     pub(super) fn send_bytes(&self, method: &str, path: &str, body: Option<Vec<u8>>) -> Result<Value, Failure> {
         let request = Request::builder().method(method).uri(format!("{}{path}", self.url));
         let request = self.authorization.iter().fold(request, |request, value| request.header("authorization", value));
-        let unreachable = |error| format!("cannot reach {}: {error}", self.url);
+        let unreachable =
+            |error: ureq::Error| format!("cannot reach {}: {}", self.url, tls::explained(error.into_io()));
         let response = match body {
             Some(body) => self.agent.run(request.header("content-type", "application/json").body(body)?),
             None => self.agent.run(request.body(())?),

@@ -1,11 +1,12 @@
 //! `triq definitions`
 
+use std::fs::{File, Permissions};
 use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use clap::Subcommand;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::api::read_file;
 use super::output::{cell, print};
@@ -35,25 +36,23 @@ pub(crate) enum DefinitionsCommand {
 impl Run for DefinitionsCommand {
     fn run(self, api: &Api) -> Result<(), Failure> {
         let vhost = api.named_vhost.as_ref().map(|_| format!("/{}", api.vhost())).unwrap_or_default();
-        let path = |users: bool| format!("/api/definitions{vhost}?users={users}");
+        let path = |users: bool| format!("/api/definitions{vhost}?report=true&users={users}");
         match self {
             Self::Export { file, users } => {
                 let text = format!("{:#}", api.get(&path(users))?);
                 let Some(file) = file.filter(|file| file != "-") else { return print(&text) };
-                let mut options = std::fs::File::options();
-                let opened =
-                    options.write(true).create(true).truncate(true).mode(if users { 0o600 } else { 0o666 }).open(&file);
-                let written = opened.and_then(|mut opened| writeln!(opened, "{text}"));
+                let written = File::create(&file).and_then(|mut opened| {
+                    if users {
+                        opened.set_permissions(Permissions::from_mode(0o600))?;
+                    }
+                    writeln!(opened, "{text}")
+                });
                 written.map_err(|error| format!("cannot write {}: {error}", file.display()))?;
                 api.done(format!("Wrote {}.", file.display()))
             }
             Self::Import { file, users } => {
                 let bytes = Some(read_file(&file)?).filter(|bytes| !bytes.is_empty()).ok_or("the file is empty")?;
-                let answer = api.send_bytes("POST", &path(users), Some(bytes))?;
-                api.show(
-                    &if answer.is_null() { json!({"skipped": [], "left_as_they_were": []}) } else { answer },
-                    report,
-                )
+                api.show(&api.send_bytes("POST", &path(users), Some(bytes))?, report)
             }
         }
     }
@@ -65,5 +64,6 @@ fn report(answer: &Value) -> String {
     };
     lines("skipped", "Skipped")
         .chain(lines("left_as_they_were", "Left as it was"))
+        .chain(lines("passwords_replaced", "Replaced the password of"))
         .fold("Imported.".into(), |all, line| all + &line)
 }

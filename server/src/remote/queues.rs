@@ -125,7 +125,10 @@ impl Run for QueueCommand {
                 ];
                 table(queues, &columns, "There are no queues.")
             }),
-            Self::Show { name } => api.show(&api.get(&path(&name, "/details"))?, describe),
+            // The details name other users' connections, so only a viewer gets them.
+            Self::Show { name } => {
+                api.show(&api.get(&path(&name, "/details")).or_else(|_| api.get(&path(&name, "")))?, describe)
+            }
             Self::Create(create) => {
                 let made = api.send("POST", &format!("/api/v5/queues?vhost={}", api.vhost()), &create.body())?;
                 api.show(&made, |made| format!("Created {}.", cell(&made["name"])))
@@ -215,6 +218,7 @@ fn describe(queue: &Value) -> String {
     let rows = [
         pick(queue, "name vhost node durable topic_filter key_expression dispatch_strategy policy"),
         fields(&queue["rules"], ""),
+        fields(&queue["backoff"], "backoff, ms: "),
         fields(&queue["dead_letters"], "dead letters: "),
         pick(stats, "ready unacked delayed bytes oldest_at arrived delivered acknowledged"),
         removed,
@@ -228,7 +232,8 @@ fn describe(queue: &Value) -> String {
         ("PEER", "/peer"),
         ("UNACKED", "/unacked"),
     ];
-    let mut parts = vec![aligned(&rows), table(&queue["consumers"], &columns, "It has no consumers.")];
+    let mut parts = vec![aligned(&rows)];
+    parts.extend(queue.get("consumers").map(|consumers| table(consumers, &columns, "It has no consumers.")));
     let stall = &stats["stall"];
     parts.extend(
         stall.is_object().then(|| format!("Stalled since {}. {}", cell(&stall["since"]), cell(&stall["explanation"]))),

@@ -163,9 +163,11 @@ impl Run for UserCommand {
             }
             Self::Delete { name, yes } => {
                 must_exist(&name)?;
-                confirm(&format!("Delete the user {name}?"), yes)?;
+                let is_last = api.get("/api/users?page=1&page_size=1")?["total_count"] == 1;
+                let consequence = if is_last { " Without any user, nobody is asked to sign in." } else { "" };
+                confirm(&format!("Delete the user {name}?{consequence}"), yes)?;
                 api.delete(&user(&name))?;
-                api.done(format!("Deleted the user {name}."))
+                api.done(format!("Deleted the user {name}.{consequence}"))
             }
             Self::Grant(Grant { name, configure, write, read, write_topic, read_topic }) => {
                 let names_topics = !(write_topic.is_empty() && read_topic.is_empty());

@@ -112,6 +112,12 @@ fn policies_and_definitions_load_the_same_however_the_file_was_saved() {
         assert_eq!(shell.run(&format!("definitions export -p v{number}")), file);
     }
     assert!(shell.feed("definitions import -", b"{\n\"queues\": [,]}").unwrap_err().contains("line 2"));
+    let differing = br#"{"queus": [{}], "queues": [{"vhost": "/", "name": "q", "durable": false}]}"#;
+    let report = shell.feed("definitions import -", differing).unwrap();
+    assert!(
+        report.starts_with("Imported.\nSkipped: section 'queus'\nLeft as it was: inequivalent arg 'durable'"),
+        "{report}"
+    );
     shell.run("policy delete MessageCountLimit");
     assert_eq!(shell.run("policy list"), "There are no policies.");
 }
@@ -140,7 +146,8 @@ fn users_are_managed_over_https() {
     assert!(root.run("user permissions app").ends_with("app   /      ^app       \"\"     \"\"    a/${clientid}, b  -"));
     let key = root.json("user key create app deploy");
     let app = signed_in(key["api_key"].as_str().unwrap(), key["api_secret"].as_str().unwrap());
-    app.run("queue create app1");
+    app.run("queue create app1 --backoff 1s 1m");
+    assert!(app.run("queue show app1").contains("60000"));
     assert_eq!(app.failure("queue create other"), "triq: no configure permission on the queue");
     assert_eq!(app.failure("queue list"), "triq: this needs the role viewer");
     root.run("user set-role app viewer");
@@ -150,6 +157,15 @@ fn users_are_managed_over_https() {
     assert_eq!(root.run("user key list"), "There are no keys.");
     root.run("user delete app");
     assert_eq!(root.run("user list"), "NAME  ROLE           PASSWORD  DEFAULT VHOST\nroot  administrator  true      -");
+
+    let file = folder.path().join("users.json");
+    std::fs::write(&file, "").unwrap();
+    root.run(&format!("definitions export --users {}", file.display()));
+    assert_eq!(std::os::unix::fs::MetadataExt::mode(&file.metadata().unwrap()) & 0o777, 0o600);
+    root.feed("user set-password root --new-password-file -", b"third").unwrap();
+    let report = signed_in("root", "third").run(&format!("definitions import {}", file.display()));
+    assert_eq!(report, "Imported.\nReplaced the password of: root");
+    assert!(root.run("user delete root").ends_with("nobody is asked to sign in."));
 }
 
 #[test]

@@ -8,6 +8,7 @@ use super::listing::merged;
 use super::request::{Call, Failure, Fields, Outcome, created, ok};
 use super::{bindings, exchanges, overview, policies, queues, users};
 
+const IMPORTED: [&str; 5] = ["vhosts", "policies", "exchanges", "queues", "bindings"];
 /// Sections that an import leaves out, and what it calls their entries.
 const SKIPPED: [(&str, &str); 2] = [("parameters", "parameter"), ("global_parameters", "global parameter")];
 const ABOUT_USERS: [(&str, &str); 3] =
@@ -134,6 +135,10 @@ fn skipped(file: Fields<'_>, import: &Import, with_users: bool) -> Result<Vec<St
         let entries = file.objects(key)?.into_iter().map(label).filter(|name| !BOOKKEEPING.contains(name));
         skipped.extend(entries.map(|name| format!("{kind} '{name}'")));
     }
+    let is_known =
+        |key: &str| IMPORTED.contains(&key) || ABOUT_USERS.iter().chain(&SKIPPED).any(|(known, _)| *known == key);
+    let sections = file.0.iter().filter(|(_, entries)| entries.as_array().is_some_and(|entries| !entries.is_empty()));
+    skipped.extend(sections.filter(|(key, _)| !is_known(key)).map(|(key, _)| format!("section '{key}'")));
     for (vhost, name, spec) in &import.queues {
         let unknown = spec.arguments.keys().filter(|key| key.starts_with("x-") && !arguments::is_known(key));
         skipped.extend(unknown.map(|key| format!("argument '{key}' of {}", Named::queue(vhost, name))));
@@ -164,10 +169,12 @@ pub(super) async fn import(call: &Call, only: Option<&str>) -> Outcome {
         problems.extend(imported.problems);
         skipped.extend(imported.skipped);
     }
-    let conflicts = {
+    let (conflicts, replaced) = {
         let current = call.broker.definitions();
         problems.extend(import.problems(&current).into_iter().chain(binding_problems(&import, &current)));
-        conflicts(&import, &current)
+        let replaced =
+            import.users.iter().filter(|new| current.user(&new.name).is_some_and(|old| old.password != new.password));
+        (conflicts(&import, &current), Value::from_iter(replaced.map(|user| &*user.name)))
     };
     if !problems.is_empty() {
         return Err(Failure::bad(format_args!("nothing was imported: {}", problems.join("; "))));
@@ -176,9 +183,11 @@ pub(super) async fn import(call: &Call, only: Option<&str>) -> Outcome {
     if !(skipped.is_empty() && conflicts.is_empty()) {
         tracing::warn!(?skipped, ?conflicts, "definitions were imported, but for these");
     }
-    if skipped.is_empty() {
+    // RabbitMQ's tools expect 204, even where a queue is left as it was.
+    if skipped.is_empty() && !call.is_set("report") {
         Ok(created(false))
     } else {
-        ok(json!({ "skipped": skipped, "left_as_they_were": conflicts }))
+        let about_users = if with_users { json!({ "passwords_replaced": replaced }) } else { json!({}) };
+        ok(merged(json!({ "skipped": skipped, "left_as_they_were": conflicts }), about_users))
     }
 }

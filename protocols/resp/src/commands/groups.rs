@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use triq_core::{
-    Answer, CLAIMANT_BYTES_MAX, Claim, ClaimFilter, Delivery, Hold, MessageId, QueueInfo, QueueSpec, Reclaim,
+    Answer, CLAIMANT_BYTES_MAX, Claim, ClaimFilter, Delivery, Hold, MessageId, QueueInfo, QueueSpec, Reclaim, Right,
     Settlement, TAKE_MAX, Take,
 };
 
@@ -89,8 +89,11 @@ async fn create(session: &mut Session, args: Args<'_>) -> Outcome {
         ));
     }
     let name = group.clone();
-    let first_wins = move |spec: &mut QueueSpec| _ = spec.arguments.entry(GROUP.into()).or_insert(name.as_str().into());
-    check(&*session.broker.update_queue(&queue, first_wins).await?)?;
+    // The first to name one wins.
+    let noted = session.broker.note_use(&queue, Right::Read, move |arguments| {
+        _ = arguments.entry(GROUP.into()).or_insert(name.as_str().into())
+    });
+    check(&*noted.await?)?;
     ok(session)
 }
 
@@ -98,7 +101,7 @@ async fn create(session: &mut Session, args: Args<'_>) -> Outcome {
 async fn destroy(session: &mut Session, args: Args<'_>) -> Outcome {
     let queue = keys::queue_to_read(session, &args[0]).await?.filter(|queue| has_group(queue, &args[1]));
     if let Some(queue) = &queue {
-        session.broker.update_queue(queue, |spec| drop(spec.arguments.remove(GROUP))).await?;
+        session.broker.note_use(queue, Right::Read, |arguments| drop(arguments.remove(GROUP))).await?;
         let mut pages = pending::Pages::all(queue);
         while let Some(page) = pages.next(session).await? {
             let ids = page.iter().filter(|claim| claim.claimant.is_some()).map(|claim| claim.id).collect();

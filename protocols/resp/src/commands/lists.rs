@@ -5,7 +5,8 @@
 use std::sync::Arc;
 
 use triq_core::{
-    Address, Answer, Hold, MessageId, Parts, Protocol, PublishOptions, QueueInfo, QueueSpec, Settlement, TAKE_MAX, Take,
+    Address, Answer, Hold, MessageId, Parts, Protocol, PublishOptions, QueueInfo, QueueSpec, Right, Settlement,
+    TAKE_MAX, Take,
 };
 
 use super::{Command, Outcome, keys, strings, taking};
@@ -71,7 +72,7 @@ async fn push(session: &mut Session, args: Args<'_>, end: End) -> Outcome {
         }
         session
             .broker
-            .update_queue(&queue, move |spec| drop(spec.arguments.insert(PUSH_END.into(), end.name().into())))
+            .note_use(&queue, Right::Write, move |arguments| drop(arguments.insert(PUSH_END.into(), end.name().into())))
             .await?;
     }
     for element in args.skip(1).iter() {

@@ -79,6 +79,18 @@ async fn bindings_and_dead_letter_targets_need_the_rights_of_the_messages_that_t
         }
     }
     check(false, "PUT", "/api/v5/queue/own", json!({"topic_filter": "#"}));
+    // What a policy leaves open must not be the user's to fill in.
+    user.declare("own-capped");
+    check(false, "PUT", "/api/v5/queue/own-capped", json!({"dead_letter_routing_key": "other.t"}));
+    for exchange in ["", "amq.topic", "own-to-topics"] {
+        admin.must(
+            "PUT",
+            "/api/policies/%2F/p",
+            json!({"pattern": "capped", "definition": {"dead-letter-exchange": exchange}}),
+        );
+        check(false, "POST", "/api/bindings/%2F/e/own-x/q/own-capped", json!({"routing_key": "#"}));
+    }
+    assert_eq!(admin.http("PUT", "/api/queues/%2F/$topic%2Fother%2Ft", json!({})).0, 400);
     for (is_allowed, exchange, key, also) in [
         (true, "own-to-topics", "own.t", json!({})),
         (false, "own-to-topics", "other.t", json!({})),
@@ -121,6 +133,11 @@ async fn triggers_transactions_strings_and_patterns_are_checked() {
     for (is_allowed, commands) in rows {
         assert_eq!(user.resp(commands).await, if is_allowed { Ok(()) } else { Err("NOPERM".into()) }, "{commands:?}");
     }
+    admin.declare("list");
+    let [writer, reader] = ["write", "read"].map(|right| admin.add(right, "client", json!({right: "^list$"})));
+    assert_eq!(writer.resp(&[&["LPUSH", "list", "m"]]).await, Ok(()));
+    assert_eq!(reader.resp(&[&["XGROUP", "CREATE", "list", "g", "0"], &["RPOP", "list"]]).await, Ok(()));
+    assert_eq!(writer.resp(&[&["XGROUP", "DESTROY", "list", "g"]]).await, Err("NOPERM".into()));
     let mut scan = redis::cmd("SCAN");
     let (_, mut keys): (u64, Vec<String>) =
         scan.arg((0, "COUNT", 100)).query_async(&mut user.redis().await.unwrap()).await.unwrap();
@@ -197,6 +214,7 @@ async fn devices_cannot_speak_for_each_other() {
 
     // Neither while it is connected nor while it is away, until its user is deleted.
     assert_eq!(b.at(&cluster[1]).mqtt(clean("1")).await.err(), Some(NotAuthorized));
+    assert_eq!(admin.mqtt(clean("1")).await.err(), Some(NotAuthorized));
     assert!(one.is_served().await);
     one.disconnect().await;
     assert_eq!(b.at(&cluster[1]).mqtt(persistent("1")).await.err(), Some(NotAuthorized));
@@ -232,9 +250,10 @@ async fn a_direct_reply_needs_no_permission_of_its_own() {
     assert_eq!(text(&in_time(futures_util::StreamExt::next(&mut consumer)).await.unwrap().unwrap().data), "!");
     assert_eq!(user.resp(&[&["MQ", "CREATE", "amq.rabbitmq.reply-to.x"]]).await, Err("NOPERM".into()));
 
-    // A viewer can list its name, which gives no more than the right to answer.
+    // A viewer can list its name, which gives it nothing.
     let (viewer, path) = (admin.add("v", "viewer", json!({})), format!("/api/v5/queue/{reply_to}"));
     assert_eq!(viewer.status(&format!("{path}/messages")), 403);
     assert_eq!(viewer.http("PUT", &path, json!({"topic_filter": "#"})).0, 403);
+    assert_eq!(viewer.resp(&[&["MQ", "PUSH", reply_to.as_str(), "payload", "forged"]]).await, Err("NOPERM".into()));
     assert_eq!(viewer.http("DELETE", &path, Value::Null).0, 403);
 }
