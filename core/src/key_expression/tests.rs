@@ -131,7 +131,32 @@ fn what_can_be_known_at_creation_is_refused_then() {
     }
 }
 
+/// An expression, and the key that it must give.
+fn written() -> impl Strategy<Value = (String, String)> {
+    let leaf = prop_oneof![
+        "[^'$]{0,4}".prop_map(|text| (format!("'{text}'"), text)),
+        any::<i64>().prop_map(|number| (number.to_string(), number.to_string())),
+        Just(("message.from".to_owned(), "dev-7".to_owned())),
+    ];
+    leaf.prop_recursive(3, 12, 3, |inner| {
+        prop::collection::vec(inner, 1..4).prop_map(|items| {
+            let (texts, keys): (Vec<String>, String) = items.into_iter().unzip();
+            (format!("concat([{}])", texts.join(" , ")), keys)
+        })
+    })
+}
+
 proptest! {
+    #[test]
+    fn an_expression_gives_what_was_written_and_is_refused_if_cut_anywhere((text, expected) in written()) {
+        let text = format!("concat([{text}])");
+        prop_assert_eq!(key(&text), Some(expected));
+        // Up to its first bracket, it is a path.
+        for (cut, _) in text.char_indices().skip("concat(".len()) {
+            prop_assert!(KeyExpression::parse(&text[..cut]).is_err(), "{}", &text[..cut]);
+        }
+    }
+
     #[test]
     fn any_text_is_compiled_or_refused_within_its_length(text in r#"(concat\(|message|[.,()\[\]'" é1e-])*"#) {
         if let Err(error) = KeyExpression::parse(&text) {

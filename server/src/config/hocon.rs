@@ -9,12 +9,15 @@ use serde_json::{Map, Value};
 
 /// Of braces, brackets, dots and includes together. It bounds the recursion.
 const DEPTH_MAX: usize = 64;
+/// What all substitutions may copy. Each can double a value, or nest it deeper.
+const SUBSTITUTED_BYTES_MAX: usize = 1 << 20;
 
 #[derive(Debug, Default)]
 pub(super) struct Document {
     pub root: Map<String, Value>,
     /// By dotted key, where it was last set: `triq.conf:12`.
     pub origins: BTreeMap<String, String>,
+    substituted_bytes: usize,
 }
 
 impl Document {
@@ -279,7 +282,12 @@ impl<'a> Parser<'a> {
             return self.fail(start, "this `${` is never closed");
         }
         let name = key.join(".");
-        match self.document.get(&key).cloned().or_else(|| std::env::var(&name).ok().map(Value::from)) {
+        let value = self.document.get(&key).cloned().or_else(|| std::env::var(&name).ok().map(Value::from));
+        self.document.substituted_bytes += value.as_ref().map_or(0, |value| value.to_string().len());
+        match value {
+            _ if self.document.substituted_bytes > SUBSTITUTED_BYTES_MAX => {
+                self.fail(start, "the substitutions add up to more than 1 MiB")
+            }
             None if !is_optional => {
                 self.fail(start, &format!("`${{{name}}}` is not set; a placeholder needs quotes around it"))
             }
@@ -376,7 +384,27 @@ pub(super) mod tests {
         }
     }
 
+    #[test]
+    fn substitutions_cannot_grow_without_bound() {
+        for line in ["a = [${a}, ${a}]\n", "a = [${a}]\n"] {
+            let error = parse(format!("a = 1\n{}", line.repeat(5000))).unwrap_err();
+            assert!(error.ends_with("more than 1 MiB"), "{error}");
+        }
+    }
+
     proptest! {
+        #[test]
+        fn a_section_comes_back_and_is_refused_if_cut_anywhere(
+            fields in prop::collection::btree_map("[a-h]{1,4}", prop::collection::vec(".{0,5}", 0..3), 0..4),
+        ) {
+            let lines: String = fields.iter().map(|(name, items)| format!("  {name} = {} # note\n", json!(items))).collect();
+            let text = format!("section {{\n{lines}}}");
+            prop_assert_eq!(tree(&text), json!({"section": fields}));
+            for (cut, _) in text.char_indices().skip(1) {
+                prop_assert!(parse(&text[..cut]).is_err_and(|error| error.starts_with("f:")), "{}", &text[..cut]);
+            }
+        }
+
         #[test]
         fn any_text_is_read_or_refused_with_a_line(text in r#"([a.=:,#/~ \n"{}\[\]é1]|\$\{|""")*"#) {
             if let Err(error) = parse(&text) {
