@@ -188,6 +188,20 @@ pub(crate) enum Reply {
     Retired(u64),
 }
 
+impl Reply {
+    pub(crate) fn count(&self) -> u64 {
+        match self {
+            Self::Count(count) | Self::Retired(count) => *count,
+            Self::Stats(stats) => stats.ready.count,
+            _ => 0,
+        }
+    }
+
+    pub(crate) fn stats(self) -> Result<QueueStats, QueueError> {
+        if let Self::Stats(stats) = self { Ok(*stats) } else { Err(QueueError::Unavailable) }
+    }
+}
+
 /// What became of consecutive messages of one publish.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Outcome {

@@ -59,6 +59,10 @@ pub struct Rules {
 }
 
 impl Rules {
+    pub(crate) fn is_out_of_attempts(&self, spent: u32) -> bool {
+        self.attempts_max.is_some_and(|max| spent >= max)
+    }
+
     /// Where the declaration and the policy both speak, the lower number wins, and otherwise the declaration.
     pub(crate) fn resolve(spec: &QueueSpec, policy: &PolicyRules, settings: &Settings) -> Self {
         let regular_retention = (spec.follows_regular_retention && spec.last_value.is_none())

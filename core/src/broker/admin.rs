@@ -9,12 +9,11 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::Node;
-use crate::command::{Op, Reply};
+use crate::command::Op;
 use crate::definitions::Draft;
 use crate::spec::check_queue_name;
 use crate::{
-    Binding, Broker, DefineError, Delivery, Exchange, Policy, QueueError, QueueId, QueueInfo, QueueSpec, QueueStats,
-    Right,
+    Binding, Broker, DefineError, Exchange, Policy, QueueError, QueueId, QueueInfo, QueueSpec, QueueStats, Right,
 };
 
 #[derive(Clone, Debug)]
@@ -204,32 +203,5 @@ impl Node {
     pub(crate) fn remove_queues_later(self: &Arc<Self>, queues: Vec<QueueId>) {
         let node = self.clone();
         self.spawn(async move { node.remove_queues(&queues).await });
-    }
-
-    pub(crate) async fn fetch_all(
-        &self,
-        found: Vec<Delivery<crate::entry::Content>>,
-    ) -> Result<Vec<Delivery>, QueueError> {
-        let mut deliveries = Vec::with_capacity(found.len());
-        for delivery in found {
-            let message = tokio::time::timeout(super::PATIENCE, self.fetch(&delivery.message)).await;
-            let message = message.ok().and_then(Result::ok).ok_or(QueueError::Unavailable)?;
-            deliveries.extend(message.map(|message| delivery.with(message)));
-        }
-        Ok(deliveries)
-    }
-}
-
-impl Reply {
-    pub(crate) fn count(&self) -> u64 {
-        match self {
-            Self::Count(count) | Self::Retired(count) => *count,
-            Self::Stats(stats) => stats.ready.count,
-            _ => 0,
-        }
-    }
-
-    fn stats(self) -> Result<QueueStats, QueueError> {
-        if let Self::Stats(stats) = self { Ok(*stats) } else { Err(QueueError::Unavailable) }
     }
 }

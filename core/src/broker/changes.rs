@@ -1,11 +1,10 @@
 //! The stored log of definitions: loading it, following it, and adding to it.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
-use triq_storage::{Batch, PageLimit, Store, StoreError};
+use triq_storage::{Batch, StoreError};
 
 use super::lanes::Landing;
 use super::{Node, PATIENCE, Stopped};
@@ -21,26 +20,6 @@ fn stored_version(version: u64) -> Option<Bytes> {
 }
 
 impl Node {
-    /// Reads a whole range, which is not one consistent read.
-    pub(crate) async fn scan_all(&self, range: Range<Bytes>) -> Result<Vec<(Bytes, Bytes)>, StoreError> {
-        self.scan_all_in(&*self.store, range).await
-    }
-
-    pub(super) async fn scan_all_in(
-        &self,
-        store: &dyn Store,
-        mut range: Range<Bytes>,
-    ) -> Result<Vec<(Bytes, Bytes)>, StoreError> {
-        let mut entries = Vec::new();
-        loop {
-            let page = self.persist(|| store.scan(range.clone(), PageLimit::DEFAULT)).await?;
-            let next = page.resume_at();
-            entries.extend(page.entries);
-            let Some(next) = next else { return Ok(entries) };
-            range.start = next;
-        }
-    }
-
     async fn read_version(&self) -> Result<u64, StoreError> {
         let key = layout::definitions_version();
         self.persist(|| self.store.get(&key)).await?.map_or(Ok(0), |value| layout::decode(&key, &value))

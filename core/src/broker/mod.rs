@@ -17,6 +17,7 @@ pub(crate) mod port;
 mod reads;
 mod records;
 pub(crate) mod staging;
+mod store_calls;
 mod strings;
 pub(crate) mod survey;
 mod tenure;
@@ -28,8 +29,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use bytes::Bytes;
-use triq_storage::{Batch, Store, StoreError};
+use triq_storage::{Store, StoreError};
 
 pub use admin::{Declared, DeleteIf};
 pub use alarm::Alarm;
@@ -252,20 +252,5 @@ impl Node {
     /// The broker's own handle.
     pub(crate) fn broker(self: &Arc<Self>) -> Broker {
         Broker { node: self.clone(), access: Access::Own }
-    }
-
-    /// The value of a key that is written once, by whichever node comes first.
-    pub(crate) async fn get_or_put(&self, key: Bytes, value: Bytes) -> Result<Bytes, StoreError> {
-        loop {
-            if let Some(stored) = self.persist(|| self.store.get(&key)).await? {
-                return Ok(stored);
-            }
-            let mut batch = Batch::default();
-            batch.guard(key.clone(), None).put(key.clone(), value.clone());
-            match self.persist(|| self.store.commit(batch.clone())).await {
-                Ok(()) | Err(StoreError::GuardFailed(_)) => {}
-                Err(error) => return Err(error),
-            }
-        }
     }
 }

@@ -122,37 +122,6 @@ impl Node {
         self.clients.lock().values().for_each(|mailbox| mailbox.ask_to_close(why));
     }
 
-    /// Records how a call to the store went. A store that has failed for good stops the node.
-    pub(crate) fn observe<T>(&self, outcome: Result<T, StoreError>) -> Result<T, StoreError> {
-        let trouble = outcome.as_ref().err().filter(|error| error.is_passing());
-        if trouble.is_some() {
-            metrics::counter!("triq_store_errors_total").increment(1);
-        }
-        let before = std::mem::replace(&mut *self.store_trouble.lock(), trouble.cloned());
-        match (&outcome, trouble, before) {
-            (Err(error @ StoreError::Failed(_)), ..) => self.stop(Stopped::StoreFailed(error.to_string())),
-            (_, Some(error), None) => tracing::warn!(%error, "waiting for the store"),
-            (_, None, Some(_)) => tracing::info!("the store answers again"),
-            _ => {}
-        }
-        outcome
-    }
-
-    /// Makes a call to the store until it ends in something other than a passing error.
-    pub(crate) async fn persist<T, F>(&self, mut call: impl FnMut() -> F) -> Result<T, StoreError>
-    where
-        F: Future<Output = Result<T, StoreError>>,
-    {
-        let mut pause = Duration::from_millis(5);
-        loop {
-            match self.observe(call().await) {
-                Err(error) if error.is_passing() => tokio::time::sleep(pause).await,
-                outcome => return outcome,
-            }
-            pause = (pause * 2).min(Duration::from_millis(500));
-        }
-    }
-
     /// Brings links, owners and ports into line with the definitions.
     pub(super) fn follow(self: &Arc<Self>, affected: Affected) {
         self.routing_version.fetch_add(1, Ordering::Release);

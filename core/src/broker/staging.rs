@@ -8,11 +8,11 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use triq_storage::{Batch, StoreError};
 
-use super::Node;
+use super::{Node, PATIENCE};
 use crate::entry::{BlobRef, Content};
 use crate::ids::UniqueId;
 use crate::layout::{self, NodeKeys};
-use crate::{Message, blob};
+use crate::{Delivery, Message, QueueError, blob};
 
 const BATCH_BYTES: usize = 900_000;
 const BATCHES_AT_ONCE: usize = 4;
@@ -105,5 +105,15 @@ impl Node {
                 self.observe(message.map_err(|error| layout::damaged(&layout::blob(reference.id), error)))
             }
         }
+    }
+
+    pub(crate) async fn fetch_all(&self, found: Vec<Delivery<Content>>) -> Result<Vec<Delivery>, QueueError> {
+        let mut deliveries = Vec::with_capacity(found.len());
+        for delivery in found {
+            let message = tokio::time::timeout(PATIENCE, self.fetch(&delivery.message)).await;
+            let message = message.ok().and_then(Result::ok).ok_or(QueueError::Unavailable)?;
+            deliveries.extend(message.map(|message| delivery.with(message)));
+        }
+        Ok(deliveries)
     }
 }

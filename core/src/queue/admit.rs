@@ -2,13 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use super::jobs::Progress;
 use super::pack::State;
 use super::{At, Parcel, Queue, Read, Stall, Step};
 use crate::command::Outcome;
 use crate::entry::Entry;
 use crate::ids::UniqueId;
-use crate::{MessageId, Overflow, Reason, Refusal, Settlement, Tally, blob};
+use crate::{MessageId, Overflow, Reason, Refusal, Tally, blob};
 
 #[derive(Default)]
 pub(super) struct Inbox {
@@ -121,23 +120,5 @@ impl Queue {
             // The sender is not waiting for the outcome. A refusal is counted all the same.
             let _ = self.admit(entry, past_limits);
         }
-    }
-
-    /// It may take several commits, and the parcel goes with the last. Ids are never used again, so doing it twice is
-    /// harmless.
-    pub(super) fn settle_parcel(
-        &mut self,
-        parcel: UniqueId,
-        messages: &[(MessageId, bool)],
-        progress: &mut Progress,
-    ) -> Step {
-        while let Some(&(id, is_rejected)) = messages.get(progress.done) {
-            if let Some(at) = self.find(id)? {
-                self.end_delivery(at, if is_rejected { Settlement::Reject } else { Settlement::Ack })?;
-            }
-            progress.done += 1;
-        }
-        self.commits.shared().delete(self.keys.inbox().unique(parcel));
-        Ok(())
     }
 }

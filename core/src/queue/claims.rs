@@ -78,7 +78,7 @@ impl Queue {
             {
                 self.load_bodies(at.pack)?;
                 let attempts = self.slot(at).marks.attempts;
-                if reclaim.spends_attempt && self.rules.attempts_max.is_some_and(|max| attempts >= max) {
+                if reclaim.spends_attempt && self.rules.is_out_of_attempts(attempts) {
                     self.end_delivery(at, crate::Settlement::Retry)?;
                 } else {
                     let claim = self.new_claim(reclaim.timeout_ms, Some(&reclaim.claimant));

@@ -3,6 +3,7 @@
 use super::jobs::Progress;
 use super::pack::State;
 use super::{At, Queue, Step};
+use crate::ids::UniqueId;
 use crate::{ConsumerId, MessageId, NodeId, Reason, Settlement};
 
 impl Queue {
@@ -34,6 +35,24 @@ impl Queue {
         Ok(())
     }
 
+    /// It may take several commits, and the parcel goes with the last. Ids are never used again, so doing it twice is
+    /// harmless.
+    pub(super) fn settle_parcel(
+        &mut self,
+        parcel: UniqueId,
+        messages: &[(MessageId, bool)],
+        progress: &mut Progress,
+    ) -> Step {
+        while let Some(&(id, is_rejected)) = messages.get(progress.done) {
+            if let Some(at) = self.find(id)? {
+                self.end_delivery(at, if is_rejected { Settlement::Reject } else { Settlement::Ack })?;
+            }
+            progress.done += 1;
+        }
+        self.commits.shared().delete(self.keys.inbox().unique(parcel));
+        Ok(())
+    }
+
     pub(super) fn end_delivery(&mut self, at: At, settlement: Settlement) -> Step {
         match settlement {
             Settlement::Ack => {
@@ -61,7 +80,7 @@ impl Queue {
         self.watch.saw_repeated_failure |= spent && attempts > 1;
         if stale {
             self.remove(at, Reason::Superseded);
-        } else if spent && self.rules.attempts_max.is_some_and(|max| attempts >= max) {
+        } else if spent && self.rules.is_out_of_attempts(attempts) {
             self.remove(at, Reason::DeliveryLimit);
         } else if self.is_expired(at) {
             self.remove(at, Reason::Expired);
