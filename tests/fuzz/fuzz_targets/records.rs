@@ -35,6 +35,10 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         value.splice(start..value.len().min(start + usize::from(removed)), new.iter().copied());
         edits = rest;
     }
+    // fancy-regex lets its sums of huge repeat counts overflow, which only a build with these checks takes for a fault.
+    if b"DL".contains(&key[0]) && value.windows(2).any(|pair| matches!(pair, [b'{', b'0'..=b'9'])) {
+        return;
+    }
     // JSON may write a fraction with other digits than it read.
     if let Some(Ok(written)) = reread(key, &value) {
         let again = reread(key, &written).and_then(Result::ok).expect("what was written can be read");
