@@ -52,17 +52,18 @@ async fn assert_others_are_served(triq: &Triq) {
     }
 }
 
-/// Publishes twice as much as it warms up with, and returns how much the broker has grown by that. `after_each` is given
-/// the number of messages in each batch.
-async fn growth_under_load(triq: &Triq, mib: u64, mut after_each: impl AsyncFnMut(usize)) -> u64 {
+/// Returns how much the broker has grown by it for good: the least that it had in the second half. The store's write
+/// buffers, up to five of 16 MiB, come and go meanwhile. `after_each` is given the number of messages in each batch.
+async fn publish_mib(triq: &Triq, mib: u64, mut after_each: impl AsyncFnMut(usize)) -> u64 {
     let (mut publisher, batch) = (Mqtt::connect(triq).await, vec![vec![7; BODY_BYTES]; 32]);
-    let mut before = 0;
-    for sent in 0..mib / 2 + mib {
-        before = if sent == mib / 2 { resident_bytes(triq) } else { before };
+    let (before, mut sizes) = (resident_bytes(triq), Vec::new());
+    for _ in 0..mib {
         publisher.send_all("t", &batch).await;
         after_each(batch.len()).await;
+        sizes.push(resident_bytes(triq));
     }
-    resident_bytes(triq).saturating_sub(before)
+    println!("resident MiB: {:?}", sizes.iter().step_by(10).map(|size| size / MIB).collect::<Vec<_>>());
+    sizes[sizes.len() / 2..].iter().min().unwrap().saturating_sub(before)
 }
 
 #[tokio::test]
@@ -76,12 +77,14 @@ async fn subscribers_that_never_read_cost_bounded_memory_and_hold_nobody_up() {
     let mut reader = Mqtt::connect(&triq).await;
     reader.subscribe("t", 0).await;
 
-    let growth = growth_under_load(&triq, 200, async |sent| {
+    let mut read = async |sent| {
         for _ in 0..sent {
             assert_eq!(reader.next().await.payload.len(), BODY_BYTES);
         }
-    })
-    .await;
+    };
+    publish_mib(&triq, 100, &mut read).await;
+
+    let growth = publish_mib(&triq, 200, &mut read).await;
 
     assert!(growth < 50 * MIB, "it grew by {} MiB", growth / MIB);
     assert!(triq.metric("triq_topic_messages_dropped_total{reason=\"slow_subscriber\"}") > Some(15_000.0));
@@ -93,17 +96,23 @@ async fn consumers_that_never_read_or_never_acknowledge_cost_bounded_memory() {
     crate::mqtt::create_queue(&triq, "q", "t", serde_json::json!({}));
     let mut forgetful = clean("forgetful").window(100).to(&triq).await;
     forgetful.subscribe("$queue/q", 1).await;
-    // Neither has a prefetch limit.
+    // It has no prefetch limit.
     let consumer = [opening(0, ""), consume(0)].concat();
-    let (_deaf, mut greedy) = (say(triq.amqp, &consumer).await, say(triq.amqp, &consumer).await);
-    tokio::spawn(async move { tokio::io::copy(&mut greedy, &mut tokio::io::sink()).await });
-    let _claimer = say(triq.resp, &b"MQ POP q COUNT 10 BLOCK 0\r\n".repeat(1000)).await;
-    eventually(3, async || count(&triq, "q", "consumers").await).await;
+    let _deaf = [say(triq.amqp, &consumer).await, say(triq.resp, &b"MQ POP q COUNT 10 BLOCK 0\r\n".repeat(200)).await];
+    eventually(2, async || count(&triq, "q", "consumers").await).await;
+    // While they are alone they get all that they can hold, and the rest stays in the queue.
+    publish_mib(&triq, 200, async |_| {}).await;
+    let mut due = count(&triq, "q", "ready").await as usize;
+    assert!(due > 1000);
+    // It reads each batch before the next is sent. Were it to lag, up to 2,048 bodies would wait for it.
+    let mut greedy = say(triq.amqp, &consumer).await;
+    let mut keep_pace = async |sent| {
+        let mut deliveries = (&mut greedy).take(((std::mem::take(&mut due) + sent) * BODY_BYTES) as u64);
+        in_time(tokio::io::copy(&mut deliveries, &mut tokio::io::sink())).await.unwrap();
+    };
+    keep_pace(0).await;
 
-    let growth = growth_under_load(&triq, 400, async |_| {
-        eventually(0, async || count(&triq, "q", "ready").await / 200).await;
-    })
-    .await;
+    let growth = publish_mib(&triq, 400, keep_pace).await;
 
     assert!(growth < 150 * MIB, "it grew by {} MiB", growth / MIB);
     assert_others_are_served(&triq).await;
