@@ -4,7 +4,8 @@
 //! a window is short, credit goes first to consumers whose queues have reported a backlog, and is recalled for them from
 //! those that are not using theirs.
 
-use std::collections::VecDeque;
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use foldhash::HashMap;
 
@@ -14,6 +15,8 @@ use crate::ConsumerId;
 const LENT_MAX: u32 = 2048;
 /// The most that a consumer without a limit may leave unsettled, since each such delivery takes memory.
 const UNSETTLED_MAX: u32 = 250_000;
+/// How many others are asked for credit at once on behalf of each starved consumer. It asks again if that is too little.
+const RECALLS_EACH: usize = 8;
 
 /// A limit on unsettled deliveries that several consumers of one client share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -25,11 +28,19 @@ pub(super) enum Loan {
     Recall(ConsumerId, u32),
 }
 
+/// Its members stand in lines, so that a change costs no look at those whom it does not concern.
 #[derive(Default)]
 struct Window {
     size: Option<u32>,
-    /// Whoever was served last is at the back.
-    members: VecDeque<ConsumerId>,
+    members: usize,
+    used: u64,
+    /// Those that want credit for a backlog, by how long ago they were served.
+    starved: BTreeSet<(u64, ConsumerId)>,
+    /// All that want credit, by how little they use, and then by how long ago they were served.
+    wanting: BTreeSet<(u32, u64, ConsumerId)>,
+    /// Those with credit that is not being recalled, by how much.
+    recallable: BTreeSet<(Reverse<u32>, ConsumerId)>,
+    turns: u64,
     /// It was made for a single consumer, and goes with it.
     private: bool,
     changed: bool,
@@ -44,6 +55,11 @@ struct Share {
     cancelled: bool,
     starved: bool,
     recalling: bool,
+    /// When it was last lent anything.
+    turn: u64,
+    /// Whether its window counts it. It does not from a change until the next rebalance, so that only the first of a
+    /// batch of changes touches the lines.
+    in_line: bool,
 }
 
 impl Share {
@@ -61,6 +77,7 @@ impl Share {
 pub(super) struct Credit {
     windows: HashMap<WindowId, Window>,
     shares: HashMap<ConsumerId, Share>,
+    out_of_line: Vec<ConsumerId>,
     changed: Vec<WindowId>,
     last_window: u64,
 }
@@ -81,7 +98,7 @@ impl Credit {
     pub(super) fn close_window(&mut self, id: WindowId) {
         if let Some(window) = self.windows.get_mut(&id) {
             window.private = true;
-            if window.members.is_empty() {
+            if window.members == 0 {
                 self.windows.remove(&id);
             }
         }
@@ -91,17 +108,28 @@ impl Credit {
         let window = shared.unwrap_or_else(|| self.open_window(None));
         let joined = self.windows.entry(window).or_default();
         joined.private |= shared.is_none();
-        joined.members.push_front(consumer);
-        let share = Share { window, limit, lent: 0, unsettled: 0, cancelled: false, starved: true, recalling: false };
+        joined.members += 1;
+        let share = Share {
+            window,
+            limit,
+            lent: 0,
+            unsettled: 0,
+            cancelled: false,
+            starved: true,
+            recalling: false,
+            turn: 0,
+            in_line: false,
+        };
         self.shares.insert(consumer, share);
+        self.out_of_line.push(consumer);
         self.mark(window);
     }
 
     pub(super) fn remove(&mut self, consumer: ConsumerId) {
+        self.update(consumer, |_| {});
         let Some(Share { window: id, .. }) = self.shares.remove(&consumer) else { return };
-        self.mark(id);
         let Some(window) = self.windows.get_mut(&id) else { return };
-        window.members.retain(|member| *member != consumer);
+        window.members -= 1;
         if window.private {
             self.close_window(id);
         }
@@ -137,23 +165,32 @@ impl Credit {
     }
 
     fn update(&mut self, consumer: ConsumerId, update: impl FnOnce(&mut Share)) {
-        if let Some(share) = self.shares.get_mut(&consumer) {
-            update(share);
-            let window = share.window;
-            self.mark(window);
+        let Some(share) = self.shares.get_mut(&consumer) else { return };
+        if !share.in_line {
+            return update(share);
         }
+        let window = share.window;
+        self.windows.get_mut(&window).into_iter().for_each(|window| window.step_out(consumer, share));
+        update(share);
+        self.out_of_line.push(consumer);
+        self.mark(window);
     }
 
     fn mark(&mut self, id: WindowId) {
-        if self.changed.last() != Some(&id)
-            && self.windows.get_mut(&id).is_some_and(|window| !std::mem::replace(&mut window.changed, true))
-        {
+        if self.windows.get_mut(&id).is_some_and(|window| !std::mem::replace(&mut window.changed, true)) {
             self.changed.push(id);
         }
     }
 
     /// The loans that follow from all that has changed since the last call.
     pub(super) fn rebalance(&mut self) -> Vec<Loan> {
+        for consumer in self.out_of_line.drain(..) {
+            if let Some(share) = self.shares.get_mut(&consumer).filter(|share| !share.in_line)
+                && let Some(window) = self.windows.get_mut(&share.window)
+            {
+                window.line_up(consumer, share);
+            }
+        }
         let mut loans = Vec::new();
         for id in self.changed.drain(..) {
             if let Some(window) = self.windows.get_mut(&id) {
@@ -166,35 +203,108 @@ impl Credit {
 }
 
 impl Window {
-    fn rebalance(&mut self, shares: &mut HashMap<ConsumerId, Share>, loans: &mut Vec<Loan>) {
-        let used: u32 = self.members.iter().map(|member| shares[member].used()).sum();
-        let size = self.size.unwrap_or(u32::MAX);
-        let mut free = size.saturating_sub(used);
-        for starved_only in [true, false] {
-            let wants = |share: &Share| share.wanted() > 0 && (share.starved || !starved_only);
-            let mut line: Vec<ConsumerId> =
-                self.members.iter().copied().filter(|member| wants(&shares[member])).collect();
-            if !starved_only {
-                line.sort_by_key(|member| shares[member].used());
-            }
-            for (place, member) in line.iter().enumerate() {
-                let share = shares.get_mut(member).expect("every member has one");
-                let amount = share.wanted().min(free.div_ceil((line.len() - place) as u32));
-                if amount > 0 {
-                    (share.lent, share.starved, free) = (share.lent + amount, false, free - amount);
-                    loans.push(Loan::Lend(*member, amount));
-                }
-            }
-            if self.size.is_some() && starved_only {
-                self.members.make_contiguous().sort_by_key(|member| !shares[member].starved);
-            }
+    fn line_up(&mut self, id: ConsumerId, share: &mut Share) {
+        (self.used, share.in_line) = (self.used + u64::from(share.used()), true);
+        if share.wanted() > 0 {
+            self.wanting.insert((share.used(), share.turn, id));
+            self.starved.extend(share.starved.then_some((share.turn, id)));
         }
-        let overdrawn = used > size;
-        if overdrawn || self.members.iter().any(|member| shares[member].starved && shares[member].wanted() > 0) {
-            for member in &self.members {
-                let share = shares.get_mut(member).expect("every member has one");
-                if share.lent > 0 && !std::mem::replace(&mut share.recalling, true) {
-                    loans.push(Loan::Recall(*member, if overdrawn { share.lent } else { share.lent.div_ceil(2) }));
+        self.recallable.extend((share.lent > 0 && !share.recalling).then_some((Reverse(share.lent), id)));
+    }
+
+    fn step_out(&mut self, id: ConsumerId, share: &mut Share) {
+        (self.used, share.in_line) = (self.used - u64::from(share.used()), false);
+        self.wanting.remove(&(share.used(), share.turn, id));
+        self.starved.remove(&(share.turn, id));
+        self.recallable.remove(&(Reverse(share.lent), id));
+    }
+
+    fn free(&self) -> u32 {
+        self.size.map_or(u32::MAX, |size| u64::from(size).saturating_sub(self.used) as u32)
+    }
+
+    fn change(
+        &mut self,
+        id: ConsumerId,
+        shares: &mut HashMap<ConsumerId, Share>,
+        change: impl FnOnce(&mut Share) -> Loan,
+    ) -> Loan {
+        let share = shares.get_mut(&id).expect("every member has one");
+        self.step_out(id, share);
+        let loan = change(share);
+        self.line_up(id, share);
+        loan
+    }
+
+    /// Shares what is free among the members of one line.
+    fn lend(&mut self, starved_only: bool, shares: &mut HashMap<ConsumerId, Share>, loans: &mut Vec<Loan>) {
+        // Each that is served takes at least one.
+        let most = self.free() as usize;
+        let (waiting, line): (usize, Vec<ConsumerId>) = match starved_only {
+            true => (self.starved.len(), self.starved.iter().take(most).map(|(_, id)| *id).collect()),
+            false => (self.wanting.len(), self.wanting.iter().take(most).map(|(.., id)| *id).collect()),
+        };
+        for (place, id) in line.into_iter().enumerate() {
+            self.turns += 1;
+            let (fair, turn) = (self.free().div_ceil((waiting - place) as u32), self.turns);
+            loans.push(self.change(id, shares, |share| {
+                let amount = share.wanted().min(fair);
+                (share.lent, share.starved, share.turn) = (share.lent + amount, false, turn);
+                Loan::Lend(id, amount)
+            }));
+        }
+    }
+
+    fn rebalance(&mut self, shares: &mut HashMap<ConsumerId, Share>, loans: &mut Vec<Loan>) {
+        self.lend(true, shares, loans);
+        // Those late in the line may have wanted less than was kept for them.
+        while self.free() > 0 && !self.wanting.is_empty() {
+            self.lend(false, shares, loans);
+        }
+        let overdrawn = self.size.is_some_and(|size| self.used > size.into());
+        for _ in 0..if overdrawn { usize::MAX } else { RECALLS_EACH * self.starved.len() } {
+            let Some(&(_, id)) = self.recallable.first() else { break };
+            loans.push(self.change(id, shares, |share| {
+                share.recalling = true;
+                Loan::Recall(id, if overdrawn { share.lent } else { share.lent.div_ceil(2) })
+            }));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn a_window_is_never_overlent_and_never_idle_while_a_member_wants_credit(
+            size in 1..40u32,
+            steps in proptest::collection::vec((0..8, 0..20u64, any::<bool>()), 0..300),
+        ) {
+            let mut credit = Credit::default();
+            let window = credit.open_window(Some(size));
+            for (step, id, rebalances) in steps {
+                let id = ConsumerId(id);
+                match step {
+                    0 | 1 if !credit.shares.contains_key(&id) => credit.add(id, Some(window), (step == 0).then_some(3)),
+                    2 => credit.delivered(id, credit.lent(id).min(2)),
+                    3 => credit.settled(id),
+                    4 => credit.starved(id),
+                    5 => credit.recalled(id, credit.lent(id).div_ceil(2)),
+                    6 => credit.cancel(id),
+                    _ => credit.remove(id),
+                }
+                if rebalances {
+                    prop_assert!(credit.rebalance().iter().all(|(Loan::Lend(_, amount) | Loan::Recall(_, amount))| *amount > 0));
+                    let shares = || credit.shares.values();
+                    let used: u32 = shares().map(Share::used).sum();
+                    prop_assert_eq!(u64::from(used), credit.windows[&window].used);
+                    prop_assert!(used == size || used < size && shares().all(|share| share.wanted() == 0));
+                    let is_starved = shares().any(|share| share.starved && share.wanted() > 0);
+                    prop_assert!(!is_starved || shares().all(|share| share.lent == 0) || shares().any(|share| share.recalling));
                 }
             }
         }

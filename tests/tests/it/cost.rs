@@ -95,7 +95,7 @@ fn in_resp_transaction(count: usize) -> Script {
 #[test]
 fn ten_times_the_input_costs_about_ten_times_as_much() {
     let text = |bytes| "x".repeat(bytes);
-    let cases: [Case<'_>; 16] = [
+    let cases: [Case<'_>; 19] = [
         ("MQTT body", 100_000, &|bytes| mqtt_publish("t", b"", &vec![0; bytes])),
         ("RESP body", 100_000, &|bytes| redis([resp(["MQ", "PUSH", "q", "payload", &text(bytes)])])),
         ("AMQP body", 100_000, &|bytes| amqp([amqp_publish(bytes)])),
@@ -108,7 +108,13 @@ fn ten_times_the_input_costs_about_ten_times_as_much() {
         ("topic depth", 12, &|levels| mqtt_publish(&format!("t{}", "/level".repeat(levels)), b"", b"")),
         ("MQTT subscriptions", 300, &|count| mqtt(mqtt_subscribe((0..=count).map(|number| format!("a/{number}/#"))))),
         ("RESP subscriptions", 300, &|count| redis((0..count).map(|number| resp(["SUBSCRIBE", &number.to_string()])))),
-        // Consumers that share a channel are the exception that docs/limits.md states.
+        ("MQTT subscriptions to a queue", 100, &|count| {
+            mqtt(mqtt_subscribe((0..=count).map(|number| format!("$queue/q/{number}"))))
+        }),
+        ("AMQP consumers on one channel", 100, &|count| amqp((0..count).map(|_| amqp_consume(1)))),
+        ("AMQP consumers with one prefetch for all", 100, &|count| {
+            amqp([method(1, 60, 10, b"\0\0\0\0\x03\xE8\x01"), amqp_consume(1).repeat(count)])
+        }),
         ("AMQP consumers, a channel each", 100, &|count| {
             amqp((2..count as u16 + 2).flat_map(|channel| [method(channel, 20, 10, b"\0"), amqp_consume(channel)]))
         }),
