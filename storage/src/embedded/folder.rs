@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
-use super::journal::{self, take};
+use super::journal::{self, Journal, take};
 use super::watermark;
 use crate::{OpenError, StoreError};
 
@@ -31,14 +31,10 @@ impl Folder {
         Self { path: path.into(), damaged: OnceLock::new() }
     }
 
-    /// Clears away what a crash left unfinished. If it refuses, it has changed nothing.
-    pub(super) fn prepare(&self) -> Result<(), OpenError> {
-        let Some(_lock) = self.lock()? else { return Ok(()) };
-        match self.inspect() {
-            Ok(None) => Ok(()),
-            Ok(Some(cause)) => Err(self.refuse(cause)),
-            Err(error) => Err(self.refuse(error)),
-        }
+    /// Clears away what a crash left unfinished. If it refuses, it has changed nothing. Returns the oldest journal.
+    pub(super) fn prepare(&self) -> Result<Option<Journal>, OpenError> {
+        let Some(_lock) = self.lock()? else { return Ok(None) };
+        self.inspect().map_err(|cause| self.refuse(cause))
     }
 
     /// `None` if no store was ever begun here.
@@ -59,35 +55,51 @@ impl Folder {
         Err(OpenError::Locked(self.path.clone()))
     }
 
-    /// Returns why the folder cannot be used, if it cannot.
-    fn inspect(&self) -> io::Result<Option<String>> {
+    fn inspect(&self) -> io::Result<Option<Journal>> {
         let (confirmed, trees, version) = (watermark::read(&self.path)?, self.trees()?, self.path.join("version"));
         let format = read_if_there(&version)?.unwrap_or_default();
         if format != journal::TRAILER {
             if confirmed > 0 || !trees.is_empty() || !journal::TRAILER.starts_with(&format) {
-                return Ok(Some(damaged(&version)));
+                return Err(io::Error::other(damaged(&version)));
             }
             // The first start was cut short, and fjall would stumble over these for good.
             let leftovers = [self.path.join("0.jnl"), version];
             return leftovers.iter().filter(|path| path.exists()).try_for_each(fs::remove_file).map(|()| None);
         }
-        for tree in trees {
-            let faulty = match manifest(&tree)? {
-                Ok(path) => first_that_ends_badly(listed_files(&tree, &path).unwrap_or_default())?,
-                Err(file) => (confirmed > 0 || holds_files(&tree)).then_some(file),
-            };
-            if let Some(file) = faulty {
-                return Ok(Some(damaged(&file)));
-            }
+        let mut journals = journal::read_all(&self.path)?;
+        if let Some(file) = self.first_faulty(&trees, confirmed > 0 || journals.iter().any(Journal::has_groups))? {
+            return Err(io::Error::other(damaged(&file)));
         }
-        let journals = journal::read_all(&self.path)?;
         if let Some(journal) = journal::first_damaged(&journals, confirmed)? {
-            return Ok(Some(lost_commits(&journal.path.display())));
+            return Err(io::Error::other(lost_commits(&journal.path.display())));
         }
         if journals.is_empty() && confirmed > 0 {
-            return Ok(Some(lost_commits(&"its journal")));
+            return Err(io::Error::other(lost_commits(&"its journal")));
         }
-        journals.iter().try_for_each(journal::Journal::drop_torn_end).map(|()| None)
+        journal::cut_at_damage(&mut journals)?;
+        Ok(journals.into_iter().next())
+    }
+
+    /// A first start that was cut short may leave a tree unmade or half made, but only before the first commit.
+    fn first_faulty(&self, trees: &[PathBuf], has_commits: bool) -> io::Result<Option<PathBuf>> {
+        // Tree 0 lists the others, and fjall deletes those that it does not list.
+        let [catalogue, usual] = ["0", "1"].map(|name| self.path.join("keyspaces").join(name));
+        if !trees.contains(&catalogue) && (has_commits || trees.iter().any(|tree| holds_files(tree))) {
+            return Ok(Some(catalogue));
+        }
+        if has_commits && trees.len() < 2 {
+            return Ok(Some(usual));
+        }
+        for tree in trees {
+            let faulty = match manifest(tree)? {
+                Ok(path) => first_that_ends_badly(listed_files(tree, &path).unwrap_or_default())?,
+                Err(file) => (has_commits || holds_files(tree)).then_some(file),
+            };
+            if faulty.is_some() {
+                return Ok(faulty);
+            }
+        }
+        Ok(None)
     }
 
     fn trees(&self) -> io::Result<Vec<PathBuf>> {

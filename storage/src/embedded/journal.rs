@@ -25,6 +25,14 @@ pub(super) struct Journal {
     /// Whether a batch starts there.
     is_torn: bool,
     groups: Option<RangeInclusive<u64>>,
+    /// The sequence number of its first group.
+    first_sequence: u64,
+}
+
+/// The last group that has moved on to tables, and the highest sequence number in them.
+pub(super) struct Flushed {
+    pub group: u64,
+    pub sequence: Option<u64>,
 }
 
 /// Oldest first.
@@ -36,21 +44,27 @@ pub(super) fn read_all(folder: &Path) -> io::Result<Vec<Journal>> {
         numbered.extend(number.map(|number| (number, path)));
     }
     numbered.sort_unstable();
-    numbered.into_iter().map(|(_, path)| Journal::read(path)).collect()
+    let mut last_sequence = None;
+    numbered.into_iter().map(|(_, path)| Journal::read(path, &mut last_sequence)).collect()
 }
 
-/// The first journal that has lost a group, given that groups up to `confirmed` were written.
-pub(super) fn first_damaged(journals: &[Journal], confirmed: u64) -> io::Result<Option<&Journal>> {
-    let Some((active, sealed)) = journals.split_last().filter(|_| confirmed > 0) else { return Ok(None) };
-    for (journal, next) in sealed.iter().zip(&journals[1..]) {
+/// The place of the first journal that the next one does not follow on from.
+fn first_break(journals: &[Journal], confirmed: u64) -> Option<usize> {
+    journals.iter().zip(journals.iter().skip(1)).position(|(journal, next)| {
         let is_continued = |groups: &RangeInclusive<u64>| match &next.groups {
             Some(later) => *later.start() == groups.end() + 1,
             // Whichever of the two has lost the rest, `next` shows it too, unless it is empty.
             None => next.is_torn || *groups.end() >= confirmed,
         };
-        if journal.is_torn || !journal.groups.as_ref().is_some_and(is_continued) {
-            return Ok(Some(journal));
-        }
+        journal.is_torn || !journal.groups.as_ref().is_some_and(is_continued)
+    })
+}
+
+/// The first journal that has lost a group, given that groups up to `confirmed` were written.
+pub(super) fn first_damaged(journals: &[Journal], confirmed: u64) -> io::Result<Option<&Journal>> {
+    let Some(active) = journals.last().filter(|_| confirmed > 0) else { return Ok(None) };
+    if let Some(place) = first_break(journals, confirmed) {
+        return Ok(Some(&journals[place]));
     }
     let is_damaged = match journals.iter().rev().find_map(|journal| journal.groups.as_ref()) {
         Some(groups) => *groups.end() < confirmed,
@@ -63,21 +77,47 @@ pub(super) fn first_damaged(journals: &[Journal], confirmed: u64) -> io::Result<
     Ok(is_damaged.then_some(active))
 }
 
+/// Leaves the commits before the first damage. Later ones would build on what is lost.
+pub(super) fn cut_at_damage(journals: &mut Vec<Journal>) -> io::Result<()> {
+    let kept = first_break(journals, 0).map_or(journals.len(), |place| place + 1);
+    // Newest first, so that a crash here leaves no gap.
+    for Journal { path, .. } in journals.drain(kept..).rev() {
+        tracing::warn!(file = ?path, "setting aside a journal that follows a damaged one");
+        std::fs::rename(&path, path.with_extension("dropped"))?;
+        File::open(path.with_file_name("."))?.sync_all()?;
+    }
+    journals.iter().try_for_each(Journal::drop_torn_end)
+}
+
 impl Journal {
-    fn read(path: PathBuf) -> io::Result<Self> {
+    pub(super) fn has_groups(&self) -> bool {
+        self.groups.is_some()
+    }
+
+    /// For the oldest journal: whether the tables hold all that came before it, and fjall replays all that they lack.
+    pub(super) fn follows(&self, flushed: &Flushed) -> bool {
+        self.groups.as_ref().is_none_or(|groups| {
+            *groups.start() <= flushed.group
+                || *groups.start() == flushed.group + 1 && Some(self.first_sequence) > flushed.sequence
+        })
+    }
+
+    fn read(path: PathBuf, last_sequence: &mut Option<u64>) -> io::Result<Self> {
         let mut reader = BufReader::with_capacity(256 << 10, File::open(&path)?);
-        let mut journal = Self { path, whole_bytes: 0, is_torn: false, groups: None };
-        let mut last_sequence = None;
+        let mut journal = Self { path, whole_bytes: 0, is_torn: false, groups: None, first_sequence: 0 };
         // The file is made at its full length, so zeros follow the last batch.
         while let Some([tag @ 1..=u8::MAX]) = unless_cut_short(take(&mut reader).map(Some))? {
             let batch = if tag == START { unless_cut_short(read_batch(&mut reader))? } else { None };
             // The checksum leaves out the sequence number, which decides which of two values is the newer.
-            let Some((sequence, group)) = batch.filter(|(sequence, _)| Some(*sequence) > last_sequence) else {
+            let Some((sequence, group)) = batch.filter(|(sequence, _)| Some(*sequence) > *last_sequence) else {
                 journal.is_torn = true;
                 break;
             };
-            (journal.whole_bytes, last_sequence) = (reader.stream_position()?, Some(sequence));
+            (journal.whole_bytes, *last_sequence) = (reader.stream_position()?, Some(sequence));
             if let Some(group) = group {
+                if journal.groups.is_none() {
+                    journal.first_sequence = sequence;
+                }
                 journal.groups = Some(journal.groups.map_or(group, |groups| *groups.start())..=group);
             }
         }
@@ -85,7 +125,7 @@ impl Journal {
     }
 
     /// fjall would do this itself for a batch that ends early, but refuses one with a hole, which a power cut can leave.
-    pub(super) fn drop_torn_end(&self) -> io::Result<()> {
+    fn drop_torn_end(&self) -> io::Result<()> {
         if self.is_torn {
             tracing::warn!(file = ?self.path, at = self.whole_bytes, "dropping the end of a journal, which is not whole");
             let file = File::options().write(true).open(&self.path)?;

@@ -16,10 +16,11 @@ use std::thread::JoinHandle;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use fjall::{Database, Keyspace, KeyspaceCreateOptions, KvSeparationOptions, PersistMode, Readable};
+use fjall::{AbstractTree, Database, Keyspace, KeyspaceCreateOptions, KvSeparationOptions, PersistMode, Readable};
 use tokio::sync::oneshot;
 
 use self::folder::Folder;
+use self::journal::Flushed;
 use self::reclaim::Reclaimer;
 use self::watermark::Watermark;
 use crate::{Batch, OpenError, Page, PageLimit, Store, StoreError, Write};
@@ -53,7 +54,7 @@ impl EmbeddedStore {
     /// Opens or creates the store in `folder`, and locks it against other processes.
     pub fn open(path: &Path) -> Result<Self, OpenError> {
         let folder = Arc::new(Folder::new(path));
-        folder.prepare()?;
+        let oldest_journal = folder.prepare()?;
         let refused = |error| match error {
             fjall::Error::Locked => OpenError::Locked(path.into()),
             error => folder.refuse(folder.describe(&error)),
@@ -70,8 +71,14 @@ impl EmbeddedStore {
                 .with_kv_separation(Some(KvSeparationOptions::default().file_target_size(BLOB_FILE_BYTES)))
         };
         let keyspace = database.keyspace("triq", options).map_err(refused)?;
-        let stored = keyspace.get(GROUP_COUNT_KEY).map_err(refused)?;
-        let groups = stored.and_then(|count| count.first_chunk().copied()).map_or(0, u64::from_be_bytes);
+        let flushed = flushed(&keyspace).map_err(refused)?;
+        if let Some(journal) = oldest_journal.filter(|journal| !journal.follows(&flushed)) {
+            let file = journal.path.display();
+            return Err(
+                folder.refuse(format!("{file} is damaged, or the journal before it is missing; restore a backup"))
+            );
+        }
+        let groups = keyspace.get(GROUP_COUNT_KEY).map_err(refused)?.map_or(0, |stored| group_count(&stored));
         if groups < watermark::read(path).map_err(|error| folder.refuse(error))? {
             return Err(folder.refuse(folder::lost_commits(&"its journal")));
         }
@@ -104,6 +111,22 @@ impl EmbeddedStore {
         let read = move || read(snapshot, &keyspace).map_err(|error| folder.failed(&error));
         tokio::task::spawn_blocking(read).await.map_err(|error| StoreError::Failed(error.to_string()))?
     }
+}
+
+fn group_count(stored: &[u8]) -> u64 {
+    stored.first_chunk().copied().map_or(0, u64::from_be_bytes)
+}
+
+/// Reads the tables alone, since what the journals have added would hide a gap between the two.
+fn flushed(keyspace: &Keyspace) -> fjall::Result<Flushed> {
+    let (mut flushed, key) = (Flushed { group: 0, sequence: None }, fjall::UserKey::from(GROUP_COUNT_KEY));
+    for table in keyspace.tree.current_version().iter_tables() {
+        flushed.sequence = flushed.sequence.max(Some(table.get_highest_seqno()));
+        if let Some(newest) = table.range(key.clone()..=key.clone()).next().transpose()? {
+            flushed.group = flushed.group.max(group_count(&newest.value));
+        }
+    }
+    Ok(flushed)
 }
 
 impl Drop for EmbeddedStore {

@@ -47,6 +47,8 @@ async fn sample() -> (Files, Contents) {
     put(&store, 1, 10).await;
     put(&store, 2, 1100).await;
     store.keyspace.rotate_memtable_and_wait().unwrap();
+    // Or a later start might, which would change the folder.
+    store.keyspace.major_compact().unwrap();
     for key in 3..7 {
         put(&store, key, 10).await;
     }
@@ -117,12 +119,51 @@ fn batch_ends(files: &Files) -> Vec<usize> {
     trailers.map(|place| place + journal::TRAILER.len()).collect()
 }
 
+/// The sample with a second journal, which starts after this many commits. The first two are in tables too.
+async fn sample_split_after(commits: usize) -> (Files, Contents) {
+    let (mut files, whole) = sample().await;
+    let end = batch_ends(&files)[commits - 1];
+    let newer = files.get_mut(Path::new("0.jnl")).unwrap().split_off(end);
+    files.insert("1.jnl".into(), newer);
+    (files, whole)
+}
+
+#[tokio::test]
+async fn a_missing_tree_is_named_and_the_other_is_left_alone() {
+    let (files, whole) = sample().await;
+    for tree in ["keyspaces/0", "keyspaces/1"].map(Path::new) {
+        let mut damaged = files.clone();
+        damaged.retain(|file, _| !file.starts_with(tree));
+        assert!(assert_whole_or_named(&damaged, tree, &whole, "missing").await);
+        damaged.remove(Path::new(watermark::FILE_NAME));
+        assert!(assert_whole_or_named(&damaged, tree, &whole, "missing, and the watermark too").await);
+    }
+}
+
+#[tokio::test]
+async fn an_older_journal_may_be_gone_only_once_the_tables_hold_all_of_it() {
+    for (commits, is_refused) in [(1, false), (2, false), (3, true)] {
+        let (mut files, whole) = sample_split_after(commits).await;
+        files.remove(Path::new("0.jnl"));
+        assert_eq!(assert_whole_or_named(&files, Path::new("1.jnl"), &whole, "alone").await, is_refused);
+    }
+}
+
+#[tokio::test]
+async fn a_journals_first_commit_cannot_pass_for_an_older_one() {
+    const SEQUENCE: Range<usize> = 5..13;
+    let (mut files, whole) = sample_split_after(2).await;
+    let newer = Path::new("1.jnl");
+    files.get_mut(newer).unwrap()[SEQUENCE].fill(0);
+    assert!(assert_whole_or_named(&files, newer, &whole, "after another").await);
+    files.remove(Path::new("0.jnl"));
+    assert!(assert_whole_or_named(&files, newer, &whole, "alone").await);
+}
+
 #[tokio::test]
 async fn damage_in_an_older_journal_is_not_hidden_by_a_newer_one() {
-    let (mut files, whole) = sample().await;
+    let (mut files, whole) = sample_split_after(4).await;
     let (ends, older) = (batch_ends(&files), Path::new("0.jnl"));
-    let newer = files.get_mut(older).unwrap().split_off(ends[3]);
-    files.insert("1.jnl".into(), newer);
     assert!(!assert_whole_or_named(&files, older, &whole, "split").await);
     for from in [ends[2], ends[2] + 20, 0] {
         files.get_mut(older).unwrap()[from..].fill(0);
@@ -143,14 +184,15 @@ async fn an_unconfirmed_write_with_a_hole_in_it_is_dropped() {
 
 #[tokio::test]
 async fn without_the_watermark_it_goes_on_from_before_the_damage() {
-    let (mut files, _) = sample().await;
-    let fourth_value = batch_ends(&files)[2] + 40;
-    files.get_mut(Path::new("0.jnl")).unwrap()[fourth_value] = 0;
-    files.remove(Path::new(watermark::FILE_NAME));
-    let folder = folder_of(&files);
-    put(&EmbeddedStore::open(folder.path()).unwrap(), 9, 10).await;
-    let keys: Vec<u8> = contents(folder.path()).await.unwrap().keys().map(|key| key[0]).collect();
-    assert_eq!(keys, [1, 2, 3, 9, b'l']);
+    for (mut files, _) in [sample().await, sample_split_after(5).await] {
+        let fourth_value = batch_ends(&files)[2] + 40;
+        files.get_mut(Path::new("0.jnl")).unwrap()[fourth_value] = 0;
+        files.remove(Path::new(watermark::FILE_NAME));
+        let folder = folder_of(&files);
+        put(&EmbeddedStore::open(folder.path()).unwrap(), 9, 10).await;
+        let keys: Vec<u8> = contents(folder.path()).await.unwrap().keys().map(|key| key[0]).collect();
+        assert_eq!(keys, [1, 2, 3, 9, b'l']);
+    }
 }
 
 #[tokio::test]
