@@ -20,7 +20,7 @@ const DEATH_KEYS_BYTES_MAX: usize = 1024;
 pub(crate) enum Content {
     Inline(Message),
     Blob(BlobRef),
-    /// Left on disk by a last-value queue, which keeps the rest of the entry in memory.
+    /// Left on disk, while the rest of the entry is in memory for its last-value key or because it is held.
     Unloaded,
 }
 
@@ -102,7 +102,7 @@ impl Entry {
         FIELDS + content + self.history.as_deref().map_or(0, History::weight)
     }
 
-    /// The entry as a last-value queue keeps it in memory while its body stays on disk.
+    /// The entry as a queue keeps it in memory while its body stays on disk.
     pub(crate) fn unloaded(&self) -> Self {
         let content = self.blob().map_or(Content::Unloaded, Content::Blob);
         Self { content, history: None, ..*self }

@@ -114,6 +114,8 @@ pub(super) struct Filing {
     pub ready: bool,
     pub held: bool,
     pub spare: bool,
+    /// Its bodies are in memory for the sake of held messages alone.
+    pub pinned: bool,
 }
 
 #[derive(Debug)]

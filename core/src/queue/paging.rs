@@ -13,10 +13,10 @@ use crate::{MessageId, Tally, Timestamp};
 /// How much backlog a queue that is being read keeps in memory, and for how long after the last read.
 const WINDOW_BYTES: usize = 4 << 20;
 const WINDOW_MS: u64 = 2000;
-/// When consumers have come to hold this much more, the bodies of what they hold are left on disk. The second part
+/// When held messages have come to take this much more memory, their bodies and headers are left on disk. The second part
 /// keeps the cost of looking through the packs in proportion to what was delivered.
-const HELD_BYTES: u64 = 16 << 20;
-const HELD_BYTES_PER_PACK: u64 = 256;
+const HELD_BYTES: usize = 16 << 20;
+const HELD_BYTES_PER_PACK: usize = 256;
 
 /// What a queue needs from the store before it can go on.
 #[derive(Clone, Debug)]
@@ -59,8 +59,9 @@ pub(super) struct Paging {
     spare: BTreeSet<(bool, Reverse<u8>, MessageId, usize)>,
     spare_bytes: usize,
     read_at: Timestamp,
-    /// The least that has been held since bodies were last left on disk for it.
-    least_held_bytes: u64,
+    /// Of the packs that are in memory for held messages alone, and the least of that since some were last unloaded.
+    pinned_bytes: usize,
+    least_pinned_bytes: usize,
     /// Set while one search needs packs of several logs at once.
     searching: bool,
     /// What must be read before anything else, to know all that is held and every last-value key.
@@ -68,14 +69,20 @@ pub(super) struct Paging {
 }
 
 impl Paging {
-    pub(super) fn note_spare(&mut self, index: usize, pack: &Pack) {
+    pub(super) fn note(&mut self, index: usize, pack: &Pack) {
+        if pack.filing.pinned {
+            self.pinned_bytes += pack.bytes;
+        }
         if pack.filing.spare {
             self.spare.insert((!pack.filing.ready, Reverse(pack.priority), pack.first, index));
             self.spare_bytes += memory(pack);
         }
     }
 
-    pub(super) fn forget_spare(&mut self, index: usize, pack: &Pack) {
+    pub(super) fn forget(&mut self, index: usize, pack: &Pack) {
+        if pack.filing.pinned {
+            self.pinned_bytes -= pack.bytes;
+        }
         if pack.filing.spare {
             self.spare.remove(&(!pack.filing.ready, Reverse(pack.priority), pack.first, index));
             self.spare_bytes -= memory(pack);
@@ -302,17 +309,15 @@ impl Queue {
 
     /// An acknowledgement needs no body, so a consumer that never sends one costs a few words for each message.
     fn unload_held(&mut self) {
-        let least = self.paging.least_held_bytes.min(self.held.bytes);
-        self.paging.least_held_bytes = least;
-        if self.paging.searching || self.held.bytes - least < HELD_BYTES + HELD_BYTES_PER_PACK * self.packs.len() as u64
-        {
+        let Paging { pinned_bytes, least_pinned_bytes: least, searching, .. } = &mut self.paging;
+        *least = (*least).min(*pinned_bytes);
+        if *searching || *pinned_bytes - *least < HELD_BYTES + HELD_BYTES_PER_PACK * self.packs.len() {
             return;
         }
-        self.paging.least_held_bytes = self.held.bytes;
         let is_stored = |pack: &Pack| self.commits.has_landed(pack.born_in) && !pack.rewrite;
-        let chosen =
-            self.packs.iter().filter(|(_, pack)| pack.loaded && pack.held > 0 && pack.ready == 0 && is_stored(pack));
+        let chosen = self.packs.iter().filter(|(_, pack)| pack.filing.pinned && is_stored(pack));
         chosen.map(|(index, _)| index).collect::<Vec<_>>().into_iter().for_each(|index| self.unload_bodies(index));
+        self.paging.least_pinned_bytes = self.paging.pinned_bytes;
     }
 
     /// Has the next commit store the pack without its settled messages.

@@ -178,8 +178,9 @@ impl Queue {
 
     pub(super) fn refile(&mut self, index: usize) {
         let pack = &self.packs[index];
-        let spare = pack.loaded && pack.stored.is_some() && pack.held == 0 && pack.live > 0;
-        let filing = Filing { ready: pack.ready > 0, held: pack.held > 0, spare };
+        let (ready, held, is_a_copy) = (pack.ready > 0, pack.held > 0, pack.loaded && pack.stored.is_some());
+        let filing =
+            Filing { ready, held, spare: is_a_copy && !held && pack.live > 0, pinned: is_a_copy && held && !ready };
         if filing != pack.filing {
             self.file(index, filing);
         }
@@ -188,9 +189,9 @@ impl Queue {
     pub(super) fn file(&mut self, index: usize, filing: Filing) {
         let pack = &mut self.packs[index];
         let log = &mut self.logs[usize::from(pack.priority)];
-        self.paging.forget_spare(index, pack);
+        self.paging.forget(index, pack);
         let old = std::mem::replace(&mut pack.filing, filing);
-        self.paging.note_spare(index, pack);
+        self.paging.note(index, pack);
         for (set, was, is) in
             [(&mut log.with_ready, old.ready, filing.ready), (&mut log.with_held, old.held, filing.held)]
         {

@@ -141,3 +141,22 @@ async fn the_bodies_of_much_that_is_held_stay_on_disk_until_they_are_needed() {
     assert!(user.drain("q").await == all[200..] && user.drain("dead").await == all[100..200]);
     assert!(world.store.bytes_read() - read > 12 << 20);
 }
+
+#[tokio::test(start_paused = true)]
+async fn held_messages_that_are_all_headers_stay_on_disk_too_even_after_a_peek() {
+    let world = World::with(QueueSpec::default()).await;
+    let (mut user, bulk) = (world.user(), [7; 20_000]);
+    user.consume_with("q", ConsumeOptions::default()).await;
+    for _ in 0..2000 {
+        user.publish(Parts { native: &bulk, ..to_queue("q", "") }).await.unwrap();
+    }
+    assert_eq!(user.received().await.len(), 2000);
+
+    for _ in 0..2 {
+        let (read, mut from) = (world.store.bytes_read(), MessageId::MIN);
+        while let Some(last) = world.broker().peek(world.id("q"), from..=MessageId::MAX, 100).await.unwrap().last() {
+            from = last.id.next();
+        }
+        assert!(world.store.bytes_read() - read > 20 << 20);
+    }
+}
