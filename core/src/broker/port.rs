@@ -57,6 +57,8 @@ struct Unanswered {
     op: Arc<Op>,
     reply_to: ReplyTo,
     asked_at: Instant,
+    /// Whether the client of a recall has been told that.
+    is_overdue: bool,
     _staged: Vec<Arc<Staged>>,
 }
 
@@ -219,12 +221,16 @@ impl Port {
         }
         state.overdue = !late.is_empty();
         for number in late {
-            if let Some(request) =
-                state.unanswered.get_mut(&number).filter(|request| !matches!(*request.op, Op::Recall(..)))
-            {
-                let reply_to = std::mem::replace(&mut request.reply_to, ReplyTo::Nobody);
-                reply_to.send(self.queue, &request.op, Err(QueueError::Unavailable));
+            let Some(request) = state.unanswered.get_mut(&number) else { continue };
+            // Its client needs the answer, however late, to know how much credit is out.
+            if let (Op::Recall(consumer, _), ReplyTo::Client(mailbox, _)) = (&*request.op, &request.reply_to) {
+                if !std::mem::replace(&mut request.is_overdue, true) {
+                    mailbox.post(Mail::RecallOverdue(*consumer));
+                }
+                continue;
             }
+            let reply_to = std::mem::replace(&mut request.reply_to, ReplyTo::Nobody);
+            reply_to.send(self.queue, &request.op, Err(QueueError::Unavailable));
         }
     }
 
@@ -316,8 +322,10 @@ impl State {
             self.ledger.settle(*consumer, messages);
         }
         self.outgoing.push(Command::Request(self.next_request, op.clone()));
-        self.unanswered
-            .insert(self.next_request, Unanswered { op, reply_to, asked_at: Instant::now(), _staged: staged });
+        self.unanswered.insert(
+            self.next_request,
+            Unanswered { op, reply_to, asked_at: Instant::now(), is_overdue: false, _staged: staged },
+        );
         self.next_request += 1;
     }
 

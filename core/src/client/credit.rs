@@ -3,6 +3,9 @@
 //! A queue sends only what it has been lent credit for, so a message never waits at a consumer that has no room. When
 //! a window is short, credit goes first to consumers whose queues have reported a backlog, and is recalled for them from
 //! those that are not using theirs.
+//!
+//! Consumers without a window share the pool, which is a window on credit alone. It bounds what waits for a connection
+//! that has stopped reading.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -11,8 +14,10 @@ use foldhash::HashMap;
 
 use crate::ConsumerId;
 
-/// The most credit that one consumer has out at a time. It bounds the mailbox of a consumer without a window.
+/// The most credit that one consumer has out at a time.
 const LENT_MAX: u32 = 2048;
+const POOL: WindowId = WindowId(0);
+const POOL_SIZE: u32 = 4 * LENT_MAX;
 /// The most that a consumer without a limit may leave unsettled, since each such delivery takes memory.
 const UNSETTLED_MAX: u32 = 250_000;
 /// How many others are asked for credit at once on behalf of each starved consumer. It asks again if that is too little.
@@ -41,13 +46,14 @@ struct Window {
     /// Those with credit that is not being recalled, by how much.
     recallable: BTreeSet<(Reverse<u32>, ConsumerId)>,
     turns: u64,
-    /// It was made for a single consumer, and goes with it.
-    private: bool,
+    is_pool: bool,
+    /// It goes with its last member.
+    closed: bool,
     changed: bool,
 }
 
 struct Share {
-    window: WindowId,
+    window: Option<WindowId>,
     limit: Option<u32>,
     lent: u32,
     unsettled: u32,
@@ -57,9 +63,9 @@ struct Share {
     recalling: bool,
     /// When it was last lent anything.
     turn: u64,
-    /// Whether its window counts it. It does not from a change until the next rebalance, so that only the first of a
+    /// Its window or the pool. It is in neither from a change until the next rebalance, so that only the first of a
     /// batch of changes touches the lines.
-    in_line: bool,
+    in_line: Option<WindowId>,
 }
 
 impl Share {
@@ -90,25 +96,30 @@ impl Credit {
     }
 
     pub(super) fn resize_window(&mut self, id: WindowId, size: Option<u32>) {
-        self.windows.get_mut(&id).into_iter().for_each(|window| window.size = size);
+        let Some(window) = self.windows.get_mut(&id) else { return };
+        if std::mem::replace(&mut window.size, size).is_some() != size.is_some() {
+            // They move into the pool, or out of it.
+            let members = self.shares.iter().filter(|(_, share)| share.window == Some(id));
+            let members: BTreeSet<ConsumerId> = members.map(|(member, _)| *member).collect();
+            members.into_iter().for_each(|member| self.update(member, |_| {}));
+        }
         self.mark(id);
     }
 
     /// The window goes with its last consumer.
     pub(super) fn close_window(&mut self, id: WindowId) {
         if let Some(window) = self.windows.get_mut(&id) {
-            window.private = true;
+            window.closed = true;
             if window.members == 0 {
                 self.windows.remove(&id);
             }
         }
     }
 
-    pub(super) fn add(&mut self, consumer: ConsumerId, shared: Option<WindowId>, limit: Option<u32>) {
-        let window = shared.unwrap_or_else(|| self.open_window(None));
-        let joined = self.windows.entry(window).or_default();
-        joined.private |= shared.is_none();
-        joined.members += 1;
+    pub(super) fn add(&mut self, consumer: ConsumerId, window: Option<WindowId>, limit: Option<u32>) {
+        if let Some(window) = window {
+            self.windows.entry(window).or_default().members += 1;
+        }
         let share = Share {
             window,
             limit,
@@ -118,19 +129,18 @@ impl Credit {
             starved: true,
             recalling: false,
             turn: 0,
-            in_line: false,
+            in_line: None,
         };
         self.shares.insert(consumer, share);
         self.out_of_line.push(consumer);
-        self.mark(window);
     }
 
     pub(super) fn remove(&mut self, consumer: ConsumerId) {
         self.update(consumer, |_| {});
-        let Some(Share { window: id, .. }) = self.shares.remove(&consumer) else { return };
+        let Some(Share { window: Some(id), .. }) = self.shares.remove(&consumer) else { return };
         let Some(window) = self.windows.get_mut(&id) else { return };
         window.members -= 1;
-        if window.private {
+        if window.closed {
             self.close_window(id);
         }
     }
@@ -164,13 +174,16 @@ impl Credit {
         self.update(consumer, |share| (share.lent, share.recalling) = (share.lent.saturating_sub(count), false));
     }
 
+    /// Others are asked in its place, since its queue may be out of reach for long.
+    pub(super) fn recall_is_overdue(&mut self, consumer: ConsumerId) {
+        self.update(consumer, |_| {});
+    }
+
     fn update(&mut self, consumer: ConsumerId, update: impl FnOnce(&mut Share)) {
         let Some(share) = self.shares.get_mut(&consumer) else { return };
-        if !share.in_line {
-            return update(share);
-        }
-        let window = share.window;
+        let Some(window) = share.in_line else { return update(share) };
         self.windows.get_mut(&window).into_iter().for_each(|window| window.step_out(consumer, share));
+        share.in_line = None;
         update(share);
         self.out_of_line.push(consumer);
         self.mark(window);
@@ -184,12 +197,14 @@ impl Credit {
 
     /// The loans that follow from all that has changed since the last call.
     pub(super) fn rebalance(&mut self) -> Vec<Loan> {
-        for consumer in self.out_of_line.drain(..) {
-            if let Some(share) = self.shares.get_mut(&consumer).filter(|share| !share.in_line)
-                && let Some(window) = self.windows.get_mut(&share.window)
-            {
-                window.line_up(consumer, share);
-            }
+        while let Some(consumer) = self.out_of_line.pop() {
+            let Some(share) = self.shares.get_mut(&consumer).filter(|share| share.in_line.is_none()) else { continue };
+            let is_sized = |id: &WindowId| self.windows.get(id).is_some_and(|window| window.size.is_some());
+            let id = share.window.filter(is_sized).unwrap_or(POOL);
+            let pool = || Window { size: Some(POOL_SIZE), is_pool: true, ..Window::default() };
+            self.windows.entry(id).or_insert_with(pool).line_up(consumer, share);
+            share.in_line = Some(id);
+            self.mark(id);
         }
         let mut loans = Vec::new();
         for id in self.changed.drain(..) {
@@ -203,18 +218,22 @@ impl Credit {
 }
 
 impl Window {
-    fn line_up(&mut self, id: ConsumerId, share: &mut Share) {
-        (self.used, share.in_line) = (self.used + u64::from(share.used()), true);
+    fn used_by(&self, share: &Share) -> u32 {
+        if self.is_pool { share.lent } else { share.used() }
+    }
+
+    fn line_up(&mut self, id: ConsumerId, share: &Share) {
+        self.used += u64::from(self.used_by(share));
         if share.wanted() > 0 {
-            self.wanting.insert((share.used(), share.turn, id));
+            self.wanting.insert((self.used_by(share), share.turn, id));
             self.starved.extend(share.starved.then_some((share.turn, id)));
         }
         self.recallable.extend((share.lent > 0 && !share.recalling).then_some((Reverse(share.lent), id)));
     }
 
-    fn step_out(&mut self, id: ConsumerId, share: &mut Share) {
-        (self.used, share.in_line) = (self.used - u64::from(share.used()), false);
-        self.wanting.remove(&(share.used(), share.turn, id));
+    fn step_out(&mut self, id: ConsumerId, share: &Share) {
+        self.used -= u64::from(self.used_by(share));
+        self.wanting.remove(&(self.used_by(share), share.turn, id));
         self.starved.remove(&(share.turn, id));
         self.recallable.remove(&(Reverse(share.lent), id));
     }
@@ -261,12 +280,19 @@ impl Window {
         while self.free() > 0 && !self.wanting.is_empty() {
             self.lend(false, shares, loans);
         }
-        let overdrawn = self.size.is_some_and(|size| self.used > size.into());
+        let overdrawn = !self.is_pool && self.size.is_some_and(|size| self.used > size.into());
         for _ in 0..if overdrawn { usize::MAX } else { RECALLS_EACH * self.starved.len() } {
             let Some(&(_, id)) = self.recallable.first() else { break };
             loans.push(self.change(id, shares, |share| {
                 share.recalling = true;
                 Loan::Recall(id, if overdrawn { share.lent } else { share.lent.div_ceil(2) })
+            }));
+        }
+        // The client asked for no limit, so queues that do not answer a recall must not stop the others.
+        while let Some(&(_, id)) = self.starved.first().filter(|_| self.is_pool) {
+            loans.push(self.change(id, shares, |share| {
+                (share.lent, share.starved) = (share.lent + 1, false);
+                Loan::Lend(id, 1)
             }));
         }
     }

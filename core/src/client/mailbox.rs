@@ -27,6 +27,7 @@ struct Bound {
 pub(crate) enum Mail {
     Deliveries(ConsumerId, std::vec::IntoIter<Delivery<Content>>),
     Starved(ConsumerId),
+    RecallOverdue(ConsumerId),
     /// Its queue is gone.
     Ended(ConsumerId),
     Published(Vec<Ticket>, Result<Reply, QueueError>),

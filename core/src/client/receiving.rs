@@ -110,6 +110,7 @@ impl Client {
         match mail {
             Mail::Deliveries(..) => {}
             Mail::Starved(consumer) => self.credit.starved(consumer),
+            Mail::RecallOverdue(consumer) => self.credit.recall_is_overdue(consumer),
             Mail::Published(tickets, reply) => self.publishing.take_reply(tickets, reply),
             Mail::Ended(id) => {
                 let was_active = self.consumers.get(&id).is_some_and(|consumer| !consumer.cancelled);

@@ -295,3 +295,37 @@ async fn no_exclusive_queue_is_made_for_a_client_whose_node_has_left() {
     let declared = world.nodes[1].declare_queue(DEFAULT_VHOST, "q", spec(|spec| spec.exclusive_to = Some(departed)));
     assert_eq!((declared.await.err(), world.exists("q")), (Some(DefineError::Unavailable), false));
 }
+
+#[tokio::test(start_paused = true)]
+async fn credit_that_is_stuck_at_a_node_out_of_reach_does_not_starve_a_queue_within_reach() {
+    for size in [Some(100), None] {
+        let world = World::cluster(2).await;
+        let near = owned_by_the_first(&world, QueueSpec::default()).await;
+        let (mut far, mut user) = (None, world.user_on(0));
+        for name in numbers(100..120) {
+            world.declare(&name, QueueSpec::default()).await;
+            far = far.or((world.owner_of(&name) == 1).then_some(name));
+        }
+        let window = Some(user.client.open_window(size));
+        let with_limit = |limit| ConsumeOptions { window, limit, ..ConsumeOptions::default() };
+        // The ten that have most are out of reach, and an idle one has the rest.
+        world.declare("idle", spec(|spec| spec.exclusive_to = Some(user.client.id()))).await;
+        assert_eq!(world.owner_of("idle"), 0);
+        for _ in 0..10 {
+            user.consume_with(far.as_ref().unwrap(), with_limit(size.map(|_| 10))).await;
+            user.events().await;
+        }
+        if size.is_some() {
+            user.client.resize_window(window.unwrap(), Some(105));
+            user.consume_with("idle", with_limit(Some(5))).await;
+        }
+        user.send(&near, &["m"]).await;
+        world.network.as_ref().unwrap().set_isolated(world.nodes[1].node_id(), true);
+
+        user.consume_with(&near, with_limit(None)).await;
+
+        let delivery =
+            user.wait_for(|event| if let Event::Delivery(_, it) = event { Ok(it) } else { Err(event.into()) });
+        assert_eq!(body(&delivery.await), "m");
+    }
+}

@@ -234,3 +234,19 @@ async fn standing_by_on_two_queues_with_one_credit_is_quiet_until_it_is_needed()
     drop(active);
     assert_eq!(standby.received().await.len(), 1);
 }
+
+#[tokio::test(start_paused = true)]
+async fn what_waits_for_a_client_that_takes_nothing_does_not_grow_with_its_consumers() {
+    let world = World::with(QueueSpec::default()).await;
+    world.user().send("q", &numbers(0..30_000)).await;
+    let mut user = world.user();
+    let unlimited = user.client.open_window(None);
+    for window in [None, Some(unlimited)].repeat(10) {
+        user.consume_with("q", ConsumeOptions { window, ..ConsumeOptions::default() }).await;
+    }
+    pass(1000).await;
+    let waiting = world.stats("q").await.unacked.count;
+    assert!((8192..=8192 + 20).contains(&waiting), "{waiting}");
+
+    assert_eq!(user.received().await.len(), 30_000);
+}
