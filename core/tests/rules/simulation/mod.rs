@@ -6,6 +6,7 @@
 mod clients;
 mod model;
 mod operator;
+mod sole_user;
 
 use std::cell::{Cell, RefCell};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -164,6 +165,7 @@ async fn simulate(seed: u64) -> u64 {
     }
     let mut users: Vec<_> = (0..CLIENTS).map(|client| spawn_local(clients::run(simulation.clone(), client))).collect();
     users.push(spawn_local(simulation.clone().operate()));
+    let sole_user = spawn_local(sole_user::run(simulation.clone()));
     let end = tokio::time::Instant::now() + Duration::from_millis(CHAOS_MS);
     while tokio::time::Instant::now() < end {
         pass(simulation.pick(1..300)).await;
@@ -173,8 +175,9 @@ async fn simulate(seed: u64) -> u64 {
     for user in users {
         user.await.unwrap();
     }
+    let sole_queues = sole_user.await.unwrap();
     pass(90_000).await;
-    simulation.check_the_end().await;
+    simulation.check_the_end(&sole_queues).await;
     simulation.nodes.borrow().iter().for_each(|(node, _)| node.halt());
 
     let mut trace = DefaultHasher::new();

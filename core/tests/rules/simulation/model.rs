@@ -75,7 +75,7 @@ impl Simulation {
     }
 
     /// Empties every queue once all is calm, and checks that everything is accounted for.
-    pub(super) async fn check_the_end(&self) {
+    pub(super) async fn check_the_end(&self, sole_queues: &[String]) {
         let broker = self.any_node().0;
         let mut user = User::new(&broker);
         let (mut counters, mut left, mut left_ids) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
@@ -100,8 +100,9 @@ impl Simulation {
         self.check_dead_letters(&counters);
         self.check_acknowledgements(&left_ids);
 
-        if let Some(passing) = broker.queue(DEFAULT_VHOST, PASSING) {
-            let deleted = broker.delete_queue(passing.id, DeleteIf::default()).await;
+        let others = sole_queues.iter().map(String::as_str).chain([PASSING]);
+        for other in others.filter_map(|name| broker.queue(DEFAULT_VHOST, name)) {
+            let deleted = broker.delete_queue(other.id, DeleteIf::default()).await;
             assert!(matches!(deleted, Ok(_) | Err(QueueError::Gone)), "{deleted:?}");
         }
         pass(40_000).await;
