@@ -110,6 +110,11 @@ impl Gate {
 }
 
 impl Pass {
+    /// How long it may take over something that others have this long for.
+    pub(crate) fn patience(&self, usual: Duration) -> Duration {
+        self.refusal.map_or(usual, |_| REFUSAL_TIME)
+    }
+
     /// Keeps the place until the connection has been served. The future is hardly larger than the one it is given.
     pub(crate) fn during(self, serving: impl Future<Output = ()>) -> impl Future<Output = ()> {
         match self.refusal {

@@ -152,7 +152,8 @@ struct Arrival {
 impl Arrival {
     async fn after_prelude(mut self, mut stream: TcpStream, is_proxied: bool, tls: Option<Arc<Acceptor>>) {
         static LOG: Throttle = Throttle::new();
-        let (deadline, from, listener) = (Instant::now() + PRELUDE_TIME, self.peer, self.service.flag());
+        let (deadline, from, listener) =
+            (Instant::now() + self.pass.patience(PRELUDE_TIME), self.peer, self.service.flag());
         let prelude = async {
             if is_proxied {
                 self.peer = proxy::read_source(&mut stream).await?.unwrap_or(self.peer);
@@ -188,7 +189,7 @@ impl Arrival {
             }
             (Service::Resp, Some(broker)) => connections.spawn(pass.during(triq_resp::serve(stream, peer, broker))),
             (Service::Amqp, Some(broker)) => connections.spawn(pass.during(triq_amqp::serve(stream, peer, broker))),
-            (Service::Http, _) | (_, None) => tokio::spawn(pass.during(http.serve_at(door, stream, peer))),
+            (Service::Http, _) | (_, None) => connections.spawn(pass.during(http.serve_at(door, stream, peer))),
         };
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio_util::task::TaskTracker;
@@ -21,14 +21,35 @@ use crate::{Failure, alarms, listeners, store, telemetry, tls};
 /// How long connections get to say goodbye once the broker has stopped.
 const GOODBYE: Duration = Duration::from_secs(2);
 
+struct Signals {
+    terminate: Signal,
+    interrupt: Signal,
+    hangup: Signal,
+}
+
+impl Signals {
+    fn catch() -> std::io::Result<Self> {
+        Ok(Self {
+            terminate: signal(SignalKind::terminate())?,
+            interrupt: signal(SignalKind::interrupt())?,
+            hangup: signal(SignalKind::hangup())?,
+        })
+    }
+}
+
 pub(crate) fn run(arguments: &ServeArguments) -> Result<(), Failure> {
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().max_blocking_threads(16).build()?;
+    // Before anything slow: the first process of a container never sees a signal that it does not catch yet.
+    let signals = runtime.block_on(async { Signals::catch() })?;
     let config = Config::load(arguments)?;
     telemetry::start_logging(config.node.log);
     config.warning().inspect(|warning| tracing::warn!("{warning}"));
     let admission = Admission::new(config.node.limits.max_connections.0);
     let opened = store::open(arguments, &config)?;
-    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().max_blocking_threads(16).build()?;
-    runtime.block_on(serve(arguments, config, opened.store.clone(), admission))
+    let outcome = runtime.block_on(serve(arguments, config, opened.store.clone(), admission, signals));
+    // Its tasks use the store.
+    drop(runtime);
+    outcome
 }
 
 async fn serve(
@@ -36,13 +57,13 @@ async fn serve(
     config: Config,
     store: Arc<dyn Store>,
     admission: Admission,
+    Signals { mut terminate, mut interrupt, hangup }: Signals,
 ) -> Result<(), Failure> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut asked_to_stop = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
     let mut accounts = Some(Accounts::new(&config.node.admin, &config.node.monitor)?);
     let acceptors = listeners::acceptors(&config.listeners)?;
     let listeners = listeners::bind_all(&config.listeners, &acceptors, arguments.allow_anonymous)?;
-    tokio::spawn(tls::keep_fresh(acceptors, signal(SignalKind::hangup())?));
+    tokio::spawn(tls::keep_fresh(acceptors, hangup));
     let exposed = config.listeners.into_iter().find(|it| !(it.is_on_loopback() || arguments.allow_anonymous));
     let options =
         BrokerOptions { settings: config.settings, cluster: cluster_options(arguments)?, ..BrokerOptions::new(store) };
@@ -98,6 +119,8 @@ async fn serve(
             Stopped::StoreFailed(cause) => break Err(cause.into()),
         }
     };
+    for_http.abort_all();
+    adapters.http.close();
     connections.close();
     let _ = tokio::time::timeout(GOODBYE, connections.wait()).await;
     outcome

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 pub use cluster::Cluster;
 pub use endpoints::Endpoints;
 pub use fdb::FdbServer;
-pub use process::{Launch, Triq};
+pub use process::{Launch, Triq, wait_for_exit};
 pub use proxy::Proxy;
 
 /// How long a test waits for something that should happen. It is long because the machine may be busy.

@@ -80,7 +80,8 @@ impl Launch {
         read_log(folder.path())
     }
 
-    fn spawn(&self, folder: &Path) -> Child {
+    /// Returns at once.
+    pub fn spawn(&self, folder: &Path) -> Child {
         let mut command = Command::new(self.open_files.map_or(&*self.binary, |_| Path::new("sh")));
         if let Some(limit) = self.open_files {
             command.args(["-c", &format!("ulimit -n {limit} && exec \"$@\""), "sh"]).arg(&self.binary);
@@ -194,7 +195,7 @@ pub(crate) fn wait_for<T>(what: &str, mut ask: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-fn wait_for_exit(child: &mut Child) -> ExitStatus {
+pub fn wait_for_exit(child: &mut Child) -> ExitStatus {
     wait_for("triq to end", || child.try_wait().unwrap())
 }
 

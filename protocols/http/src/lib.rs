@@ -2,6 +2,7 @@
 //!
 //! It outlives any one broker, so that the probes answer while a node is starting or has lost its store.
 
+mod body;
 mod dashboard;
 mod guard;
 mod management;
@@ -11,6 +12,7 @@ mod prometheus;
 mod v5;
 
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::time::Duration;
 
 use axum::Router;
@@ -24,6 +26,7 @@ use metrics_exporter_prometheus::PrometheusHandle;
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 use triq_core::{Broker, Door};
 
@@ -75,12 +78,19 @@ pub(crate) fn merged(mut object: Value, more: Value) -> Value {
 pub struct Service {
     router: Router,
     slot: BrokerSlot,
+    closing: CancellationToken,
 }
 
 impl Service {
     pub fn new(broker: BrokerSlot, metrics: PrometheusHandle) -> Self {
         let router = api().router.merge(dashboard::routes()).layer(axum::middleware::from_fn(guard::screen));
-        Self { router: router.with_state(Shared { slot: broker.clone(), metrics }), slot: broker }
+        let router = router.with_state(Shared { slot: broker.clone(), metrics });
+        Self { router, slot: broker, closing: CancellationToken::new() }
+    }
+
+    /// Ends each connection once it has answered the request that it is serving, if any.
+    pub fn close(&self) {
+        self.closing.cancel();
     }
 
     /// Serves one connection until it ends.
@@ -106,7 +116,15 @@ impl Service {
             .header_read_timeout(HEAD_TIMEOUT)
             .max_buf_size(HEAD_BYTES_MAX)
             .serve_connection(TokioIo::new(stream), TowerToHyperService::new(service));
-        if let Err(error) = connection.await {
+        let mut connection = pin!(connection);
+        let outcome = match self.closing.run_until_cancelled(connection.as_mut()).await {
+            Some(outcome) => outcome,
+            None => {
+                connection.as_mut().graceful_shutdown();
+                connection.await
+            }
+        };
+        if let Err(error) = outcome {
             tracing::debug!(%peer, %error, "an HTTP connection failed");
         }
     }

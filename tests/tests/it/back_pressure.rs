@@ -212,3 +212,31 @@ async fn a_flood_of_connections_leaves_the_store_its_files() {
     assert_eq!(count(&triq, "q", "ready").await, 24 * 32);
     assert_others_are_served(&triq).await;
 }
+
+#[tokio::test]
+async fn past_its_memory_budget_it_holds_publishers_back_and_serves_consumers() {
+    let mut first = triq().start();
+    command::<()>(&first, "MQ CREATE q").await;
+    command::<String>(&first, "MQ PUSH q payload before").await;
+    first.stop();
+    let folder = first.data_dir();
+    let triq = triq().env("TRIQ_LIMITS__MEMORY", "1MB").arguments(&["--data-dir", folder.to_str().unwrap()]).start();
+    eventually(Some(1.0), async || triq.metric("triq_alarm{resource=\"memory\"}")).await;
+
+    let message = serde_json::json!({"topic": "$queue/q", "payload": "after"});
+    assert_eq!(triq.request("POST", "/api/v5/publish", Some(&message)).0, 503);
+
+    assert_eq!(triq.request("GET", "/readyz", None).0, 200);
+    assert_eq!(receive(PROTOCOLS[0], &triq, "q", 1).await[0].0, b"before");
+}
+
+#[tokio::test]
+async fn a_connection_over_the_limit_is_not_given_the_time_of_a_handshake() {
+    let triq = triq().env("TRIQ_LIMITS__MAX_CONNECTIONS", "1").arguments(&["--resp", "proxy://127.0.0.1:0"]).start();
+    let (mut admitted, mut refused) = (say(triq.resp, b"").await, say(triq.resp, b"").await);
+
+    assert_eq!(in_time(refused.read(&mut [0])).await.unwrap(), 0);
+
+    admitted.write_all(b"PROXY UNKNOWN\r\nPING\r\n").await.unwrap();
+    assert_eq!(in_time(admitted.read_u8()).await.unwrap(), b'+');
+}

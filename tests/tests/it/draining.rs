@@ -1,13 +1,14 @@
 //! SIGTERM, as a pod gets it, with clients of every protocol at work.
 
+use std::process::Command;
 use std::sync::{Arc, Mutex};
 
 use futures_util::StreamExt;
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
-use triq_tests::{eventually, in_time};
+use triq_tests::{eventually, in_time, wait_for_exit};
 
 use crate::amqp::{Amqp, refusal};
 use crate::clients::{command, count, drain};
@@ -80,4 +81,45 @@ async fn every_publish_that_it_stores_while_it_stops_is_confirmed() {
     assert!(triq.wait_for_exit().success());
     triq.restart();
     assert_eq!(count(&triq, "q", "ready").await, read.iter().filter(|byte| **byte == b'$').count() as u64);
+}
+
+#[tokio::test]
+async fn an_http_request_that_has_begun_is_answered() {
+    let mut triq = triq().start();
+    command::<()>(&triq, "MQ CREATE q").await;
+    let body = json!({"topic": "$queue/q", "payload": "m"}).to_string();
+    let mut stream = TcpStream::connect(triq.http).await.unwrap();
+    let head = format!(
+        "POST /api/v5/publish HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n\
+         Content-Length: {}\r\nExpect: 100-continue\r\n\r\n",
+        body.len()
+    );
+    stream.write_all(head.as_bytes()).await.unwrap();
+    in_time(stream.read_exact(&mut [0; "HTTP/1.1 100 Continue\r\n\r\n".len()])).await.unwrap();
+
+    triq.signal(Signal::TERM);
+
+    eventually(true, async || TcpStream::connect(triq.http).await.is_err()).await;
+    stream.write_all(body.as_bytes()).await.unwrap();
+    let mut response = String::new();
+    in_time(stream.read_to_string(&mut response)).await.unwrap();
+    assert!(response.starts_with("HTTP/1.1 503"), "{response}");
+    assert!(triq.wait_for_exit().success());
+}
+
+#[test]
+fn signals_during_start_up_are_caught() {
+    let folder = tempfile::tempdir().unwrap();
+    let config = folder.path().join("triq.conf");
+    assert!(Command::new("mkfifo").arg(&config).status().unwrap().success());
+    let mut child = triq().arguments(&["--config", "triq.conf"]).spawn(folder.path());
+    // Start-up waits here until the pipe is closed.
+    let pipe = std::fs::File::create(config).unwrap();
+
+    for signal in [Signal::HUP, Signal::TERM] {
+        kill_process(Pid::from_child(&child), signal).unwrap();
+    }
+
+    drop(pipe);
+    assert!(wait_for_exit(&mut child).success());
 }

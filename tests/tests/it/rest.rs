@@ -52,6 +52,24 @@ async fn a_request_whose_head_never_ends_is_cut_off() {
     assert_eq!(started.elapsed().as_secs(), 30);
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_request_whose_body_never_ends_is_cut_off_in_either_api() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    let options = triq_core::BrokerOptions::new(std::sync::Arc::new(triq_storage::MemoryStore::default()));
+    let (_slot, watched) = tokio::sync::watch::channel(Ok(triq_core::Broker::start(options).await.unwrap()));
+    let metrics = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder().handle();
+    let service = triq_http::Service::new(watched, metrics);
+    for request in ["POST /api/v5/queues", "PUT /api/queues/%2F/q"] {
+        let ((mut near, far), started) = (tokio::io::duplex(4096), tokio::time::Instant::now());
+        let head = "HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: 2\r\n\r\n";
+        near.write_all(format!("{request} {head}{{").as_bytes()).await.unwrap();
+        tokio::time::timeout(4 * PATIENCE, service.clone().serve(far, ([127, 0, 0, 1], 1).into())).await.unwrap();
+        let mut response = String::new();
+        near.read_to_string(&mut response).await.unwrap();
+        assert_eq!((&response[9..12], started.elapsed().as_secs()), ("408", 60), "{request}");
+    }
+}
+
 #[tokio::test]
 async fn a_queues_series_are_escaped_and_go_with_it() {
     let node = triq().start();

@@ -14,7 +14,8 @@ use triq_amqp_model::arguments::Arguments;
 use triq_amqp_model::{Code, Exception};
 use triq_core::{Broker, DefineError, Denied, decode_text};
 
-const BODY_BYTES_MAX: usize = 1 << 20;
+use crate::body;
+
 const DEFINITIONS_BYTES_MAX: usize = 64 << 20;
 /// Arguments are stored inside other JSON, which must stay shallow enough to be read again.
 const DEPTH_MAX: usize = 40;
@@ -115,18 +116,13 @@ pub(super) struct Call {
 
 impl Call {
     pub(super) async fn read(broker: Broker, head: Parts, body: Body) -> Result<Self, Failure> {
-        let header = |name| head.headers.get(name).and_then(|value| value.to_str().ok());
         let Query(query) = Query::try_from_uri(&head.uri).map_err(Failure::bad)?;
         let most = match head.uri.path() {
             path if path.starts_with("/api/definitions") => DEFINITIONS_BYTES_MAX,
-            path if path.ends_with("/publish") => broker.settings().max_body_bytes as usize / 3 * 4 + BODY_BYTES_MAX,
-            _ => BODY_BYTES_MAX,
+            path if path.ends_with("/publish") => body::publish_bytes_max(&broker),
+            _ => body::BYTES_MAX,
         };
-        let too_large = || Failure::new(StatusCode::PAYLOAD_TOO_LARGE, format_args!("a body may have {most} bytes"));
-        if header("content-length").and_then(|length| length.parse::<usize>().ok()) > Some(most) {
-            return Err(too_large());
-        }
-        let body = match &axum::body::to_bytes(body, most).await.map_err(|_| too_large())?[..] {
+        let body = match &body::read(body, most).await.map_err(|unread| Failure::new(unread.status(), unread))?[..] {
             [] => Map::new(),
             bytes => {
                 let text =

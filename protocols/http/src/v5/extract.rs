@@ -1,7 +1,6 @@
 //! What handlers take from a request, each failing with an [`Error`].
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::extract::{FromRequest, FromRequestParts, Path, Request};
 use axum::http::StatusCode;
@@ -14,10 +13,7 @@ use triq_core::{Broker, FieldError, QueueInfo};
 
 use super::Error;
 use crate::Shared;
-
-/// JSON in memory takes many times the size of its text, so only a publish may be larger.
-pub(super) const BODY_BYTES_MAX: usize = 1 << 20;
-const BODY_TIMEOUT: Duration = Duration::from_secs(60);
+use crate::body::{self, Unread};
 
 /// The running broker, acting for the request's sender.
 pub(super) struct Running(pub Broker);
@@ -93,7 +89,7 @@ impl<T: DeserializeOwned> FromRequest<Shared> for Body<T> {
     type Rejection = Error;
 
     async fn from_request(request: Request, _: &Shared) -> Result<Self, Error> {
-        read_json(request, BODY_BYTES_MAX).await.map(Self)
+        read_json(request, body::BYTES_MAX).await.map(Self)
     }
 }
 
@@ -104,20 +100,9 @@ pub(super) async fn read_json<T: DeserializeOwned>(request: Request, bytes_max: 
         let message = "Content-Type must be application/json";
         return Err(Error::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "UNSUPPORTED_MEDIA_TYPE", message));
     }
-    let too_large = || {
-        Error::new(
-            StatusCode::PAYLOAD_TOO_LARGE,
-            "PAYLOAD_TOO_LARGE",
-            format!("The body must be whole, and at most {bytes_max} bytes"),
-        )
-    };
-    let body = request.into_body();
-    if hyper::body::Body::size_hint(&body).lower() > bytes_max as u64 {
-        return Err(too_large());
-    }
-    let text = tokio::time::timeout(BODY_TIMEOUT, axum::body::to_bytes(body, bytes_max))
-        .await
-        .map_err(|_| Error::new(StatusCode::REQUEST_TIMEOUT, "REQUEST_TIMEOUT", "The body took too long"))?
-        .map_err(|_| too_large())?;
+    let text = body::read(request.into_body(), bytes_max).await.map_err(|unread| {
+        let code = if matches!(unread, Unread::TooSlow) { "REQUEST_TIMEOUT" } else { "PAYLOAD_TOO_LARGE" };
+        Error::new(unread.status(), code, unread.to_string())
+    })?;
     Ok(FieldError::read_json(text.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(&text))?)
 }

@@ -13,7 +13,8 @@ use triq_core::session::{Destination, Outcome, Publisher, TEXT_BODY, reply_addre
 use triq_core::{Broker, FieldError, Header, Identity, Message, Parts, Protocol, Refusal};
 
 use super::Error;
-use super::extract::{BODY_BYTES_MAX, Running, Vhost, read_json};
+use super::extract::{Running, Vhost, read_json};
+use crate::body::publish_bytes_max;
 
 /// What a key expression sees as `message.from`.
 const SENDER: &str = "http_api";
@@ -103,11 +104,6 @@ impl Publish {
     }
 }
 
-/// Enough for the largest body in Base64.
-fn request_bytes_max(broker: &Broker) -> usize {
-    broker.settings().max_body_bytes as usize / 3 * 4 + BODY_BYTES_MAX
-}
-
 async fn send(
     broker: &Broker,
     vhost: String,
@@ -147,7 +143,7 @@ pub(super) async fn one(
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
     request: Request,
 ) -> Result<(StatusCode, Json<Value>), Error> {
-    let publish: Publish = read_json(request, request_bytes_max(&broker)).await?;
+    let publish: Publish = read_json(request, publish_bytes_max(&broker)).await?;
     let (status, answer) = send(&broker, vhost, peer, vec![publish.message(&broker)?]).await?.remove(0);
     Ok((status, Json(answer)))
 }
@@ -159,7 +155,7 @@ pub(super) async fn bulk(
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
     request: Request,
 ) -> Result<(StatusCode, Json<Vec<Value>>), Error> {
-    let publishes: Vec<Publish> = read_json(request, request_bytes_max(&broker)).await?;
+    let publishes: Vec<Publish> = read_json(request, publish_bytes_max(&broker)).await?;
     let messages = publishes.into_iter().enumerate().map(|(at, publish)| {
         publish.message(&broker).map_err(|error| FieldError::new(format!("[{at}].{}", error.field), error.problem))
     });
