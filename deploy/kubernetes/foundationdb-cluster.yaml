@@ -1,5 +1,6 @@
-# A FoundationDB for triq that survives the loss of any one machine. It needs the FoundationDB operator, and at least
-# three Kubernetes nodes. The operator publishes its cluster file in the ConfigMap triq-fdb-config, in this namespace:
+# A FoundationDB for triq that survives the loss of any one machine. Its 11 pods ask for 12 cores and 91 GiB, on at least
+# three Kubernetes nodes. It needs the FoundationDB operator, in this namespace or in global mode. That publishes the
+# cluster file in the ConfigMap triq-fdb-config:
 #
 #   helm install triq deploy/helm/triq --set store=foundationdb --set foundationdb.clusterName=triq-fdb
 apiVersion: apps.foundationdb.org/v1beta2

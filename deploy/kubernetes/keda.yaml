@@ -17,6 +17,7 @@ spec:
         # Over HTTP the length is ready plus unacknowledged. Over AMQP it would leave out what workers hold, and they
         # would be stopped in the middle of their jobs.
         protocol: http
+        # With the chart's tls.only this is https, on 18084.
         host: http://triq-http.triq.svc:18083
         vhostName: /
         queueName: jobs

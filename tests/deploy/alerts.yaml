@@ -25,7 +25,7 @@ tests:
     interval: 1m
     input_series:
       - { series: 'triq_dead_letters_total{job="triq", reason="rejected"}', values: 0+1x30 }
-      - { series: 'triq_dead_letters_total{job="triq", reason="expired"}', values: 0 5+0x29 }
+      - { series: 'triq_dead_letters_total{job="triq", reason="expired"}', values: 0 5+0x5 9+0x23 }
       - { series: 'triq_dead_letters_dropped_total{job="triq", reason="cycle"}', values: 0 1+0x29 }
     promql_expr_test:
       - expr: &dead count by (alertname, reason) (ALERTS{alertname=~"TriqDead.*", alertstate="firing"})

@@ -33,10 +33,11 @@ class Pod:
             if source := volume.get("secret"):
                 files = self.release.secret(source["secretName"])
             elif source := volume.get("configMap"):
-                data = self.release.get("configmap", source["name"])["data"]
-                files = {item["path"]: data[item["key"]] for item in source["items"]} if "items" in source else data
+                files = self.release.get("configmap", source["name"])["data"]
             else:
                 continue
+            if "items" in source:
+                files = {item["path"]: files[item["key"]] for item in source["items"]}
             for name, text in files.items():
                 (path / name).write_text(text)
                 (path / name).chmod(source["defaultMode"])

@@ -13,7 +13,7 @@ from support import CHART, ROOT, Failed, eventually, run, server
 ON_FOUNDATIONDB = {"store": "foundationdb", "foundationdb": {"clusterName": "triq-fdb"}}
 PEERS = [{"namespaceSelector": {"matchLabels": {"team": "a"}}}]
 EVERYTHING = {
-    "tls": {"secretName": "certificate", "clientCertificates": "required"},
+    "tls": {"secretName": "certificate", "clientCertificates": "optional", "clientCASecret": "devices"},
     "listeners": {"mqtt": {"proxyProtocol": True, "service": {"type": "LoadBalancer", "annotations": {"a": "b"}}}},
     "networkPolicy": {"clients": PEERS, "http": PEERS},
     "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
@@ -70,6 +70,9 @@ def test_it_lints_and_is_accepted_where_restricted_is_enforced(release, mode, mo
         ("autoscaling.enabled=true", "the embedded store has one replica"),
         ("store=foundationdb", "needs foundationdb.clusterName"),
         ("tls.only=true", "need tls.secretName"),
+        ("tls.secretName=s,tls.clientCertificates=optional", "needs tls.clientCASecret"),
+        ("tls.secretName=s,tls.clientCASecret=s,tls.clientCertificates=required", "needs tls.only"),
+        ("tls.secretName=s,tls.only=true,serviceMonitor.enabled=true", "needs serviceMonitor.tlsConfig"),
         ("store=sqlite", "store"),
         ("replica=1", "replica"),
         ("listeners.mqtt.port=80", "port"),
@@ -78,6 +81,16 @@ def test_it_lints_and_is_accepted_where_restricted_is_enforced(release, mode, mo
 def test_wrong_values_are_refused(values, why):
     with pytest.raises(Failed, match=why):
         run("helm", "template", CHART, "--set", values)
+
+
+def test_autoscaling_starts_from_the_pods_that_there_are(release):
+    release.install(**ON_FOUNDATIONDB, replicas=5)
+    release.install(**ON_FOUNDATIONDB, autoscaling={"enabled": True}, preStopSeconds=60)
+    assert release.get("deployment", "triq")["spec"]["replicas"] == 5
+    release.kubectl("scale", "deployment", "triq", "--replicas=7")
+    release.install(**ON_FOUNDATIONDB, autoscaling={"enabled": True}, preStopSeconds=60)
+    assert release.get("deployment", "triq")["spec"]["replicas"] == 7
+    assert release.template()["spec"]["terminationGracePeriodSeconds"] == 60 + 35
 
 
 def test_an_embedded_pod_keeps_its_administrator_and_messages_through_an_upgrade(release, tmp_path):
@@ -111,11 +124,13 @@ def test_a_pod_with_only_tls_is_probed_and_signs_clients_in_by_certificate(relea
     key, certificate = tmp_path / "tls.key", tmp_path / "tls.crt"
     names = ["-subj", "/CN=admin", "-addext", f"subjectAltName=IP:{POD_IP}", "-addext", "basicConstraints=CA:FALSE"]
     run("openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-keyout", key, "-out", certificate, *names)
-    files = [f"--from-file={source}" for source in [key, certificate, f"ca.crt={certificate}"]]
-    release.kubectl("create", "secret", "generic", "certificate", *files)
-    release.install(tls={"secretName": "certificate", "only": True, "clientCertificates": "required"})
+    release.kubectl("create", "secret", "tls", "certificate", "--key", key, "--cert", certificate)
+    files = [f"--from-file=ca.crt={certificate}", f"--from-file=ca.key={key}"]
+    release.kubectl("create", "secret", "generic", "devices", *files)
+    release.install(tls={**EVERYTHING["tls"], "only": True, "clientCertificates": "required"})
 
     with Pod(release, tmp_path).running() as pod:
+        assert [path.name for path in (tmp_path / "client-ca").iterdir()] == ["ca.crt"]
         listeners = re.findall(r"listening for (\S+)", pod.log.read_text())
         assert len(listeners) == 5 and all(name.endswith("-tls") for name in listeners)
         context = ssl.create_default_context(cafile=certificate)

@@ -15,6 +15,7 @@ image:
 
 fullnameOverride: ""
 
+# Kubernetes fixes these at install. docs/deploy.md says how to grow the volume.
 embedded:
   size: 10Gi
   # Every confirmation waits for an fsync, so choose a class with a low latency. Empty is the cluster's default.
@@ -37,7 +38,7 @@ admin:
 # The read-only user that Prometheus signs in as, with the Secret <release>-monitor.
 monitor:
   username: monitor
-  # A Secret with the keys username, which must be the one above, and password.
+  # A Secret with the keys username, which must be the one above, and password. Restart the pods when it changes.
   existingSecret: ""
 
 # "[::]" on a cluster with IPv6.
@@ -57,9 +58,11 @@ tls:
   secretName: ""
   # Closes the ports without TLS.
   only: false
-  # none, optional or required. They are checked against the Secret's ca.crt, and sign in the user that their common name
-  # names. HTTP does not ask for one, since the probes have none.
+  # none, optional, or with `only`, required. One signs in the user that its common name names. HTTP does not ask for one,
+  # since the probes have none.
   clientCertificates: none
+  # A Secret whose ca.crt they are checked against. Whoever that authority signs for can be any user, so do not share it.
+  clientCASecret: ""
 
 # Any setting of docs/configuration.md, such as `mq: {gc_interval: 10m}`.
 config: {}
@@ -71,16 +74,17 @@ resources:
 
 # On FoundationDB, how long a pod goes on serving while Services learn that it is leaving.
 preStopSeconds: 5
-# That wait, and up to 27 s to hand over queues and close clients.
-terminationGracePeriodSeconds: 40
+# How long it then has to hand over its queues and close its clients, which takes 27 s at most.
+drainSeconds: 35
 
 podDisruptionBudget:
   enabled: true
   maxUnavailable: 1
 
-# Pods are spread over the values of each of these labels of nodes.
+# Pods are spread over the values of each of these labels of nodes. Add topology.kubernetes.io/zone if all nodes have it:
+# the scheduler does not spread over nodes that lack one of the labels.
 spread:
-  topologyKeys: [kubernetes.io/hostname, topology.kubernetes.io/zone]
+  topologyKeys: [kubernetes.io/hostname]
   whenUnsatisfiable: ScheduleAnyway
 
 # Only the release's own pods can reach the link between nodes. Each list holds peers as in a NetworkPolicy's `from`, and
@@ -89,7 +93,7 @@ networkPolicy:
   enabled: true
   # MQTT, RESP and AMQP.
   clients: []
-  # Remember Prometheus.
+  # Remember Prometheus and KEDA.
   http: []
 
 # For FoundationDB only. Each pod that comes or goes moves its share of the queues, so it scales down slowly.
@@ -104,7 +108,7 @@ serviceMonitor:
   enabled: false
   labels: {}
   interval: 30s
-  # With tls.only: how Prometheus verifies the certificate.
+  # Needed with tls.only, such as {serverName: triq.example.com, ca: {secret: {name: triq-tls, key: ca.crt}}}.
   tlsConfig: {}
 
 prometheusRule:

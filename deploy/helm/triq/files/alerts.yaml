@@ -12,8 +12,8 @@ groups:
           description: "`triq queue show` and the dashboard give the likely cause. No name stands for the queues past monitoring.max_queues."
 
       - alert: TriqDeadLettersGrowing
-        # The window is shorter than the wait, so one dead letter alone does not fire it.
-        expr: sum by (namespace, job, reason) (increase(triq_dead_letters_total{job="triq"}[10m])) > 0
+        # The window is a third of the wait, so a burst or two does not fire it.
+        expr: sum by (namespace, job, reason) (increase(triq_dead_letters_total{job="triq"}[5m])) > 0
         for: 15m
         labels: { severity: warning }
         annotations:

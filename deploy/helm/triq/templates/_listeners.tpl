@@ -4,6 +4,12 @@
 {{- if and (not $tls.secretName) (or $tls.only (ne $tls.clientCertificates "none")) -}}
 {{- fail "tls.only and tls.clientCertificates need tls.secretName" -}}
 {{- end -}}
+{{- if and (ne $tls.clientCertificates "none") (not $tls.clientCASecret) -}}
+{{- fail "tls.clientCertificates needs tls.clientCASecret" -}}
+{{- end -}}
+{{- if and (eq $tls.clientCertificates "required") (not $tls.only) -}}
+{{- fail "tls.clientCertificates=required needs tls.only, since the other ports would ask for none" -}}
+{{- end -}}
 {{- $kinds := dict "mqtt" (list "tcp" "ssl") "websocket" (list "ws" "wss") "resp" (list "resp" "resps") "amqp" (list "amqp" "amqps") "http" (list "http" "https") -}}
 {{- range $protocol, $listener := .Values.listeners }}
 {{- if or $listener.enabled (eq $protocol "http") }}
@@ -35,7 +41,7 @@
 {{- $_ := set $listener "proxy_protocol" true -}}
 {{- end -}}
 {{- if and .tls (ne .protocol "http") (ne $certificates "none") -}}
-{{- $_ := set $listener "ssl_options" (dict "verify" "verify_peer" "cacertfile" "/run/triq/tls/ca.crt" "fail_if_no_peer_cert" (eq $certificates "required") "peer_cert_as_username" "cn") -}}
+{{- $_ := set $listener "ssl_options" (dict "verify" "verify_peer" "cacertfile" "/run/triq/client-ca/ca.crt" "fail_if_no_peer_cert" (eq $certificates "required") "peer_cert_as_username" "cn") -}}
 {{- end -}}
 {{- $_ := mergeOverwrite $listeners (dict .kind (dict "default" $listener)) -}}
 {{- end -}}

@@ -25,7 +25,7 @@ spec:
   serviceAccountName: {{ include "triq.name" . }}
   automountServiceAccountToken: false
   enableServiceLinks: false
-  terminationGracePeriodSeconds: {{ .Values.terminationGracePeriodSeconds }}
+  terminationGracePeriodSeconds: {{ add (ternary .Values.preStopSeconds 0 $clustered) .Values.drainSeconds }}
   securityContext:
     {{- range $field, $value := .Values.podSecurityContext }}
     {{- if not (kindIs "invalid" $value) }}{{ dict $field $value | toYaml | nindent 4 }}{{ end }}
@@ -52,6 +52,7 @@ spec:
         - sh
         - -c
         - |
+          trap 'exit 1' TERM
           until [ -s /run/triq/fdb/cluster-file ]; do echo "waiting for FoundationDB's cluster file"; sleep 2; done
           cat /run/triq/fdb/cluster-file > /var/lib/triq/fdb.cluster
       volumeMounts:
@@ -113,6 +114,9 @@ spec:
         {{- if .Values.tls.secretName }}
         - { name: tls, mountPath: /run/triq/tls, readOnly: true }
         {{- end }}
+        {{- if .Values.tls.clientCASecret }}
+        - { name: client-ca, mountPath: /run/triq/client-ca, readOnly: true }
+        {{- end }}
         {{- with .Values.extraVolumeMounts }}{{ toYaml . | nindent 8 }}{{ end }}
   volumes:
     - name: config
@@ -124,6 +128,11 @@ spec:
     {{- with .Values.tls.secretName }}
     - name: tls
       secret: { secretName: {{ . | quote }}, defaultMode: 288 }
+    {{- end }}
+    {{- with .Values.tls.clientCASecret }}
+    - name: client-ca
+      # The Secret may hold the authority's key too.
+      secret: { secretName: {{ . | quote }}, items: [{ key: ca.crt, path: ca.crt }], defaultMode: 288 }
     {{- end }}
     {{- if $clustered }}
     {{- $fdb := .Values.foundationdb }}

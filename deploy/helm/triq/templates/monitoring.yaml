@@ -1,5 +1,8 @@
 {{- $name := include "triq.name" . }}
 {{- if .Values.serviceMonitor.enabled }}
+{{- if and .Values.tls.only (not .Values.serviceMonitor.tlsConfig) }}
+{{- fail "tls.only needs serviceMonitor.tlsConfig, since Prometheus dials pods by address and the certificate does not name them" }}
+{{- end }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor

@@ -8,6 +8,8 @@ kind: StatefulSet
 metadata: {{- include "triq.metadata" (list . "") | nindent 2 }}
 spec:
   replicas: {{ $replicas }}
+  # In order, a pod that never becomes ready would not be replaced by the upgrade that mends it.
+  podManagementPolicy: Parallel
   serviceName: {{ include "triq.name" . }}-nodes
   selector:
     matchLabels: {{- include "triq.selector" . | nindent 6 }}
