@@ -233,7 +233,10 @@ async fn past_its_memory_budget_it_holds_publishers_back_and_serves_consumers() 
 #[tokio::test]
 async fn a_connection_over_the_limit_is_not_given_the_time_of_a_handshake() {
     let triq = triq().env("TRIQ_LIMITS__MAX_CONNECTIONS", "1").arguments(&["--resp", "proxy://127.0.0.1:0"]).start();
-    let (mut admitted, mut refused) = (say(triq.resp, b"").await, say(triq.resp, b"").await);
+    let mut admitted = say(triq.resp, b"").await;
+    // With the same time, this one would be closed after the other.
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    let mut refused = say(triq.resp, b"").await;
 
     assert_eq!(in_time(refused.read(&mut [0])).await.unwrap(), 0);
 
