@@ -5,7 +5,7 @@
 //! those that are not using theirs.
 //!
 //! Consumers without a window share the pool, which is a window on credit alone. It bounds what waits for a connection
-//! that has stopped reading.
+//! that has stopped reading. Each has an equal part of it, or what a busy one frees would drift to the idle ones.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -47,6 +47,8 @@ struct Window {
     recallable: BTreeSet<(Reverse<u32>, ConsumerId)>,
     turns: u64,
     is_pool: bool,
+    /// How many stand in its lines, or would if they wanted anything.
+    counted: u32,
     /// It goes with its last member.
     closed: bool,
     changed: bool,
@@ -73,9 +75,9 @@ impl Share {
         self.lent + self.unsettled
     }
 
-    fn wanted(&self) -> u32 {
+    fn wanted(&self, lent_max: u32) -> u32 {
         let room = self.limit.unwrap_or(UNSETTLED_MAX).saturating_sub(self.used());
-        if self.cancelled { 0 } else { room.min(LENT_MAX.saturating_sub(self.lent)) }
+        if self.cancelled { 0 } else { room.min(lent_max.saturating_sub(self.lent)) }
     }
 }
 
@@ -222,9 +224,14 @@ impl Window {
         if self.is_pool { share.lent } else { share.used() }
     }
 
+    /// It goes by halves, so that few of those who join cause a recall.
+    fn lent_max(&self) -> u32 {
+        if self.is_pool { (POOL_SIZE / self.counted.next_power_of_two()).clamp(1, LENT_MAX) } else { LENT_MAX }
+    }
+
     fn line_up(&mut self, id: ConsumerId, share: &Share) {
-        self.used += u64::from(self.used_by(share));
-        if share.wanted() > 0 {
+        (self.used, self.counted) = (self.used + u64::from(self.used_by(share)), self.counted + 1);
+        if share.wanted(self.lent_max()) > 0 {
             self.wanting.insert((self.used_by(share), share.turn, id));
             self.starved.extend(share.starved.then_some((share.turn, id)));
         }
@@ -232,7 +239,7 @@ impl Window {
     }
 
     fn step_out(&mut self, id: ConsumerId, share: &Share) {
-        self.used -= u64::from(self.used_by(share));
+        (self.used, self.counted) = (self.used - u64::from(self.used_by(share)), self.counted - 1);
         self.wanting.remove(&(self.used_by(share), share.turn, id));
         self.starved.remove(&(share.turn, id));
         self.recallable.remove(&(Reverse(share.lent), id));
@@ -258,7 +265,7 @@ impl Window {
     /// Shares what is free among the members of one line.
     fn lend(&mut self, starved_only: bool, shares: &mut HashMap<ConsumerId, Share>, loans: &mut Vec<Loan>) {
         // Each that is served takes at least one.
-        let most = self.free() as usize;
+        let (most, lent_max) = (self.free() as usize, self.lent_max());
         let (waiting, line): (usize, Vec<ConsumerId>) = match starved_only {
             true => (self.starved.len(), self.starved.iter().take(most).map(|(_, id)| *id).collect()),
             false => (self.wanting.len(), self.wanting.iter().take(most).map(|(.., id)| *id).collect()),
@@ -266,11 +273,13 @@ impl Window {
         for (place, id) in line.into_iter().enumerate() {
             self.turns += 1;
             let (fair, turn) = (self.free().div_ceil((waiting - place) as u32), self.turns);
-            loans.push(self.change(id, shares, |share| {
-                let amount = share.wanted().min(fair);
+            let loan = self.change(id, shares, |share| {
+                let amount = share.wanted(lent_max).min(fair);
                 (share.lent, share.starved, share.turn) = (share.lent + amount, false, turn);
                 Loan::Lend(id, amount)
-            }));
+            });
+            // Its part of the pool may have shrunk since it lined up.
+            loans.extend((loan != Loan::Lend(id, 0)).then_some(loan));
         }
     }
 
@@ -280,7 +289,11 @@ impl Window {
         while self.free() > 0 && !self.wanting.is_empty() {
             self.lend(false, shares, loans);
         }
-        let overdrawn = !self.is_pool && self.size.is_some_and(|size| self.used > size.into());
+        if self.is_pool { self.even_out(shares, loans) } else { self.recall(shares, loans) }
+    }
+
+    fn recall(&mut self, shares: &mut HashMap<ConsumerId, Share>, loans: &mut Vec<Loan>) {
+        let overdrawn = self.size.is_some_and(|size| self.used > size.into());
         for _ in 0..if overdrawn { usize::MAX } else { RECALLS_EACH * self.starved.len() } {
             let Some(&(_, id)) = self.recallable.first() else { break };
             loans.push(self.change(id, shares, |share| {
@@ -288,8 +301,18 @@ impl Window {
                 Loan::Recall(id, if overdrawn { share.lent } else { share.lent.div_ceil(2) })
             }));
         }
+    }
+
+    fn even_out(&mut self, shares: &mut HashMap<ConsumerId, Share>, loans: &mut Vec<Loan>) {
+        let lent_max = self.lent_max();
+        while let Some(&(Reverse(lent), id)) = self.recallable.first().filter(|(lent, _)| lent.0 > lent_max) {
+            loans.push(self.change(id, shares, |share| {
+                share.recalling = true;
+                Loan::Recall(id, lent - lent_max)
+            }));
+        }
         // The client asked for no limit, so queues that do not answer a recall must not stop the others.
-        while let Some(&(_, id)) = self.starved.first().filter(|_| self.is_pool) {
+        while let Some(&(_, id)) = self.starved.first() {
             loans.push(self.change(id, shares, |share| {
                 (share.lent, share.starved) = (share.lent + 1, false);
                 Loan::Lend(id, 1)
@@ -328,8 +351,8 @@ mod tests {
                     let shares = || credit.shares.values();
                     let used: u32 = shares().map(Share::used).sum();
                     prop_assert_eq!(u64::from(used), credit.windows[&window].used);
-                    prop_assert!(used == size || used < size && shares().all(|share| share.wanted() == 0));
-                    let is_starved = shares().any(|share| share.starved && share.wanted() > 0);
+                    prop_assert!(used == size || used < size && shares().all(|share| share.wanted(LENT_MAX) == 0));
+                    let is_starved = shares().any(|share| share.starved && share.wanted(LENT_MAX) > 0);
                     prop_assert!(!is_starved || shares().all(|share| share.lent == 0) || shares().any(|share| share.recalling));
                 }
             }

@@ -306,8 +306,8 @@ async fn credit_that_is_stuck_at_a_node_out_of_reach_does_not_starve_a_queue_wit
             world.declare(&name, QueueSpec::default()).await;
             far = far.or((world.owner_of(&name) == 1).then_some(name));
         }
-        let window = Some(user.client.open_window(size));
-        let with_limit = |limit| ConsumeOptions { window, limit, ..ConsumeOptions::default() };
+        let window = user.client.open_window(size);
+        let with_limit = |limit| ConsumeOptions { window: Some(window), limit, ..ConsumeOptions::default() };
         // The ten that have most are out of reach, and an idle one has the rest.
         world.declare("idle", spec(|spec| spec.exclusive_to = Some(user.client.id()))).await;
         assert_eq!(world.owner_of("idle"), 0);
@@ -316,7 +316,7 @@ async fn credit_that_is_stuck_at_a_node_out_of_reach_does_not_starve_a_queue_wit
             user.events().await;
         }
         if size.is_some() {
-            user.client.resize_window(window.unwrap(), Some(105));
+            user.client.resize_window(window, Some(105));
             user.consume_with("idle", with_limit(Some(5))).await;
         }
         user.send(&near, &["m"]).await;

@@ -250,3 +250,21 @@ async fn what_waits_for_a_client_that_takes_nothing_does_not_grow_with_its_consu
 
     assert_eq!(user.received().await.len(), 30_000);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_busy_consumer_keeps_its_credit_beside_idle_ones() {
+    let world = World::with(QueueSpec::default()).await;
+    world.declare("idle", QueueSpec::default()).await;
+    let (mut user, mut sender) = (world.user(), world.user());
+    for queue in ["idle"; 15].into_iter().chain(["q"]) {
+        user.consume_with(queue, ConsumeOptions::default()).await;
+    }
+    for _ in 0..100 {
+        sender.send("q", &numbers(0..50)).await;
+        assert_eq!(user.received().await.len(), 50);
+    }
+
+    sender.send("q", &numbers(0..1000)).await;
+
+    assert_eq!(world.stats("q").await.ready.count, 1000 - 8192 / 16);
+}
