@@ -31,9 +31,9 @@ impl Folder {
         Self { path: path.into(), damaged: OnceLock::new() }
     }
 
-    /// Clears away what a crash left unfinished. If it refuses, it has changed nothing. Returns the oldest journal.
-    pub(super) fn prepare(&self) -> Result<Option<Journal>, OpenError> {
-        let Some(_lock) = self.lock()? else { return Ok(None) };
+    /// Clears away what a crash left unfinished. If it refuses, it has changed nothing. Returns the journals.
+    pub(super) fn prepare(&self) -> Result<Vec<Journal>, OpenError> {
+        let Some(_lock) = self.lock()? else { return Ok(Vec::new()) };
         self.inspect().map_err(|cause| self.refuse(cause))
     }
 
@@ -55,7 +55,7 @@ impl Folder {
         Err(OpenError::Locked(self.path.clone()))
     }
 
-    fn inspect(&self) -> io::Result<Option<Journal>> {
+    fn inspect(&self) -> io::Result<Vec<Journal>> {
         let (confirmed, trees, version) = (watermark::read(&self.path)?, self.trees()?, self.path.join("version"));
         let format = read_if_there(&version)?.unwrap_or_default();
         if format != journal::TRAILER {
@@ -64,7 +64,7 @@ impl Folder {
             }
             // The first start was cut short, and fjall would stumble over these for good.
             let leftovers = [self.path.join("0.jnl"), version];
-            return leftovers.iter().filter(|path| path.exists()).try_for_each(fs::remove_file).map(|()| None);
+            return leftovers.iter().filter(|path| path.exists()).try_for_each(fs::remove_file).map(|()| Vec::new());
         }
         let mut journals = journal::read_all(&self.path)?;
         if let Some(file) = self.first_faulty(&trees, confirmed > 0 || journals.iter().any(Journal::has_groups))? {
@@ -76,8 +76,12 @@ impl Folder {
         if journals.is_empty() && confirmed > 0 {
             return Err(io::Error::other(lost_commits(&"its journal")));
         }
+        if journals.is_empty() {
+            // When fjall has to make one, it forgets its sequence number, and so sees nothing in its tables.
+            File::create(self.path.join("0.jnl"))?;
+        }
         journal::cut_at_damage(&mut journals)?;
-        Ok(journals.into_iter().next())
+        Ok(journals)
     }
 
     /// A first start that was cut short may leave a tree unmade or half made, but only before the first commit.

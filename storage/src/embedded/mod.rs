@@ -16,7 +16,10 @@ use std::thread::JoinHandle;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use fjall::{AbstractTree, Database, Keyspace, KeyspaceCreateOptions, KvSeparationOptions, PersistMode, Readable};
+use fjall::{
+    AbstractTree, Database, DatabaseBuilder, Keyspace, KeyspaceCreateOptions, KvSeparationOptions, PersistMode,
+    Readable,
+};
 use tokio::sync::oneshot;
 
 use self::folder::Folder;
@@ -54,30 +57,24 @@ impl EmbeddedStore {
     /// Opens or creates the store in `folder`, and locks it against other processes.
     pub fn open(path: &Path) -> Result<Self, OpenError> {
         let folder = Arc::new(Folder::new(path));
-        let oldest_journal = folder.prepare()?;
+        let journals = folder.prepare()?;
         let refused = |error| match error {
             fjall::Error::Locked => OpenError::Locked(path.into()),
             error => folder.refuse(folder.describe(&error)),
         };
-        let database = Database::builder(path)
-            .cache_size(CACHE_BYTES)
-            .max_cached_files(Some(FILES_KEPT_OPEN))
-            .max_journaling_size(JOURNAL_BYTES)
-            .open()
-            .map_err(refused)?;
-        let options = || {
-            KeyspaceCreateOptions::default()
-                .max_memtable_size(MEMTABLE_BYTES)
-                .with_kv_separation(Some(KvSeparationOptions::default().file_target_size(BLOB_FILE_BYTES)))
+        let check = |keyspace: &Keyspace| match (journals.first(), flushed(keyspace).map_err(refused)?) {
+            (Some(oldest), flushed) if !oldest.follows(&flushed) => Err(folder.refuse(format!(
+                "{} is damaged, or the journal before it is missing; restore a backup",
+                oldest.path.display()
+            ))),
+            _ => Ok(()),
         };
-        let keyspace = database.keyspace("triq", options).map_err(refused)?;
-        let flushed = flushed(&keyspace).map_err(refused)?;
-        if let Some(journal) = oldest_journal.filter(|journal| !journal.follows(&flushed)) {
-            let file = journal.path.display();
-            return Err(
-                folder.refuse(format!("{file} is damaged, or the journal before it is missing; restore a backup"))
-            );
+        if journals.len() > 1 {
+            // Its workers would at once move the older ones to tables, after which no gap could be seen.
+            check(&open_fjall(Database::builder(path).worker_threads_unchecked(0)).map_err(refused)?.1)?;
         }
+        let (database, keyspace) = open_fjall(Database::builder(path)).map_err(refused)?;
+        check(&keyspace)?;
         let groups = keyspace.get(GROUP_COUNT_KEY).map_err(refused)?.map_or(0, |stored| group_count(&stored));
         if groups < watermark::read(path).map_err(|error| folder.refuse(error))? {
             return Err(folder.refuse(folder::lost_commits(&"its journal")));
@@ -111,6 +108,20 @@ impl EmbeddedStore {
         let read = move || read(snapshot, &keyspace).map_err(|error| folder.failed(&error));
         tokio::task::spawn_blocking(read).await.map_err(|error| StoreError::Failed(error.to_string()))?
     }
+}
+
+fn open_fjall(builder: DatabaseBuilder<Database>) -> fjall::Result<(Database, Keyspace)> {
+    let database = builder
+        .cache_size(CACHE_BYTES)
+        .max_cached_files(Some(FILES_KEPT_OPEN))
+        .max_journaling_size(JOURNAL_BYTES)
+        .open()?;
+    let keyspace = database.keyspace("triq", || {
+        KeyspaceCreateOptions::default()
+            .max_memtable_size(MEMTABLE_BYTES)
+            .with_kv_separation(Some(KvSeparationOptions::default().file_target_size(BLOB_FILE_BYTES)))
+    })?;
+    Ok((database, keyspace))
 }
 
 fn group_count(stored: &[u8]) -> u64 {

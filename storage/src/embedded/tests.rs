@@ -145,7 +145,10 @@ async fn an_older_journal_may_be_gone_only_once_the_tables_hold_all_of_it() {
     for (commits, is_refused) in [(1, false), (2, false), (3, true)] {
         let (mut files, whole) = sample_split_after(commits).await;
         files.remove(Path::new("0.jnl"));
-        assert_eq!(assert_whole_or_named(&files, Path::new("1.jnl"), &whole, "alone").await, is_refused);
+        let oldest = Path::new("1.jnl");
+        assert_eq!(assert_whole_or_named(&files, oldest, &whole, "alone").await, is_refused);
+        files.insert("2.jnl".into(), Vec::new());
+        assert_eq!(assert_whole_or_named(&files, oldest, &whole, "sealed").await, is_refused);
     }
 }
 
@@ -193,6 +196,14 @@ async fn without_the_watermark_it_goes_on_from_before_the_damage() {
         let keys: Vec<u8> = contents(folder.path()).await.unwrap().keys().map(|key| key[0]).collect();
         assert_eq!(keys, [1, 2, 3, 9, b'l']);
     }
+}
+
+#[tokio::test]
+async fn without_the_watermark_and_any_journal_it_goes_on_from_its_tables() {
+    let (mut files, _) = sample().await;
+    files.retain(|file, _| ![watermark::FILE_NAME, "0.jnl"].map(Path::new).contains(&&**file));
+    let keys: Vec<u8> = contents(folder_of(&files).path()).await.unwrap().keys().map(|key| key[0]).collect();
+    assert_eq!(keys, [1, 2, b'l']);
 }
 
 #[tokio::test]
