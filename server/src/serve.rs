@@ -21,32 +21,38 @@ use crate::{Failure, alarms, listeners, store, telemetry, tls};
 /// How long connections get to say goodbye once the broker has stopped.
 const GOODBYE: Duration = Duration::from_secs(2);
 
-struct Signals {
-    terminate: Signal,
-    interrupt: Signal,
-    hangup: Signal,
-}
+struct StopSignals([Signal; 2]);
 
-impl Signals {
+impl StopSignals {
     fn catch() -> std::io::Result<Self> {
-        Ok(Self {
-            terminate: signal(SignalKind::terminate())?,
-            interrupt: signal(SignalKind::interrupt())?,
-            hangup: signal(SignalKind::hangup())?,
-        })
+        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+    }
+
+    async fn next(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
     }
 }
 
 pub(crate) fn run(arguments: &ServeArguments) -> Result<(), Failure> {
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().max_blocking_threads(16).build()?;
     // Before anything slow: the first process of a container never sees a signal that it does not catch yet.
-    let signals = runtime.block_on(async { Signals::catch() })?;
+    let (mut early, stop, hangup) = {
+        let _inside = runtime.enter();
+        (StopSignals::catch()?, StopSignals::catch()?, signal(SignalKind::hangup())?)
+    };
+    // Opening the store cannot be interrupted, and is as safe to cut short as anything else that it does.
+    let stop_early = runtime.spawn(async move {
+        early.next().await;
+        std::process::exit(0)
+    });
     let config = Config::load(arguments)?;
     telemetry::start_logging(config.node.log);
     config.warning().inspect(|warning| tracing::warn!("{warning}"));
     let admission = Admission::new(config.node.limits.max_connections.0);
     let opened = store::open(arguments, &config)?;
-    let outcome = runtime.block_on(serve(arguments, config, opened.store.clone(), admission, signals));
+    stop_early.abort();
+    let outcome = runtime.block_on(serve(arguments, config, opened.store.clone(), admission, stop, hangup));
     // Its tasks use the store.
     drop(runtime);
     outcome
@@ -57,9 +63,9 @@ async fn serve(
     config: Config,
     store: Arc<dyn Store>,
     admission: Admission,
-    Signals { mut terminate, mut interrupt, hangup }: Signals,
+    mut stop: StopSignals,
+    hangup: Signal,
 ) -> Result<(), Failure> {
-    let mut asked_to_stop = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
     let mut accounts = Some(Accounts::new(&config.node.admin, &config.node.monitor)?);
     let acceptors = listeners::acceptors(&config.listeners)?;
     let listeners = listeners::bind_all(&config.listeners, &acceptors, arguments.allow_anonymous)?;
@@ -85,7 +91,7 @@ async fn serve(
     let outcome = loop {
         let broker = tokio::select! {
             started = start(&options) => started?,
-            () = asked_to_stop() => break Ok(()),
+            () = stop.next() => break Ok(()),
         };
         // Only at the first start: a node that joins again must not undo what has been changed since.
         if let Some(accounts) = accounts.take()
@@ -100,7 +106,7 @@ async fn serve(
         slot.send_replace(Ok(broker.clone())).ok();
         let stopped = tokio::select! {
             stopped = broker.stopped() => stopped,
-            () = asked_to_stop() => Stopped::ShutDown,
+            () = stop.next() => Stopped::ShutDown,
             never = limits.watch(&broker) => never,
         };
         match stopped {
@@ -108,7 +114,7 @@ async fn serve(
                 tracing::info!("stopping");
                 for_clients.abort_all();
                 // A second signal means now.
-                tokio::select! { () = broker.shut_down() => {}, () = asked_to_stop() => broker.halt() }
+                tokio::select! { () = broker.shut_down() => {}, () = stop.next() => broker.halt() }
                 break Ok(());
             }
             Stopped::Evicted => {

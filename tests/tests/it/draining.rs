@@ -113,13 +113,12 @@ fn signals_during_start_up_are_caught() {
     let config = folder.path().join("triq.conf");
     assert!(Command::new("mkfifo").arg(&config).status().unwrap().success());
     let mut child = triq().arguments(&["--config", "triq.conf"]).spawn(folder.path());
-    // Start-up waits here until the pipe is closed.
-    let pipe = std::fs::File::create(config).unwrap();
+    // Start-up waits for as long as this is open.
+    let _pipe = std::fs::File::create(config).unwrap();
 
     for signal in [Signal::HUP, Signal::TERM] {
         kill_process(Pid::from_child(&child), signal).unwrap();
     }
 
-    drop(pipe);
     assert!(wait_for_exit(&mut child).success());
 }
