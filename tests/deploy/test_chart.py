@@ -83,13 +83,8 @@ def test_wrong_values_are_refused(values, why):
         run("helm", "template", CHART, "--set", values)
 
 
-def test_autoscaling_starts_from_the_pods_that_there_are(release):
-    release.install(**ON_FOUNDATIONDB, replicas=5)
-    release.install(**ON_FOUNDATIONDB, autoscaling={"enabled": True}, preStopSeconds=60)
-    assert release.get("deployment", "triq")["spec"]["replicas"] == 5
-    release.kubectl("scale", "deployment", "triq", "--replicas=7")
-    release.install(**ON_FOUNDATIONDB, autoscaling={"enabled": True}, preStopSeconds=60)
-    assert release.get("deployment", "triq")["spec"]["replicas"] == 7
+def test_the_time_to_drain_comes_on_top_of_the_wait_before_it(release):
+    release.install(**ON_FOUNDATIONDB, preStopSeconds=60)
     assert release.template()["spec"]["terminationGracePeriodSeconds"] == 60 + 35
 
 

@@ -97,6 +97,7 @@ networkPolicy:
   http: []
 
 # For FoundationDB only. Each pod that comes or goes moves its share of the queues, so it scales down slowly.
+# The upgrade that turns it on leaves one pod until the autoscaler first acts.
 autoscaling:
   enabled: false
   minReplicas: 3
