@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::entry::{Content, Entry};
+use crate::entry::{Content, Entry, Key};
 use crate::ids::UniqueId;
 use crate::{ConsumerId, History, Message, MessageId, Parts, QueueId, QueueStats, Tally, Timestamp};
 
@@ -81,8 +81,8 @@ pub(crate) enum Op {
     Absorb(UniqueId),
     /// Takes in the first page of the inbox, whatever is in it.
     AbsorbWaiting,
-    /// Asks whether the queue would accept these messages now.
-    Fits(Tally),
+    /// Asks whether the queue would accept these messages now, which have these last-value keys.
+    Fits(Tally, Vec<Key>),
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]

@@ -78,6 +78,11 @@ impl Entry {
         }
     }
 
+    /// Whether a queue with these rules refuses it for want of a last-value key.
+    pub(crate) fn lacks_key(&self, rules: &Rules) -> bool {
+        rules.last_value.is_some() && self.key.is_none()
+    }
+
     pub(crate) fn blob(&self) -> Option<BlobRef> {
         match self.content {
             Content::Blob(blob) => Some(blob),

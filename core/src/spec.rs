@@ -71,6 +71,11 @@ pub struct Backoff {
 }
 
 impl Backoff {
+    /// With the longest wait for those who state none.
+    pub fn starting_at(first_ms: u64) -> Self {
+        Self { first_ms, max_ms: first_ms.max(300_000) }
+    }
+
     pub(crate) fn after(self, attempts: u32) -> u64 {
         self.first_ms.saturating_mul(2u64.saturating_pow(attempts.saturating_sub(1))).min(self.max_ms)
     }

@@ -97,7 +97,7 @@ impl Broker {
         let (mut fit, mut too_many, mut tried) = (0, letters.len() + 1, letters.len());
         while tried > fit {
             let tally = letters[..tried].iter().fold(Tally::default(), |sum, (_, one)| sum.plus(*one));
-            match self.node.ask(queue, Op::Fits(tally)).await {
+            match self.node.ask(queue, Op::Fits(tally, Vec::new())).await {
                 Ok(_) => fit = tried,
                 Err(_) => too_many = tried,
             }

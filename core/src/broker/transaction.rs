@@ -16,7 +16,7 @@ use super::records::{RECORD_KEY_BYTES_MAX, StoredRecord, StoredValue};
 use super::{Node, PATIENCE};
 use crate::client::Mailbox;
 use crate::command::Op;
-use crate::entry::{BlobRef, Content, Entry, INLINE_BYTES_MAX};
+use crate::entry::{BlobRef, Content, Entry, INLINE_BYTES_MAX, Key};
 use crate::ids::UniqueId;
 use crate::key_expression::KeyContext;
 use crate::{
@@ -63,6 +63,16 @@ pub struct Reached {
     pub refusal: Option<Refusal>,
 }
 
+/// What follows when a queue would refuse a message.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum OnRefusal {
+    #[default]
+    Fail,
+    Skip,
+    /// No queue is asked beforehand.
+    LeaveToQueue,
+}
+
 /// Nothing happens until [`Broker::commit`], which is also when messages are routed.
 #[derive(Clone, Default)]
 pub struct Transaction {
@@ -72,7 +82,7 @@ pub struct Transaction {
     /// By stored key. `None` deletes.
     writes: BTreeMap<Bytes, Option<Bytes>>,
     expected: BTreeMap<Bytes, Option<Bytes>>,
-    skips_refusing_queues: bool,
+    on_refusal: OnRefusal,
     bytes: usize,
     buffered: usize,
 }
@@ -82,9 +92,15 @@ impl Transaction {
         self.messages.is_empty() && self.settled.is_empty() && self.writes.is_empty()
     }
 
-    /// Lets a queue that refuses go without its copy, where it would otherwise fail the whole transaction.
+    /// Lets a queue that refuses go without its copy, where it would otherwise fail the whole transaction. That
+    /// still fails if nobody takes anything.
     pub fn skip_refusing_queues(&mut self) {
-        self.skips_refusing_queues = true;
+        self.on_refusal = OnRefusal::Skip;
+    }
+
+    /// For messages that nobody waits to hear about. Each meets its queue's rules on arrival, as a dead letter does.
+    pub(crate) fn leave_refusals_to_queues(&mut self) {
+        self.on_refusal = OnRefusal::LeaveToQueue;
     }
 
     /// After an error the transaction is as it was.
@@ -183,6 +199,21 @@ impl Prepared {
     }
 }
 
+/// What a transaction would add to one queue. Of messages with the same last-value key, only the last counts.
+#[derive(Default)]
+struct Arriving {
+    tally: Tally,
+    by_key: BTreeMap<Key, Tally>,
+}
+
+impl Arriving {
+    fn add(&mut self, entry: &Entry) {
+        let size = Tally::one(entry.bytes);
+        let replaced = entry.key.and_then(|key| self.by_key.insert(key, size));
+        self.tally = self.tally.plus(size).minus(replaced.unwrap_or_default());
+    }
+}
+
 impl Node {
     async fn run(self: &Arc<Self>, transaction: Transaction) -> Result<Vec<Reached>, TransactionError> {
         let mut prepared = Prepared::default();
@@ -207,6 +238,11 @@ impl Node {
         }
         if !(batch.writes.is_empty() && transaction.expected.is_empty()) {
             while !self.try_commit(&transaction, batch.clone()).await? {}
+        }
+        for ((sender, ..), reached) in transaction.messages.iter().zip(&reached) {
+            let meter = self.meters.of(sender.identity.protocol);
+            meter.published.take_from(&mut 1);
+            meter.unrouted.take_from(&mut u64::from(*reached == Reached::default()));
         }
         prepared.parcels.deliver(self).await;
         Ok(reached)
@@ -247,7 +283,8 @@ impl Node {
         prepared: &mut Prepared,
     ) -> Result<Vec<Reached>, TransactionError> {
         let mut addressed: Vec<(Reached, Vec<(QueueId, Entry)>)> = Vec::new();
-        let mut arriving: BTreeMap<QueueId, Tally> = BTreeMap::new();
+        let mut arriving: BTreeMap<QueueId, Arriving> = BTreeMap::new();
+        let asks_first = transaction.on_refusal != OnRefusal::LeaveToQueue;
         let mut bytes = 0;
         for (sender, message, blind_keys) in &transaction.messages {
             let (parts, vhost) = (message.parts(), &sender.identity.vhost);
@@ -270,15 +307,16 @@ impl Node {
             let context =
                 KeyContext { parts: &parts, sender: Some(&sender.identity), clock: &self.clock, node: self.id };
             let mut copies = Vec::new();
-            for queue in &route.queues {
+            for queue in route.queues.iter().filter(|queue| queue.takes(&parts)) {
                 let entry = Entry::new(content.clone(), &context, &queue.rules);
-                if queue.rules.last_value.is_some() && entry.key.is_none() && parts.address.queue().is_some() {
+                if asks_first && entry.lacks_key(&queue.rules) && parts.address.queue().is_some() {
                     reached.refusal = Some(Refusal::NoKey);
                     continue;
                 }
                 bytes += if blob.is_some() { WRITE_BYTES } else { message.encoded().len() };
-                let tally = arriving.entry(queue.id).or_default();
-                *tally = tally.plus(Tally::one(entry.bytes));
+                if asks_first {
+                    arriving.entry(queue.id).or_default().add(&entry);
+                }
                 copies.push((queue.id, entry));
             }
             if bytes > TRANSACTION_BYTES_MAX {
@@ -287,28 +325,46 @@ impl Node {
             addressed.push((reached, copies));
         }
 
-        let asked = arriving
-            .into_iter()
-            .map(|(queue, tally)| async move { (queue, self.ask(queue, Op::Fits(tally)).await.err()) });
+        self.admit(addressed, arriving, transaction.on_refusal, &mut prepared.parcels).await
+    }
+
+    /// Asks the queues that something is arriving at, and puts the copies into parcels.
+    async fn admit(
+        self: &Arc<Self>,
+        addressed: Vec<(Reached, Vec<(QueueId, Entry)>)>,
+        arriving: BTreeMap<QueueId, Arriving>,
+        on_refusal: OnRefusal,
+        parcels: &mut Parcels,
+    ) -> Result<Vec<Reached>, TransactionError> {
+        let asked = arriving.into_iter().map(|(queue, Arriving { tally, by_key })| async move {
+            (queue, self.ask(queue, Op::Fits(tally, by_key.into_keys().collect())).await.err())
+        });
         let answers: BTreeMap<QueueId, Option<QueueError>> = join_all(asked).await.into_iter().collect();
         if answers.values().any(|answer| *answer == Some(QueueError::Unavailable)) {
             return Err(TransactionError::Unavailable);
         }
+        let answer = |queue: &QueueId| answers.get(queue).copied().flatten();
+        let is_taken = |reached: &Reached| reached.queues + reached.subscribers > 0;
         let mut all = Vec::with_capacity(addressed.len());
-        for (mut reached, mut copies) in addressed {
-            if copies.iter().any(|(queue, _)| answers[queue] == Some(QueueError::Full)) {
-                reached.refusal = Some(Refusal::Full);
+        for (mut reached, copies) in addressed {
+            let (copies, mut refused): (Vec<_>, Vec<_>) =
+                copies.into_iter().partition(|(queue, _)| answer(queue).is_none());
+            refused.retain(|(queue, _)| answer(queue) == Some(QueueError::Full));
+            reached.refusal = refused.first().map(|_| Refusal::Full).or(reached.refusal);
+            reached.queues = copies.len() as u32;
+            parcels.add(copies, on_refusal != OnRefusal::LeaveToQueue);
+            // So that a full queue counts it, and dead-letters it if it should. The sender will not send it again.
+            if is_taken(&reached) {
+                parcels.add(refused, false);
             }
-            if let Some(refusal) = reached.refusal {
-                metrics::counter!("triq_publishes_refused_total", "reason" => "transaction").increment(1);
-                if !transaction.skips_refusing_queues {
-                    return Err(TransactionError::Refused(refusal));
-                }
-            }
-            copies.retain(|(queue, _)| answers[queue].is_none());
-            all.push(Reached { queues: copies.len() as u32, ..reached });
-            prepared.parcels.add(copies, true);
+            all.push(reached);
         }
-        Ok(all)
+        match all.iter().find_map(|reached| reached.refusal) {
+            Some(refusal) if on_refusal == OnRefusal::Fail || !all.iter().any(is_taken) => {
+                metrics::counter!("triq_publishes_refused_total", "reason" => "transaction").increment(1);
+                Err(TransactionError::Refused(refusal))
+            }
+            _ => Ok(all),
+        }
     }
 }

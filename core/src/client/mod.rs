@@ -21,6 +21,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+pub(crate) use self::publishing::UNANSWERED_MAX;
 pub use credit::WindowId;
 pub use events::{
     Accepted, Answer, Closing, Confirmation, ConsumeOptions, Event, Identity, PublishOptions, Routed, SubscribeOptions,

@@ -13,10 +13,10 @@ use crate::entry::{Content, Entry, INLINE_BYTES_MAX};
 use crate::ids::UniqueId;
 use crate::key_expression::KeyContext;
 use crate::message::Arena;
-use crate::{Address, Alarm, Denied, Message, MessageId, Parts, QueueError, QueueInfo, Refusal, RouteError, StandsFor};
+use crate::{Address, Alarm, Denied, Message, MessageId, Parts, QueueError, QueueInfo, Refusal, RouteError};
 
 /// What one client may have on its way to queues before it is told to stop reading.
-const UNANSWERED_MAX: usize = 16_384;
+pub(crate) const UNANSWERED_MAX: usize = 16_384;
 const UNANSWERED_BYTES_MAX: usize = 8 << 20;
 
 struct Pending {
@@ -54,10 +54,6 @@ pub(super) struct Publishing {
     pub for_subscribers: Outgoing,
 }
 
-fn takes(queue: &QueueInfo, parts: &Parts<'_>) -> bool {
-    parts.qos > 0 || queue.spec.stands_for != Some(StandsFor::Session)
-}
-
 impl Client {
     /// Routes a message by its address, and has the next [`Self::flush`] send it.
     pub fn publish(&mut self, parts: &Parts<'_>, options: PublishOptions<'_>) -> Result<Accepted, RouteError> {
@@ -85,7 +81,7 @@ impl Client {
                 .audiences
                 .iter()
                 .for_each(|audience| publishing.for_subscribers.add(vhost, audience, &message, parts.qos));
-            pending.awaited = route.queues.iter().filter(|queue| takes(queue, parts)).count() as u32;
+            pending.awaited = route.queues.iter().filter(|queue| queue.takes(parts)).count() as u32;
             if pending.awaited > 0 {
                 pending.bytes = message.encoded().len();
                 self.enqueue(parts, &message, ticket);
@@ -173,7 +169,7 @@ impl Client {
         self.publishing.unstaged.extend(staged.as_ref().map(|staged| (staged.reference.id, encoded.clone())));
         let context =
             KeyContext { parts, sender: Some(&self.mailbox.identity), clock: &self.node.clock, node: self.node.id };
-        for queue in queues.iter().filter(|queue| takes(queue, parts)) {
+        for queue in queues.iter().filter(|queue| queue.takes(parts)) {
             let blob = staged.as_ref().filter(|_| queue.spec.durable);
             let content =
                 blob.map_or_else(|| Content::Inline(message.clone()), |staged| Content::Blob(staged.reference));

@@ -40,6 +40,18 @@ pub struct QueueInfo {
     pub rules: Arc<Rules>,
 }
 
+impl QueueInfo {
+    /// Whether it is exclusive to another than this client.
+    pub fn is_locked_against(&self, client: Option<crate::ClientId>) -> bool {
+        self.spec.exclusive_to.is_some_and(|owner| Some(owner) != client)
+    }
+
+    /// A session is sent what is at QoS 0 straight from its topic.
+    pub(crate) fn takes(&self, parts: &crate::Parts<'_>) -> bool {
+        parts.qos > 0 || self.spec.stands_for != Some(crate::StandsFor::Session)
+    }
+}
+
 #[derive(Default)]
 struct Vhost {
     queues: HashMap<String, Arc<QueueInfo>>,

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::pack::State;
 use super::{At, Parcel, Queue, Read, Stall, Step};
 use crate::command::Outcome;
-use crate::entry::Entry;
+use crate::entry::{Entry, Key};
 use crate::ids::UniqueId;
 use crate::{MessageId, Overflow, Reason, Refusal, Tally, blob};
 
@@ -43,28 +43,35 @@ impl Queue {
         outcomes
     }
 
-    /// Whether a length limit would refuse these messages.
-    pub(super) fn would_refuse(&self, arriving: Tally, replaced: Tally) -> bool {
-        let after = self.ready().minus(replaced).plus(arriving);
-        self.rules.overflow != Overflow::DropHead && after.exceeds(self.rules.max_length, self.rules.max_length_bytes)
+    /// Whether a length limit would refuse these messages, which replace those with their keys.
+    pub(super) fn would_refuse(&self, arriving: Tally, keys: &[Key]) -> bool {
+        if self.rules.overflow == Overflow::DropHead {
+            return false;
+        }
+        let older = keys.iter().filter_map(|key| self.latest_with(key)).map(|at| self.slot(at));
+        let replaced = older.filter(|slot| slot.marks.state == State::Ready).map(|slot| Tally::one(slot.entry.bytes));
+        replaced
+            .fold(self.ready(), Tally::minus)
+            .plus(arriving)
+            .exceeds(self.rules.max_length, self.rules.max_length_bytes)
+    }
+
+    fn latest_with(&self, key: &Key) -> Option<At> {
+        self.latest.get(key).and_then(|(priority, id)| self.find_in_log(usize::from(*priority), *id))
     }
 
     fn admit(&mut self, entry: Entry, past_limits: bool) -> Result<MessageId, Refusal> {
         self.totals.counters.arrived += 1;
-        if self.rules.last_value.is_some() && entry.key.is_none() {
+        if entry.lacks_key(&self.rules) {
             return self.refuse(Reason::NoKey, Refusal::NoKey);
         }
-        let older = entry.key.and_then(|key| self.latest.get(&key));
-        let older = older.and_then(|(priority, id)| self.find_in_log(usize::from(*priority), *id));
-        let replaced = older.map(|at| self.slot(at)).filter(|slot| slot.marks.state == State::Ready);
-        let replaced = replaced.map_or(Tally::default(), |slot| Tally::one(slot.entry.bytes));
-        if !past_limits && self.would_refuse(Tally::one(entry.bytes), replaced) {
+        if !past_limits && self.would_refuse(Tally::one(entry.bytes), entry.key.as_slice()) {
             if self.rules.overflow == Overflow::RejectPublishDlx {
                 self.dead_letter(entry, Reason::MaxLength);
             }
             return self.refuse(Reason::Refused, Refusal::Full);
         }
-        if let Some(older) = older {
+        if let Some(older) = entry.key.and_then(|key| self.latest_with(&key)) {
             self.supersede(older);
         }
         let at = self.append(entry);

@@ -6,7 +6,7 @@ use super::{Queue, Read, Step};
 use crate::command::{Command, Commands, Delivery, Notice, Op, Reply};
 use crate::entry::Content;
 use crate::ids::UniqueId;
-use crate::{Hold, MessageId, NodeId, QueueError, Take, Tally};
+use crate::{Hold, MessageId, NodeId, QueueError, Take};
 
 pub(super) struct Job {
     task: Task,
@@ -211,8 +211,8 @@ impl Queue {
                 self.absorb(Read::Parcel(*parcel))?;
                 self.once_committed(Reply::Done)
             }
-            Op::Fits(arriving) if self.would_refuse(*arriving, Tally::default()) => Answer::refused(QueueError::Full),
-            Op::Fits(_) => Answer::now(Reply::Done),
+            Op::Fits(arriving, keys) if self.would_refuse(*arriving, keys) => Answer::refused(QueueError::Full),
+            Op::Fits(..) => Answer::now(Reply::Done),
         }))
     }
 

@@ -95,7 +95,7 @@ impl Session {
     async fn find_queue(&mut self, text: &str, name: &str, filter: Option<&str>) -> Option<Arc<QueueInfo>> {
         let vhost = self.presence.vhost();
         if let Some(queue) = self.broker.queue(vhost, name) {
-            return Some(queue).filter(|queue| queue.spec.exclusive_to.is_none());
+            return Some(queue).filter(|queue| !queue.is_locked_against(None));
         }
         // A queue that is deleted under its subscribers stays deleted.
         let is_first_try = self.presence.state_of(text) != Some(SubscriptionState::Waiting);

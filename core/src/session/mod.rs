@@ -16,6 +16,7 @@ mod flights;
 mod groups;
 mod lifecycle;
 mod presence;
+mod publisher;
 mod publishing;
 mod receiving;
 mod retained;
@@ -39,7 +40,8 @@ pub use destination::{Destination, TEXT_BODY, reply_address, reply_topic};
 pub use directory::{SessionInfo, SubscriptionInfo};
 pub use lifecycle::{Parting, SessionOptions, Will};
 pub use presence::Ending;
-pub use publishing::{Outcome, Publisher};
+pub use publisher::Publisher;
+pub use publishing::Outcome;
 pub use receiving::{Offer, SessionEvent};
 pub use retained::Retained;
 pub use source::{Source, is_plain_queue_name};
@@ -153,7 +155,8 @@ impl Session {
 
     /// Whether to go on reading from the connection.
     pub fn has_room(&self) -> bool {
-        self.client.has_room()
+        // Those that are answered without being routed wait in line too.
+        self.client.has_room() && self.unanswered() < crate::client::UNANSWERED_MAX
     }
 
     /// Returns when [`Self::next_event`] or [`Self::flush`] may have something new to do. It is safe to cancel.

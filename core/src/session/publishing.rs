@@ -9,8 +9,8 @@ use foldhash::HashMap;
 
 use super::{Session, SessionError, SessionEvent, retained, timers};
 use crate::{
-    Broker, Client, Confirmation, Denied, Event, Identity, Message, MessageId, Parts, PublishOptions, Reached, Refusal,
-    RouteError, Routed, Transaction, TransactionError,
+    Broker, Client, Confirmation, Denied, Message, MessageId, Parts, PublishOptions, Reached, Refusal, RouteError,
+    Routed, Transaction, TransactionError,
 };
 
 /// What one commit takes, well within a transaction's limit whatever the messages are.
@@ -43,11 +43,10 @@ impl Outcome {
     }
 
     fn of_reached(reached: Reached, named_queue: bool) -> Self {
-        match reached.refusal {
-            _ if reached.queues + reached.subscribers > 0 => Self::Taken(None),
-            Some(refusal) => Self::Refused(refusal),
-            None if named_queue => Self::NoQueue,
-            None => Self::Unheard,
+        match reached.queues + reached.subscribers {
+            0 if named_queue => Self::NoQueue,
+            0 => Self::Unheard,
+            _ => Self::Taken(None),
         }
     }
 
@@ -128,6 +127,7 @@ impl Publishing {
 
     /// Its record is written before it is routed, so it is checked now.
     fn stage(&mut self, client: &Client, answer: Answer, message: Message, delay_s: Option<u32>) {
+        client.note_publish();
         self.staged.push_back(match client.check_publish(&message.parts(), &[]) {
             Ok(()) => Staged { answer, message: Some(message), delay_s },
             Err(denied) => Staged {
@@ -136,6 +136,25 @@ impl Publishing {
                 delay_s: None,
             },
         });
+    }
+
+    /// For a sender that waits for every outcome, whatever the message's QoS.
+    pub(super) fn stage_confirmed(&mut self, client: &Client, message: Message, delay_s: Option<u32>) {
+        let answer = Answer { tag: 0, qos: 1, named_queue: message.parts().address.queue().is_some(), outcome: None };
+        self.unacknowledged += 1;
+        self.stage(client, answer, message, delay_s);
+    }
+
+    /// Sends the next that one commit can take, none of which may be exactly-once.
+    pub(super) async fn send_next_run(&mut self, broker: &Broker, client: &mut Client) -> Result<(), TransactionError> {
+        let mut run = self.next_run();
+        write_records(broker, client, &mut run, true).await?;
+        run.into_iter().for_each(|staged| self.send_on(client, staged));
+        Ok(())
+    }
+
+    pub(super) fn awaits_confirmation(&self) -> bool {
+        !self.answers.is_empty()
     }
 
     pub(super) fn refuse(&mut self, qos: u8, tag: u16) {
@@ -252,8 +271,8 @@ impl Session {
                 Err(error @ (TransactionError::Conflict | TransactionError::Unavailable)) => return Err(error.into()),
                 // Each needs its own answer.
                 Err(_) if run.len() > 1 => runs.extend(run.drain(..).rev().map(|staged| vec![staged])),
-                Err(TransactionError::Refused(refusal)) => run[0].answer.outcome = Some(Outcome::Refused(refusal)),
-                // It has too many copies for one commit. Its tag is saved after them, and before it is answered.
+                // It goes the ordinary way, where a queue that refuses it may dead-letter it. If it only has too many
+                // copies for one commit, its tag is saved after them, and before it is answered.
                 Err(_) => {}
             }
             run.into_iter().for_each(|staged| self.publishing.send_on(&mut self.client, staged));
@@ -328,74 +347,4 @@ async fn write_records(
         timers::wake(broker);
     }
     Ok(())
-}
-
-/// Publishes as a session does, for a sender that has none.
-pub struct Publisher {
-    broker: Broker,
-    pub(super) client: Client,
-}
-
-impl Publisher {
-    pub fn new(broker: &Broker, identity: Identity) -> Self {
-        Self { broker: broker.clone(), client: broker.client(identity) }
-    }
-
-    /// Sends messages in order, each with its delay, and returns what became of them. It waits even at QoS 0.
-    pub async fn publish(&mut self, messages: Vec<(Message, Option<u32>)>) -> Result<Vec<Outcome>, SessionError> {
-        let mut publishing = Publishing::default();
-        for (message, delay_s) in messages {
-            let answer =
-                Answer { tag: 0, qos: 1, named_queue: message.parts().address.queue().is_some(), outcome: None };
-            publishing.stage(&self.client, answer, message, delay_s);
-            publishing.unacknowledged += 1;
-        }
-        let mut outcomes = Vec::new();
-        while publishing.has_staged() {
-            let mut run = publishing.next_run();
-            write_records(&self.broker, &self.client, &mut run, true).await?;
-            run.into_iter().for_each(|staged| publishing.send_on(&mut self.client, staged));
-            self.client.flush().await;
-            while !publishing.answers.is_empty() {
-                if let Some(SessionEvent::Published { outcome, .. }) = publishing.next_answer() {
-                    outcomes.push(outcome);
-                    continue;
-                }
-                match self.client.next_event() {
-                    Some(Event::Confirmed(confirmation)) => publishing.confirm(confirmation),
-                    Some(_) => {}
-                    None => tokio::select! {
-                        () = self.client.wait() => {}
-                        _ = self.broker.stopped() => return Err(SessionError::Unavailable),
-                    },
-                }
-            }
-        }
-        Ok(outcomes)
-    }
-
-    /// Sends messages that were stored, in one commit with `removal` if they fit in one, and otherwise before it.
-    pub(super) async fn publish_stored(
-        &mut self,
-        messages: &[Message],
-        removal: Transaction,
-    ) -> Result<(), SessionError> {
-        let mut transaction = removal.clone();
-        transaction.skip_refusing_queues();
-        let added = messages.iter().try_for_each(|message| {
-            retained::write(&mut transaction, &self.broker, &self.client.identity().vhost, message)?;
-            transaction.publish(&self.client, &message.parts(), &[])
-        });
-        match if let Err(error) = added { Err(error) } else { self.broker.commit(transaction).await } {
-            Ok(_) => Ok(()),
-            Err(error @ (TransactionError::Conflict | TransactionError::Unavailable)) => Err(error.into()),
-            Err(_) => {
-                let outcomes = self.publish(messages.iter().map(|message| (message.clone(), None)).collect()).await?;
-                if outcomes.contains(&Outcome::Refused(Refusal::Unavailable)) {
-                    return Err(SessionError::Unavailable);
-                }
-                Ok(self.broker.commit(removal).await.map(drop)?)
-            }
-        }
-    }
 }

@@ -154,6 +154,12 @@ impl Session {
         }
     }
 
+    /// Live messages can pass retained ones that wait for room in the window.
+    fn drop_retained_older_than(&mut self, live: &Offer) {
+        let sent_at = Timestamp(self.now().0.saturating_sub(live.waited_ms));
+        self.retained.supersede(&live.message, sent_at);
+    }
+
     fn launch(&mut self, mut offer: Offer, origin: Origin) -> Option<Offer> {
         offer.tag = self.flights.begin(offer.qos, origin);
         Some(offer)
@@ -193,6 +199,7 @@ impl Session {
             let matched = self.match_subscriptions(&offer.message.parts());
             (offer.ids, offer.shows_retain) = (matched.ids, matched.shows_retain);
         }
+        self.drop_retained_older_than(&offer);
         self.launch(offer, Origin::Topic)
     }
 
@@ -235,6 +242,7 @@ impl Session {
         };
         let offer = Offer::of(delivery, qos, SubscriptionOptions::default(), now);
         let offer = Offer { ids: matched.ids, shows_retain: matched.shows_retain, ..offer };
+        self.drop_retained_older_than(&offer);
         match resumed {
             Some((tag, _)) => Some(Offer { tag, duplicate: true, ..offer }),
             None => self.launch(offer, Origin::Own(consumer, id)),

@@ -152,6 +152,15 @@ impl Backlog {
         self.page.retain(|(key, _)| *key != subscription);
     }
 
+    /// Forgets what a message that was sent at this time has replaced.
+    pub(super) fn supersede(&mut self, message: &Message, sent_at: Timestamp) {
+        if !self.page.is_empty()
+            && let Some(topic) = topic_of(&message.parts())
+        {
+            self.page.retain(|(_, old)| old.since > sent_at || topic_of(&old.message.parts()) != Some(topic));
+        }
+    }
+
     pub(super) fn wants_page(&self) -> bool {
         self.page.is_empty() && !self.scans.is_empty()
     }

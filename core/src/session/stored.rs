@@ -197,8 +197,8 @@ async fn commit_with_will(broker: &Broker, head: &Head, transaction: Transaction
     }
 }
 
-/// Does what is due for a session that has no connection: its will, its expiry. Returns `false` if nothing was.
-pub(super) async fn attend(broker: &Broker, record: Record, head: Head) -> Result<bool, SessionError> {
+/// Does what is due for a session that has no connection: its will, its expiry.
+pub(super) async fn attend(broker: &Broker, record: Record, head: Head) -> Result<(), SessionError> {
     let now = broker.now();
     let is_abandoned = head.holder.is_some();
     let head = head.left(now);
@@ -210,10 +210,10 @@ pub(super) async fn attend(broker: &Broker, record: Record, head: Head) -> Resul
     } else if is_abandoned {
         broker.commit(replacing(broker, &record.key, Some(&record), Some(&head))?).await?;
     } else {
-        return Ok(false);
+        return Ok(());
     }
     timers::wake(broker);
-    Ok(true)
+    Ok(())
 }
 
 impl Session {

@@ -156,7 +156,7 @@ async fn attend_all(broker: &Broker, keys: Vec<bytes::Bytes>) -> Result<(), Sess
             return Ok(());
         }
         match stored::attend(broker, record, head).await {
-            Ok(_) | Err(SessionError::TakenOver) => Ok(()),
+            Ok(()) | Err(SessionError::TakenOver) => Ok(()),
             Err(error) => Err(error),
         }
     };

@@ -74,6 +74,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         let mut silence = pin!(sleep_until(heard_at + self.keep_alive.unwrap_or_default()));
         let (mut has_input, mut replies) = (true, 0);
         loop {
+            let woken_at = Instant::now();
             let Link { input, output, .. } = &mut self.link;
             self.committed = output.len();
             if std::mem::take(&mut has_input) {
@@ -86,6 +87,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
                 Ok(is_drained) => is_drained,
                 Err(end) => return end,
             };
+            // A wait for the store is not the client's silence.
+            heard_at += woken_at.elapsed();
             let Link { wire, input, output } = &mut self.link;
             replies = if output.len() < OUTPUT_BYTES { 0 } else { replies };
             let has_room = self.exchange.session.has_room();

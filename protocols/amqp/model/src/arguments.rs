@@ -11,7 +11,6 @@ pub type Arguments = BTreeMap<String, Value>;
 
 /// Ten years.
 pub(crate) const DURATION_MS_MAX: u64 = 315_360_000_000;
-const DEFAULT_BACKOFF_MAX_MS: u64 = 300_000;
 
 struct Argument {
     name: &'static str,
@@ -82,7 +81,7 @@ const ARGUMENTS: &[Argument] = &[
         get: |spec| spec.backoff.map(|backoff| backoff.first_ms.into()),
         set: |spec, value| {
             let first_ms = positive_duration(value)?;
-            spec.backoff = Some(Backoff { first_ms, max_ms: first_ms.max(DEFAULT_BACKOFF_MAX_MS) });
+            spec.backoff = Some(Backoff::starting_at(first_ms));
             Ok(())
         },
     },

@@ -34,7 +34,7 @@ fn locked(queue: Named<'_>) -> Exception {
 pub fn find_queue(broker: &Broker, queue: Named<'_>, client: Option<ClientId>) -> Result<Arc<QueueInfo>, Exception> {
     match broker.queue(queue.vhost, queue.name) {
         None => Err(queue.not_found()),
-        Some(found) if found.spec.exclusive_to.is_some_and(|owner| Some(owner) != client) => Err(locked(queue)),
+        Some(found) if found.is_locked_against(client) => Err(locked(queue)),
         Some(found) => Ok(found),
     }
 }

@@ -158,3 +158,20 @@ async fn a_subscription_that_waits_or_differs_is_logged_and_shown() {
     assert_eq!(state().await, "active");
     assert!(["mq_filter_differs", "mq_queue_missing"].iter().all(|line| node.log().contains(line)));
 }
+
+#[tokio::test]
+async fn a_full_queue_treats_a_persistent_sessions_qos_2_as_any_other_publish() {
+    use crate::clients::{command, count};
+    let node = triq().start();
+    command::<()>(&node, "MQ CREATE q MAXLEN 1 OVERFLOW reject-publish-dlx TOPIC t").await;
+    command::<()>(&node, "MQ CREATE latest MAXLEN 1 OVERFLOW reject-publish LASTVALUE message.from TOPIC v").await;
+    let mut client = persistent("c").to(&node).await;
+    for (topic, code) in [("$queue/q", 0), ("$queue/q", 0x97), ("t", 0x97), ("v", 0), ("v", 0), ("$queue/latest", 0)] {
+        assert_eq!(client.publish(message(topic, "m", 2)).await, code, "{topic}");
+    }
+    let mut subscriber = Mqtt::connect(&node).await;
+    subscriber.subscribe("t", 0).await;
+    assert_eq!(client.publish(message("t", "m", 2)).await, 0);
+    eventually(3, async || command::<u64>(&node, "MQ DLQLEN q").await).await;
+    assert_eq!((count(&node, "q", "ready").await, count(&node, "latest", "ready").await), (1, 1));
+}

@@ -165,3 +165,29 @@ async fn what_is_switched_off_is_refused_and_announced() {
         (Some(90), Some(23))
     );
 }
+
+#[tokio::test]
+async fn a_retained_message_that_waits_for_the_window_does_not_follow_a_newer_one() {
+    let node = triq().start();
+    let mut publisher = Mqtt::connect(&node).await;
+    for (hello, qos) in [(clean(""), QoS::AtMostOnce), (persistent("p"), QoS::AtLeastOnce)] {
+        for topic in ["s/1", "s/2", "s/3", "s/4"] {
+            publisher.publish(retained(topic, "old")).await;
+        }
+        let mut client = hello.window(1).to(&node).await;
+        client.subscribe("s/#", 1).await;
+        let first = client.next().await;
+        publisher.publish(Publish { qos, ..retained("s/4", "new") }).await;
+        publisher.publish(message("s/end", "", 1)).await;
+        client.acknowledge(&first).await;
+        let mut last = None;
+        let mut wanted = std::collections::BTreeSet::from(["s/2", "s/3", "s/end"].map(String::from));
+        while !wanted.is_empty() {
+            let publish = client.receive().await;
+            wanted.remove(&text(&publish.topic));
+            last = if publish.topic == "s/4" { Some(text(&publish.payload)) } else { last };
+        }
+        let late = client.ping().await.into_iter().find(|publish| publish.topic == "s/4");
+        assert_eq!(late.map(|publish| text(&publish.payload)).or(last).as_deref(), Some("new"));
+    }
+}

@@ -233,3 +233,33 @@ async fn a_group_whose_members_crashed_waits_a_while_for_them() {
         assert_eq!(node.queues(), queues);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn delayed_messages_meet_a_length_limit_one_by_one() {
+    let node = Node::start(|_| {}).await;
+    let overflow = Some(triq_core::Overflow::RejectPublish);
+    let spec = triq_core::QueueSpec { max_length: Some(10), overflow, ..Default::default() };
+    let queue = node.broker.declare_queue(DEFAULT_VHOST, "q", spec).await.unwrap().queue.id;
+    let mut client = node.connect(clean("")).await;
+    client.send_all("$delayed/1/$queue/q", &numbers(0..25)).await;
+    client.send_all("$delayed/1/$queue/missing", &["m"]).await;
+    pass(2).await;
+    let stats = node.broker.inspect(queue).await.unwrap();
+    assert_eq!((stats.ready.count, stats.counters.removed(triq_core::Reason::Refused)), (10, 15));
+    let status = node.broker.node_statuses().await.remove(0).1.unwrap();
+    assert_eq!(status.traffic.iter().map(|traffic| traffic.unrouted).sum::<u64>(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_commit_is_not_taken_for_the_clients_silence() {
+    let node = Node::start(|_| {}).await;
+    // Either of two things that are ready at once may be looked at first.
+    for _ in 0..20 {
+        let mut client = node.dial();
+        client.write(b"\x10\x0d\0\x04MQTT\x05\x02\0\x01\0\0\0").await;
+        client.reply().await;
+        (0..3).for_each(|_| node.store.inject(triq_storage::Fault::Stall(Duration::from_secs(3))));
+        client.publish(retained("t", "m")).await;
+        assert!(client.is_served().await);
+    }
+}

@@ -1,0 +1,70 @@
+//! [`Publisher`]: publishing for HTTP, wills and delayed messages, which have no session.
+
+use super::publishing::Publishing;
+use super::{Outcome, SessionError, SessionEvent, retained};
+use crate::{Broker, Client, Event, Identity, Message, Refusal, Transaction, TransactionError};
+
+/// Publishes as a session does, for a sender that has none.
+pub struct Publisher {
+    broker: Broker,
+    pub(super) client: Client,
+}
+
+impl Publisher {
+    pub fn new(broker: &Broker, identity: Identity) -> Self {
+        Self { broker: broker.clone(), client: broker.client(identity) }
+    }
+
+    /// Sends messages in order, each with its delay, and returns what became of them. It waits even at QoS 0.
+    pub async fn publish(&mut self, messages: Vec<(Message, Option<u32>)>) -> Result<Vec<Outcome>, SessionError> {
+        let mut publishing = Publishing::default();
+        for (message, delay_s) in messages {
+            publishing.stage_confirmed(&self.client, message, delay_s);
+        }
+        let mut outcomes = Vec::new();
+        while publishing.has_staged() {
+            publishing.send_next_run(&self.broker, &mut self.client).await?;
+            self.client.flush().await;
+            while publishing.awaits_confirmation() {
+                if let Some(SessionEvent::Published { outcome, .. }) = publishing.next_answer() {
+                    outcomes.push(outcome);
+                    continue;
+                }
+                match self.client.next_event() {
+                    Some(Event::Confirmed(confirmation)) => publishing.confirm(confirmation),
+                    Some(_) => {}
+                    None => tokio::select! {
+                        () = self.client.wait() => {}
+                        _ = self.broker.stopped() => return Err(SessionError::Unavailable),
+                    },
+                }
+            }
+        }
+        Ok(outcomes)
+    }
+
+    /// Sends messages that were stored, in one commit with `removal` if they fit in one, and otherwise before it.
+    pub(super) async fn publish_stored(
+        &mut self,
+        messages: &[Message],
+        removal: Transaction,
+    ) -> Result<(), SessionError> {
+        let mut transaction = removal.clone();
+        transaction.leave_refusals_to_queues();
+        let added = messages.iter().try_for_each(|message| {
+            retained::write(&mut transaction, &self.broker, &self.client.identity().vhost, message)?;
+            transaction.publish(&self.client, &message.parts(), &[])
+        });
+        match if let Err(error) = added { Err(error) } else { self.broker.commit(transaction).await } {
+            Ok(_) => Ok(()),
+            Err(error @ (TransactionError::Conflict | TransactionError::Unavailable)) => Err(error.into()),
+            Err(_) => {
+                let outcomes = self.publish(messages.iter().map(|message| (message.clone(), None)).collect()).await?;
+                if outcomes.contains(&Outcome::Refused(Refusal::Unavailable)) {
+                    return Err(SessionError::Unavailable);
+                }
+                Ok(self.broker.commit(removal).await.map(drop)?)
+            }
+        }
+    }
+}
