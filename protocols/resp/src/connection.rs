@@ -130,6 +130,7 @@ impl Connection {
             };
             if args.len() > 0 {
                 let was_running = session.multi.is_running();
+                session.input_bytes = self.input.len();
                 let outcome = match commands::admit(session, args) {
                     Ok(None) => Ok(()),
                     Ok(Some((Run::Ahead(run), args))) => match run(session, args) {
@@ -144,7 +145,10 @@ impl Connection {
                     Ok(Some((Run::Alone(_), _))) => break,
                     Err(error) => Err(error),
                 };
-                outcome.unwrap_or_else(|error| session.pipeline.reply().error(&error));
+                if let Err(error) = outcome {
+                    session.pipeline.reply().error(&error);
+                    commands::note_failure(session, args);
+                }
                 if was_running {
                     session.multi.ran_one();
                 }

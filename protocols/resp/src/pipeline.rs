@@ -86,6 +86,11 @@ impl Pipeline {
         self.ignored.insert(ticket);
     }
 
+    /// For a new client, whose tickets start again.
+    pub(crate) fn forget_ignored(&mut self) {
+        self.ignored.clear();
+    }
+
     /// Where to write what is no reply.
     pub(crate) fn out_of_turn(&mut self) -> &mut Writer {
         &mut self.out

@@ -22,7 +22,7 @@ pub(crate) enum FramingError {
     BulkLength,
     #[error("invalid multibulk length: a request can have {ARGUMENTS_MAX} arguments")]
     TooManyArguments,
-    #[error("invalid bulk length: over max_body_bytes, or over 16 KiB before signing in")]
+    #[error("invalid bulk length: over max_body_bytes")]
     BulkTooBig,
     #[error("expected '$', got '{}'", .0.escape_ascii())]
     NotBulk(u8),

@@ -56,6 +56,8 @@ pub(crate) struct Session {
     pub closing: Pin<Box<dyn Future<Output = Closing> + Send>>,
     /// Input that came while a command was blocked.
     pub read_ahead: BytesMut,
+    /// How much had come before that, from the current command on.
+    pub input_bytes: usize,
     /// The connection's name if `is_named`, and else its id. Its messages come from this.
     pub from: String,
     pub is_named: bool,
@@ -89,6 +91,7 @@ impl Session {
             pipeline: Pipeline::default(),
             wire: Wire::new(stream),
             read_ahead: BytesMut::new(),
+            input_bytes: 0,
             is_named: false,
             library_name: String::new(),
             library_version: String::new(),
@@ -108,6 +111,7 @@ impl Session {
     pub(crate) fn replace_broker(&mut self, broker: Broker) {
         (self.client, self.broker) = (self.entrance.client(&broker), broker);
         self.closing = Box::pin(self.client.closing());
+        self.pipeline.forget_ignored();
         if !self.is_named {
             self.set_name("");
         }
@@ -130,7 +134,7 @@ impl Session {
     /// A queue that this connection may take from or change, if there is one of that name.
     pub(crate) fn unlocked_queue(&self, key: &[u8]) -> Result<Option<Arc<QueueInfo>>, Error> {
         match self.queue(key) {
-            Some(queue) if queue.spec.exclusive_to.is_some() => {
+            Some(queue) if queue.is_locked_against(None) => {
                 Err(Error::fixed("ERR the queue is exclusive to another connection"))
             }
             queue => Ok(queue),
@@ -195,7 +199,8 @@ impl Session {
             if until.is_some() && self.is_ending {
                 return Woken::GaveUp;
             }
-            let may_read = self.read_ahead.len() < READ_AHEAD_BYTES_MAX;
+            // A client that has only finished sending is owed the replies that need no waiting.
+            let may_read = until.is_some() && self.input_bytes + self.read_ahead.len() < READ_AHEAD_BYTES_MAX;
             let has_room = self.has_room_for_events();
             let deadline = until.and_then(|until| until.0);
             tokio::select! {

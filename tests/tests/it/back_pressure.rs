@@ -132,6 +132,9 @@ async fn a_client_that_asks_without_reading_the_answers_is_read_no_further() {
     let floods = [
         (say(triq.mqtt, MQTT_CONNECT).await, pings),
         (browser.into_inner(), masked_pings),
+        (say(triq.resp, b"").await, b"BLPOP nothing 0.01\r\n".to_vec()),
+        // The same QoS 2 publish again and again, which is answered without being routed.
+        (say(triq.mqtt, MQTT_CONNECT).await, b"\x34\x05\0\x01t\0\x01".to_vec()),
         (say(triq.resp, b"").await, b"GET large\r\n".to_vec()),
         (say(triq.amqp, &opening(0, "")).await, cancel),
         (say(triq.http, b"").await, b"GET /metrics HTTP/1.1\r\nHost: localhost\r\n\r\n".to_vec()),
@@ -242,4 +245,17 @@ async fn a_connection_over_the_limit_is_not_given_the_time_of_a_handshake() {
 
     admitted.write_all(b"PROXY UNKNOWN\r\nPING\r\n").await.unwrap();
     assert_eq!(in_time(admitted.read_u8()).await.unwrap(), b'+');
+}
+
+#[tokio::test]
+async fn below_the_disk_floor_delayed_messages_and_strings_are_stopped_too() {
+    let triq = triq().env("TRIQ_LIMITS__FREE_DISK", "1000TB").start();
+    eventually(Some(1.0), async || triq.metric("triq_alarm{resource=\"disk\"}")).await;
+    let error = crate::resp::try_call::<()>(&mut crate::resp::connect(&triq), "SET k v").unwrap_err();
+    assert_eq!(error.code(), Some("OOM"));
+    let mut client = Mqtt::connect(&triq).await;
+
+    client.send_all("$delayed/1000/t", &["the last that is read"]).await;
+
+    assert!(tokio::time::timeout(Duration::from_millis(500), client.ping()).await.is_err());
 }

@@ -173,7 +173,7 @@ fn a_framing_error_closes_only_its_own_connection_after_the_replies_it_owes() {
     let triq = triq().start();
     let bystander = &mut connect(&triq);
     for (input, error) in [
-        ("*1\r\n$67108865\r\n".into(), "invalid bulk length: over max_body_bytes, or over 16 KiB before signing in"),
+        ("*1\r\n$67108865\r\n".into(), "invalid bulk length: over max_body_bytes"),
         ("*99999999999\r\n".into(), "invalid multibulk length: a request can have 1048576 arguments"),
         ("*1\r\n".repeat(20_000), "expected '$', got '*'"),
         ("a".repeat(70_000), "too big inline request: over 64 KiB"),

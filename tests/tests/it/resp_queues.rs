@@ -275,3 +275,52 @@ async fn a_blocked_subscriber_that_does_not_read_loses_messages_and_does_not_hoa
     (0..80).for_each(|_| redis::cmd("PUBLISH").arg(("ch", &body)).exec(redis).unwrap());
     assert!(triq.metric("triq_topic_messages_dropped_total{reason=\"slow_subscriber\"}") >= Some(20.0));
 }
+
+#[test]
+fn a_transaction_with_a_part_that_failed_applies_nothing() {
+    let triq = triq().start();
+    let redis = &mut connect(&triq);
+    call::<()>(redis, "SET text x");
+    let large = format!("MQ PUBLISH q payload {}", "x".repeat(20_000));
+    for parts in [vec![&*large; 60], vec!["MQ PUBLISH q a b c"], vec!["SET a"], vec!["INCR text"], vec!["MQ PUBLSIH q"]]
+    {
+        ["TXN BEGIN", "SET order paid"].into_iter().for_each(|line| call::<()>(redis, line));
+        assert!(parts.iter().filter(|line| try_call::<()>(redis, line).is_err()).count() > 0);
+        assert!(refusal(redis, "TXN COMMIT").contains("discarded"));
+        assert_eq!(call::<u64>(redis, "EXISTS order q"), 0);
+    }
+    ["TXN BEGIN", "SET order paid"].into_iter().for_each(|line| call::<()>(redis, line));
+    refusal(redis, "MQ POP missing");
+    call::<()>(redis, "TXN COMMIT");
+}
+
+#[test]
+fn a_client_that_has_finished_sending_gets_every_reply() {
+    let triq = triq().start();
+    call::<()>(&mut connect(&triq), "XGROUP CREATE s g 0 MKSTREAM");
+    let mut socket = std::net::TcpStream::connect(triq.resp).unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.write_all(b"XREADGROUP GROUP g c STREAMS s >\r\nPING\r\n").unwrap();
+    socket.shutdown(std::net::Shutdown::Write).unwrap();
+    assert_eq!(std::io::read_to_string(socket).unwrap(), "*-1\r\n+PONG\r\n");
+}
+
+#[tokio::test]
+async fn a_read_without_acknowledgement_that_fails_loses_nothing() {
+    let triq = triq().start();
+    let redis = &mut connect(&triq);
+    ["XGROUP CREATE s g 0 MKSTREAM", "XGROUP CREATE secret g 0 MKSTREAM"]
+        .into_iter()
+        .for_each(|line| call::<()>(redis, line));
+    call::<String>(redis, "XADD s * a b");
+    let admin = crate::access::Login::admin(&triq);
+    let user = admin.add("u", "client", serde_json::json!({"configure": "", "write": "^secret$", "read": "^s$"}));
+    let redis = &mut redis::Client::open(format!("redis://u:{}@{}", user.password, triq.resp))
+        .unwrap()
+        .get_connection()
+        .unwrap();
+
+    assert!(refusal(redis, "XREADGROUP GROUP g c NOACK STREAMS s secret > >").to_lowercase().contains("perm"));
+
+    assert_eq!(call::<u64>(redis, "XLEN s"), 1);
+}

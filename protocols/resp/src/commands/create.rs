@@ -8,8 +8,6 @@ use crate::request::{Args, number};
 use crate::session::Session;
 
 const DEFAULT_MAX_DELIVERIES: u32 = 3;
-/// The longest back-off, if `BACKOFF` gives only the first.
-const DEFAULT_BACKOFF_MAX_MS: u64 = 300_000;
 
 /// Each option, and the field of `QueueSpec` that errors name it by.
 const OPTIONS: [(&str, &str); 9] = [
@@ -53,7 +51,7 @@ impl Setting {
             "TOPIC" => Self::Topic(text()?.into()),
             "BACKOFF" => {
                 let (first_ms, longest): (u64, _) = (number(value)?, more.and_then(number));
-                let max_ms = longest.unwrap_or(first_ms.max(DEFAULT_BACKOFF_MAX_MS));
+                let max_ms = longest.unwrap_or(Backoff::starting_at(first_ms).max_ms);
                 return Some((Self::Backoff(Backoff { first_ms, max_ms }), longest.is_some()));
             }
             _ => return None,

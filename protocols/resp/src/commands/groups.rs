@@ -126,15 +126,16 @@ async fn read(session: &mut Session, args: Args<'_>) -> Outcome {
         let queue = queue_of_group(session, key, &args[1], " in XREADGROUP with GROUP option").await?;
         streams.push((queue, (*after != b">").then(|| streams::id(after)).transpose()?));
     }
-    let (mut found, mut bytes) = (Vec::new(), 0);
+    let (mut found, mut new, mut bytes) = (Vec::new(), Vec::new(), 0);
     for (queue, after) in &streams {
         let entries = match after {
             Some(after) => read_pending(session, queue, &consumer, after.next(), max).await?,
             // With one stream, waiting does the same.
             None if reading.until.is_some() && streams.len() == 1 => Vec::new(),
-            None => take_new(session, queue, &take, reading.no_ack).await?,
+            None => taking::take_now(session, queue, &take).await?,
         };
         bytes += streams::reply_bytes(&entries);
+        new.extend((after.is_none() && !entries.is_empty()).then_some(found.len()));
         found.extend((after.is_some() || !entries.is_empty()).then(|| (queue.clone(), entries)));
         // What is claimed must be answered, so the other streams are left for the next call.
         if Error::check_reply_size(bytes).is_err() {
@@ -144,24 +145,16 @@ async fn read(session: &mut Session, args: Args<'_>) -> Outcome {
     if let Some(until) = reading.until.filter(|_| found.is_empty()) {
         let mut queues: Vec<Arc<QueueInfo>> = streams.into_iter().map(|(queue, _)| queue).collect();
         if let Some((place, entries)) = taking::take_first(session, &queues, &take, until).await? {
-            let (queue, entries) = found.push_mut((queues.swap_remove(place), entries));
-            acknowledge_if(reading.no_ack, session, queue, entries);
+            new.push(found.len());
+            found.push((queues.swap_remove(place), entries));
         }
+    }
+    // Only now, since an error on a later stream would have kept them from the client.
+    for (queue, entries) in new.into_iter().filter(|_| reading.no_ack).map(|place| &found[place]) {
+        session.settle_unheard(queue.id, &Answer::Messages(entries.clone(), 0), Settlement::Ack);
     }
     streams::write_streams(session.pipeline.reply(), &found);
     Ok(())
-}
-
-fn acknowledge_if(no_ack: bool, session: &mut Session, queue: &QueueInfo, entries: &[Delivery]) {
-    if no_ack {
-        session.settle_unheard(queue.id, &Answer::Messages(entries.into(), 0), Settlement::Ack);
-    }
-}
-
-async fn take_new(session: &mut Session, queue: &QueueInfo, take: &Take, no_ack: bool) -> Result<Vec<Delivery>, Error> {
-    let entries = taking::take_now(session, queue, take).await?;
-    acknowledge_if(no_ack, session, queue, &entries);
-    Ok(entries)
 }
 
 /// Reading one's own pending entries delivers them again.

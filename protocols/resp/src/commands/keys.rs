@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use triq_core::{DeleteIf, QueueError, QueueInfo, QueueSpec, StoredString, string_position};
+use triq_core::{Alarm, DeleteIf, QueueError, QueueInfo, QueueSpec, StoredString, string_position};
 
 use super::strings::{self, Edit};
 use super::{Command, Outcome, is, lists};
@@ -12,12 +12,12 @@ use crate::request::{Args, number};
 use crate::session::Session;
 
 pub(super) const COMMANDS: &[Command] = &[
-    Command::alone("del", -2, |session, args| Box::pin(delete(session, args))),
-    Command::alone("unlink", -2, |session, args| Box::pin(delete(session, args))),
+    Command::alone("del", -2, |session, args| Box::pin(delete(session, args))).joining_txn(),
+    Command::alone("unlink", -2, |session, args| Box::pin(delete(session, args))).joining_txn(),
     Command::alone("exists", -2, |session, args| Box::pin(exists(session, args))),
     Command::alone("type", 2, |session, args| Box::pin(type_of(session, args))),
-    Command::alone("expire", 3, |session, args| Box::pin(expire(session, args, 1000))),
-    Command::alone("pexpire", 3, |session, args| Box::pin(expire(session, args, 1))),
+    Command::alone("expire", 3, |session, args| Box::pin(expire(session, args, 1000))).joining_txn(),
+    Command::alone("pexpire", 3, |session, args| Box::pin(expire(session, args, 1))).joining_txn(),
     Command::alone("ttl", 2, |session, args| Box::pin(ttl(session, args, 1000))),
     Command::alone("pttl", 2, |session, args| Box::pin(ttl(session, args, 1))),
     Command::alone("scan", -2, |session, args| Box::pin(scan(session, args))),
@@ -67,6 +67,10 @@ pub(super) fn or_empty<T: Default>(outcome: Result<T, QueueError>) -> Result<T, 
 
 /// Redis lets a string replace anything. Here that could destroy messages, so only an empty list gives way.
 pub(super) async fn make_way_for_string(session: &mut Session, key: &[u8]) -> Outcome {
+    // It is refused and not held back, since the connection may be a consumer's.
+    if session.broker.alarm() == Some(Alarm::Disk) {
+        return Err(Error::fixed("OOM command not allowed when free disk < 'limits.free_disk'."));
+    }
     let Some(queue) = session.queue(key) else { return Ok(()) };
     let conditions = DeleteIf { unused: true, empty: true };
     match lists::was_made_as_list(&queue)

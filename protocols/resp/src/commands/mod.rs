@@ -54,6 +54,8 @@ pub(crate) struct Command {
     in_multi: bool,
     if_subscribed: bool,
     for_strangers: bool,
+    /// Whether what it writes inside `TXN` waits for the commit.
+    joins_txn: bool,
 }
 
 enum Action {
@@ -64,7 +66,7 @@ enum Action {
 
 impl Command {
     const fn new(name: &'static str, arity: isize, action: Action) -> Self {
-        Self { name, arity, action, in_multi: false, if_subscribed: false, for_strangers: false }
+        Self { name, arity, action, in_multi: false, if_subscribed: false, for_strangers: false, joins_txn: false }
     }
 
     const fn even_in_multi(self) -> Self {
@@ -77,6 +79,10 @@ impl Command {
 
     const fn even_for_strangers(self) -> Self {
         Self { for_strangers: true, ..self }
+    }
+
+    const fn joining_txn(self) -> Self {
+        Self { joins_txn: true, ..self }
     }
 
     const fn in_turn(
@@ -155,6 +161,17 @@ pub(crate) fn admit<'a>(session: &mut Session, args: Args<'a>) -> Result<Option<
     session.multi.queue(args).inspect_err(|_| session.multi.spoil())?;
     session.pipeline.reply().status("QUEUED");
     Ok(None)
+}
+
+/// A client that pipelines has sent `TXN COMMIT` before it hears that a part has failed.
+pub(crate) fn note_failure(session: &mut Session, args: Args<'_>) {
+    let Some(txn) = &mut session.txn else { return };
+    let named = all().find(|command| command.is_named(&args[0])).and_then(|command| match command.action {
+        Action::Choose(subcommands, _) => subcommands.iter().find(|sub| args.get(1).is_some_and(|it| sub.is_named(it))),
+        Action::Run(_) => Some(command),
+    });
+    // One that is not known may have been meant as a part.
+    txn.is_spoilt |= named.is_none_or(|command| command.joins_txn);
 }
 
 fn choose<'a>(command: &Command, args: Args<'a>) -> Result<(Run, Args<'a>), Error> {

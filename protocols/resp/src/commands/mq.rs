@@ -20,7 +20,7 @@ pub(super) const COMMANDS: &[Command] = &[Command::group(
         Command::in_turn("pop", -3, |session, args| Box::pin(pop(session, args))),
         Command::ahead("ack", -4, |session, args| settle(session, args, Settlement::Ack)),
         Command::ahead("nack", -4, |session, args| settle(session, args, Settlement::Retry)),
-        Command::ahead("publish", -5, txn::publish),
+        Command::ahead("publish", -5, txn::publish).joining_txn(),
         Command::alone("create", -3, |session, args| Box::pin(create::create(session, args))),
         Command::alone("trigger", -4, |session, args| Box::pin(trigger::trigger(session, args))),
         Command::alone("extend", -4, |session, args| Box::pin(manage::extend(session, args))),

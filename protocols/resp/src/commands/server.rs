@@ -1,7 +1,7 @@
 //! What clients ask about the server: `INFO`, `COMMAND` and `CONFIG GET`.
 
 use super::{Action, Command, Outcome, Run, all, is};
-use crate::reply::Writer;
+use crate::reply::{Error, Writer};
 use crate::request::Args;
 use crate::session::Session;
 
@@ -65,6 +65,10 @@ fn command_list(session: &mut Session, _: Args<'_>) -> Outcome {
 
 /// `COMMAND` and `COMMAND INFO [name …]`
 fn command_info(session: &mut Session, args: Args<'_>) -> Outcome {
+    // The reply is a hundred times the size of the request.
+    if args.len() > 1024 {
+        return Err(Error::fixed("ERR COMMAND INFO takes at most 1024 names"));
+    }
     let out = session.pipeline.reply();
     if args.len() == 0 {
         out.array(all().count());

@@ -14,11 +14,11 @@ const TRIES: usize = 1000;
 pub(super) const COMMANDS: &[Command] = &[
     Command::alone("get", 2, |session, args| Box::pin(get(session, args))),
     Command::alone("mget", -2, |session, args| Box::pin(mget(session, args))),
-    Command::alone("set", -3, |session, args| Box::pin(set(session, args))),
-    Command::alone("setex", 4, |session, args| Box::pin(setex(session, args))),
-    Command::alone("incr", 2, |session, args| Box::pin(add(session, args, Ok(1)))),
-    Command::alone("decr", 2, |session, args| Box::pin(add(session, args, Ok(-1)))),
-    Command::alone("incrby", 3, |session, args| Box::pin(add(session, args, integer(&args[1])))),
+    Command::alone("set", -3, |session, args| Box::pin(set(session, args))).joining_txn(),
+    Command::alone("setex", 4, |session, args| Box::pin(setex(session, args))).joining_txn(),
+    Command::alone("incr", 2, |session, args| Box::pin(add(session, args, Ok(1)))).joining_txn(),
+    Command::alone("decr", 2, |session, args| Box::pin(add(session, args, Ok(-1)))).joining_txn(),
+    Command::alone("incrby", 3, |session, args| Box::pin(add(session, args, integer(&args[1])))).joining_txn(),
 ];
 
 /// Redis takes only the form that it would print itself.

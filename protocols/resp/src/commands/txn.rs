@@ -16,6 +16,8 @@ pub(super) const COMMANDS: &[Command] = &[Command::alone("txn", -2, |session, ar
 pub(crate) struct Txn {
     pub writes: StringTransaction,
     queues: BTreeSet<String>,
+    /// One of its parts has failed.
+    pub is_spoilt: bool,
 }
 
 async fn txn(session: &mut Session, args: Args<'_>) -> Outcome {
@@ -28,6 +30,9 @@ async fn txn(session: &mut Session, args: Args<'_>) -> Outcome {
         word if is(word, "abort") => drop(session.txn.take().ok_or(NOT_OPEN)?),
         word if is(word, "commit") => {
             let txn = session.txn.take().ok_or(NOT_OPEN)?;
+            if txn.is_spoilt {
+                return Err(Error::fixed("EXECABORT Transaction discarded because of previous errors."));
+            }
             for name in &txn.queues {
                 keys::queue_to_write(session, name.as_bytes(), create::default_spec()).await?;
             }

@@ -193,3 +193,16 @@ async fn users_move_with_a_definitions_file_only_when_that_is_asked_for() {
     assert_eq!(app.resp(&[&["MQ", "CREATE", "app"], &["PUBLISH", "app/t", "m"]]).await, Ok(()));
     assert_eq!(app.resp(&[&["PUBLISH", "t", "m"]]).await, Err("NOPERM".into()));
 }
+
+#[tokio::test]
+async fn a_resp_connection_that_signs_in_again_hears_every_answer() {
+    use tokio::io::AsyncReadExt;
+    let triq = triq().start();
+    let admin = Login::admin(&triq);
+    admin.resp(&[&["RPUSH", "k", "a"]]).await.unwrap();
+    let auth = format!("AUTH root {}\n", admin.password);
+    let script = format!("{auth}LPOP k\nRESET\n{auth}{}QUIT\n", "RPUSH k b\n".repeat(3));
+    let (mut stream, mut replies) = (crate::back_pressure::say(triq.resp, script.as_bytes()).await, String::new());
+    triq_tests::in_time(stream.read_to_string(&mut replies)).await.unwrap();
+    assert!(replies.ends_with(":1\r\n:2\r\n:3\r\n+OK\r\n"), "{replies}");
+}
