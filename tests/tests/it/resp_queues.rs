@@ -300,9 +300,9 @@ fn a_client_that_has_finished_sending_gets_every_reply() {
     call::<()>(&mut connect(&triq), "XGROUP CREATE s g 0 MKSTREAM");
     let mut socket = std::net::TcpStream::connect(triq.resp).unwrap();
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
-    socket.write_all(b"XREADGROUP GROUP g c STREAMS s >\r\nPING\r\n").unwrap();
+    socket.write_all(&b"XREADGROUP GROUP g c STREAMS s >\r\nPING\r\n".repeat(100)).unwrap();
     socket.shutdown(std::net::Shutdown::Write).unwrap();
-    assert_eq!(std::io::read_to_string(socket).unwrap(), "*-1\r\n+PONG\r\n");
+    assert_eq!(std::io::read_to_string(socket).unwrap(), "*-1\r\n+PONG\r\n".repeat(100));
 }
 
 #[tokio::test]
