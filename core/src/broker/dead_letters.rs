@@ -8,6 +8,7 @@ use super::Node;
 use super::parcels::Parcels;
 use crate::entry::{Content, Entry, INLINE_BYTES_MAX};
 use crate::key_expression::KeyContext;
+use crate::queue::Admission;
 use crate::queue::DeadLetter;
 use crate::{
     Address, DeadLetterTarget, Death, DefineError, History, Message, Parts, QueueId, QueueInfo, QueueSpec, Throttle,
@@ -80,7 +81,7 @@ impl Node {
             return Ok(unrouted);
         }
         let copies = self.copies(&route.queues, parts, content, history, parcels).await?;
-        parcels.add(copies, false);
+        parcels.add(copies, Admission::Offered);
         Ok(None)
     }
 
@@ -102,7 +103,7 @@ impl Node {
         let history = Arc::new(History { exchange: death.exchange.clone(), key, ..History::clone(&history) });
         let parts = Parts { address: history.address(), ttl_ms: None, ..message.parts() };
         let copies = self.copies(&[queue], &parts, &entry.content, Some(history.clone()), parcels).await?;
-        parcels.add(copies, true);
+        parcels.add(copies, Admission::Admitted);
         Ok(())
     }
 

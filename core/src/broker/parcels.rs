@@ -13,7 +13,7 @@ use crate::command::Op;
 use crate::entry::Entry;
 use crate::ids::UniqueId;
 use crate::layout::{self, QueueKeys};
-use crate::queue::Parcel;
+use crate::queue::{Admission, Parcel};
 use crate::{MessageId, QueueId, blob};
 
 /// With one more entry, a parcel still fits in a stored value.
@@ -22,8 +22,7 @@ const PARCEL_SETTLEMENTS: usize = 2000;
 
 #[derive(Default)]
 pub(crate) struct Parcels {
-    /// By queue, and by whether they are admitted whatever its limits say.
-    unsealed: BTreeMap<(QueueId, bool), Vec<Entry>>,
+    unsealed: BTreeMap<(QueueId, Admission), Vec<Entry>>,
     /// Each with whether it is rejected.
     settled: BTreeMap<QueueId, Vec<(MessageId, bool)>>,
     sealed: Vec<(QueueId, UniqueId)>,
@@ -36,9 +35,9 @@ pub(crate) struct Parcels {
 
 impl Parcels {
     /// Adds the copies of one message.
-    pub(crate) fn add(&mut self, copies: Vec<(QueueId, Entry)>, admitted: bool) {
+    pub(crate) fn add(&mut self, copies: Vec<(QueueId, Entry)>, admission: Admission) {
         self.most_copies = self.most_copies.max(copies.len());
-        copies.into_iter().for_each(|(queue, entry)| self.unsealed.entry((queue, admitted)).or_default().push(entry));
+        copies.into_iter().for_each(|(queue, entry)| self.unsealed.entry((queue, admission)).or_default().push(entry));
     }
 
     pub(super) fn settle(&mut self, queue: QueueId, message: MessageId, is_rejected: bool) {
@@ -53,7 +52,7 @@ impl Parcels {
     pub(crate) fn seal(&mut self, node: &Node) -> Vec<Batch> {
         let mut batches = Vec::new();
         let is_durable = |queue| node.definitions.read().queue_by_id(queue).map(|queue| queue.spec.durable);
-        for ((queue, admitted), entries) in std::mem::take(&mut self.unsealed) {
+        for ((queue, admission), entries) in std::mem::take(&mut self.unsealed) {
             if is_durable(queue).is_none() {
                 metrics::counter!("triq_messages_deleted_with_queue_total").increment(entries.len() as u64);
                 continue;
@@ -71,8 +70,7 @@ impl Parcels {
                         blob::hold(&mut batch, blob.id, &QueueKeys(queue).parcel_hold(id, place));
                     }
                 }
-                let parcel = if admitted { Parcel::Admitted(fitting) } else { Parcel::Offered(fitting) };
-                batches.push(self.post(batch, queue, id, &parcel));
+                batches.push(self.post(batch, queue, id, &Parcel::of(admission, fitting)));
             }
         }
         for (queue, settled) in

@@ -19,6 +19,7 @@ use crate::command::Op;
 use crate::entry::{BlobRef, Content, Entry, INLINE_BYTES_MAX, Key};
 use crate::ids::UniqueId;
 use crate::key_expression::KeyContext;
+use crate::queue::Admission;
 use crate::{
     Broker, Client, ConsumerId, Denied, Message, MessageId, Parts, QueueError, QueueId, Record, Refusal, Settlement,
     Tally, blob, layout,
@@ -63,6 +64,12 @@ pub struct Reached {
     pub refusal: Option<Refusal>,
 }
 
+impl Reached {
+    pub fn is_taken(&self) -> bool {
+        self.queues + self.subscribers > 0
+    }
+}
+
 /// What follows when a queue would refuse a message.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum OnRefusal {
@@ -93,7 +100,7 @@ impl Transaction {
     }
 
     /// Lets a queue that refuses go without its copy, where it would otherwise fail the whole transaction. That
-    /// still fails if nobody takes anything.
+    /// still fails if nobody takes anything. Either way, a full queue counts what it refused, and may dead-letter it.
     pub fn skip_refusing_queues(&mut self) {
         self.on_refusal = OnRefusal::Skip;
     }
@@ -218,6 +225,30 @@ impl Node {
     async fn run(self: &Arc<Self>, transaction: Transaction) -> Result<Vec<Reached>, TransactionError> {
         let mut prepared = Prepared::default();
         let reached = self.address_messages(&transaction, &mut prepared).await?;
+        let may_skip = transaction.on_refusal == OnRefusal::Skip;
+        let refusal = reached.iter().find_map(|reached| reached.refusal);
+        if let Some(refusal) = refusal.filter(|_| !(may_skip && reached.iter().any(Reached::is_taken))) {
+            metrics::counter!("triq_publishes_refused_total", "reason" => "transaction").increment(1);
+            if may_skip {
+                // Its parcels hold nothing but what was refused.
+                self.carry_out(&Transaction::default(), prepared).await?;
+            }
+            return Err(TransactionError::Refused(refusal));
+        }
+        self.carry_out(&transaction, prepared).await?;
+        for ((sender, ..), reached) in transaction.messages.iter().zip(&reached) {
+            let meter = self.meters.of(sender.identity.protocol);
+            meter.published.take_from(&mut 1);
+            meter.unrouted.take_from(&mut u64::from(*reached == Reached::default()));
+        }
+        Ok(reached)
+    }
+
+    async fn carry_out(
+        self: &Arc<Self>,
+        transaction: &Transaction,
+        mut prepared: Prepared,
+    ) -> Result<(), TransactionError> {
         for &(queue, message, is_rejected) in &transaction.settled {
             prepared.parcels.settle(queue, message, is_rejected);
         }
@@ -237,15 +268,10 @@ impl Node {
             batch.append(parcel);
         }
         if !(batch.writes.is_empty() && transaction.expected.is_empty()) {
-            while !self.try_commit(&transaction, batch.clone()).await? {}
-        }
-        for ((sender, ..), reached) in transaction.messages.iter().zip(&reached) {
-            let meter = self.meters.of(sender.identity.protocol);
-            meter.published.take_from(&mut 1);
-            meter.unrouted.take_from(&mut u64::from(*reached == Reached::default()));
+            while !self.try_commit(transaction, batch.clone()).await? {}
         }
         prepared.parcels.deliver(self).await;
-        Ok(reached)
+        Ok(())
     }
 
     /// `false` if a blob that it overwrites was replaced meanwhile, which is no conflict.
@@ -325,7 +351,8 @@ impl Node {
             addressed.push((reached, copies));
         }
 
-        self.admit(addressed, arriving, transaction.on_refusal, &mut prepared.parcels).await
+        let admission = if asks_first { Admission::Admitted } else { Admission::Offered };
+        self.admit(addressed, arriving, admission, &mut prepared.parcels).await
     }
 
     /// Asks the queues that something is arriving at, and puts the copies into parcels.
@@ -333,7 +360,7 @@ impl Node {
         self: &Arc<Self>,
         addressed: Vec<(Reached, Vec<(QueueId, Entry)>)>,
         arriving: BTreeMap<QueueId, Arriving>,
-        on_refusal: OnRefusal,
+        admission: Admission,
         parcels: &mut Parcels,
     ) -> Result<Vec<Reached>, TransactionError> {
         let asked = arriving.into_iter().map(|(queue, Arriving { tally, by_key })| async move {
@@ -344,7 +371,6 @@ impl Node {
             return Err(TransactionError::Unavailable);
         }
         let answer = |queue: &QueueId| answers.get(queue).copied().flatten();
-        let is_taken = |reached: &Reached| reached.queues + reached.subscribers > 0;
         let mut all = Vec::with_capacity(addressed.len());
         for (mut reached, copies) in addressed {
             let (copies, mut refused): (Vec<_>, Vec<_>) =
@@ -352,19 +378,10 @@ impl Node {
             refused.retain(|(queue, _)| answer(queue) == Some(QueueError::Full));
             reached.refusal = refused.first().map(|_| Refusal::Full).or(reached.refusal);
             reached.queues = copies.len() as u32;
-            parcels.add(copies, on_refusal != OnRefusal::LeaveToQueue);
-            // So that a full queue counts it, and dead-letters it if it should. The sender will not send it again.
-            if is_taken(&reached) {
-                parcels.add(refused, false);
-            }
+            parcels.add(copies, admission);
+            parcels.add(refused, Admission::Refused);
             all.push(reached);
         }
-        match all.iter().find_map(|reached| reached.refusal) {
-            Some(refusal) if on_refusal == OnRefusal::Fail || !all.iter().any(is_taken) => {
-                metrics::counter!("triq_publishes_refused_total", "reason" => "transaction").increment(1);
-                Err(TransactionError::Refused(refusal))
-            }
-            _ => Ok(all),
-        }
+        Ok(all)
     }
 }

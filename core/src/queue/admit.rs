@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::pack::State;
-use super::{At, Parcel, Queue, Read, Stall, Step};
+use super::{Admission, At, Parcel, Queue, Read, Stall, Step};
 use crate::command::Outcome;
 use crate::entry::{Entry, Key};
 use crate::ids::UniqueId;
@@ -33,7 +33,7 @@ impl Queue {
     pub(super) fn publish(&mut self, entries: &[Entry]) -> Vec<Outcome> {
         let mut outcomes: Vec<Outcome> = Vec::with_capacity(1);
         for entry in entries {
-            let outcome = self.admit(entry.clone(), false);
+            let outcome = self.admit(entry.clone(), Admission::Offered);
             let continues = |run: &Outcome| run.first.map(|first| MessageId(first.0 + u64::from(run.count))) == outcome;
             match outcomes.last_mut() {
                 Some(run) if continues(run) => run.count += 1,
@@ -60,12 +60,16 @@ impl Queue {
         self.latest.get(key).and_then(|(priority, id)| self.find_in_log(usize::from(*priority), *id))
     }
 
-    fn admit(&mut self, entry: Entry, past_limits: bool) -> Result<MessageId, Refusal> {
+    fn admit(&mut self, entry: Entry, admission: Admission) -> Result<MessageId, Refusal> {
         self.totals.counters.arrived += 1;
         if entry.lacks_key(&self.rules) {
             return self.refuse(Reason::NoKey, Refusal::NoKey);
         }
-        if !past_limits && self.would_refuse(Tally::one(entry.bytes), entry.key.as_slice()) {
+        let is_refused = match admission {
+            Admission::Offered => self.would_refuse(Tally::one(entry.bytes), entry.key.as_slice()),
+            decided => decided == Admission::Refused,
+        };
+        if is_refused {
             if self.rules.overflow == Overflow::RejectPublishDlx {
                 self.dead_letter(entry, Reason::MaxLength);
             }
@@ -107,15 +111,16 @@ impl Queue {
         let last = parcels.last().map(|(id, _)| *id);
         for (id, parcel) in parcels {
             match parcel {
-                Parcel::Offered(entries) => self.admit_parcel(id, entries, false),
-                Parcel::Admitted(entries) => self.admit_parcel(id, entries, true),
+                Parcel::Offered(entries) => self.admit_parcel(id, entries, Admission::Offered),
+                Parcel::Admitted(entries) => self.admit_parcel(id, entries, Admission::Admitted),
+                Parcel::Refused(entries) => self.admit_parcel(id, entries, Admission::Refused),
                 Parcel::Settled(messages) => self.settle_next(id, messages),
             }
         }
         Ok(last)
     }
 
-    fn admit_parcel(&mut self, id: UniqueId, entries: Vec<Entry>, past_limits: bool) {
+    fn admit_parcel(&mut self, id: UniqueId, entries: Vec<Entry>, admission: Admission) {
         if self.inbox.absorbed[1].contains(&id) || !self.inbox.absorbed[0].insert(id) {
             return;
         }
@@ -125,7 +130,7 @@ impl Queue {
                 blob::release(self.commits.shared(), blob.id, &self.keys.parcel_hold(id, place));
             }
             // The sender is not waiting for the outcome. A refusal is counted all the same.
-            let _ = self.admit(entry, past_limits);
+            let _ = self.admit(entry, admission);
         }
     }
 }

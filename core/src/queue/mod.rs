@@ -38,7 +38,7 @@ pub(crate) use commit::{Commit, CommitNeed, DeadLetter};
 pub(crate) use lifetime::Retirement;
 pub(crate) use outbox::Addressed;
 pub(crate) use paging::{Filled, Read};
-pub(crate) use records::{Head, LoadedPack, Parcel, ReceiptRecord, Wake};
+pub(crate) use records::{Admission, Head, LoadedPack, Parcel, ReceiptRecord, Wake};
 pub(crate) use sharing::Affinity;
 
 use crate::entry::Key;

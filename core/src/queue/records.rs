@@ -84,6 +84,26 @@ pub(crate) enum Parcel {
     Admitted(Vec<Entry>),
     /// Messages that a consumer is done with, each with whether it rejected it.
     Settled(Vec<(MessageId, bool)>),
+    /// The queue had no room for them before the commit. It only counts them, and dead-letters them if it should.
+    Refused(Vec<Entry>),
+}
+
+/// What is known of a message that goes into a parcel.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Admission {
+    Offered,
+    Admitted,
+    Refused,
+}
+
+impl Parcel {
+    pub(crate) fn of(admission: Admission, entries: Vec<Entry>) -> Self {
+        match admission {
+            Admission::Offered => Self::Offered(entries),
+            Admission::Admitted => Self::Admitted(entries),
+            Admission::Refused => Self::Refused(entries),
+        }
+    }
 }
 
 /// The answer to a request that changed something, kept until its sender is known to have it.

@@ -43,10 +43,10 @@ impl Outcome {
     }
 
     fn of_reached(reached: Reached, named_queue: bool) -> Self {
-        match reached.queues + reached.subscribers {
-            0 if named_queue => Self::NoQueue,
-            0 => Self::Unheard,
-            _ => Self::Taken(None),
+        match reached.is_taken() {
+            true => Self::Taken(None),
+            false if named_queue => Self::NoQueue,
+            false => Self::Unheard,
         }
     }
 
@@ -263,16 +263,17 @@ impl Session {
 
     /// Commits messages together with their tags, so that after a crash a repeat is known for one.
     async fn send_exactly_once(&mut self, run: Vec<Staged>) -> Result<(), SessionError> {
-        self.client.flush().await;
         let mut runs = vec![run];
         while let Some(mut run) = runs.pop() {
+            // It must not overtake what went the ordinary way.
+            self.client.flush().await;
             match self.commit_exactly_once(&mut run).await {
                 Ok(()) => {}
                 Err(error @ (TransactionError::Conflict | TransactionError::Unavailable)) => return Err(error.into()),
                 // Each needs its own answer.
                 Err(_) if run.len() > 1 => runs.extend(run.drain(..).rev().map(|staged| vec![staged])),
-                // It goes the ordinary way, where a queue that refuses it may dead-letter it. If it only has too many
-                // copies for one commit, its tag is saved after them, and before it is answered.
+                Err(TransactionError::Refused(refusal)) => run[0].answer.outcome = Some(Outcome::Refused(refusal)),
+                // It has too many copies for one commit. Its tag is saved after them, and before it is answered.
                 Err(_) => {}
             }
             run.into_iter().for_each(|staged| self.publishing.send_on(&mut self.client, staged));
@@ -282,8 +283,8 @@ impl Session {
 
     async fn commit_exactly_once(&mut self, run: &mut [Staged]) -> Result<(), TransactionError> {
         let mut transaction = Transaction::default();
-        // Alone and to a topic, it is refused only if nobody takes it.
-        if matches!(run, [staged] if !staged.answer.named_queue) {
+        // Alone, it is refused only if nobody takes it.
+        if run.len() == 1 {
             transaction.skip_refusing_queues();
         }
         let mut receipts = self.publishing.receipts.saved();

@@ -140,6 +140,7 @@ pub(super) struct Backlog {
     scans: BTreeMap<u64, Scan>,
     /// Each with the key of its subscription.
     pub page: VecDeque<(u64, Retained)>,
+    read_at: Timestamp,
 }
 
 impl Backlog {
@@ -152,12 +153,14 @@ impl Backlog {
         self.page.retain(|(key, _)| *key != subscription);
     }
 
-    /// Forgets what a message that was sent at this time has replaced.
+    /// Forgets what a message that was routed at this time has replaced. If that was before the page was read, the page
+    /// is at least as new.
     pub(super) fn supersede(&mut self, message: &Message, sent_at: Timestamp) {
         if !self.page.is_empty()
+            && sent_at >= self.read_at
             && let Some(topic) = topic_of(&message.parts())
         {
-            self.page.retain(|(_, old)| old.since > sent_at || topic_of(&old.message.parts()) != Some(topic));
+            self.page.retain(|(_, old)| topic_of(&old.message.parts()) != Some(topic));
         }
     }
 
@@ -168,6 +171,7 @@ impl Backlog {
     /// The page may turn out empty.
     pub(super) async fn read_page(&mut self, broker: &Broker, vhost: &str) -> Result<(), TransactionError> {
         let Some((subscription, scan)) = self.scans.pop_first() else { return Ok(()) };
+        self.read_at = broker.now();
         let (found, next) = broker.retained_page(vhost, Some(&scan.filter), scan.after.as_deref()).await?;
         self.page = found.into_iter().map(|retained| (subscription, retained)).collect();
         match next {

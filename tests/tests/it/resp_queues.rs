@@ -282,8 +282,14 @@ fn a_transaction_with_a_part_that_failed_applies_nothing() {
     let redis = &mut connect(&triq);
     call::<()>(redis, "SET text x");
     let large = format!("MQ PUBLISH q payload {}", "x".repeat(20_000));
-    for parts in [vec![&*large; 60], vec!["MQ PUBLISH q a b c"], vec!["SET a"], vec!["INCR text"], vec!["MQ PUBLSIH q"]]
-    {
+    for parts in [
+        vec![&*large; 60],
+        vec!["MQ PUBLISH q a b c"],
+        vec!["SET a"],
+        vec!["INCR text"],
+        vec!["MULTI", "MQ PUBLISH q a b", "GET", "EXEC"],
+        vec!["MQ PUBLSIH q"],
+    ] {
         ["TXN BEGIN", "SET order paid"].into_iter().for_each(|line| call::<()>(redis, line));
         assert!(parts.iter().filter(|line| try_call::<()>(redis, line).is_err()).count() > 0);
         assert!(refusal(redis, "TXN COMMIT").contains("discarded"));

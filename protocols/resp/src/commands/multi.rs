@@ -14,7 +14,7 @@ const QUEUED_BYTES_MAX: usize = 128 << 20;
 
 pub(super) const COMMANDS: &[Command] = &[
     Command::ahead("multi", 1, multi).even_in_multi(),
-    Command::ahead("exec", 1, exec).even_in_multi(),
+    Command::ahead("exec", 1, exec).even_in_multi().joining_txn(),
     Command::ahead("discard", 1, discard).even_in_multi(),
 ];
 

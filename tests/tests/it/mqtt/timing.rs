@@ -263,3 +263,26 @@ async fn a_slow_commit_is_not_taken_for_the_clients_silence() {
         assert!(client.is_served().await);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_old_message_from_a_sessions_queue_does_not_replace_a_newer_retained_one() {
+    let node = Node::start(|_| {}).await;
+    let mut client = node.connect(persistent("p").window(1)).await;
+    client.subscribe("s/#", 1).await;
+    let mut publisher = node.connect(clean("")).await;
+    publisher.publish(message("s/0", "fills the window", 1)).await;
+    let held = client.next().await;
+    publisher.publish(retained("s/1", "old")).await;
+    // In one write, so that both are retained before either is routed.
+    publisher.write(b"\x33\x0b\0\x03s/2\0\x09\0old\x31\x09\0\x03s/2\0new").await;
+    publisher.reply().await;
+    assert_eq!(client.next().await.payload, "new");
+    pass(1).await;
+
+    client.subscribe("s/#", 1).await;
+    client.acknowledge(&held).await;
+
+    let mut bodies = client.bodies(4).await;
+    bodies.sort();
+    assert_eq!(bodies, ["new", "old", "old", "old"]);
+}
