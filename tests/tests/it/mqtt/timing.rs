@@ -268,11 +268,13 @@ async fn a_slow_commit_is_not_taken_for_the_clients_silence() {
 async fn an_old_message_from_a_sessions_queue_does_not_replace_a_newer_retained_one() {
     let node = Node::start(|_| {}).await;
     let mut client = node.connect(persistent("p").window(1)).await;
-    client.subscribe("s/#", 1).await;
+    client.subscribe("s/2", 1).await;
     let mut publisher = node.connect(clean("")).await;
-    publisher.publish(message("s/0", "fills the window", 1)).await;
+    publisher.publish(message("s/2", "fills the window", 1)).await;
     let held = client.next().await;
-    publisher.publish(retained("s/1", "old")).await;
+    for number in 0..5 {
+        publisher.publish(retained(&format!("s/1/{number}"), "ahead of it")).await;
+    }
     // In one write, so that both are retained before either is routed.
     publisher.write(b"\x33\x0b\0\x03s/2\0\x09\0old\x31\x09\0\x03s/2\0new").await;
     publisher.reply().await;
@@ -282,7 +284,5 @@ async fn an_old_message_from_a_sessions_queue_does_not_replace_a_newer_retained_
     client.subscribe("s/#", 1).await;
     client.acknowledge(&held).await;
 
-    let mut bodies = client.bodies(4).await;
-    bodies.sort();
-    assert_eq!(bodies, ["new", "old", "old", "old"]);
+    assert_eq!(client.bodies(7).await[6], "new");
 }
