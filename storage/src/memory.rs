@@ -60,6 +60,11 @@ impl MemoryStore {
         self.state.lock().faults.push_back(fault);
     }
 
+    /// Takes back the faults that no commit has met yet.
+    pub fn withdraw_faults(&self) {
+        self.state.lock().faults.clear();
+    }
+
     /// While `false`, every call fails with [`StoreError::Unavailable`].
     pub fn set_available(&self, available: bool) {
         self.state.lock().outage = (!available).then(|| StoreError::Unavailable("injected outage".into()));

@@ -177,6 +177,8 @@ async fn simulate(seed: u64) -> u64 {
     }
     let sole_queues = sole_user.await.unwrap();
     pass(90_000).await;
+    // A lone node that is idle makes no commits to use them up.
+    simulation.world.store.withdraw_faults();
     simulation.check_the_end(&sole_queues).await;
     simulation.nodes.borrow().iter().for_each(|(node, _)| node.halt());
 
