@@ -8,8 +8,7 @@ use super::Node;
 use super::parcels::Parcels;
 use crate::entry::{Content, Entry, INLINE_BYTES_MAX};
 use crate::key_expression::KeyContext;
-use crate::queue::Admission;
-use crate::queue::DeadLetter;
+use crate::queue::{Admission, DeadLetter};
 use crate::{
     Address, DeadLetterTarget, Death, DefineError, History, Message, Parts, QueueId, QueueInfo, QueueSpec, Throttle,
     dead_letter_queue_name,

@@ -32,11 +32,15 @@ impl std::iter::Sum for Traffic {
 pub(crate) struct Count(AtomicU64, Counter);
 
 impl Count {
+    pub(crate) fn add(&self, count: u64) {
+        self.0.fetch_add(count, Relaxed);
+        self.1.increment(count);
+    }
+
     /// Moves a client's own count here.
     pub(crate) fn take_from(&self, count: &mut u64) {
         if *count > 0 {
-            self.0.fetch_add(*count, Relaxed);
-            self.1.increment(std::mem::take(count));
+            self.add(std::mem::take(count));
         }
     }
 }

@@ -238,8 +238,8 @@ impl Node {
         self.carry_out(&transaction, prepared).await?;
         for ((sender, ..), reached) in transaction.messages.iter().zip(&reached) {
             let meter = self.meters.of(sender.identity.protocol);
-            meter.published.take_from(&mut 1);
-            meter.unrouted.take_from(&mut u64::from(*reached == Reached::default()));
+            meter.published.add(1);
+            meter.unrouted.add(u64::from(*reached == Reached::default()));
         }
         Ok(reached)
     }

@@ -69,12 +69,15 @@ impl EmbeddedStore {
             ))),
             _ => Ok(()),
         };
-        if journals.len() > 1 {
+        let has_sealed = journals.len() > 1;
+        if has_sealed {
             // Its workers would at once move the older ones to tables, after which no gap could be seen.
             check(&open_fjall(Database::builder(path).worker_threads_unchecked(0)).map_err(refused)?.1)?;
         }
         let (database, keyspace) = open_fjall(Database::builder(path)).map_err(refused)?;
-        check(&keyspace)?;
+        if !has_sealed {
+            check(&keyspace)?;
+        }
         let groups = keyspace.get(GROUP_COUNT_KEY).map_err(refused)?.map_or(0, |stored| group_count(&stored));
         if groups < watermark::read(path).map_err(|error| folder.refuse(error))? {
             return Err(folder.refuse(folder::lost_commits(&"its journal")));
