@@ -9,31 +9,17 @@
 //! (`command`). `docs/architecture.md` has the whole map.
 
 pub mod access;
-mod blob;
 mod broker;
 mod client;
-mod clock;
 mod cluster;
-mod command;
 mod definitions;
-mod entry;
-mod ids;
-mod key_expression;
-mod layout;
-mod message;
+mod model;
 mod queue;
-mod rules;
 pub mod session;
-mod settings;
-mod spec;
-mod stats;
+mod store;
+mod system;
 #[cfg(feature = "testing")]
 pub mod testing;
-mod text;
-mod throttle;
-pub mod topic;
-mod trie;
-mod wire;
 
 pub use access::{Credentials, Denied, Door, Right, Role, SignInError};
 pub use broker::survey::{ConnectionFilter, ConnectionInfo, ConsumerInfo, NodeStatus, QueueTotals, Reach, Resources};
@@ -45,30 +31,33 @@ pub use broker::{
     string_position,
 };
 pub use client::{
-    Accepted, Answer, Client, Closing, Confirmation, ConsumeOptions, Event, Identity, PublishOptions, Routed,
-    SubscribeOptions, Ticket, TopicMessage, WindowId,
+    Accepted, Answer, Client, Closing, Confirmation, ConsumeOptions, Event, PublishOptions, Routed, SubscribeOptions,
+    Ticket, TopicMessage, WindowId,
 };
-pub use clock::{Clock, Timestamp};
 pub use cluster::{ClusterOptions, Frame, LINK_VERSION, Link, Network};
-pub use command::{
+pub use definitions::{
+    ApplyTo, Binding, Definitions, Exchange, ExchangeKind, Import, Matching, NodeRecord, Policy, QueueInfo, RouteError,
+    Target,
+};
+pub use model::command::{
     CLAIMANT_BYTES_MAX, Claim, ClaimFilter, Delivery, Hold, QueueError, Reclaim, Refusal, Settlement, TAKE_MAX, Take,
 };
-pub use definitions::{
-    ApplyTo, Binding, DEFAULT_VHOST, Definitions, Exchange, ExchangeKind, Import, Matching, NodeRecord, Policy,
-    QueueInfo, RouteError, TOPIC_EXCHANGE, Target,
-};
-pub use entry::{Death, History};
-pub use ids::{ClientId, ConsumerId, MessageId, NodeId, QueueId};
-pub use key_expression::{KeyExpression, KeyExpressionError};
-pub use layout::FORMAT_VERSION;
-pub use message::{Address, Header, Message, Parts, Protocol, TOPIC_AS_QUEUE_PREFIX};
-pub use rules::{DeadLetterTarget, GroupRules, Rules, dead_letter_queue_name};
-pub use settings::{
+pub use model::entry::{Death, History};
+pub use model::identity::{DEFAULT_VHOST, Identity};
+pub use model::ids::{ClientId, ConsumerId, MessageId, NodeId, QueueId};
+pub use model::key_expression::{KeyExpression, KeyExpressionError};
+pub use model::message::{Address, Header, Message, Parts, Protocol, TOPIC_AS_QUEUE_PREFIX, TOPIC_EXCHANGE};
+pub use model::rules::{DeadLetterTarget, GroupRules, Rules, dead_letter_queue_name};
+pub use model::settings::{
     AmqpSettings, AutoCreate, AutoSubscribe, AutoSubscription, BackoffFields, DelayedSettings, FieldError, Limit,
     MonitoringSettings, MqSettings, MqttSettings, QueueExpiry, QueueFields, Settings, ShardLimits, Sharing, Size, Span,
 };
-pub use spec::{Backoff, Dispatch, NAME_BYTES_MAX, Overflow, QueueSpec, SpecError, StandsFor, Trigger};
-pub use stats::{Counters, QueueStats, Reason, StallCause, Standstill, Tally};
-pub use text::decode_text;
-pub use throttle::Throttle;
-pub use wire::{Transfer, Wire};
+pub use model::spec::{Backoff, Dispatch, NAME_BYTES_MAX, Overflow, QueueSpec, SpecError, StandsFor, Trigger};
+pub use model::stats::{Counters, QueueStats, Reason, StallCause, Standstill, Tally};
+pub use model::text::decode_text;
+pub use model::throttle::Throttle;
+pub use model::time::Timestamp;
+pub use model::topic;
+pub use store::layout::FORMAT_VERSION;
+pub use system::clock::Clock;
+pub use system::wire::{Transfer, Wire};

@@ -7,7 +7,8 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use super::password::Fingerprint;
-use super::{ApiKey, Rights, User};
+use super::rights::Rights;
+use super::user::{ApiKey, User};
 
 pub(crate) struct Account {
     pub user: User,

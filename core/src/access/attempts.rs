@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use foldhash::HashMap;
 
 use super::password::Fingerprint;
-use crate::Timestamp;
+use crate::model::time::Timestamp;
 
 const WINDOW_MS: u64 = 60_000;
 const GUESSES_FOR_A_NAME: usize = 10;

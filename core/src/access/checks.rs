@@ -4,13 +4,18 @@ use std::sync::Arc;
 
 use foldhash::HashSet;
 
-use super::{Access, Denied, Right, Rights, Role};
-use crate::broker::Node;
-use crate::topic::{self, Pattern};
-use crate::{
-    Address, Binding, Broker, Clock, DeadLetterTarget, Definitions, Exchange, Matching, Parts, Protocol, QueueId,
-    QueueInfo, QueueSpec, TOPIC_AS_QUEUE_PREFIX, TOPIC_EXCHANGE, Target, Throttle,
-};
+use super::Access;
+use super::rights::Rights;
+use crate::broker::{Broker, Node};
+use crate::definitions::{Binding, Definitions, Exchange, Matching, QueueInfo, Target};
+use crate::model::ids::QueueId;
+use crate::model::message::{Address, Parts, Protocol, TOPIC_AS_QUEUE_PREFIX, TOPIC_EXCHANGE};
+use crate::model::rights::{Denied, Right, Role};
+use crate::model::rules::DeadLetterTarget;
+use crate::model::spec::QueueSpec;
+use crate::model::throttle::Throttle;
+use crate::model::topic::{self, Pattern};
+use crate::system::clock::Clock;
 
 /// An exclusive queue with a name that starts so is one connection's address for replies. Nobody could guess the rest
 /// of the name, so whoever has been told it may answer. A viewer can list it, and so gains nothing by knowing it.

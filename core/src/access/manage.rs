@@ -3,11 +3,13 @@
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 
-use super::password::random;
-use super::{ApiKey, Denied, PasswordHash, Role, User};
-use crate::definitions::{Change, Definition, Draft};
-use crate::spec::check_name;
-use crate::{Broker, DefineError, SpecError, Timestamp};
+use super::password::{PasswordHash, random};
+use super::user::{ApiKey, User};
+use crate::broker::Broker;
+use crate::definitions::{Change, DefineError, Definition, Draft};
+use crate::model::rights::{Denied, Role};
+use crate::model::spec::{SpecError, check_name};
+use crate::model::time::Timestamp;
 
 /// A user's keys are part of its record, which must fit in one stored value.
 const KEYS_MAX: usize = 100;

@@ -16,59 +16,20 @@ mod rights;
 mod sign_in;
 mod user;
 
-use std::fmt;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
+pub use crate::model::rights::{Denied, Right, Role};
 pub(crate) use accounts::{Account, Accounts};
 pub use checks::REPLY_QUEUE_PREFIX;
 pub use manage::{NewKey, Secret};
 pub use password::PasswordHash;
 pub use sign_in::{Anonymous, Credentials, Door, SignInError, is_local_host};
-pub use user::{ApiKey, KeyPermission, Permission, Role, TopicPermission, User};
+pub use user::{ApiKey, KeyPermission, Permission, TopicPermission, User};
 
-use crate::{Broker, DEFAULT_VHOST, Definitions};
+use crate::broker::Broker;
+use crate::definitions::Definitions;
+use crate::model::identity::DEFAULT_VHOST;
 use rights::Rights;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Right {
-    /// To make, change and delete.
-    Configure,
-    /// To send to, and to bind to.
-    Write,
-    /// To receive from, look into, purge, and bind from.
-    Read,
-}
-
-impl fmt::Display for Right {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Configure => "configure",
-            Self::Write => "write",
-            Self::Read => "read",
-        })
-    }
-}
-
-/// What was lacking. The log has the names, which may be of things that the asker did not name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-pub enum Denied {
-    #[error("no {0} permission on the queue")]
-    Queue(Right),
-    #[error("no {0} permission on the exchange")]
-    Exchange(Right),
-    #[error("no {0} permission on the topic")]
-    Topic(Right),
-    #[error("no {0} permission on the key")]
-    String(Right),
-    #[error("no permission in the virtual host")]
-    Vhost,
-    #[error("the session is another user's")]
-    Session,
-    #[error("this needs the role {0}")]
-    Role(Role),
-}
 
 /// Whom a handle acts for.
 #[derive(Clone)]

@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256, Sha512};
 use subtle::ConstantTimeEq;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use crate::SpecError;
+use crate::model::spec::SpecError;
 
 pub(super) const PASSWORD_BYTES_MAX: usize = 1024;
 const SALT_BYTES: usize = 4;

@@ -5,9 +5,12 @@ use std::sync::OnceLock;
 
 use fancy_regex::{Regex, RegexBuilder};
 
-use super::{Permission, Right};
-use crate::topic::{Level, Pattern};
-use crate::{SpecError, TOPIC_EXCHANGE, dead_letter_queue_name};
+use super::user::Permission;
+use crate::model::message::TOPIC_EXCHANGE;
+use crate::model::rights::Right;
+use crate::model::rules::dead_letter_queue_name;
+use crate::model::spec::SpecError;
+use crate::model::topic::{Level, Pattern};
 
 const BACKTRACKS_MAX: usize = 100_000;
 const COMPILED_BYTES_MAX: usize = 1 << 20;
@@ -224,7 +227,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::access::TopicPermission;
+    use crate::access::user::TopicPermission;
 
     fn device(client_id: Option<&str>) -> Rights {
         let topics =

@@ -8,9 +8,12 @@ use subtle::ConstantTimeEq;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::attempts::{Attempt, Attempts, Source, Standing};
-use super::password::{self, Hasher, PASSWORD_BYTES_MAX};
-use super::{Access, PasswordHash, Principal};
-use crate::{Broker, NAME_BYTES_MAX, Protocol, Throttle};
+use super::password::{self, Hasher, PASSWORD_BYTES_MAX, PasswordHash};
+use super::{Access, Principal};
+use crate::broker::Broker;
+use crate::model::message::Protocol;
+use crate::model::spec::NAME_BYTES_MAX;
+use crate::model::throttle::Throttle;
 
 /// Who gets in without an account while no user exists.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

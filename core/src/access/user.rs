@@ -1,46 +1,14 @@
 //! [`User`]: an account with its permissions and keys, as it is stored.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{PasswordHash, rights};
-use crate::spec::check_name;
-use crate::{SpecError, Timestamp};
-
-/// What a user may do broker-wide, on top of its permissions. Each includes those before it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Role {
-    #[default]
-    Client,
-    /// Sees what exists and its figures, in every virtual host. Bodies need the read permission.
-    Viewer,
-    Administrator,
-}
-
-impl Role {
-    pub const ALL: [Self; 3] = [Self::Client, Self::Viewer, Self::Administrator];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Client => "client",
-            Self::Viewer => "viewer",
-            Self::Administrator => "administrator",
-        }
-    }
-
-    pub fn from_name(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|role| role.name() == name)
-    }
-}
-
-impl fmt::Display for Role {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
-    }
-}
+use super::password::PasswordHash;
+use super::rights;
+use crate::model::rights::Role;
+use crate::model::spec::{SpecError, check_name};
+use crate::model::time::Timestamp;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

@@ -8,13 +8,14 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::Node;
-use crate::command::Op;
-use crate::definitions::Draft;
-use crate::spec::check_queue_name;
-use crate::{
-    Binding, Broker, DefineError, Exchange, Policy, QueueError, QueueId, QueueInfo, QueueSpec, QueueStats, Right,
-};
+use super::Broker;
+use super::node::Node;
+use crate::definitions::{Binding, DefineError, Draft, Exchange, Policy, QueueInfo};
+use crate::model::command::{Op, QueueError};
+use crate::model::ids::QueueId;
+use crate::model::rights::Right;
+use crate::model::spec::{QueueSpec, SpecError, check_queue_name};
+use crate::model::stats::QueueStats;
 
 #[derive(Clone, Debug)]
 pub struct Declared {
@@ -35,9 +36,7 @@ impl Broker {
     pub async fn declare_queue(&self, vhost: &str, name: &str, spec: QueueSpec) -> Result<Declared, DefineError> {
         let (vhost, name, access) = (vhost.to_owned(), name.to_owned(), self.access.clone());
         let declared = self.node.change(move |draft| match draft.current.queue(&vhost, &name) {
-            Some(queue) if queue.spec.internal != spec.internal => {
-                Err(crate::SpecError::new("name", "is reserved").into())
-            }
+            Some(queue) if queue.spec.internal != spec.internal => Err(SpecError::new("name", "is reserved").into()),
             Some(queue) if access.may_see(&vhost, name.as_bytes()) => {
                 Ok(Declared { queue: queue.clone(), created: false })
             }

@@ -2,8 +2,8 @@
 
 use std::sync::atomic::Ordering;
 
-use super::Node;
-use crate::Broker;
+use super::Broker;
+use super::node::Node;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Alarm {

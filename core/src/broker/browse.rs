@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use crate::command::{Op, Reply};
-use crate::{
-    Broker, Claim, ClaimFilter, Delivery, MessageId, QueueError, QueueId, QueueInfo, Reclaim, Right, TAKE_MAX, Tally,
-};
+use super::Broker;
+use crate::definitions::QueueInfo;
+use crate::model::command::{Claim, ClaimFilter, Delivery, Op, QueueError, Reclaim, Reply, TAKE_MAX};
+use crate::model::ids::{MessageId, QueueId};
+use crate::model::rights::Right;
+use crate::model::stats::Tally;
 
 impl Broker {
     /// The first messages with ids in `ids`, held ones included. It spends no attempt.

@@ -11,9 +11,11 @@ use futures_util::future::{BoxFuture, join_all};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::Node;
+use super::Broker;
+use super::node::Node;
+use crate::client::Closing;
 use crate::cluster::Payload;
-use crate::{Broker, ClientId, Closing, NodeId};
+use crate::model::ids::{ClientId, NodeId};
 
 const CALL_PATIENCE: Duration = Duration::from_secs(5);
 /// The clients of a node that has just left call it as they connect elsewhere, and must not wait out the patience.

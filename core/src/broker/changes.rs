@@ -6,10 +6,11 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use triq_storage::{Batch, StoreError};
 
+use super::Stopped;
 use super::lanes::Landing;
-use super::{Node, PATIENCE, Stopped};
-use crate::definitions::{Change, Draft, to_json};
-use crate::{DefineError, Definitions, layout};
+use super::node::{Node, PATIENCE};
+use crate::definitions::{Change, DefineError, Definitions, Draft, to_json};
+use crate::store::layout;
 
 fn from_json<T: DeserializeOwned>(key: &[u8], value: &[u8]) -> Result<T, StoreError> {
     serde_json::from_slice(value).map_err(|error| layout::damaged(key, error))

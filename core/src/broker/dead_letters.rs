@@ -4,15 +4,17 @@ use std::sync::Arc;
 
 use triq_storage::StoreError;
 
-use super::Node;
-use super::parcels::Parcels;
-use crate::entry::{Content, Entry, INLINE_BYTES_MAX};
-use crate::key_expression::KeyContext;
+use super::node::Node;
+use super::parcels::InboxWrites;
+use crate::definitions::{DefineError, QueueInfo};
+use crate::model::entry::{Content, Death, Entry, History, INLINE_BYTES_MAX};
+use crate::model::ids::QueueId;
+use crate::model::key_expression::KeyContext;
+use crate::model::message::{Address, Message, Parts};
+use crate::model::rules::{DeadLetterTarget, dead_letter_queue_name};
+use crate::model::spec::QueueSpec;
+use crate::model::throttle::Throttle;
 use crate::queue::{Admission, DeadLetter};
-use crate::{
-    Address, DeadLetterTarget, Death, DefineError, History, Message, Parts, QueueId, QueueInfo, QueueSpec, Throttle,
-    dead_letter_queue_name,
-};
 
 static UNROUTED_LOG: Throttle = Throttle::new();
 
@@ -22,7 +24,7 @@ impl Node {
         from: &QueueInfo,
         target: &DeadLetterTarget,
         letters: Vec<DeadLetter>,
-        parcels: &mut Parcels,
+        inbox_writes: &mut InboxWrites,
     ) -> Result<(), StoreError> {
         let (exchange, fixed_key) = match target {
             DeadLetterTarget::Exchange { exchange, key } => (exchange.as_str(), key.clone()),
@@ -50,7 +52,8 @@ impl Node {
             let (key, also) = fixed_key.as_ref().map_or((&*own_key, also), |key| (key.as_bytes(), Vec::new()));
             let history = Arc::new(History::after(entry.history.as_deref(), death, exchange, key));
             (parts.address, parts.ttl_ms) = (Address::Exchange { exchange, key, also }, None);
-            if let Some(reason) = self.address(&from.vhost, &parts, &entry.content, Some(history), parcels).await? {
+            if let Some(reason) = self.address(&from.vhost, &parts, &entry.content, Some(history), inbox_writes).await?
+            {
                 self.count_unrouted(from, reason);
             }
         }
@@ -64,7 +67,7 @@ impl Node {
         parts: &Parts<'_>,
         content: &Content,
         history: Option<Arc<History>>,
-        parcels: &mut Parcels,
+        inbox_writes: &mut InboxWrites,
     ) -> Result<Option<&'static str>, StoreError> {
         let mut route = self.definitions.read().route(vhost, parts, &[]);
         let mut unrouted = Some(if route.queues.is_empty() { "no_route" } else { "cycle" });
@@ -72,15 +75,15 @@ impl Node {
         for topic in route.topics {
             let audience = self.topics.read().audience(vhost, &topic, None);
             if !audience.is_empty() {
-                parcels.for_subscribers.add(vhost, &audience, &Message::new(parts), parts.qos);
+                inbox_writes.for_subscribers.add(vhost, &audience, &Message::new(parts), parts.qos);
                 unrouted = None;
             }
         }
         if route.queues.is_empty() {
             return Ok(unrouted);
         }
-        let copies = self.copies(&route.queues, parts, content, history, parcels).await?;
-        parcels.add(copies, Admission::Offered);
+        let copies = self.copies(&route.queues, parts, content, history, inbox_writes).await?;
+        inbox_writes.add(copies, Admission::Offered);
         Ok(None)
     }
 
@@ -89,7 +92,7 @@ impl Node {
         self: &Arc<Self>,
         to: QueueId,
         entry: Entry,
-        parcels: &mut Parcels,
+        inbox_writes: &mut InboxWrites,
     ) -> Result<(), StoreError> {
         let queue = self.definitions.read().queue_by_id(to).cloned();
         let (Some(queue), Some(message), Some(history)) = (queue, self.fetch(&entry.content).await?, entry.history)
@@ -101,8 +104,8 @@ impl Node {
         let key = death.keys.first().cloned().unwrap_or_default();
         let history = Arc::new(History { exchange: death.exchange.clone(), key, ..History::clone(&history) });
         let parts = Parts { address: history.address(), ttl_ms: None, ..message.parts() };
-        let copies = self.copies(&[queue], &parts, &entry.content, Some(history.clone()), parcels).await?;
-        parcels.add(copies, Admission::Admitted);
+        let copies = self.copies(&[queue], &parts, &entry.content, Some(history.clone()), inbox_writes).await?;
+        inbox_writes.add(copies, Admission::Admitted);
         Ok(())
     }
 
@@ -112,17 +115,17 @@ impl Node {
         parts: &Parts<'_>,
         content: &Content,
         history: Option<Arc<History>>,
-        parcels: &mut Parcels,
+        inbox_writes: &mut InboxWrites,
     ) -> Result<Vec<(QueueId, Entry)>, StoreError> {
         let content = match content {
             // A queue that is not durable keeps even a large message inline, but an inbox is stored.
             Content::Inline(message) if message.encoded().len() > INLINE_BYTES_MAX => {
                 let staged = self.stage(message.encoded().clone()).await?;
-                Content::Blob(parcels.staged.push_mut(staged).reference)
+                Content::Blob(inbox_writes.staged.push_mut(staged).reference)
             }
             content => content.clone(),
         };
-        let context = KeyContext { parts, sender: None, node: self.id, clock: &self.clock };
+        let context = KeyContext { parts, sender: None, node: self.id, now: &|| self.clock.now() };
         let entry = |queue: &QueueInfo| Entry {
             history: history.clone(),
             ..Entry::new(content.clone(), &context, &queue.rules)

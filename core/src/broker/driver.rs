@@ -10,9 +10,14 @@ use tokio::time::{Instant, Sleep};
 use super::owner::{Duty, Input, Inputs, SharedStats};
 use super::tenure::{Ended, Tenure};
 use crate::cluster::Payload;
-use crate::command::Commands;
-use crate::queue::{CommitNeed, Queue, Retirement};
-use crate::{Clock, Counters, NodeId, QueueInfo, Reason, Throttle};
+use crate::definitions::QueueInfo;
+use crate::model::command::Commands;
+use crate::model::ids::NodeId;
+use crate::model::stats::{Counters, Reason};
+use crate::model::throttle::Throttle;
+use crate::model::time::{Timestamp, lowest};
+use crate::queue::{CommitNeed, Queue, Read, Retirement};
+use crate::system::clock::Clock;
 
 /// How long a change that nobody waits for may wait for a commit to ride with.
 const RIDE_WAIT: Duration = Duration::from_millis(50);
@@ -145,7 +150,7 @@ impl Driver {
     }
 
     /// The commit in flight goes on meanwhile, but the queue hears of its landing only afterwards.
-    async fn read(&mut self, read: crate::queue::Read) -> Result<(), Ended> {
+    async fn read(&mut self, read: Read) -> Result<(), Ended> {
         let mut reading = pin!(self.tenure.read(read));
         let early = match &mut self.commit {
             Some(commit) => tokio::select! { biased; () = commit => None, filled = &mut reading => Some(filled) },
@@ -202,9 +207,8 @@ impl Driver {
     /// `false` if there is nothing to wake for. A timer that is set too early is left, as a needless turn is cheap.
     fn arm(&self, timer: Pin<&mut Sleep>) -> bool {
         let now = Instant::now();
-        let wait =
-            |at: crate::Timestamp| Duration::from_millis(at.ms_since(self.tenure.node.clock.now()).min(SLEEP_MAX_MS));
-        let Some(at) = crate::clock::lowest(self.queue.deadline().map(|at| now + wait(at)), self.ride_by) else {
+        let wait = |at: Timestamp| Duration::from_millis(at.ms_since(self.tenure.node.clock.now()).min(SLEEP_MAX_MS));
+        let Some(at) = lowest(self.queue.deadline().map(|at| now + wait(at)), self.ride_by) else {
             return false;
         };
         if timer.deadline() <= now || at < timer.deadline() {

@@ -11,8 +11,9 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use triq_storage::{Batch, PageLimit, StoreError};
 
-use super::Node;
-use crate::{Timestamp, blob, layout};
+use super::node::Node;
+use crate::model::time::Timestamp;
+use crate::store::{blob, layout};
 
 const ROUND: Duration = Duration::from_secs(5);
 /// A sweep of expired strings starts this far before the last one ended, for writers whose clocks or commits were late.

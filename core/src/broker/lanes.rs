@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use triq_storage::{Batch, Guard, StoreError};
 
-use super::Node;
-use crate::layout::{self, NodeKeys};
+use super::node::Node;
+use crate::store::layout::{self, NodeKeys};
 
 const LANES: u8 = 64;
 

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
+use super::survey::{ConnectionInfo, ConsumerInfo};
 use crate::client::Mailbox;
-use crate::command::{ConsumerRules, ConsumerState, Delivery};
-use crate::entry::Content;
-use crate::ids::IdMap;
-use crate::{ConnectionInfo, ConsumerId, ConsumerInfo, MessageId};
+use crate::model::command::{ConsumerRules, ConsumerState, Delivery};
+use crate::model::entry::Content;
+use crate::model::ids::{ConsumerId, IdMap, MessageId};
 
 pub(super) struct Account {
     pub mailbox: Arc<Mailbox>,

@@ -39,12 +39,17 @@ pub use strings::{StoredString, StringTransaction, string_position};
 pub use transaction::{Reached, TRANSACTION_BYTES_MAX, Transaction, TransactionError};
 
 use crate::access::Access;
+use crate::client::{Client, Closing};
+use crate::cluster::ClusterOptions;
 pub use crate::definitions::DefineError;
-use crate::definitions::Draft;
-use crate::{
-    Client, Clock, Closing, ClusterOptions, DEFAULT_VHOST, Definitions, FORMAT_VERSION, Identity, NodeId, QueueInfo,
-    QueueStats, Settings, Timestamp, layout,
-};
+use crate::definitions::{Definitions, Draft, QueueInfo};
+use crate::model::identity::{DEFAULT_VHOST, Identity};
+use crate::model::ids::NodeId;
+use crate::model::settings::Settings;
+use crate::model::stats::QueueStats;
+use crate::model::time::Timestamp;
+use crate::store::layout::{self, FORMAT_VERSION};
+use crate::system::clock::Clock;
 
 /// How long each step of a shutdown may take before the next one starts anyway.
 const SHUTDOWN_STEP: Duration = Duration::from_secs(5);

@@ -10,11 +10,13 @@ use tokio_util::sync::CancellationToken;
 use triq_storage::{Store, StoreError};
 
 use super::{BrokerOptions, Stopped, calls, lanes, owner, port, staging, survey, topics, traffic};
-use crate::client::Mailbox;
+use crate::client::{Closing, Mailbox};
 use crate::cluster::Peers;
-use crate::definitions::Affected;
-use crate::ids::{IdMap, UniqueId};
-use crate::{Clock, Closing, Definitions, NodeId, QueueError, QueueId, Timestamp};
+use crate::definitions::{Affected, Definitions};
+use crate::model::command::QueueError;
+use crate::model::ids::{IdMap, NodeId, QueueId, UniqueId};
+use crate::model::time::Timestamp;
+use crate::system::clock::Clock;
 
 /// How long a client waits for the store or a queue's owner. It covers a takeover after a node's death.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(15);

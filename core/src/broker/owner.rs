@@ -7,13 +7,14 @@ use std::time::Duration;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, Semaphore, mpsc};
 
-use super::Node;
 use super::driver::Driver;
+use super::node::Node;
 use super::tenure::{Claim, Ended, Tenure};
 use crate::cluster::Payload;
-use crate::command::{Commands, Notice};
-use crate::ids::IdMap;
-use crate::{NodeId, QueueId, QueueInfo, QueueStats};
+use crate::definitions::QueueInfo;
+use crate::model::command::{Commands, Notice};
+use crate::model::ids::{IdMap, NodeId, QueueId};
+use crate::model::stats::QueueStats;
 
 /// How often a queue that another node still holds is tried again, in case word of its release is lost.
 const CLAIM_RETRY: Duration = Duration::from_millis(250);

@@ -11,13 +11,14 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::ledger::Ledger;
+use super::node::{Node, PATIENCE};
 use super::staging::Staged;
-use super::{Node, PATIENCE};
+use super::survey::{ConnectionInfo, ConsumerInfo};
 use crate::client::{Mail, Mailbox, Ticket};
 use crate::cluster::Payload;
-use crate::command::{Command, Commands, Delivery, Notice, Op, Reply};
-use crate::entry::Content;
-use crate::{ConnectionInfo, ConsumerId, ConsumerInfo, Hold, NodeId, QueueError, QueueId, Settlement, Take};
+use crate::model::command::{Command, Commands, Delivery, Hold, Notice, Op, QueueError, Reply, Settlement, Take};
+use crate::model::entry::Content;
+use crate::model::ids::{ConsumerId, MessageId, NodeId, QueueId};
 
 /// The pause before a new session with a node that does not own the queue yet.
 const REJOIN_PAUSE: Duration = Duration::from_millis(20);
@@ -301,7 +302,7 @@ impl State {
         }
     }
 
-    fn settle(&mut self, queue: QueueId, holder: Option<ConsumerId>, how: Settlement, messages: Vec<crate::MessageId>) {
+    fn settle(&mut self, queue: QueueId, holder: Option<ConsumerId>, how: Settlement, messages: Vec<MessageId>) {
         if !messages.is_empty() {
             self.request(queue, Op::Settle(holder, how, messages), ReplyTo::Nobody, Vec::new());
         }

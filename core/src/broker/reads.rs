@@ -7,9 +7,9 @@ use foldhash::HashMap;
 use triq_storage::{Page, PageLimit, Store, StoreError};
 
 use super::tenure::{Ended, Tenure};
-use crate::ids::UniqueId;
+use crate::model::ids::{MessageId, NodeId, UniqueId};
 use crate::queue::{Filled, Head, LoadedPack, Read, ReceiptRecord, Wake};
-use crate::{MessageId, NodeId, layout};
+use crate::store::layout;
 
 const PACK_PAGE: PageLimit = PageLimit { entries: 2000, bytes: 256 << 10 };
 const WAKE_PAGE: PageLimit = PageLimit::entries(64);
@@ -64,10 +64,10 @@ impl Tenure {
                 let page = self.page(self.own_store(), range, WAKE_PAGE).await?;
                 Ok(Filled::Wakes(page.entries.iter().map(|(key, _)| Wake::from_key(key)).collect::<Result<_, _>>()?))
             }
-            Read::Parcel(id) => self.read_parcels(inbox.unique(id).range()).await,
-            Read::Parcels(after) => {
+            Read::InboxRecord(id) => self.read_inbox(inbox.unique(id).range()).await,
+            Read::InboxPage(after) => {
                 let all = inbox.clone().range();
-                self.read_parcels(after.map_or(all.start, |id| inbox.unique(id).range().end)..all.end).await
+                self.read_inbox(after.map_or(all.start, |id| inbox.unique(id).range().end)..all.end).await
             }
         }
     }
@@ -97,12 +97,12 @@ impl Tenure {
         Ok(Filled::Packs { priority, covered: ids.start..end, key_lists, packs })
     }
 
-    async fn read_parcels(&self, range: Range<Bytes>) -> Result<Filled, StoreError> {
+    async fn read_inbox(&self, range: Range<Bytes>) -> Result<Filled, StoreError> {
         let page = self.page(&*self.node.store, range, PACK_PAGE).await?;
-        let parcels = page.entries.iter().map(|(key, value)| {
+        let records = page.entries.iter().map(|(key, value)| {
             let id = UniqueId(NodeId(layout::number_at(key, 8)?), layout::number_at(key, 0)?);
             Ok((id, layout::decode(key, value)?))
         });
-        Ok(Filled::Parcels(parcels.collect::<Result<_, StoreError>>()?))
+        Ok(Filled::InboxPage(records.collect::<Result<_, StoreError>>()?))
     }
 }

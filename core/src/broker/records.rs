@@ -6,10 +6,12 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use triq_storage::{PageLimit, StoreError};
 
-use super::{Node, PATIENCE};
-use crate::entry::BlobRef;
-use crate::ids::UniqueId;
-use crate::{Broker, TransactionError, blob, layout};
+use super::Broker;
+use super::node::{Node, PATIENCE};
+use super::transaction::TransactionError;
+use crate::model::entry::BlobRef;
+use crate::model::ids::UniqueId;
+use crate::store::{blob, layout};
 
 pub const RECORD_KEY_BYTES_MAX: usize = 4096;
 

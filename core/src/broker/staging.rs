@@ -8,11 +8,13 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use triq_storage::{Batch, StoreError};
 
-use super::{Node, PATIENCE};
-use crate::entry::{BlobRef, Content};
-use crate::ids::UniqueId;
-use crate::layout::{self, NodeKeys};
-use crate::{Delivery, Message, QueueError, blob};
+use super::node::{Node, PATIENCE};
+use crate::model::command::{Delivery, QueueError};
+use crate::model::entry::{BlobRef, Content};
+use crate::model::ids::UniqueId;
+use crate::model::message::Message;
+use crate::store::blob;
+use crate::store::layout::{self, NodeKeys};
 
 const BATCH_BYTES: usize = 900_000;
 const BATCHES_AT_ONCE: usize = 4;

@@ -6,7 +6,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use triq_storage::{Batch, PageLimit, Store, StoreError};
 
-use super::{Node, Stopped};
+use super::Stopped;
+use super::node::Node;
 
 impl Node {
     /// Records how a call to the store went. A store that has failed for good stops the node.

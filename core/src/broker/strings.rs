@@ -5,7 +5,12 @@ use std::collections::BTreeMap;
 use bytes::{Buf, Bytes};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{Broker, Denied, Record, Right, Timestamp, Transaction, TransactionError, layout};
+use super::Broker;
+use super::records::Record;
+use super::transaction::{Transaction, TransactionError};
+use crate::model::rights::{Denied, Right};
+use crate::model::time::Timestamp;
+use crate::store::layout;
 
 /// Keyed by virtual host, then by [`string_position`], then by name.
 const STRINGS: &str = "strings";

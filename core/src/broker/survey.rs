@@ -6,10 +6,15 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::Node;
+use super::Broker;
+use super::node::Node;
 use super::traffic::Traffic;
 use crate::client::Mailbox;
-use crate::{Broker, ClientId, NodeId, Protocol, QueueId, StallCause, Timestamp, layout};
+use crate::model::ids::{ClientId, NodeId, QueueId};
+use crate::model::message::Protocol;
+use crate::model::stats::StallCause;
+use crate::model::time::Timestamp;
+use crate::store::layout;
 
 pub(super) const CALL: &str = "survey";
 /// How many of its stalled queues a node names.

@@ -7,13 +7,16 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use triq_storage::{Batch, MemoryStore, Store, StoreError};
 
+use super::Stopped;
 use super::lanes::{Landing, Witness};
-use super::parcels::Parcels;
-use super::{Node, Stopped};
-use crate::entry::{BlobRef, Content};
-use crate::layout::{self, NodeKeys, QueueKeys};
+use super::node::Node;
+use super::parcels::InboxWrites;
+use crate::definitions::QueueInfo;
+use crate::model::entry::{BlobRef, Content};
+use crate::model::ids::{MessageId, NodeId};
 use crate::queue::Commit;
-use crate::{NodeId, QueueInfo, blob};
+use crate::store::blob;
+use crate::store::layout::{self, NodeKeys, QueueKeys};
 
 /// Dead letters beyond this much in one commit go ahead of it, in commits of their own. A crash between those can repeat
 /// one, but only a fan-out to dozens of queues comes near this.
@@ -105,7 +108,7 @@ impl Tenure {
 
     async fn fenced(&self, mut batch: Batch, owner: Option<NodeId>) -> Result<(), Ended> {
         if self.node.clustered {
-            // The others look for an evicted node's parcels once, so it may not write any after that.
+            // The others look for an evicted node's inbox records once, so it may not write any after that.
             batch.guard(NodeKeys(self.node.id).alive(), Some(Bytes::new()));
         }
         let old = *self.fence.lock();
@@ -122,24 +125,24 @@ impl Tenure {
     /// Returns the most queues that one of its dead letters went to.
     pub(super) async fn commit(&self, commit: Commit) -> Result<usize, Ended> {
         let Commit { own, mut shared, dead_letters, dead_letter_target, moves, fired } = commit;
-        let mut parcels = Parcels::default();
+        let mut inbox_writes = InboxWrites::default();
         if let Some(target) = dead_letter_target {
-            self.node.address_dead_letters(&self.queue, &target, dead_letters, &mut parcels).await?;
+            self.node.address_dead_letters(&self.queue, &target, dead_letters, &mut inbox_writes).await?;
         }
         for (to, entry) in moves {
-            self.node.address_redriven(to, entry, &mut parcels).await?;
+            self.node.address_redriven(to, entry, &mut inbox_writes).await?;
         }
         for message in fired {
             let content = Content::Inline(message.clone());
-            self.node.address(&self.queue.vhost, &message.parts(), &content, None, &mut parcels).await?;
+            self.node.address(&self.queue.vhost, &message.parts(), &content, None, &mut inbox_writes).await?;
         }
-        let mut parcel_bytes = 0;
-        for parcel in parcels.seal(&self.node) {
-            parcel_bytes += parcel.bytes();
-            if parcel_bytes > ATOMIC_BYTES {
-                self.fenced(parcel, Some(self.node.id)).await?;
+        let mut inbox_bytes = 0;
+        for record in inbox_writes.seal(&self.node) {
+            inbox_bytes += record.bytes();
+            if inbox_bytes > ATOMIC_BYTES {
+                self.fenced(record, Some(self.node.id)).await?;
             } else {
-                shared.append(parcel);
+                shared.append(record);
             }
         }
         match &self.memory {
@@ -149,8 +152,8 @@ impl Tenure {
         if !shared.writes.is_empty() {
             self.fenced(shared, Some(self.node.id)).await?;
         }
-        let copies = parcels.most_copies();
-        parcels.announce(&self.node);
+        let copies = inbox_writes.most_copies();
+        inbox_writes.announce(&self.node);
         Ok(copies)
     }
 
@@ -177,7 +180,7 @@ impl Tenure {
         let mut batch = Batch::default();
         let Some(stored) = node.persist(|| node.store.get(&key)).await? else {
             tracing::warn!(queue = ?self.queue.name, "the messages of a non-durable queue were lost with its node");
-            let message_hold_bytes = self.keys.message_hold(crate::MessageId::MIN).len();
+            let message_hold_bytes = self.keys.message_hold(MessageId::MIN).len();
             let listed = node.scan_all(holds.range()).await?;
             for (key, blob) in listed.iter().filter(|(key, _)| key.len() == message_hold_bytes) {
                 blob::release(&mut batch, layout::decode(key, blob)?, key);

@@ -12,12 +12,14 @@ use std::sync::atomic::Ordering;
 use bytes::Bytes;
 use foldhash::{HashMap, HashSet};
 
-use super::Node;
-use crate::client::{Mailbox, TopicMessage};
+use super::node::Node;
+use crate::client::{Mailbox, SubscribeOptions, TopicMessage};
 use crate::cluster::Payload;
-use crate::topic::Pattern;
-use crate::trie::Trie;
-use crate::{ClientId, Message, NodeId, SubscribeOptions, Timestamp};
+use crate::model::ids::{ClientId, NodeId};
+use crate::model::message::Message;
+use crate::model::time::Timestamp;
+use crate::model::topic::Pattern;
+use crate::model::trie::Trie;
 
 /// A virtual host, and a pattern in it.
 pub(crate) type Interest = (String, Pattern);

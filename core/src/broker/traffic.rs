@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use metrics::{Counter, Gauge, Histogram};
 use serde::{Deserialize, Serialize};
 
-use crate::{Counters, Protocol, QueueInfo, Reason};
+use crate::definitions::QueueInfo;
+use crate::model::message::Protocol;
+use crate::model::stats::{Counters, Reason};
 
 /// The counts are since the node started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -10,20 +10,21 @@ use bytes::Bytes;
 use futures_util::future::{join_all, try_join_all};
 use triq_storage::{Batch, StoreError};
 
+use super::Broker;
 use super::lanes::Landing;
-use super::parcels::Parcels;
-use super::records::{RECORD_KEY_BYTES_MAX, StoredRecord, StoredValue};
-use super::{Node, PATIENCE};
-use crate::client::Mailbox;
-use crate::command::Op;
-use crate::entry::{BlobRef, Content, Entry, INLINE_BYTES_MAX, Key};
-use crate::ids::UniqueId;
-use crate::key_expression::KeyContext;
+use super::node::{Node, PATIENCE};
+use super::parcels::InboxWrites;
+use super::records::{RECORD_KEY_BYTES_MAX, Record, StoredRecord, StoredValue};
+use crate::client::{Client, Mailbox};
+use crate::model::command::{Op, QueueError, Refusal, Settlement};
+use crate::model::entry::{BlobRef, Content, Entry, INLINE_BYTES_MAX, Key};
+use crate::model::ids::{ConsumerId, MessageId, QueueId, UniqueId};
+use crate::model::key_expression::KeyContext;
+use crate::model::message::{Message, Parts};
+use crate::model::rights::Denied;
+use crate::model::stats::Tally;
 use crate::queue::Admission;
-use crate::{
-    Broker, Client, ConsumerId, Denied, Message, MessageId, Parts, QueueError, QueueId, Record, Refusal, Settlement,
-    Tally, blob, layout,
-};
+use crate::store::{blob, layout};
 
 /// Blobs aside.
 pub const TRANSACTION_BYTES_MAX: usize = 1_000_000;
@@ -190,10 +191,10 @@ impl Broker {
     }
 }
 
-/// A transaction's parcels and blobs while they are worked out.
+/// A transaction's inbox records and blobs while they are worked out.
 #[derive(Default)]
 struct Prepared {
-    parcels: Parcels,
+    inbox_writes: InboxWrites,
     blobs: Vec<(UniqueId, Bytes)>,
 }
 
@@ -202,7 +203,7 @@ impl Prepared {
     fn blob_for(&mut self, node: &Arc<Node>, content: &Bytes) -> Option<BlobRef> {
         let staged = (content.len() > INLINE_BYTES_MAX).then(|| node.new_blob(content))?;
         self.blobs.push((staged.reference.id, content.clone()));
-        Some(self.parcels.staged.push_mut(staged).reference)
+        Some(self.inbox_writes.staged.push_mut(staged).reference)
     }
 }
 
@@ -230,7 +231,7 @@ impl Node {
         if let Some(refusal) = refusal.filter(|_| !(may_skip && reached.iter().any(Reached::is_taken))) {
             metrics::counter!("triq_publishes_refused_total", "reason" => "transaction").increment(1);
             if may_skip {
-                // Its parcels hold nothing but what was refused.
+                // Its inbox records hold nothing but what was refused.
                 self.carry_out(&Transaction::default(), prepared).await?;
             }
             return Err(TransactionError::Refused(refusal));
@@ -250,7 +251,7 @@ impl Node {
         mut prepared: Prepared,
     ) -> Result<(), TransactionError> {
         for &(queue, message, is_rejected) in &transaction.settled {
-            prepared.parcels.settle(queue, message, is_rejected);
+            prepared.inbox_writes.settle(queue, message, is_rejected);
         }
         let mut batch = Batch::default();
         for (key, value) in &transaction.writes {
@@ -264,13 +265,13 @@ impl Node {
             batch.put(key.clone(), layout::encode(&StoredRecord { written_by: self.unique_id(), value }));
         }
         self.write_blobs(&prepared.blobs).await?;
-        for parcel in prepared.parcels.seal(self) {
-            batch.append(parcel);
+        for record in prepared.inbox_writes.seal(self) {
+            batch.append(record);
         }
         if !(batch.writes.is_empty() && transaction.expected.is_empty()) {
             while !self.try_commit(transaction, batch.clone()).await? {}
         }
-        prepared.parcels.deliver(self).await;
+        prepared.inbox_writes.deliver(self).await;
         Ok(())
     }
 
@@ -326,12 +327,12 @@ impl Node {
             for topic in &route.topics {
                 let audience = self.topics.read().audience(vhost, topic, Some(sender.client));
                 reached.subscribers += audience.len() as u32;
-                prepared.parcels.for_subscribers.add(vhost, &audience, message, parts.qos);
+                prepared.inbox_writes.for_subscribers.add(vhost, &audience, message, parts.qos);
             }
             let blob = if route.queues.is_empty() { None } else { prepared.blob_for(self, message.encoded()) };
             let content = blob.map_or_else(|| Content::Inline(message.clone()), Content::Blob);
             let context =
-                KeyContext { parts: &parts, sender: Some(&sender.identity), clock: &self.clock, node: self.id };
+                KeyContext { parts: &parts, sender: Some(&sender.identity), now: &|| self.clock.now(), node: self.id };
             let mut copies = Vec::new();
             for queue in route.queues.iter().filter(|queue| queue.takes(&parts)) {
                 let entry = Entry::new(content.clone(), &context, &queue.rules);
@@ -352,16 +353,16 @@ impl Node {
         }
 
         let admission = if asks_first { Admission::Admitted } else { Admission::Offered };
-        self.admit(addressed, arriving, admission, &mut prepared.parcels).await
+        self.admit(addressed, arriving, admission, &mut prepared.inbox_writes).await
     }
 
-    /// Asks the queues that something is arriving at, and puts the copies into parcels.
+    /// Asks the queues that something is arriving at, and puts the copies into inbox records.
     async fn admit(
         self: &Arc<Self>,
         addressed: Vec<(Reached, Vec<(QueueId, Entry)>)>,
         arriving: BTreeMap<QueueId, Arriving>,
         admission: Admission,
-        parcels: &mut Parcels,
+        inbox_writes: &mut InboxWrites,
     ) -> Result<Vec<Reached>, TransactionError> {
         let asked = arriving.into_iter().map(|(queue, Arriving { tally, by_key })| async move {
             (queue, self.ask(queue, Op::Fits(tally, by_key.into_keys().collect())).await.err())
@@ -378,8 +379,8 @@ impl Node {
             refused.retain(|(queue, _)| answer(queue) == Some(QueueError::Full));
             reached.refusal = refused.first().map(|_| Refusal::Full).or(reached.refusal);
             reached.queues = copies.len() as u32;
-            parcels.add(copies, admission);
-            parcels.add(refused, Admission::Refused);
+            inbox_writes.add(copies, admission);
+            inbox_writes.add(refused, Admission::Refused);
             all.push(reached);
         }
         Ok(all)

@@ -4,13 +4,16 @@ use std::sync::Arc;
 
 use tokio::sync::oneshot;
 
-use super::credit::Loan;
-use super::{Client, ConsumeOptions, Mail, SubscribeOptions, Ticket, WindowId};
+use super::Client;
+use super::credit::{Loan, WindowId};
+use super::events::{ConsumeOptions, SubscribeOptions, Ticket};
+use super::mailbox::Mail;
 use crate::broker::port::{Order, ReplyTo};
 use crate::broker::topics::{Subscriber, TopicFilter};
-use crate::command::{ConsumerRules, Op, Reply};
-use crate::topic::Pattern;
-use crate::{ConsumerId, Denied, MessageId, QueueError, QueueId, Right, Settlement, Take};
+use crate::model::command::{ConsumerRules, Op, QueueError, Reply, Settlement, Take};
+use crate::model::ids::{ConsumerId, MessageId, QueueId};
+use crate::model::rights::{Denied, Right};
+use crate::model::topic::Pattern;
 
 /// Stands for the topic messages above QoS 0 when they share a window with consumers. No real consumer has this id.
 pub(super) const TOPIC_CONSUMER: ConsumerId = ConsumerId(0);

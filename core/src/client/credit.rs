@@ -12,7 +12,7 @@ use std::collections::BTreeSet;
 
 use foldhash::HashMap;
 
-use crate::ConsumerId;
+use crate::model::ids::ConsumerId;
 
 /// The most credit that one consumer has out at a time.
 const LENT_MAX: u32 = 2048;

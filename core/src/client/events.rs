@@ -1,27 +1,10 @@
 //! What an adapter gives a [`super::Client`], and what it gets back.
 
-use std::net::SocketAddr;
-
-use super::WindowId;
-use crate::{ConsumerId, DEFAULT_VHOST, Delivery, Message, MessageId, Protocol, QueueError, Refusal, Timestamp};
-
-/// Who is at the other end of a connection.
-#[derive(Clone, Debug)]
-pub struct Identity {
-    pub protocol: Protocol,
-    pub protocol_version: u8,
-    pub vhost: String,
-    /// The client id or connection name, if it gave one when it connected.
-    pub name: Option<String>,
-    pub username: Option<String>,
-    pub peer: Option<SocketAddr>,
-}
-
-impl Identity {
-    pub fn new(protocol: Protocol) -> Self {
-        Self { protocol, protocol_version: 0, vhost: DEFAULT_VHOST.into(), name: None, username: None, peer: None }
-    }
-}
+use super::credit::WindowId;
+use crate::model::command::{Delivery, QueueError, Refusal};
+use crate::model::ids::{ConsumerId, MessageId};
+use crate::model::message::Message;
+use crate::model::time::Timestamp;
 
 /// Ties a [`Confirmation`] to its publish, or an [`Answer`] to its request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

@@ -6,11 +6,13 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::{Closing, Identity, Ticket, TopicMessage};
+use super::events::{Closing, Ticket, TopicMessage};
 use crate::access::Access;
-use crate::command::{Delivery, Op, Reply};
-use crate::entry::Content;
-use crate::{ClientId, ConsumerId, QueueError, QueueId};
+use crate::model::command::{Delivery, Op, QueueError, Reply};
+use crate::model::entry::Content;
+use crate::model::identity::Identity;
+use crate::model::ids::{ClientId, ConsumerId, QueueId};
+use crate::model::time::lowest;
 
 /// What a subscriber that is not reading may have waiting, before the oldest is dropped and counted. One message is
 /// always kept, however large.
@@ -158,7 +160,7 @@ impl Mailbox {
             let place = |lane: usize| {
                 lanes[lane].messages.front().filter(|_| lane == 0 || taken < room).map(|(place, _)| (*place, lane))
             };
-            let Some((_, lane)) = crate::clock::lowest(place(0), place(1)) else { break };
+            let Some((_, lane)) = lowest(place(0), place(1)) else { break };
             taken += lane as u32;
             into.extend(lanes[lane].pop());
         }

@@ -24,18 +24,19 @@ use std::sync::atomic::Ordering;
 pub(crate) use self::publishing::UNANSWERED_MAX;
 pub use credit::WindowId;
 pub use events::{
-    Accepted, Answer, Closing, Confirmation, ConsumeOptions, Event, Identity, PublishOptions, Routed, SubscribeOptions,
-    Ticket, TopicMessage,
+    Accepted, Answer, Closing, Confirmation, ConsumeOptions, Event, PublishOptions, Routed, SubscribeOptions, Ticket,
+    TopicMessage,
 };
 pub(crate) use mailbox::{Mail, Mailbox};
 
 use crate::access::Access;
 use crate::broker::port::{Order, ReplyTo};
 use crate::broker::{Node, PATIENCE};
-use crate::command::{Op, Reply};
-use crate::ids::IdMap;
-use crate::topic::Pattern;
-use crate::{ClientId, ConsumerId, Hold, QueueError, QueueId, Settlement, Take};
+use crate::model::command::{Hold, Op, QueueError, Reply, Settlement, Take};
+use crate::model::identity::Identity;
+use crate::model::ids::{ClientId, ConsumerId, IdMap, QueueId};
+use crate::model::message::Arena;
+use crate::model::topic::Pattern;
 
 pub struct Client {
     node: Arc<Node>,
@@ -140,7 +141,7 @@ impl Client {
             let refused = Mail::Published(self.outbox.withdraw_blob_publishes(), Err(QueueError::Unavailable));
             self.mailbox.post(refused);
         }
-        self.publishing.arena = crate::message::Arena::default();
+        self.publishing.arena = Arena::default();
         self.lend_credit();
         self.outbox.send(&self.node);
         self.publishing.for_subscribers.send(&self.node);

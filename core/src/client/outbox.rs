@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use super::{Mailbox, Ticket};
+use super::events::Ticket;
+use super::mailbox::Mailbox;
 use crate::broker::Node;
 use crate::broker::port::{Order, ReplyTo};
 use crate::broker::staging::Staged;
-use crate::command::Op;
-use crate::entry::Entry;
-use crate::ids::IdMap;
-use crate::{ConsumerId, MessageId, QueueId, Settlement};
+use crate::model::command::{Op, Settlement};
+use crate::model::entry::Entry;
+use crate::model::ids::{ConsumerId, IdMap, MessageId, QueueId};
 
 /// A publish request is carried out in one step, so its size bounds how far a commit can pass its budget.
 const PUBLISH_ENTRIES_MAX: usize = 512;

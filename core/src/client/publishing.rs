@@ -6,14 +6,17 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
 
-use super::{Accepted, Client, Confirmation, PublishOptions, Ticket};
+use super::Client;
+use super::events::{Accepted, Confirmation, PublishOptions, Ticket};
+use crate::broker::Alarm;
 use crate::broker::topics::{Audience, Outgoing};
-use crate::command::Reply;
-use crate::entry::{Content, Entry, INLINE_BYTES_MAX};
-use crate::ids::UniqueId;
-use crate::key_expression::KeyContext;
-use crate::message::Arena;
-use crate::{Address, Alarm, Denied, Message, MessageId, Parts, QueueError, QueueInfo, Refusal, RouteError};
+use crate::definitions::{QueueInfo, RouteError};
+use crate::model::command::{QueueError, Refusal, Reply};
+use crate::model::entry::{Content, Entry, INLINE_BYTES_MAX};
+use crate::model::ids::{MessageId, UniqueId};
+use crate::model::key_expression::KeyContext;
+use crate::model::message::{Address, Arena, Message, Parts};
+use crate::model::rights::Denied;
 
 /// What one client may have on its way to queues before it is told to stop reading.
 pub(crate) const UNANSWERED_MAX: usize = 16_384;
@@ -167,8 +170,12 @@ impl Client {
         let needs_blob = encoded.len() > INLINE_BYTES_MAX && queues.iter().any(|queue| queue.spec.durable);
         let staged = needs_blob.then(|| Arc::new(self.node.new_blob(encoded)));
         self.publishing.unstaged.extend(staged.as_ref().map(|staged| (staged.reference.id, encoded.clone())));
-        let context =
-            KeyContext { parts, sender: Some(&self.mailbox.identity), clock: &self.node.clock, node: self.node.id };
+        let context = KeyContext {
+            parts,
+            sender: Some(&self.mailbox.identity),
+            now: &|| self.node.clock.now(),
+            node: self.node.id,
+        };
         for queue in queues.iter().filter(|queue| queue.takes(parts)) {
             let blob = staged.as_ref().filter(|_| queue.spec.durable);
             let content =

@@ -2,11 +2,13 @@
 
 use tokio::task::JoinHandle;
 
+use super::Client;
 use super::consuming::TOPIC_CONSUMER;
-use super::{Answer, Client, Event, Mail, Ticket};
-use crate::command::{Delivery, Op, Reply};
-use crate::entry::Content;
-use crate::{ConsumerId, Hold, MessageId, QueueError, Settlement, Take};
+use super::events::{Answer, Event, Ticket};
+use super::mailbox::Mail;
+use crate::model::command::{Delivery, Hold, Op, QueueError, Reply, Settlement, Take};
+use crate::model::entry::Content;
+use crate::model::ids::{ConsumerId, MessageId};
 
 /// Mail that has been taken from its place, and waits for bodies. Later mail waits behind it, to keep its order.
 pub(super) struct Fetching {

@@ -10,8 +10,10 @@ use tokio::sync::{Notify, Semaphore, mpsc};
 
 use super::{Frame, Link, Network, Payload};
 use crate::broker::Node;
-use crate::command::Notice;
-use crate::{Message, NodeId, NodeRecord};
+use crate::definitions::NodeRecord;
+use crate::model::command::Notice;
+use crate::model::ids::NodeId;
+use crate::model::message::Message;
 
 const PING_EVERY: Duration = Duration::from_secs(1);
 /// A link that has been silent for this many pings is given up, and dialled again.

@@ -12,9 +12,9 @@ use serde::{Deserialize, Serialize};
 use triq_storage::{Batch, PageLimit, StoreError};
 
 use super::ClusterOptions;
-use crate::broker::Node;
-use crate::layout::{self, NodeKeys};
-use crate::{NodeId, StartError, Stopped};
+use crate::broker::{Node, StartError, Stopped};
+use crate::model::ids::NodeId;
+use crate::store::layout::{self, NodeKeys};
 
 const ROUND: Duration = Duration::from_millis(500);
 const LEASE_ROUNDS: u32 = 10;

@@ -16,8 +16,10 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc};
 pub(crate) use links::Peers;
 
 use crate::broker::topics::Interest;
-use crate::command::{Commands, Notice};
-use crate::{Message, NodeId, NodeRecord, QueueId};
+use crate::definitions::NodeRecord;
+use crate::model::command::{Commands, Notice};
+use crate::model::ids::{NodeId, QueueId};
+use crate::model::message::Message;
 
 /// Rises with any change to a [`Frame`] that an older node would misread. Nodes with different ones do not link.
 pub const LINK_VERSION: u32 = 2;

@@ -7,14 +7,16 @@ use foldhash::{HashMap, HashSet};
 use serde_json::Value;
 use triq_storage::Batch;
 
-use super::records::QueueRecord;
-use super::{
-    Binding, Change, Definition, Definitions, Exchange, ExchangeKind, Matching, NodeRecord, QueueInfo, Target,
-};
+use super::policy::Policy;
+use super::records::{Binding, Change, Definition, Exchange, ExchangeKind, Matching, NodeRecord, QueueRecord, Target};
+use super::{Definitions, QueueInfo};
 use crate::access::User;
-use crate::layout::{self, NodeKeys, QueueKeys};
-use crate::spec::check_name;
-use crate::{DEFAULT_VHOST, Denied, NodeId, Policy, QueueId, QueueSpec, SpecError};
+use crate::model::identity::DEFAULT_VHOST;
+use crate::model::ids::{NodeId, QueueId};
+use crate::model::message::TOPIC_EXCHANGE;
+use crate::model::rights::Denied;
+use crate::model::spec::{QueueSpec, SpecError, check_name};
+use crate::store::layout::{self, NodeKeys, QueueKeys};
 
 /// A queue's id is the version that made it, and its place among that version's queues.
 const QUEUES_PER_VERSION_BITS: u32 = 20;
@@ -27,7 +29,7 @@ pub(super) const PREDECLARED: [(&str, ExchangeKind); 5] = [
     ("amq.fanout", ExchangeKind::Fanout),
     ("amq.headers", ExchangeKind::Headers),
     ("amq.match", ExchangeKind::Headers),
-    (super::TOPIC_EXCHANGE, ExchangeKind::Topic),
+    (TOPIC_EXCHANGE, ExchangeKind::Topic),
 ];
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

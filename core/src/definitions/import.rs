@@ -2,14 +2,14 @@
 
 use foldhash::{HashMap, HashSet};
 
-use super::draft::PREDECLARED;
-use super::records::to_json;
-use super::{
-    Binding, Change, DefineError, Definition, Definitions, Draft, Exchange, ExchangeKind, Matching, Policy, Target,
-};
+use super::Definitions;
+use super::draft::{DefineError, Draft, PREDECLARED};
+use super::policy::Policy;
+use super::records::{Binding, Change, Definition, Exchange, ExchangeKind, Matching, Target, to_json};
 use crate::access::User;
-use crate::spec::{check_name, check_queue_name};
-use crate::{Broker, QueueSpec, Role, SpecError};
+use crate::broker::Broker;
+use crate::model::rights::Role;
+use crate::model::spec::{QueueSpec, SpecError, check_name, check_queue_name};
 
 /// One definition must fit in a stored value, and a change, which is also written to the log, in a transaction.
 const DEFINITION_BYTES_MAX: usize = 64 << 10;

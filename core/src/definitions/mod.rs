@@ -15,18 +15,17 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 pub use draft::DefineError;
 pub(crate) use draft::Draft;
 pub use import::Import;
-pub(crate) use policy::PolicyRules;
 pub use policy::{ApplyTo, Policy};
 pub use records::{Binding, Exchange, ExchangeKind, Matching, NodeRecord, Target};
 pub(crate) use records::{Change, Definition, to_json};
 pub use routing::RouteError;
 
 use crate::access::{Accounts, User};
-use crate::{ClientId, NodeId, QueueId, QueueSpec, Rules, Settings};
-
-pub const DEFAULT_VHOST: &str = "/";
-/// The exchange whose routing keys are the topics of every protocol.
-pub const TOPIC_EXCHANGE: &str = "amq.topic";
+use crate::model::ids::{ClientId, NodeId, QueueId};
+use crate::model::message::Parts;
+use crate::model::rules::{PolicyRules, Rules};
+use crate::model::settings::Settings;
+use crate::model::spec::{QueueSpec, StandsFor};
 
 /// A queue's definition at one moment. A change makes a new one.
 #[derive(Debug)]
@@ -42,13 +41,13 @@ pub struct QueueInfo {
 
 impl QueueInfo {
     /// Whether it is exclusive to another than this client.
-    pub fn is_locked_against(&self, client: Option<crate::ClientId>) -> bool {
+    pub fn is_locked_against(&self, client: Option<ClientId>) -> bool {
         self.spec.exclusive_to.is_some_and(|owner| Some(owner) != client)
     }
 
     /// A session is sent what is at QoS 0 straight from its topic.
-    pub(crate) fn takes(&self, parts: &crate::Parts<'_>) -> bool {
-        parts.qos > 0 || self.spec.stands_for != Some(crate::StandsFor::Session)
+    pub(crate) fn takes(&self, parts: &Parts<'_>) -> bool {
+        parts.qos > 0 || self.spec.stands_for != Some(StandsFor::Session)
     }
 }
 

@@ -7,8 +7,8 @@ use fancy_regex::{Regex, RegexBuilder};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::spec::check_name;
-use crate::{NAME_BYTES_MAX, Overflow, QueueSpec, SpecError};
+use crate::model::rules::PolicyRules;
+use crate::model::spec::{QueueSpec, SpecError, check_name};
 
 /// Patterns are matched while the definitions are locked, so what one may cost is bounded. One that gives up on a name
 /// does not match it.
@@ -51,54 +51,6 @@ pub struct Policy {
     pub apply_to: ApplyTo,
     pub priority: i64,
     pub definition: BTreeMap<String, Value>,
-}
-
-/// What a policy's definition says.
-#[derive(Debug, Default)]
-pub(crate) struct PolicyRules {
-    pub max_length: Option<u64>,
-    pub max_length_bytes: Option<u64>,
-    pub overflow: Option<Overflow>,
-    pub message_ttl_ms: Option<u64>,
-    pub expires_ms: Option<u64>,
-    pub dead_letter_exchange: Option<String>,
-    pub dead_letter_routing_key: Option<String>,
-    pub delivery_limit: Option<u32>,
-    pub consumer_timeout_ms: Option<u64>,
-    pub alternate_exchange: Option<String>,
-}
-
-impl PolicyRules {
-    fn set(&mut self, key: &str, value: &Value) -> Result<(), &'static str> {
-        let count = || value.as_u64().map(Some).ok_or("must be an integer of at least 0");
-        let positive = || value.as_u64().filter(|ms| *ms > 0).map(Some).ok_or("must be an integer of at least 1");
-        let name = || {
-            let name = value.as_str().filter(|name| name.len() <= NAME_BYTES_MAX);
-            name.map(|name| Some(name.into())).ok_or("must be a string of at most 255 bytes")
-        };
-        match key {
-            "max-length" => self.max_length = count()?,
-            "max-length-bytes" => self.max_length_bytes = count()?,
-            "overflow" => {
-                let overflow = value.as_str().and_then(Overflow::from_name);
-                self.overflow = Some(overflow.ok_or("must be drop-head, reject-publish or reject-publish-dlx")?);
-            }
-            "message-ttl" => self.message_ttl_ms = count()?,
-            "expires" => self.expires_ms = positive()?,
-            "dead-letter-exchange" => self.dead_letter_exchange = name()?,
-            "dead-letter-routing-key" => self.dead_letter_routing_key = name()?,
-            // RabbitMQ writes "no limit" so.
-            "delivery-limit" if value == -1 => {}
-            "delivery-limit" => self.delivery_limit = count()?.map(|limit| limit.try_into().unwrap_or(u32::MAX)),
-            "consumer-timeout" => self.consumer_timeout_ms = positive()?,
-            "alternate-exchange" => self.alternate_exchange = name()?,
-            // These choose how RabbitMQ replicates and stores a queue. Here the store sees to both.
-            "queue-mode" => {}
-            _ if key.starts_with("ha-") => {}
-            _ => return Err("is not a known key"),
-        }
-        Ok(())
-    }
 }
 
 /// A policy that has been checked, ready to be matched.

@@ -6,9 +6,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_128;
 
+use super::policy::Policy;
 use crate::access::User;
-use crate::layout::{self, Key};
-use crate::{NodeId, Policy, QueueId, QueueSpec};
+use crate::model::ids::{NodeId, QueueId};
+use crate::model::message::TOPIC_EXCHANGE;
+use crate::model::spec::QueueSpec;
+use crate::store::layout::{self, Key};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -167,7 +170,7 @@ impl Binding {
     pub fn filter(vhost: &str, queue: &str, filter: &str) -> Self {
         Self {
             vhost: vhost.into(),
-            source: super::TOPIC_EXCHANGE.into(),
+            source: TOPIC_EXCHANGE.into(),
             target: Target::Queue(queue.into()),
             key: filter.into(),
             matching: Matching::Filter,

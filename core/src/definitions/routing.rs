@@ -6,10 +6,13 @@ use std::sync::Arc;
 use foldhash::HashSet;
 use serde_json::Value;
 
-use super::{Binding, Definitions, ExchangeKind, Matching, QueueInfo, TOPIC_EXCHANGE, Target, Vhost};
-use crate::topic::{self, Pattern};
-use crate::trie::Trie;
-use crate::{Address, Denied, NAME_BYTES_MAX, Parts, SpecError, TOPIC_AS_QUEUE_PREFIX};
+use super::records::{Binding, ExchangeKind, Matching, Target};
+use super::{Definitions, QueueInfo, Vhost};
+use crate::model::message::{Address, Parts, TOPIC_AS_QUEUE_PREFIX, TOPIC_EXCHANGE};
+use crate::model::rights::Denied;
+use crate::model::spec::{NAME_BYTES_MAX, SpecError};
+use crate::model::topic::{self, Pattern};
+use crate::model::trie::Trie;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum RouteError {

@@ -3,17 +3,21 @@
 use std::collections::BTreeSet;
 
 use super::pack::State;
-use super::{Admission, At, Parcel, Queue, Read, Stall, Step};
-use crate::command::Outcome;
-use crate::entry::{Entry, Key};
-use crate::ids::UniqueId;
-use crate::{MessageId, Overflow, Reason, Refusal, Tally, blob};
+use super::paging::Read;
+use super::records::{Admission, InboxRecord};
+use super::{At, Queue, Stall, Step};
+use crate::model::command::{Outcome, Refusal};
+use crate::model::entry::{Entry, Key};
+use crate::model::ids::{MessageId, UniqueId};
+use crate::model::spec::Overflow;
+use crate::model::stats::{Reason, Tally};
+use crate::store::blob;
 
 #[derive(Default)]
 pub(super) struct Inbox {
     /// What the last read found.
-    pub fetched: Option<Vec<(UniqueId, Parcel)>>,
-    /// Parcels that are taken in but still stored: until the next commit lands, and until the one in flight does.
+    pub fetched: Option<Vec<(UniqueId, InboxRecord)>>,
+    /// Records that are taken in but still stored: until the next commit lands, and until the one in flight does.
     absorbed: [BTreeSet<UniqueId>; 2],
 }
 
@@ -23,7 +27,7 @@ impl Inbox {
     }
 
     pub(super) fn commit_landed(&mut self) {
-        // A read from before this commit may show parcels that it deleted.
+        // A read from before this commit may show inbox records that it deleted.
         self.fetched = None;
         self.absorbed[1].clear();
     }
@@ -105,29 +109,29 @@ impl Queue {
         }
     }
 
-    /// Takes in what `read` finds in the inbox, and returns the id of the last parcel.
+    /// Takes in what `read` finds in the inbox, and returns the id of the last inbox record.
     pub(super) fn absorb(&mut self, read: Read) -> Step<Option<UniqueId>> {
-        let parcels = self.inbox.fetched.take().ok_or(Stall::Read(read))?;
-        let last = parcels.last().map(|(id, _)| *id);
-        for (id, parcel) in parcels {
-            match parcel {
-                Parcel::Offered(entries) => self.admit_parcel(id, entries, Admission::Offered),
-                Parcel::Admitted(entries) => self.admit_parcel(id, entries, Admission::Admitted),
-                Parcel::Refused(entries) => self.admit_parcel(id, entries, Admission::Refused),
-                Parcel::Settled(messages) => self.settle_next(id, messages),
+        let records = self.inbox.fetched.take().ok_or(Stall::Read(read))?;
+        let last = records.last().map(|(id, _)| *id);
+        for (id, record) in records {
+            match record {
+                InboxRecord::Offered(entries) => self.admit_inbox_record(id, entries, Admission::Offered),
+                InboxRecord::Admitted(entries) => self.admit_inbox_record(id, entries, Admission::Admitted),
+                InboxRecord::Refused(entries) => self.admit_inbox_record(id, entries, Admission::Refused),
+                InboxRecord::Settled(messages) => self.settle_next(id, messages),
             }
         }
         Ok(last)
     }
 
-    fn admit_parcel(&mut self, id: UniqueId, entries: Vec<Entry>, admission: Admission) {
+    fn admit_inbox_record(&mut self, id: UniqueId, entries: Vec<Entry>, admission: Admission) {
         if self.inbox.absorbed[1].contains(&id) || !self.inbox.absorbed[0].insert(id) {
             return;
         }
         self.commits.shared().delete(self.keys.inbox().unique(id));
         for (place, entry) in entries.into_iter().enumerate() {
             if let Some(blob) = entry.blob() {
-                blob::release(self.commits.shared(), blob.id, &self.keys.parcel_hold(id, place));
+                blob::release(self.commits.shared(), blob.id, &self.keys.inbox_hold(id, place));
             }
             // The sender is not waiting for the outcome. A refusal is counted all the same.
             let _ = self.admit(entry, admission);

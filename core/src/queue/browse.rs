@@ -5,7 +5,8 @@ use std::ops::RangeInclusive;
 use super::jobs::Progress;
 use super::pack::State;
 use super::{At, Queue, Step};
-use crate::{MessageId, QueueId, Reason, Tally};
+use crate::model::ids::{MessageId, QueueId};
+use crate::model::stats::{Reason, Tally};
 
 impl Queue {
     /// Finds messages in the order of their ids, held ones included, and changes nothing.

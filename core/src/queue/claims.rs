@@ -5,8 +5,9 @@ use std::sync::Arc;
 use super::jobs::Progress;
 use super::pack::State;
 use super::{At, Queue, Step};
-use crate::command::{Claim, ClaimFilter};
-use crate::{CLAIMANT_BYTES_MAX, MessageId, TAKE_MAX, Timestamp};
+use crate::model::command::{CLAIMANT_BYTES_MAX, Claim, ClaimFilter, Reclaim, Settlement, TAKE_MAX};
+use crate::model::ids::MessageId;
+use crate::model::time::Timestamp;
 
 impl Queue {
     /// Makes the state for a claim that starts now.
@@ -71,7 +72,7 @@ impl Queue {
     }
 
     /// Passing a claim on is a return and a delivery in one, so a message that is out of attempts is dead-lettered.
-    pub(super) fn reclaim(&mut self, reclaim: &crate::Reclaim, progress: &mut Progress) -> Step {
+    pub(super) fn reclaim(&mut self, reclaim: &Reclaim, progress: &mut Progress) -> Step {
         while let Some(&id) = reclaim.ids.get(progress.done).filter(|_| progress.wants_more(TAKE_MAX)) {
             if let Some((at, ..)) =
                 self.claimed(id).filter(|(_, since, _)| self.now.ms_since(*since) >= reclaim.idle_ms)
@@ -79,7 +80,7 @@ impl Queue {
                 self.load_bodies(at.pack)?;
                 let attempts = self.slot(at).marks.attempts;
                 if reclaim.spends_attempt && self.rules.is_out_of_attempts(attempts) {
-                    self.end_delivery(at, crate::Settlement::Retry)?;
+                    self.end_delivery(at, Settlement::Retry)?;
                 } else {
                     let claim = self.new_claim(reclaim.timeout_ms, Some(&reclaim.claimant));
                     self.set_state(at, claim);

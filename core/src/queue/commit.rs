@@ -3,12 +3,17 @@
 use bytes::Bytes;
 use triq_storage::Batch;
 
+use super::outbox::Addressed;
 use super::pack::Stored;
-use super::records::LogHead;
-use super::{Addressed, COMMIT_BYTES, Head, Queue, Stall, Step, Wake};
-use crate::clock::lowest;
-use crate::entry::Entry;
-use crate::{DeadLetterTarget, Message, MessageId, QueueId, Reason, Timestamp, layout};
+use super::records::{Head, LogHead, Wake};
+use super::{COMMIT_BYTES, Queue, Stall, Step};
+use crate::model::entry::Entry;
+use crate::model::ids::{MessageId, QueueId};
+use crate::model::message::Message;
+use crate::model::rules::DeadLetterTarget;
+use crate::model::stats::Reason;
+use crate::model::time::{Timestamp, lowest};
+use crate::store::layout;
 
 /// What dying adds to an entry.
 const DEATH_BYTES: usize = 400;

@@ -3,10 +3,13 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use super::outbox::Session;
-use super::sharing::{Affinity, Group, Members};
-use crate::command::ConsumerRules;
-use crate::ids::IdMap;
-use crate::{ConsumerId, Dispatch, NodeId, Rules, Take, Timestamp};
+use super::sharing::{Group, Members};
+use crate::model::affinity::Affinity;
+use crate::model::command::{ConsumerRules, Take};
+use crate::model::ids::{ConsumerId, IdMap, NodeId};
+use crate::model::rules::Rules;
+use crate::model::spec::Dispatch;
+use crate::model::time::Timestamp;
 
 pub(super) type Taker = (NodeId, ConsumerId);
 

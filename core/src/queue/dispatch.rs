@@ -6,9 +6,10 @@ use super::outbox::Session;
 use super::pack::State;
 use super::records::Receipt;
 use super::{At, Queue, Step};
-use crate::command::{ConsumerRules, Delivery, Notice, Reply};
-use crate::entry::Content;
-use crate::{ConsumerId, Hold, MessageId, NodeId, QueueError, Reason, TAKE_MAX, Take};
+use crate::model::command::{ConsumerRules, Delivery, Hold, Notice, QueueError, Reply, TAKE_MAX, Take};
+use crate::model::entry::Content;
+use crate::model::ids::{ConsumerId, MessageId, NodeId};
+use crate::model::stats::Reason;
 
 /// A take or peek ends with the message that reaches this many bytes, since its answer is held in memory whole.
 const ANSWER_BYTES: u64 = 64 << 20;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::MessageId;
+use crate::model::ids::MessageId;
 
 /// Disjoint ranges, each stored as its end and its start.
 #[derive(Debug, Default)]

@@ -1,12 +1,12 @@
 //! Commands, carried out one after another. A job that stalls stays first in line, with its [`Progress`].
 
 use super::outbox::Session;
+use super::paging::Read;
 use super::records::Receipt;
-use super::{Queue, Read, Step};
-use crate::command::{Command, Commands, Delivery, Notice, Op, Reply};
-use crate::entry::Content;
-use crate::ids::UniqueId;
-use crate::{Hold, MessageId, NodeId, QueueError, Take};
+use super::{Queue, Step};
+use crate::model::command::{Command, Commands, Delivery, Hold, Notice, Op, QueueError, Reply, Take};
+use crate::model::entry::Content;
+use crate::model::ids::{MessageId, NodeId, UniqueId};
 
 pub(super) struct Job {
     task: Task,
@@ -17,9 +17,9 @@ pub(super) struct Job {
 enum Task {
     Command(Session, Command),
     NodeLeft(NodeId),
-    /// Takes in the parcels after this one.
+    /// Takes in the inbox records after this one.
     ScanInbox(Option<UniqueId>),
-    SettleParcel(UniqueId, Vec<(MessageId, bool)>),
+    SettleInboxRecord(UniqueId, Vec<(MessageId, bool)>),
 }
 
 /// How far a job has got. Each kind of job uses what it needs of this.
@@ -78,14 +78,14 @@ impl Queue {
         self.jobs.extend(left.map(|node| Job { task: Task::NodeLeft(*node), progress: None }));
     }
 
-    /// Looks for parcels that nobody has announced, as when their sender died just after it committed them.
+    /// Looks for inbox records that nobody has announced, as when their sender died just after it committed them.
     pub(crate) fn scan_inbox(&mut self) {
         self.jobs.push_back(Job { task: Task::ScanInbox(None), progress: None });
     }
 
-    /// Puts a parcel's settlements ahead of the other jobs, one of which may be about to return those messages.
-    pub(super) fn settle_next(&mut self, parcel: UniqueId, messages: Vec<(MessageId, bool)>) {
-        self.jobs.push_front(Job { task: Task::SettleParcel(parcel, messages), progress: None });
+    /// Puts an inbox record's settlements ahead of the other jobs, one of which may be about to return those messages.
+    pub(super) fn settle_next(&mut self, record: UniqueId, messages: Vec<(MessageId, bool)>) {
+        self.jobs.push_front(Job { task: Task::SettleInboxRecord(record, messages), progress: None });
     }
 
     /// `false` if there was none.
@@ -118,9 +118,9 @@ impl Queue {
             Task::Command(session, Command::Suspend) => self.suspend(session.node)?,
             Task::Command(session, Command::Resume(consumers)) => self.resume(*session, consumers, progress)?,
             Task::NodeLeft(node) => self.forget_node(*node)?,
-            Task::SettleParcel(parcel, messages) => self.settle_parcel(*parcel, messages, progress)?,
+            Task::SettleInboxRecord(record, messages) => self.settle_inbox_record(*record, messages, progress)?,
             Task::ScanInbox(after) => {
-                while let Some(last) = self.absorb(Read::Parcels(*after))? {
+                while let Some(last) = self.absorb(Read::InboxPage(*after))? {
                     *after = Some(last);
                     self.commits.hurry();
                 }
@@ -204,11 +204,11 @@ impl Queue {
                 .retire(*if_unused, *if_empty)
                 .map_or_else(Answer::refused, |count| Answer::now(Reply::Retired(count))),
             Op::AbsorbWaiting => {
-                self.absorb(Read::Parcels(None))?;
+                self.absorb(Read::InboxPage(None))?;
                 self.once_committed(Reply::Done)
             }
-            Op::Absorb(parcel) => {
-                self.absorb(Read::Parcel(*parcel))?;
+            Op::Absorb(record) => {
+                self.absorb(Read::InboxRecord(*record))?;
                 self.once_committed(Reply::Done)
             }
             Op::Fits(arriving, keys) if self.would_refuse(*arriving, keys) => Answer::refused(QueueError::Full),

@@ -1,7 +1,10 @@
 //! When a queue ends: queue expiry, auto-delete, and deletion on request.
 
 use super::Queue;
-use crate::{NodeId, QueueError, QueueExpiry, Timestamp};
+use crate::model::command::QueueError;
+use crate::model::ids::NodeId;
+use crate::model::settings::QueueExpiry;
+use crate::model::time::Timestamp;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Retirement {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::gaps::Gaps;
-use crate::MessageId;
+use crate::model::ids::MessageId;
 
 /// Packs in memory, from their first id to their place in the queue's slab.
 pub(super) type PackSet = BTreeMap<MessageId, usize>;

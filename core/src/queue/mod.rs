@@ -36,14 +36,15 @@ use slab::Slab;
 
 pub(crate) use commit::{Commit, CommitNeed, DeadLetter};
 pub(crate) use lifetime::Retirement;
-pub(crate) use outbox::Addressed;
 pub(crate) use paging::{Filled, Read};
-pub(crate) use records::{Admission, Head, LoadedPack, Parcel, ReceiptRecord, Wake};
-pub(crate) use sharing::Affinity;
+pub(crate) use records::{Admission, Head, InboxRecord, LoadedPack, ReceiptRecord, Wake};
 
-use crate::entry::Key;
-use crate::layout::QueueKeys;
-use crate::{MessageId, NodeId, QueueId, QueueStats, Rules, Tally, Timestamp};
+use crate::model::entry::Key;
+use crate::model::ids::{MessageId, NodeId, QueueId};
+use crate::model::rules::Rules;
+use crate::model::stats::{QueueStats, Tally};
+use crate::model::time::Timestamp;
+use crate::store::layout::QueueKeys;
 
 /// Roughly how much commands may put in one commit. Upkeep may add as much again.
 const COMMIT_BYTES: usize = 1 << 20;

@@ -1,8 +1,8 @@
 //! [`Outbox`]: notices, held back until the commit that they depend on has landed.
 
-use crate::command::{Delivery, Notice};
-use crate::entry::Content;
-use crate::{ConsumerId, NodeId};
+use crate::model::command::{Delivery, Notice};
+use crate::model::entry::Content;
+use crate::model::ids::{ConsumerId, NodeId};
 
 /// One port, for as long as nothing between it and the queue is lost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

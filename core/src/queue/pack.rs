@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::clock::lowest;
-use crate::command::Delivery;
-use crate::entry::{Content, Entry};
-use crate::{ConsumerId, MessageId, NodeId, Rules, Timestamp};
+use crate::model::command::Delivery;
+use crate::model::entry::{Content, Entry};
+use crate::model::ids::{ConsumerId, MessageId, NodeId};
+use crate::model::rules::Rules;
+use crate::model::time::{Timestamp, lowest};
 
 /// Both bounds keep a pack, and its progress at worst, within one stored value.
 pub(super) const PACK_BYTES: usize = 64 << 10;

@@ -5,10 +5,11 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::pack::{Pack, Slot, State};
-use super::records::LogHead;
-use super::{At, LoadedPack, Parcel, Queue, Stall, Step, Wake};
-use crate::ids::UniqueId;
-use crate::{MessageId, Tally, Timestamp};
+use super::records::{InboxRecord, LoadedPack, LogHead, Wake};
+use super::{At, Queue, Stall, Step};
+use crate::model::ids::{MessageId, UniqueId};
+use crate::model::stats::Tally;
+use crate::model::time::{Timestamp, lowest};
 
 /// How much backlog a queue that is being read keeps in memory, and for how long after the last read.
 const WINDOW_BYTES: usize = 4 << 20;
@@ -35,9 +36,9 @@ pub(crate) enum Read {
     },
     /// The first entries of the wake index, from this one on.
     Wakes(Wake),
-    Parcel(UniqueId),
-    /// The first parcels of the inbox, or the first after this one.
-    Parcels(Option<UniqueId>),
+    InboxRecord(UniqueId),
+    /// The first inbox records of the inbox, or the first after this one.
+    InboxPage(Option<UniqueId>),
 }
 
 #[derive(Debug)]
@@ -50,7 +51,7 @@ pub(crate) enum Filled {
         packs: Vec<LoadedPack>,
     },
     Wakes(Vec<Wake>),
-    Parcels(Vec<(UniqueId, Parcel)>),
+    InboxPage(Vec<(UniqueId, InboxRecord)>),
 }
 
 #[derive(Default)]
@@ -152,7 +153,7 @@ impl Queue {
         let log = &self.logs[priority];
         let pack = log.with_ready.first_key_value().map(|(_, index)| &self.packs[*index]);
         let resident = pack.and_then(|pack| Some(pack.slots[pack.first_ready()?].id));
-        crate::clock::lowest(resident, log.unread().map(|gap| gap.start))
+        lowest(resident, log.unread().map(|gap| gap.start))
     }
 
     pub(super) fn oldest_ready(&self) -> Option<MessageId> {
@@ -215,7 +216,7 @@ impl Queue {
                 self.fill_packs(priority, covered, key_lists, packs)
             }
             Filled::Wakes(wakes) => self.fill_wakes(wakes),
-            Filled::Parcels(parcels) => self.inbox.fetched = Some(parcels),
+            Filled::InboxPage(records) => self.inbox.fetched = Some(records),
         }
     }
 

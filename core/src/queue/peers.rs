@@ -8,10 +8,11 @@ use super::consumers::Taker;
 use super::jobs::Progress;
 use super::outbox::Session;
 use super::pack::State;
-use super::records::{PeerHead, Receipt};
-use super::{Queue, ReceiptRecord, Step};
-use crate::command::ConsumerState;
-use crate::{NodeId, Settlement, layout};
+use super::records::{PeerHead, Receipt, ReceiptRecord};
+use super::{Queue, Step};
+use crate::model::command::{ConsumerState, Settlement};
+use crate::model::ids::NodeId;
+use crate::store::layout;
 
 const RECORD_BYTES: usize = 64 << 10;
 

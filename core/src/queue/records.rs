@@ -7,9 +7,12 @@ use serde::{Deserialize, Serialize};
 use triq_storage::StoreError;
 
 use super::pack::{Marks, Pack, Slot, Stored};
-use crate::command::Outcome;
-use crate::entry::Entry;
-use crate::{Counters, MessageId, NodeId, Tally, Timestamp, layout};
+use crate::model::command::Outcome;
+use crate::model::entry::Entry;
+use crate::model::ids::{MessageId, NodeId};
+use crate::model::stats::{Counters, Tally};
+use crate::model::time::Timestamp;
+use crate::store::layout;
 
 /// Rewritten by every commit. It is all that start-up must read of a queue that nobody holds a message of.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -78,7 +81,7 @@ impl Wake {
 
 /// Something in a queue's inbox, written there by a transaction that is not its owner's.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Parcel {
+pub(crate) enum InboxRecord {
     Offered(Vec<Entry>),
     /// They were checked against the limits before the commit, and cannot be refused now.
     Admitted(Vec<Entry>),
@@ -88,7 +91,7 @@ pub(crate) enum Parcel {
     Refused(Vec<Entry>),
 }
 
-/// What is known of a message that goes into a parcel.
+/// What is known of a message that goes into an inbox record.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Admission {
     Offered,
@@ -96,7 +99,7 @@ pub(crate) enum Admission {
     Refused,
 }
 
-impl Parcel {
+impl InboxRecord {
     pub(crate) fn of(admission: Admission, entries: Vec<Entry>) -> Self {
         match admission {
             Admission::Offered => Self::Offered(entries),
@@ -233,9 +236,9 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::entry::Content;
+    use crate::model::entry::Content;
+    use crate::model::message::{Address, Message, Parts, Protocol};
     use crate::queue::pack::State;
-    use crate::{Address, Message, Parts, Protocol};
 
     fn state() -> impl Strategy<Value = State> {
         let claim = |(at, name): (u64, Option<String>)| State::Claimed {

@@ -3,8 +3,9 @@
 use super::jobs::Progress;
 use super::pack::State;
 use super::{At, Queue, Step};
-use crate::ids::UniqueId;
-use crate::{ConsumerId, MessageId, NodeId, Reason, Settlement};
+use crate::model::command::Settlement;
+use crate::model::ids::{ConsumerId, MessageId, NodeId, UniqueId};
+use crate::model::stats::Reason;
 
 impl Queue {
     /// Counts in `progress` the messages that it settled.
@@ -35,11 +36,11 @@ impl Queue {
         Ok(())
     }
 
-    /// It may take several commits, and the parcel goes with the last. Ids are never used again, so doing it twice is
+    /// It may take several commits, and the inbox record goes with the last. Ids are never used again, so doing it twice is
     /// harmless.
-    pub(super) fn settle_parcel(
+    pub(super) fn settle_inbox_record(
         &mut self,
-        parcel: UniqueId,
+        record: UniqueId,
         messages: &[(MessageId, bool)],
         progress: &mut Progress,
     ) -> Step {
@@ -49,7 +50,7 @@ impl Queue {
             }
             progress.done += 1;
         }
-        self.commits.shared().delete(self.keys.inbox().unique(parcel));
+        self.commits.shared().delete(self.keys.inbox().unique(record));
         Ok(())
     }
 

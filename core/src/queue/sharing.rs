@@ -3,44 +3,16 @@
 use std::collections::VecDeque;
 
 use foldhash::HashMap;
-use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64;
 
 use super::consumers::Taker;
-use crate::key_expression::KeyContext;
-use crate::{GroupRules, NodeId, Sharing, Timestamp};
+use crate::model::affinity::{Affinity, locality};
+use crate::model::rules::GroupRules;
+use crate::model::settings::Sharing;
+use crate::model::time::Timestamp;
 
 /// How long a message waits for the one member that it is meant for. After that, and until that member has room again,
 /// others take its messages, so a member that has stopped reading does not stop the group.
-const PATIENCE_MS: u64 = 1000;
-
-/// What a group's strategy needs to know of a message, packed so that it takes one stored byte in any other queue.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Affinity(u32);
-
-impl Affinity {
-    pub(crate) fn of(context: &KeyContext<'_>, rules: GroupRules) -> Self {
-        let publisher = xxh3_64(context.parts.from.as_bytes()) as u16;
-        let choice = match if rules.sharing == Sharing::Sticky { rules.first_pick } else { rules.sharing } {
-            Sharing::Local => locality(context.node),
-            Sharing::HashTopic => xxh3_64(&context.parts.address.topic()) as u16,
-            _ => publisher,
-        };
-        Self(u32::from(publisher) << 16 | u32::from(choice))
-    }
-
-    fn publisher(self) -> u16 {
-        (self.0 >> 16) as u16
-    }
-
-    fn choice(self) -> u16 {
-        self.0 as u16
-    }
-}
-
-fn locality(node: NodeId) -> u16 {
-    node.0 as u16
-}
+const PREFERRED_MEMBER_TIMEOUT_MS: u64 = 1000;
 
 /// The members of a group, as one pick sees them.
 pub(super) struct Members<'a, All> {
@@ -87,7 +59,7 @@ impl Group {
         if members.with_room.contains(&meant_for) {
             return Some(meant_for);
         }
-        let until = *self.awaited.entry(meant_for).or_insert(now.plus(PATIENCE_MS));
+        let until = *self.awaited.entry(meant_for).or_insert(now.plus(PREFERRED_MEMBER_TIMEOUT_MS));
         (now >= until).then(|| members.with_room[usize::from(affinity.choice()) % members.with_room.len()])
     }
 

@@ -1,9 +1,13 @@
 //! The few operations that change a message's state. They keep every count and set in step, so no rule has to.
 
+use super::commit::DeadLetter;
 use super::pack::{Filing, Marks, PACK_BYTES, PACK_SLOTS, Pack, Slot, State};
-use super::{At, DeadLetter, Queue, Step};
-use crate::entry::{Content, Entry};
-use crate::{MessageId, Reason, Tally, Timestamp, blob};
+use super::{At, Queue, Step};
+use crate::model::entry::{Content, Entry};
+use crate::model::ids::MessageId;
+use crate::model::stats::{Reason, Tally};
+use crate::model::time::Timestamp;
+use crate::store::blob;
 
 impl Queue {
     pub(super) fn slot(&self, at: At) -> &Slot {

@@ -1,7 +1,8 @@
 //! Noticing that a queue has work waiting and gets none done, and telling the likely cause.
 
 use super::Queue;
-use crate::{Reason, StallCause, Standstill, Timestamp};
+use crate::model::stats::{Reason, StallCause, Standstill};
+use crate::model::time::Timestamp;
 
 /// It is not stored, so a new owner starts the count again.
 #[derive(Default)]

@@ -3,9 +3,15 @@
 use std::collections::VecDeque;
 
 use super::pack::State;
-use super::{At, Queue, Read, Stall, Step, Wake};
-use crate::clock::lowest;
-use crate::{MessageId, Overflow, Reason, Rules, Settlement, Timestamp};
+use super::paging::Read;
+use super::records::Wake;
+use super::{At, Queue, Stall, Step};
+use crate::model::command::Settlement;
+use crate::model::ids::MessageId;
+use crate::model::rules::Rules;
+use crate::model::spec::Overflow;
+use crate::model::stats::Reason;
+use crate::model::time::{Timestamp, lowest};
 
 pub(super) struct Upkeep {
     /// Entries of the wake index that are due, and a bound below which there is no other.

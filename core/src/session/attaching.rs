@@ -5,8 +5,14 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
 
-use super::{Session, Source, SubscriptionState, groups, is_plain_queue_name};
-use crate::{ConsumeOptions, ConsumerId, QueueError, QueueInfo, Throttle};
+use super::source::{Source, is_plain_queue_name};
+use super::subscriptions::SubscriptionState;
+use super::{Session, groups};
+use crate::client::ConsumeOptions;
+use crate::definitions::QueueInfo;
+use crate::model::command::QueueError;
+use crate::model::ids::ConsumerId;
+use crate::model::throttle::Throttle;
 
 /// For an internal queue, which is only ever out of reach for a moment.
 const SOON: Duration = Duration::from_millis(100);

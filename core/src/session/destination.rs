@@ -2,16 +2,16 @@
 
 use std::borrow::Cow;
 
-use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
-
-use super::source::{QUEUE_PREFIX, queue_name};
-use crate::{Address, Settings, TOPIC_AS_QUEUE_PREFIX, Timestamp};
+use super::source::queue_name;
+use crate::model::message::{Address, TOPIC_AS_QUEUE_PREFIX};
+use crate::model::reply::QUEUE_PREFIX;
+use crate::model::settings::Settings;
+use crate::model::time::Timestamp;
 
 /// The first byte of `Parts::native` in a message from a session or the API, if its sender said that the body is text.
 pub const TEXT_BODY: u8 = 1;
 /// A larger number after `$delayed/` is a Unix time, and must be within this many seconds of now.
 const DELAY_S_MAX: u64 = 42_949_669;
-const ESCAPED_IN_A_LEVEL: &AsciiSet = &CONTROLS.add(b'%').add(b'/').add(b'+').add(b'#');
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Destination<'a> {
@@ -65,19 +65,10 @@ pub fn reply_address(topic: &str, settings: &Settings) -> Vec<u8> {
     }
 }
 
-/// The topic on which a publish reaches a `Parts::reply_to`.
-pub fn reply_topic(reply_to: &[u8]) -> Cow<'_, [u8]> {
-    let is_publishable =
-        |topic: &&[u8]| str::from_utf8(topic).is_ok_and(|topic| !topic.is_empty() && !topic.contains(['+', '#', '\0']));
-    match reply_to.strip_prefix(TOPIC_AS_QUEUE_PREFIX.as_bytes()).filter(is_publishable) {
-        Some(topic) => topic.into(),
-        None => format!("{QUEUE_PREFIX}{}", percent_encode(reply_to, ESCAPED_IN_A_LEVEL)).into_bytes().into(),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::reply::reply_topic;
 
     fn parse(topic: &str) -> Option<Destination<'_>> {
         Destination::parse(topic, &Settings::default(), || Timestamp(1_800_000_000_000))

@@ -8,12 +8,15 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
-use super::presence::{Presence, Registry};
-use super::{
-    Ending, SessionError, SessionId, Source, SubscriptionOptions, SubscriptionState, decode, encode, key_prefix,
-    record_key, stored,
-};
-use crate::{Broker, ClientId, NodeId, QueueId, Role, Timestamp};
+use super::presence::{Ending, Presence, Registry};
+use super::source::Source;
+use super::subscriptions::SubscriptionState;
+use super::{SessionError, SessionId, decode, encode, key_prefix, record_key, stored};
+use crate::broker::{Broker, PATIENCE};
+use crate::model::ids::{ClientId, NodeId, QueueId};
+use crate::model::rights::Role;
+use crate::model::subscription::SubscriptionOptions;
+use crate::model::time::Timestamp;
 
 const CALL: &str = "sessions";
 
@@ -129,7 +132,7 @@ async fn answer(broker: &Broker, call: Call) -> Reply {
         Call::Change(_, text, options) => {
             let (sender, problem) = oneshot::channel();
             presence.ask((text, options, sender));
-            return match tokio::time::timeout(crate::broker::PATIENCE, problem).await {
+            return match tokio::time::timeout(PATIENCE, problem).await {
                 Ok(Ok(problem)) => problem.map_or(Reply::Done, Reply::Refused),
                 _ => Reply::NotHere,
             };

@@ -5,8 +5,10 @@
 use serde::{Deserialize, Serialize};
 
 use super::presence::Presence;
-use super::{SessionError, SessionId, Source, SubscribeError, decode, directory, encode, record_key, stored};
-use crate::{Broker, Transaction, TransactionError};
+use super::source::Source;
+use super::subscribing::SubscribeError;
+use super::{SessionError, SessionId, decode, directory, encode, record_key, stored};
+use crate::broker::{Broker, Transaction, TransactionError};
 
 const LOCKS: &str = "exclusive-subscriptions";
 

@@ -5,7 +5,10 @@ use std::collections::{BTreeMap, VecDeque};
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use crate::{Client, ConsumerId, MessageId, Settlement, Timestamp, WindowId};
+use crate::client::{Client, WindowId};
+use crate::model::command::Settlement;
+use crate::model::ids::{ConsumerId, MessageId};
+use crate::model::time::Timestamp;
 
 /// An acknowledgement rides its queue's next commit. Until that is surely over, the session remembers the message too.
 const REMEMBERED_MS: u64 = 2000;

@@ -7,8 +7,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::{SessionError, SessionId, SubscribeError, encode};
-use crate::{Broker, DefineError, DeleteIf, QueueId, QueueSpec, StandsFor, Transaction, TransactionError};
+use super::subscribing::SubscribeError;
+use super::{SessionError, SessionId, encode};
+use crate::broker::{Broker, DeleteIf, Transaction, TransactionError};
+use crate::definitions::DefineError;
+use crate::model::ids::QueueId;
+use crate::model::spec::{QueueSpec, StandsFor};
 
 const MEMBERS: &str = "group-members";
 const SWEEP_EVERY: Duration = Duration::from_secs(30);

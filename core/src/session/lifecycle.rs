@@ -5,11 +5,16 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::flights::Flights;
-use super::presence::{Presence, Registration};
+use super::presence::{Ending, Presence, Registration};
+use super::publisher::Publisher;
 use super::stored::{self, Head, Stored};
 use super::subscribing::give_up;
-use super::{Ending, Publisher, Session, SessionError, SessionId, directory, timers};
-use crate::{Binding, Broker, Denied, Identity, Message, Record, Target};
+use super::{Session, SessionError, SessionId, directory, timers};
+use crate::broker::{Broker, Record};
+use crate::definitions::{Binding, Target};
+use crate::model::identity::Identity;
+use crate::model::message::Message;
+use crate::model::rights::Denied;
 
 pub struct SessionOptions {
     /// Its name is the session's.

@@ -36,7 +36,9 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Sleep;
 use xxhash_rust::xxh3::xxh3_128;
 
-pub use destination::{Destination, TEXT_BODY, reply_address, reply_topic};
+pub use crate::model::reply::reply_topic;
+pub use crate::model::subscription::{RetainHandling, SubscriptionOptions};
+pub use destination::{Destination, TEXT_BODY, reply_address};
 pub use directory::{SessionInfo, SubscriptionInfo};
 pub use lifecycle::{Parting, SessionOptions, Will};
 pub use presence::Ending;
@@ -46,11 +48,17 @@ pub use receiving::{Offer, SessionEvent};
 pub use retained::Retained;
 pub use source::{Source, is_plain_queue_name};
 pub use subscribing::SubscribeError;
-pub use subscriptions::{RetainHandling, SubscriptionOptions, SubscriptionState};
+pub use subscriptions::SubscriptionState;
 
-use crate::{
-    Broker, Client, ClientId, Closing, DefineError, Denied, Parts, Record, Settings, Timestamp, TransactionError,
-};
+use crate::broker::{Broker, Record, TransactionError};
+use crate::client::{Client, Closing, UNANSWERED_MAX};
+use crate::definitions::DefineError;
+use crate::model::ids::ClientId;
+use crate::model::message::Parts;
+use crate::model::rights::Denied;
+use crate::model::settings::Settings;
+use crate::model::time::Timestamp;
+use crate::store::layout;
 
 /// Sets a node going on its share of the work of sessions. Call it once, when the broker has started.
 pub fn start(broker: &Broker) {
@@ -156,7 +164,7 @@ impl Session {
     /// Whether to go on reading from the connection.
     pub fn has_room(&self) -> bool {
         // Those that are answered without being routed wait in line too.
-        self.client.has_room() && self.unanswered() < crate::client::UNANSWERED_MAX
+        self.client.has_room() && self.unanswered() < UNANSWERED_MAX
     }
 
     /// Returns when [`Self::next_event`] or [`Self::flush`] may have something new to do. It is safe to cancel.
@@ -231,10 +239,10 @@ fn key_prefix(vhost: &str, start: &[u8]) -> Vec<u8> {
 }
 
 fn encode(value: &impl Serialize) -> Bytes {
-    crate::layout::encode(value)
+    layout::encode(value)
 }
 
 /// A damaged record stops the node, as any damage to the store does.
 fn decode<T: DeserializeOwned>(broker: &Broker, record: &Record) -> Result<T, TransactionError> {
-    Ok(broker.node.observe(crate::layout::decode(&record.key, &record.value))?)
+    Ok(broker.node.observe(layout::decode(&record.key, &record.value))?)
 }

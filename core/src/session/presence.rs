@@ -9,9 +9,13 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, oneshot};
 
-use super::{Session, SessionError, SessionId, SubscriptionInfo, SubscriptionOptions, SubscriptionState, record_key};
-use crate::client::Mailbox;
-use crate::{Broker, Closing, Timestamp};
+use super::directory::SubscriptionInfo;
+use super::subscriptions::SubscriptionState;
+use super::{Session, SessionError, SessionId, record_key};
+use crate::broker::Broker;
+use crate::client::{Closing, Mailbox};
+use crate::model::subscription::SubscriptionOptions;
+use crate::model::time::Timestamp;
 
 /// How long a session has to close for another. Its record's guard shuts it out if it takes longer.
 const HAND_OVER: Duration = Duration::from_secs(4);

@@ -1,8 +1,13 @@
 //! [`Publisher`]: publishing for HTTP, wills and delayed messages, which have no session.
 
-use super::publishing::Publishing;
-use super::{Outcome, SessionError, SessionEvent, retained};
-use crate::{Broker, Client, Event, Identity, Message, Refusal, Transaction, TransactionError};
+use super::publishing::{Outcome, Publishing};
+use super::receiving::SessionEvent;
+use super::{SessionError, retained};
+use crate::broker::{Broker, Transaction, TransactionError};
+use crate::client::{Client, Event};
+use crate::model::command::Refusal;
+use crate::model::identity::Identity;
+use crate::model::message::Message;
 
 /// Publishes as a session does, for a sender that has none.
 pub struct Publisher {

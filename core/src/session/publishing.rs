@@ -7,11 +7,15 @@ use std::collections::VecDeque;
 
 use foldhash::HashMap;
 
-use super::{Session, SessionError, SessionEvent, retained, timers};
-use crate::{
-    Broker, Client, Confirmation, Denied, Message, MessageId, Parts, PublishOptions, Reached, Refusal, RouteError,
-    Routed, Transaction, TransactionError,
-};
+use super::receiving::SessionEvent;
+use super::{Session, SessionError, retained, timers};
+use crate::broker::{Broker, Reached, Transaction, TransactionError};
+use crate::client::{Client, Confirmation, PublishOptions, Routed};
+use crate::definitions::RouteError;
+use crate::model::command::Refusal;
+use crate::model::ids::MessageId;
+use crate::model::message::{Message, Parts};
+use crate::model::rights::Denied;
 
 /// What one commit takes, well within a transaction's limit whatever the messages are.
 pub(super) const RUN_MESSAGES: usize = 128;

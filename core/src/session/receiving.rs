@@ -2,11 +2,18 @@
 
 use std::sync::Arc;
 
+use super::Session;
 use super::flights::{Awaiting, Origin};
-use super::{Outcome, Session, Source, SubscriptionOptions};
-use crate::{
-    Address, ConsumerId, Delivery, Event, History, Message, Parts, Settlement, Throttle, Timestamp, TopicMessage,
-};
+use super::publishing::Outcome;
+use super::source::Source;
+use crate::client::{Event, TopicMessage};
+use crate::model::command::{Delivery, Settlement};
+use crate::model::entry::History;
+use crate::model::ids::ConsumerId;
+use crate::model::message::{Address, Message, Parts};
+use crate::model::subscription::SubscriptionOptions;
+use crate::model::throttle::Throttle;
+use crate::model::time::Timestamp;
 
 /// Message expiry is stated in seconds, so a topic message that has waited less than this is not looked into.
 const NO_WAIT_MS: u64 = 100;

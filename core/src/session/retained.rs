@@ -9,8 +9,11 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{decode, encode, key_prefix, record_key};
-use crate::topic::Pattern;
-use crate::{Address, Broker, Message, Parts, Record, Right, Role, Timestamp, Transaction, TransactionError};
+use crate::broker::{Broker, Record, Transaction, TransactionError};
+use crate::model::message::{Address, Message, Parts};
+use crate::model::rights::{Right, Role};
+use crate::model::time::Timestamp;
+use crate::model::topic::Pattern;
 
 const RETAINED: &str = "retained";
 const PAGE: usize = 256;

@@ -5,11 +5,12 @@ use std::borrow::Cow;
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 
-use super::SubscribeError;
-use crate::topic::{self, Pattern};
-use crate::{NAME_BYTES_MAX, Settings};
+use super::subscribing::SubscribeError;
+use crate::model::reply::QUEUE_PREFIX;
+use crate::model::settings::Settings;
+use crate::model::spec::NAME_BYTES_MAX;
+use crate::model::topic::{self, Pattern};
 
-pub(super) const QUEUE_PREFIX: &str = "$queue/";
 /// The group of a shared subscription that names none.
 const NO_GROUP: &str = "$queue";
 

@@ -7,13 +7,19 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use super::directory::SessionInfo;
 use super::flights::SavedFlights;
+use super::lifecycle::Will;
+use super::publisher::Publisher;
 use super::subscribing::give_up;
-use super::{Publisher, Session, SessionError, SessionId, SessionInfo, Will, decode, encode, timers};
-use crate::{
-    Broker, ClientId, ConsumerId, DeleteIf, Identity, NodeId, Protocol, QueueError, QueueSpec, Record, StandsFor,
-    Timestamp, Transaction, TransactionError,
-};
+use super::{Session, SessionError, SessionId, decode, encode, timers};
+use crate::broker::{Broker, DeleteIf, Record, Transaction, TransactionError};
+use crate::model::command::QueueError;
+use crate::model::identity::Identity;
+use crate::model::ids::{ClientId, ConsumerId, NodeId};
+use crate::model::message::Protocol;
+use crate::model::spec::{QueueSpec, StandsFor};
+use crate::model::time::{Timestamp, lowest};
 
 pub(super) const HEADS: &str = "sessions";
 const PROGRESS: &str = "session-progress";
@@ -92,7 +98,7 @@ impl Head {
         match self.holder {
             Some(holder) => Some((HELD, [&held_prefix(holder.node), key].concat())),
             None => {
-                let due = crate::clock::lowest(self.expires_at(), self.will_is_due_at())?;
+                let due = lowest(self.expires_at(), self.will_is_due_at())?;
                 Some((timers::TIMERS, timers::session_key(due, key)))
             }
         }

@@ -1,13 +1,16 @@
 //! Making and ending a session's subscriptions.
 
-use super::subscriptions::Subscription;
-use super::{
-    RetainHandling, Session, SessionError, Source, SubscriptionInfo, SubscriptionOptions, SubscriptionState, exclusive,
-    groups, is_plain_queue_name,
-};
-use crate::{
-    Binding, DefineError, Denied, Right, Settings, SubscribeOptions, TransactionError, dead_letter_queue_name,
-};
+use super::directory::SubscriptionInfo;
+use super::source::{Source, is_plain_queue_name};
+use super::subscriptions::{Subscription, SubscriptionState};
+use super::{Session, SessionError, exclusive, groups};
+use crate::broker::{Broker, TransactionError};
+use crate::client::SubscribeOptions;
+use crate::definitions::{Binding, DefineError};
+use crate::model::rights::{Denied, Right};
+use crate::model::rules::dead_letter_queue_name;
+use crate::model::settings::Settings;
+use crate::model::subscription::{RetainHandling, SubscriptionOptions};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum SubscribeError {
@@ -223,7 +226,7 @@ impl Session {
 
 /// Lets go of what a subscription holds outside its session.
 pub(super) async fn give_up(
-    broker: &crate::Broker,
+    broker: &Broker,
     vhost: &str,
     session: super::SessionId,
     source: &Source,

@@ -10,9 +10,15 @@ use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
+use super::publisher::Publisher;
 use super::publishing::{RUN_BYTES, RUN_MESSAGES};
-use super::{Publisher, SessionError, decode, encode, stored};
-use crate::{Broker, Client, Identity, Message, NodeId, Record, Timestamp, Transaction, TransactionError};
+use super::{SessionError, decode, encode, stored};
+use crate::broker::{Broker, Record, Transaction, TransactionError};
+use crate::client::Client;
+use crate::model::identity::Identity;
+use crate::model::ids::NodeId;
+use crate::model::message::Message;
+use crate::model::time::Timestamp;
 
 pub(super) const TIMERS: &str = "timers";
 const FOR_SESSION: u8 = 0;

@@ -10,7 +10,10 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
 
-use crate::{ClusterOptions, Frame, Link, Network, NodeId, NodeRecord, layout};
+use crate::cluster::{ClusterOptions, Frame, Link, Network};
+use crate::definitions::NodeRecord;
+use crate::model::ids::NodeId;
+use crate::store::layout;
 
 #[derive(Default)]
 pub struct MemoryNetwork(Mutex<State>);

@@ -5,17 +5,21 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use triq_storage::StoreError;
 
-use crate::definitions::{Change, Definition, to_json};
-use crate::entry::{BlobRef, Entry};
-use crate::ids::UniqueId;
-use crate::key_expression::KeyContext;
-use crate::queue::{Head, LoadedPack, Parcel, ReceiptRecord};
-use crate::{Clock, Definitions, Identity, KeyExpression, NodeId, Parts, Settings, layout};
+use crate::definitions::{Change, Definition, Definitions, to_json};
+use crate::model::entry::{BlobRef, Entry};
+use crate::model::identity::{DEFAULT_VHOST, Identity};
+use crate::model::ids::{NodeId, UniqueId};
+use crate::model::key_expression::{KeyContext, KeyExpression};
+use crate::model::message::Parts;
+use crate::model::settings::Settings;
+use crate::queue::{Head, InboxRecord, LoadedPack, ReceiptRecord};
+use crate::store::layout;
+use crate::system::clock::Clock;
 
 /// The last-value key of a message.
 pub fn key_of(expression: &KeyExpression, parts: &Parts<'_>) -> Option<Vec<u8>> {
     let sender = Identity::new(parts.protocol);
-    let context = KeyContext { parts, sender: Some(&sender), clock: &Clock::System, node: NodeId(0) };
+    let context = KeyContext { parts, sender: Some(&sender), now: &|| Clock::System.now(), node: NodeId(0) };
     expression.evaluate(&context).map(Vec::from)
 }
 
@@ -25,7 +29,7 @@ pub fn reread(key: &[u8], value: &[u8]) -> Option<Result<Bytes, StoreError>> {
         (b'D', _) => definition::<Definition>(key, value, Change::Put),
         (b'L', _) => definition::<Change>(key, value, |change| change),
         (b'q', Some(b'H')) => record::<Head>(key, value),
-        (b'q', Some(b'I')) => record::<Parcel>(key, value),
+        (b'q', Some(b'I')) => record::<InboxRecord>(key, value),
         (b'q', Some(b'r')) => record::<ReceiptRecord>(key, value),
         (b'q', Some(b'M')) => record::<BlobRef>(key, value),
         (b'q', Some(b'p' | b'k')) => {
@@ -48,7 +52,7 @@ fn definition<T: Serialize + DeserializeOwned>(
 ) -> Result<Bytes, StoreError> {
     let read: T = serde_json::from_slice(value).map_err(|error| layout::damaged(key, error))?;
     let again = to_json(&read);
-    let vhost = Change::Put(Definition::Vhost(crate::DEFAULT_VHOST.into()));
+    let vhost = Change::Put(Definition::Vhost(DEFAULT_VHOST.into()));
     Definitions::new(Settings::default()).apply(1, vec![vhost, change(read)]);
     Ok(again.into())
 }

@@ -15,7 +15,7 @@ fn between<'a>(text: &'a str, before: &'a str, after: char) -> impl Iterator<Ite
 
 fn in_the_source() -> BTreeSet<String> {
     let read = |path: PathBuf| std::fs::read_to_string(path).unwrap();
-    let layout = read(source("layout.rs"));
+    let layout = read(source("store/layout.rs"));
     let (top, rest) = layout.split_once("impl NodeKeys").unwrap();
     let (node, queue) = rest.split_once("impl QueueKeys").unwrap();
     let mut kinds: BTreeSet<String> = between(top, "Key::new(b'", '\'').map(String::from).collect();

@@ -7,8 +7,9 @@
 //! path       = name {"." (name | string)}
 //! ```
 
-use super::value::compile_regex;
-use super::{Expression, Field, KeyExpressionError, Value, functions};
+use super::fields::Field;
+use super::value::{Value, compile_regex};
+use super::{Expression, KeyExpressionError, functions};
 
 const TEXT_BYTES_MAX: usize = 1024;
 const DEPTH_MAX: usize = 16;

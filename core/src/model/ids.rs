@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Timestamp;
+use super::time::Timestamp;
 
 /// For keys that the broker gives out itself, which no client can choose so that they collide. Its order is the same in
 /// every run, as a simulation needs in order to replay.

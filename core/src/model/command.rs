@@ -9,9 +9,12 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::entry::{Content, Entry, Key};
-use crate::ids::UniqueId;
-use crate::{ConsumerId, History, Message, MessageId, Parts, QueueId, QueueStats, Tally, Timestamp};
+use super::entry::{Content, Entry, History, Key};
+use super::ids::{ConsumerId, MessageId, QueueId, UniqueId};
+use super::message::{Message, Parts};
+use super::rights::Denied;
+use super::stats::{QueueStats, Tally};
+use super::time::Timestamp;
 
 /// The most messages that one take or peek returns.
 pub const TAKE_MAX: u32 = 1000;
@@ -77,7 +80,7 @@ pub(crate) enum Op {
         if_unused: bool,
         if_empty: bool,
     },
-    /// Takes in a parcel that was committed to the queue's inbox.
+    /// Takes in an inbox record that was committed to the queue's inbox.
     Absorb(UniqueId),
     /// Takes in the first page of the inbox, whatever is in it.
     AbsorbWaiting,
@@ -240,7 +243,7 @@ pub enum QueueError {
     #[error("queue is full")]
     Full,
     #[error(transparent)]
-    Denied(#[from] crate::Denied),
+    Denied(#[from] Denied),
 }
 
 /// A message as a queue hands it out.

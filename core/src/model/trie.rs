@@ -5,7 +5,7 @@ use std::hash::Hash;
 use foldhash::{HashMap, HashSet};
 use slab::Slab;
 
-use crate::topic::{self, Level, Pattern};
+use super::topic::{self, Level, Pattern};
 
 /// Nodes refer to each other by index, so neither matching nor dropping recurses.
 pub(crate) struct Trie<T> {

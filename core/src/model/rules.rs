@@ -1,10 +1,11 @@
 //! [`Rules`]: what holds for a queue now, worked out from its declaration, its policy and the broker's settings.
 
-use crate::clock::lowest;
-use crate::definitions::PolicyRules;
-use crate::{
-    Backoff, Dispatch, KeyExpression, Overflow, QueueExpiry, QueueSpec, Settings, Sharing, StandsFor, Trigger,
-};
+use serde_json::Value;
+
+use super::key_expression::KeyExpression;
+use super::settings::{QueueExpiry, Settings, Sharing};
+use super::spec::{Backoff, Dispatch, NAME_BYTES_MAX, Overflow, QueueSpec, StandsFor, Trigger};
+use super::time::lowest;
 
 const TRIGGER_WINDOW_MS: u64 = 1000;
 
@@ -56,6 +57,54 @@ pub struct Rules {
     pub dead_letter: Option<DeadLetterTarget>,
     pub trigger: Option<Trigger>,
     pub trigger_window_ms: u64,
+}
+
+/// What a policy's definition says.
+#[derive(Debug, Default)]
+pub(crate) struct PolicyRules {
+    pub max_length: Option<u64>,
+    pub max_length_bytes: Option<u64>,
+    pub overflow: Option<Overflow>,
+    pub message_ttl_ms: Option<u64>,
+    pub expires_ms: Option<u64>,
+    pub dead_letter_exchange: Option<String>,
+    pub dead_letter_routing_key: Option<String>,
+    pub delivery_limit: Option<u32>,
+    pub consumer_timeout_ms: Option<u64>,
+    pub alternate_exchange: Option<String>,
+}
+
+impl PolicyRules {
+    pub(crate) fn set(&mut self, key: &str, value: &Value) -> Result<(), &'static str> {
+        let count = || value.as_u64().map(Some).ok_or("must be an integer of at least 0");
+        let positive = || value.as_u64().filter(|ms| *ms > 0).map(Some).ok_or("must be an integer of at least 1");
+        let name = || {
+            let name = value.as_str().filter(|name| name.len() <= NAME_BYTES_MAX);
+            name.map(|name| Some(name.into())).ok_or("must be a string of at most 255 bytes")
+        };
+        match key {
+            "max-length" => self.max_length = count()?,
+            "max-length-bytes" => self.max_length_bytes = count()?,
+            "overflow" => {
+                let overflow = value.as_str().and_then(Overflow::from_name);
+                self.overflow = Some(overflow.ok_or("must be drop-head, reject-publish or reject-publish-dlx")?);
+            }
+            "message-ttl" => self.message_ttl_ms = count()?,
+            "expires" => self.expires_ms = positive()?,
+            "dead-letter-exchange" => self.dead_letter_exchange = name()?,
+            "dead-letter-routing-key" => self.dead_letter_routing_key = name()?,
+            // RabbitMQ writes "no limit" so.
+            "delivery-limit" if value == -1 => {}
+            "delivery-limit" => self.delivery_limit = count()?.map(|limit| limit.try_into().unwrap_or(u32::MAX)),
+            "consumer-timeout" => self.consumer_timeout_ms = positive()?,
+            "alternate-exchange" => self.alternate_exchange = name()?,
+            // These choose how RabbitMQ replicates and stores a queue. Here the store sees to both.
+            "queue-mode" => {}
+            _ if key.starts_with("ha-") => {}
+            _ => return Err("is not a known key"),
+        }
+        Ok(())
+    }
 }
 
 impl Rules {

@@ -18,7 +18,7 @@ pub use mqtt::{AutoSubscribe, AutoSubscription, DelayedSettings, MqttSettings, S
 pub use queue_fields::{BackoffFields, QueueFields, ShardLimits};
 pub use units::{Limit, Size, Span};
 
-use crate::{QueueSpec, SpecError};
+use super::spec::{QueueSpec, SpecError};
 
 /// A value that is not right, named as its writer would name it: `limits.max_shard_message_count`, `topics[2].qos`.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

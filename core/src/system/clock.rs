@@ -1,26 +1,12 @@
-//! [`Timestamp`], and the [`Clock`] that the broker reads it from.
+//! [`Clock`]: where the broker reads the time, which a test can replace.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-/// Milliseconds since the Unix epoch.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Timestamp(pub u64);
-
-impl Timestamp {
-    pub fn plus(self, ms: u64) -> Self {
-        Self(self.0.saturating_add(ms))
-    }
-
-    /// Zero if `earlier` is not earlier.
-    pub fn ms_since(self, earlier: Self) -> u64 {
-        self.0.saturating_sub(earlier.0)
-    }
-}
+use crate::model::time::Timestamp;
 
 #[derive(Clone, Debug, Default)]
 pub enum Clock {
@@ -49,13 +35,5 @@ impl Clock {
                 (started.elapsed().as_millis() as u64).saturating_add_signed(at_start_ms.load(Ordering::Relaxed)),
             ),
         }
-    }
-}
-
-/// The lower of two bounds, either of which may be absent.
-pub(crate) fn lowest<T: Ord>(a: Option<T>, b: Option<T>) -> Option<T> {
-    match (a, b) {
-        (Some(a), Some(b)) => Some(a.min(b)),
-        (a, b) => a.or(b),
     }
 }

@@ -19,7 +19,10 @@ use fields::Field;
 use functions::{Body, Function};
 use value::{Failure, Outcome, Value};
 
-use crate::{Clock, Identity, NodeId, Parts};
+use super::identity::Identity;
+use super::ids::NodeId;
+use super::message::Parts;
+use super::time::Timestamp;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{problem} at character {position}")]
@@ -34,7 +37,8 @@ pub(crate) struct KeyContext<'a> {
     pub parts: &'a Parts<'a>,
     /// Absent for a message that no connection is publishing now, such as a dead letter.
     pub sender: Option<&'a Identity>,
-    pub clock: &'a Clock,
+    /// A function, since most expressions never ask, and reading the clock for every message is slow.
+    pub now: &'a (dyn Fn() -> Timestamp + Sync),
     pub node: NodeId,
 }
 
@@ -87,7 +91,7 @@ impl Expression {
             Self::List(items) => all(items).map(Value::List),
             Self::Call(function, arguments) => match (function.body, arguments.as_slice()) {
                 (Body::Plain(call), _) => call(&all(arguments)?)?.bounded(),
-                (Body::Clock { unit_ms }, _) => Ok(Value::Integer((context.clock.now().0 / unit_ms) as i64)),
+                (Body::Clock { unit_ms }, _) => Ok(Value::Integer(((context.now)().0 / unit_ms) as i64)),
                 (Body::IsEmpty, _) => Ok(Value::Boolean(arguments[0].or_null(context)?.is_empty())),
                 (Body::If, _) => {
                     let condition = arguments[0].or_null(context)?;

@@ -5,10 +5,13 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
-use crate::ids::UniqueId;
-use crate::key_expression::KeyContext;
-use crate::queue::Affinity;
-use crate::{Address, Message, Reason, Rules, Timestamp};
+use super::affinity::Affinity;
+use super::ids::UniqueId;
+use super::key_expression::KeyContext;
+use super::message::{Address, Message};
+use super::rules::Rules;
+use super::stats::Reason;
+use super::time::Timestamp;
 
 /// A larger message is stored as a blob, so that a pack always fits in one stored value.
 pub(crate) const INLINE_BYTES_MAX: usize = 32 << 10;

@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{MessageId, Settings, Timestamp};
+use super::ids::MessageId;
+use super::settings::Settings;
+use super::time::Timestamp;
 
 /// Why a message left a queue unacknowledged, or never got in. New reasons go last: the order is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

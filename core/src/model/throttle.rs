@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::Timestamp;
+use super::time::Timestamp;
 
 const QUIET_MS: u64 = 10_000;
 

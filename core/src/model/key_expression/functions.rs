@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use super::value::{Failure, Outcome, TEXT_BYTES_MAX, Value, require};
 use super::{encodings, strings};
-use crate::topic::Pattern;
+use crate::model::topic::Pattern;
 
 /// It is given a number of arguments that its function takes.
 type Call = for<'a> fn(&[Value<'a>]) -> Outcome<'a>;

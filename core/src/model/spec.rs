@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::topic::Pattern;
-use crate::{ClientId, KeyExpression, Message};
+use super::ids::ClientId;
+use super::key_expression::KeyExpression;
+use super::message::{Message, TOPIC_AS_QUEUE_PREFIX};
+use super::topic::Pattern;
 
 pub const NAME_BYTES_MAX: usize = 255;
 const SHARDS_MAX: u16 = 256;
@@ -260,7 +262,7 @@ fn first_broken<const N: usize>(checks: [(&'static str, bool, &str); N]) -> Resu
 pub(crate) fn check_queue_name(name: &str) -> Result<(), SpecError> {
     first_broken([(
         "name",
-        name.starts_with(crate::TOPIC_AS_QUEUE_PREFIX),
+        name.starts_with(TOPIC_AS_QUEUE_PREFIX),
         "cannot start with $topic/, which addresses a topic",
     )])?;
     check_name(name)

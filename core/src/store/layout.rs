@@ -9,8 +9,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use triq_storage::StoreError;
 
-use crate::ids::UniqueId;
-use crate::{MessageId, NodeId, QueueId, Timestamp};
+use crate::model::ids::{MessageId, NodeId, QueueId, UniqueId};
+use crate::model::time::Timestamp;
 
 /// Rises with any change that an older triq would misread.
 pub const FORMAT_VERSION: u32 = 1;
@@ -185,7 +185,7 @@ impl QueueKeys {
         self.prefix().byte(b'H')
     }
 
-    /// Followed by a parcel's id.
+    /// Followed by an inbox record's id.
     pub(crate) fn inbox(self) -> Key {
         self.prefix().byte(b'I')
     }
@@ -225,8 +225,8 @@ impl QueueKeys {
         blob_holds(&self.prefix()).number(message.0)
     }
 
-    pub(crate) fn parcel_hold(self, parcel: UniqueId, place: usize) -> Key {
-        blob_holds(&self.prefix()).unique(parcel).number(place as u64)
+    pub(crate) fn inbox_hold(self, record: UniqueId, place: usize) -> Key {
+        blob_holds(&self.prefix()).unique(record).number(place as u64)
     }
 }
 

@@ -10,8 +10,10 @@ use std::borrow::Cow;
 use bytes::{Bytes, BytesMut};
 use serde::{Deserialize, Serialize};
 
-use crate::{TOPIC_EXCHANGE, topic};
+use super::topic;
 
+/// The exchange whose routing keys are the topics of every protocol.
+pub const TOPIC_EXCHANGE: &str = "amq.topic";
 /// A queue name that starts with this and names no queue stands for the topic that follows. It is how a reply address
 /// that is a topic reaches protocols whose reply addresses are queue names.
 pub const TOPIC_AS_QUEUE_PREFIX: &str = "$topic/";

@@ -137,7 +137,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::message::{Arena, Message};
+    use crate::model::message::{Arena, Message};
 
     proptest! {
         #[test]

@@ -7,9 +7,9 @@
 use bytes::{Bytes, BytesMut};
 use triq_storage::{Batch, PageLimit, Store, StoreError};
 
-use crate::entry::BlobRef;
-use crate::ids::UniqueId;
-use crate::layout;
+use super::layout;
+use crate::model::entry::BlobRef;
+use crate::model::ids::UniqueId;
 
 const CHUNK_BYTES: usize = 90_000;
 

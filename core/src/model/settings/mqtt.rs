@@ -4,9 +4,10 @@ use std::num::{NonZeroU16, NonZeroU64};
 
 use serde::{Deserialize, Serialize};
 
-use super::{FieldError, Limit, Size, Span, span};
-use crate::session::SubscriptionOptions;
-use crate::topic::Pattern;
+use super::units::{Limit, Size, Span};
+use super::{FieldError, span};
+use crate::model::subscription::SubscriptionOptions;
+use crate::model::topic::Pattern;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]

@@ -4,8 +4,9 @@ use std::num::{NonZeroU32, NonZeroU64};
 
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{FieldError, Limit, Size, Span};
-use crate::{Backoff, Dispatch, Overflow, QueueSpec, SpecError};
+use super::FieldError;
+use super::units::{Limit, Size, Span};
+use crate::model::spec::{Backoff, Dispatch, Overflow, QueueSpec, SpecError};
 
 /// A field that is absent changes nothing.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -4,8 +4,9 @@ use std::borrow::Cow;
 
 use serde_json::Map;
 
-use super::{KeyContext, Value};
-use crate::session::reply_topic;
+use super::KeyContext;
+use super::value::Value;
+use crate::model::reply::reply_topic;
 
 type Read = for<'a> fn(&KeyContext<'a>) -> Option<Value<'a>>;
 
@@ -20,7 +21,7 @@ const LEAVES: [(&str, Read); 20] = [
     ("message.topic", |context| Some(Value::Text(context.parts.address.topic()))),
     ("message.payload", |context| text(context.parts.body)),
     ("message.qos", |context| Some(Value::Integer(context.parts.qos.into()))),
-    ("message.timestamp", |context| Some(Value::Integer(context.clock.now().0 as i64))),
+    ("message.timestamp", |context| Some(Value::Integer((context.now)().0 as i64))),
     ("message.id", |_| Some(format!("{:032X}", fastrand::u128(..)).into())),
     ("message.flags.retain", |context| Some(context.parts.retain.into())),
     ("message.flags.dup", |_| Some(false.into())),

@@ -3,15 +3,19 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::{Address, Header, Protocol, Timestamp};
+use crate::model::identity::Identity;
+use crate::model::message::{Address, Header, Protocol};
+use crate::model::time::Timestamp;
+
+const NOW: Timestamp = Timestamp(1_700_000_000_123);
 
 /// `$F`, `$T` and `$P` stand for the publisher `dev-7`, the topic `a/b/c` and a JSON body.
 fn key(expression: &str) -> Option<String> {
     let address = Address::Exchange { exchange: "amq.topic", key: b"a.b.c", also: Vec::new() };
     let mut parts = Parts::new(Protocol::Amqp, address, "dev-7", br#"{"k":{"n":2.50},"id":18446744073709551615}"#);
     parts.headers = vec![Header { name: b"a.b", value: b"old" }, Header { name: b"a.b", value: b"new" }];
-    let (sender, clock) = (Identity::new(Protocol::Amqp), Clock::System);
-    let context = KeyContext { parts: &parts, sender: Some(&sender), clock: &clock, node: NodeId(0) };
+    let sender = Identity::new(Protocol::Amqp);
+    let context = KeyContext { parts: &parts, sender: Some(&sender), now: &|| NOW, node: NodeId(0) };
     let text = expression.replace("$F", "message.from").replace("$T", "message.topic").replace("$P", "message.payload");
     let expression = KeyExpression::parse(&text).unwrap_or_else(|error| panic!("{text}: {error}"));
     expression.evaluate(&context).map(|key| String::from_utf8_lossy(&key).into())
@@ -64,9 +68,7 @@ fn paths_and_functions_give_their_keys() {
 
 #[test]
 fn the_clock_is_the_brokers() {
-    let before = Clock::System.now();
-    let during = Timestamp(key("timestamp_ms()").unwrap().parse().unwrap());
-    assert!((before..=Clock::System.now()).contains(&during));
+    assert_eq!(key("timestamp_ms()"), Some(NOW.0.to_string()));
 }
 
 #[test]

@@ -1,0 +1,4 @@
+//! What the broker takes from the process around it: the time, tasks and sockets.
+
+pub(crate) mod clock;
+pub(crate) mod wire;
