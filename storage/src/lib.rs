@@ -17,6 +17,7 @@ mod error;
 mod fdb;
 mod memory;
 
+use std::convert::Infallible;
 use std::ops::Range;
 
 use async_trait::async_trait;
@@ -37,7 +38,34 @@ pub trait Store: Send + Sync + 'static {
     /// Reads the first entries of `range`, in key order.
     async fn scan(&self, range: Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError>;
 
+    /// Reads the last entries of `range`, highest key first. [`Page::resume_before`] says where the next page ends.
+    ///
+    /// The default reads the whole range forwards and keeps its end. The stores of this crate read only the end.
+    async fn scan_back(&self, mut range: Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError> {
+        let mut end = Page::default();
+        loop {
+            let page = self.scan(range.clone(), PageLimit::DEFAULT).await?;
+            let next = page.resume_at();
+            let highest_first = page.entries.into_iter().rev().chain(end.entries);
+            let Ok(kept) = Page::fill(highest_first.map(Ok::<_, Infallible>), limit);
+            let Some(next) = next else { return Ok(kept) };
+            (end, range.start) = (kept, next);
+        }
+    }
+
     async fn commit(&self, batch: Batch) -> Result<(), StoreError>;
+
+    /// The largest [`Batch::bytes`] that a caller should commit. No batch is refused for its size up to this.
+    fn batch_bytes_max(&self) -> usize {
+        BATCH_BYTES_MAX
+    }
+}
+
+/// The order in which a scan returns keys.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Direction {
+    Forward,
+    Backward,
 }
 
 /// Where a page ends: at this many entries, or with the entry that reaches this many bytes. A store may end it sooner.
@@ -55,7 +83,7 @@ impl PageLimit {
     }
 }
 
-/// The start of a range.
+/// The start of a range, or its end if it comes from [`Store::scan_back`].
 #[derive(Debug, Default)]
 pub struct Page {
     pub entries: Vec<(Bytes, Bytes)>,
@@ -68,6 +96,22 @@ impl Page {
     pub fn resume_at(&self) -> Option<Bytes> {
         let (last, _) = self.entries.last().filter(|_| self.more)?;
         Some([last, &[0][..]].concat().into())
+    }
+
+    /// Where the range of the next [`Store::scan_back`] ends, if there may be another page.
+    pub fn resume_before(&self) -> Option<Bytes> {
+        self.entries.last().filter(|_| self.more).map(|(lowest, _)| lowest.clone())
+    }
+
+    fn fill_from<E>(
+        direction: Direction,
+        entries: impl DoubleEndedIterator<Item = Result<(Bytes, Bytes), E>>,
+        limit: PageLimit,
+    ) -> Result<Self, E> {
+        match direction {
+            Direction::Forward => Self::fill(entries, limit),
+            Direction::Backward => Self::fill(entries.rev(), limit),
+        }
     }
 
     fn fill<E>(entries: impl Iterator<Item = Result<(Bytes, Bytes), E>>, limit: PageLimit) -> Result<Self, E> {

@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use crate::{Batch, Page, PageLimit, Store, StoreError, Write};
+use crate::{BATCH_BYTES_MAX, Batch, Direction, Page, PageLimit, Store, StoreError, Write};
 
 /// What happens to one commit instead of a plain success.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +42,9 @@ struct State {
     outage: Option<StoreError>,
     commits: u64,
     bytes_read: u64,
+    batch_bytes_max: Option<usize>,
+    largest_batch_bytes: usize,
+    batches_refused: u64,
 }
 
 impl MemoryStore {
@@ -53,6 +56,11 @@ impl MemoryStore {
     pub fn unlimited(entries: impl IntoIterator<Item = (Bytes, Bytes)>) -> Self {
         let state = State { entries: entries.into_iter().collect(), ..State::default() };
         Self { state: Mutex::new(state), unlimited: true }
+    }
+
+    /// Lowers the limit on a batch, so that a little data is enough to make a caller split its work.
+    pub fn set_batch_bytes_max(&self, bytes: usize) {
+        self.state.lock().batch_bytes_max = Some(bytes.min(BATCH_BYTES_MAX));
     }
 
     /// Queues a fault. Each commit takes the next one.
@@ -83,9 +91,38 @@ impl MemoryStore {
     pub fn bytes_read(&self) -> u64 {
         self.state.lock().bytes_read
     }
+
+    /// The largest [`Batch::bytes`] that was offered, whether or not it was written. An unlimited store does not count.
+    pub fn largest_batch_bytes(&self) -> usize {
+        self.state.lock().largest_batch_bytes
+    }
+
+    /// How many batches have been refused with [`StoreError::TooLarge`].
+    pub fn batches_refused(&self) -> u64 {
+        self.state.lock().batches_refused
+    }
+
+    fn page(&self, range: Range<Bytes>, limit: PageLimit, direction: Direction) -> Result<Page, StoreError> {
+        let mut state = self.state.lock();
+        state.check_up()?;
+        if range.is_empty() {
+            return Ok(Page::default());
+        }
+        let entries = state.entries.range(range).map(|(key, value)| Ok::<_, Infallible>((key.clone(), value.clone())));
+        let Ok(page) = Page::fill_from(direction, entries, limit);
+        state.bytes_read += page.entries.iter().map(|(_, value)| value.len() as u64).sum::<u64>();
+        Ok(page)
+    }
 }
 
 impl State {
+    fn admit(&mut self, batch: &Batch) -> Result<(), StoreError> {
+        self.largest_batch_bytes = self.largest_batch_bytes.max(batch.bytes());
+        batch
+            .check_limits(0, self.batch_bytes_max.unwrap_or(BATCH_BYTES_MAX))
+            .inspect_err(|_| self.batches_refused += 1)
+    }
+
     fn check_up(&self) -> Result<(), StoreError> {
         self.outage.clone().map_or(Ok(()), Err)
     }
@@ -119,20 +156,20 @@ impl Store for MemoryStore {
     }
 
     async fn scan(&self, range: Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError> {
-        let mut state = self.state.lock();
-        state.check_up()?;
-        if range.is_empty() {
-            return Ok(Page::default());
-        }
-        let entries = state.entries.range(range).map(|(key, value)| Ok::<_, Infallible>((key.clone(), value.clone())));
-        let Ok(page) = Page::fill(entries, limit);
-        state.bytes_read += page.entries.iter().map(|(_, value)| value.len() as u64).sum::<u64>();
-        Ok(page)
+        self.page(range, limit, Direction::Forward)
+    }
+
+    async fn scan_back(&self, range: Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError> {
+        self.page(range, limit, Direction::Backward)
+    }
+
+    fn batch_bytes_max(&self) -> usize {
+        self.state.lock().batch_bytes_max.unwrap_or(BATCH_BYTES_MAX)
     }
 
     async fn commit(&self, batch: Batch) -> Result<(), StoreError> {
         if !self.unlimited {
-            batch.check_limits()?;
+            self.state.lock().admit(&batch)?;
         }
         let fault = self.state.lock().faults.pop_front();
         if let Some(Fault::Stall(delay)) = fault {

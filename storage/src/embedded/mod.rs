@@ -26,7 +26,7 @@ use self::folder::Folder;
 use self::journal::Flushed;
 use self::reclaim::Reclaimer;
 use self::watermark::Watermark;
-use crate::{Batch, OpenError, Page, PageLimit, Store, StoreError, Write};
+use crate::{Batch, Direction, OpenError, Page, PageLimit, Store, StoreError, Write};
 
 const CACHE_BYTES: u64 = 8 << 20;
 const MEMTABLE_BYTES: u64 = 16 << 20;
@@ -102,6 +102,18 @@ impl EmbeddedStore {
         Ok(Self { folder, database, keyspace, writer: Some((submissions, thread)), _reclaimer: reclaimer })
     }
 
+    async fn page(&self, range: Range<Bytes>, limit: PageLimit, direction: Direction) -> Result<Page, StoreError> {
+        if range.is_empty() {
+            return Ok(Page::default());
+        }
+        self.read(move |snapshot, keyspace| {
+            let entries = snapshot.range(keyspace, range).map(fjall::Guard::into_inner);
+            let entries = entries.map(|entry| entry.map(|(key, value)| (key.into(), value.into())));
+            Page::fill_from(direction, entries, limit)
+        })
+        .await
+    }
+
     /// Reads through a snapshot, which never shows half of a batch, and off the async threads, as it may wait for disk.
     async fn read<T: Send + 'static>(
         &self,
@@ -161,18 +173,15 @@ impl Store for EmbeddedStore {
     }
 
     async fn scan(&self, range: Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError> {
-        if range.is_empty() {
-            return Ok(Page::default());
-        }
-        self.read(move |snapshot, keyspace| {
-            let entries = snapshot.range(keyspace, range).map(fjall::Guard::into_inner);
-            Page::fill(entries.map(|entry| entry.map(|(key, value)| (key.into(), value.into()))), limit)
-        })
-        .await
+        self.page(range, limit, Direction::Forward).await
+    }
+
+    async fn scan_back(&self, range: Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError> {
+        self.page(range, limit, Direction::Backward).await
     }
 
     async fn commit(&self, batch: Batch) -> Outcome {
-        batch.check_limits()?;
+        batch.check_limits(0, self.batch_bytes_max())?;
         let (answer, answered) = oneshot::channel();
         if let Some((submissions, _)) = &self.writer {
             // A failed send drops `answer`, which the wait below reports.

@@ -85,6 +85,40 @@ async fn scans_come_in_pages_that_keep_to_their_limits(store: &dyn Store) {
     assert!(keys(store, "e/12", "e/10").await.is_empty());
 }
 
+async fn a_backward_scan_gives_the_same_entries_highest_first(store: &dyn Store) {
+    let all: Vec<Bytes> = (0..150).map(|number| format!("h/{number:03}").into()).collect();
+    store.commit(batch(|b| all.iter().fold(b, |b, key| b.put(key.clone(), vec![0; 10_000])))).await.unwrap();
+    for (limit, most) in [(PageLimit::entries(70), 70), (PageLimit { entries: 100, bytes: 255_000 }, 26)] {
+        let (mut rest, mut found) = (Some(range("h/001", "h/149")), Vec::new());
+        while let Some(range) = rest {
+            let page = store.scan_back(range.clone(), limit).await.unwrap();
+            assert!(page.entries.len() <= most);
+            rest = page.resume_before().map(|end| range.start..end);
+            found.extend(page.entries.into_iter().map(|(key, _)| key));
+        }
+        found.reverse();
+        assert_eq!(found, all[1..149]);
+    }
+    assert!(store.scan_back(range("h/012", "h/010"), PageLimit::DEFAULT).await.unwrap().entries.is_empty());
+}
+
+/// With so many writes, most of a batch's size is what FoundationDB adds to each.
+async fn a_batch_of_tiny_writes_is_written_or_refused_for_good(store: &dyn Store) {
+    let key = |number: usize| Bytes::from(format!("i/{number:06}"));
+    let kinds: [&dyn Fn(usize) -> Write; 3] =
+        [&|n| Write::Put(key(2 * n), Bytes::new()), &|n| Write::Delete(key(2 * n)), &|n| {
+            Write::DeleteRange(key(2 * n)..key(2 * n + 1))
+        }];
+    for write in kinds {
+        let of = |count| Batch { guards: Vec::new(), writes: (0..count).map(write).collect() };
+        assert_eq!(store.commit(of(store.batch_bytes_max() / write(0).bytes())).await, Ok(()));
+        // The second is over FoundationDB's limit with any prefix, though its keys and values are a tenth of that.
+        for count in [BATCH_BYTES_MAX / write(0).bytes() + 1, 110_000] {
+            assert!(matches!(store.commit(of(count)).await, Err(StoreError::TooLarge { what: "batch", .. })));
+        }
+    }
+}
+
 async fn a_scan_never_sees_half_a_batch(store: &dyn Store) {
     let write = async {
         for round in 0..30u8 {
@@ -126,11 +160,42 @@ async fn contract(store: &dyn Store) {
     scans_come_in_pages_that_keep_to_their_limits(store).await;
     a_scan_never_sees_half_a_batch(store).await;
     the_limits_can_be_reached_and_not_passed(store).await;
+    a_backward_scan_gives_the_same_entries_highest_first(store).await;
+    a_batch_of_tiny_writes_is_written_or_refused_for_good(store).await;
 }
 
 #[tokio::test]
 async fn the_memory_store_keeps_the_contract() {
     contract(&MemoryStore::new()).await;
+}
+
+#[tokio::test]
+async fn a_store_that_only_scans_forwards_can_be_scanned_backwards() {
+    struct Forwards(MemoryStore);
+    #[async_trait::async_trait]
+    impl Store for Forwards {
+        async fn get(&self, key: &[u8]) -> Result<Option<Bytes>, StoreError> {
+            self.0.get(key).await
+        }
+        async fn scan(&self, range: std::ops::Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError> {
+            self.0.scan(range, limit).await
+        }
+        async fn commit(&self, batch: Batch) -> Result<(), StoreError> {
+            self.0.commit(batch).await
+        }
+    }
+    a_backward_scan_gives_the_same_entries_highest_first(&Forwards(MemoryStore::new())).await;
+}
+
+#[tokio::test]
+async fn the_memory_store_takes_a_lower_limit_and_counts_what_it_refuses() {
+    let store = MemoryStore::new();
+    store.set_batch_bytes_max(1000);
+    let [small, large] = [100, 1000].map(|bytes| batch(|b| b.put("key", vec![0; bytes])));
+    let bytes = large.bytes();
+    assert_eq!(store.commit(large).await, Err(StoreError::TooLarge { what: "batch", bytes, limit: 1000 }));
+    assert_eq!(store.commit(small).await, Ok(()));
+    assert_eq!((store.batch_bytes_max(), store.largest_batch_bytes(), store.batches_refused()), (1000, bytes, 1));
 }
 
 #[tokio::test]
@@ -150,11 +215,13 @@ async fn the_embedded_store_keeps_the_contract_and_its_data() {
 async fn foundationdb_keeps_the_contract_under_its_prefix_and_times_out() {
     let mut server = triq_tests::FdbServer::start();
     let network = FdbNetwork::start().unwrap();
-    let [store, neighbour] =
-        ["triq", "triq2"].map(|prefix| FdbStore::open(&network, &server.cluster_file(), prefix).unwrap());
+    // The longest prefix that every store allows for, and the longest that there can be.
+    let [store, neighbour] = ["p".repeat(16), "p".repeat(64)]
+        .map(|prefix| FdbStore::open(&network, &server.cluster_file(), &prefix).unwrap());
     triq_tests::eventually(true, async || store.commit(batch(|b| b.put("up", ""))).await.is_ok()).await;
     contract(&store).await;
     assert!(keys(&neighbour, "\0", "z").await.is_empty());
+    a_batch_of_tiny_writes_is_written_or_refused_for_good(&neighbour).await;
     server.kill();
     assert!(matches!(store.get(b"up").await, Err(StoreError::Unavailable(_))));
     assert!(store.commit(batch(|b| b.put("down", ""))).await.unwrap_err().is_passing());

@@ -2,6 +2,8 @@
 //!
 //! The binding's own retry loop is not used: it repeats a commit whose outcome is unknown without saying so.
 
+mod errors;
+
 use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
@@ -13,7 +15,7 @@ use foundationdb::options::{DatabaseOption, StreamingMode};
 use foundationdb::{Database, FdbError, RangeOption, Transaction};
 use futures_util::future::try_join_all;
 
-use crate::{Batch, OpenError, Page, PageLimit, Store, StoreError, Write};
+use crate::{BATCH_BYTES_MAX, Batch, Direction, OpenError, Page, PageLimit, Store, StoreError, Write};
 
 /// Without a time-out a call to an unreachable cluster waits forever. This one is under the five-second limit.
 const TIMEOUT: Duration = Duration::from_secs(4);
@@ -63,13 +65,44 @@ impl FdbStore {
     }
 
     fn begin(&self) -> Result<Transaction, StoreError> {
-        self.database.create_trx().map_err(unavailable)
+        self.database.create_trx().map_err(errors::of_read)
+    }
+
+    async fn page(&self, mut range: Range<Bytes>, limit: PageLimit, direction: Direction) -> Result<Page, StoreError> {
+        if range.is_empty() {
+            return Ok(Page::default());
+        }
+        let transaction = self.begin()?;
+        let mut page = Page { entries: Vec::new(), more: true };
+        let mut bytes = 0;
+        // The server cuts a reply at about 80 KB. Going on in one transaction saves a read version for each.
+        while page.more && page.entries.len() < limit.entries && bytes < limit.bytes {
+            let options = RangeOption {
+                limit: Some(limit.entries - page.entries.len()),
+                target_bytes: limit.bytes - bytes,
+                mode: StreamingMode::WantAll,
+                reverse: direction == Direction::Backward,
+                ..RangeOption::from((self.key(&range.start), self.key(&range.end)))
+            };
+            let values = transaction.get_range(&options, 1, true).await.map_err(errors::of_read)?;
+            for entry in &values {
+                let key = Bytes::copy_from_slice(&entry.key()[self.prefix.len()..]);
+                bytes += key.len() + entry.value().len();
+                page.entries.push((key, Bytes::copy_from_slice(entry.value())));
+            }
+            page.more = values.more();
+            match direction {
+                Direction::Forward => range.start = page.resume_at().unwrap_or(range.start),
+                Direction::Backward => range.end = page.resume_before().unwrap_or(range.end),
+            }
+        }
+        Ok(page)
     }
 
     async fn prepare(&self, batch: &Batch) -> Result<Transaction, StoreError> {
         let transaction = self.begin()?;
         let reads = batch.guards.iter().map(|guard| transaction.get(&self.key(&guard.key), false));
-        let current = try_join_all(reads).await.map_err(unavailable)?;
+        let current = try_join_all(reads).await.map_err(errors::of_read)?;
         let mut pairs = batch.guards.iter().zip(&current);
         if let Some(position) = pairs.position(|(guard, value)| guard.expected.as_deref() != value.as_deref()) {
             return Err(StoreError::GuardFailed(position));
@@ -89,61 +122,33 @@ impl FdbStore {
 impl Store for FdbStore {
     async fn get(&self, key: &[u8]) -> Result<Option<Bytes>, StoreError> {
         let transaction = self.begin()?;
-        let value = transaction.get(&self.key(key), true).await.map_err(unavailable)?;
+        let value = transaction.get(&self.key(key), true).await.map_err(errors::of_read)?;
         Ok(value.map(|value| Bytes::copy_from_slice(&value)))
     }
 
     async fn scan(&self, range: Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError> {
-        if range.is_empty() {
-            return Ok(Page::default());
-        }
-        let transaction = self.begin()?;
-        let mut page = Page { entries: Vec::new(), more: true };
-        let mut start = range.start;
-        let mut bytes = 0;
-        // The server cuts a reply at about 80 KB. Going on in one transaction saves a read version for each.
-        while page.more && page.entries.len() < limit.entries && bytes < limit.bytes {
-            let options = RangeOption {
-                limit: Some(limit.entries - page.entries.len()),
-                target_bytes: limit.bytes - bytes,
-                mode: StreamingMode::WantAll,
-                ..RangeOption::from((self.key(&start), self.key(&range.end)))
-            };
-            let values = transaction.get_range(&options, 1, true).await.map_err(unavailable)?;
-            for entry in &values {
-                let key = Bytes::copy_from_slice(&entry.key()[self.prefix.len()..]);
-                bytes += key.len() + entry.value().len();
-                page.entries.push((key, Bytes::copy_from_slice(entry.value())));
-            }
-            page.more = values.more();
-            start = page.resume_at().unwrap_or(start);
-        }
-        Ok(page)
+        self.page(range, limit, Direction::Forward).await
+    }
+
+    async fn scan_back(&self, range: Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError> {
+        self.page(range, limit, Direction::Backward).await
+    }
+
+    fn batch_bytes_max(&self) -> usize {
+        crate::batch::bytes_max_behind(self.prefix.len())
     }
 
     async fn commit(&self, batch: Batch) -> Result<(), StoreError> {
-        batch.check_limits()?;
+        batch.check_limits(self.prefix.len(), BATCH_BYTES_MAX)?;
         for _ in 0..CONFLICT_TRIES {
             let error: FdbError = match self.prepare(&batch).await?.commit().await {
                 Ok(_) => return Ok(()),
                 Err(error) => error.into(),
             };
             if error.code() != NOT_COMMITTED {
-                // The library's `is_maybe_committed` leaves out time-outs, after which a commit may land all the same.
-                return Err(match error.is_retryable_not_committed() {
-                    true => unavailable(error),
-                    false => StoreError::OutcomeUnknown(describe(error)),
-                });
+                return Err(errors::of_commit(error, &batch));
             }
         }
-        Err(unavailable(FdbError::from_code(NOT_COMMITTED)))
+        Err(errors::of_read(FdbError::from_code(NOT_COMMITTED)))
     }
-}
-
-fn unavailable(error: FdbError) -> StoreError {
-    StoreError::Unavailable(describe(error))
-}
-
-fn describe(error: FdbError) -> String {
-    format!("FoundationDB error {}: {}", error.code(), error.message())
 }
