@@ -6,16 +6,16 @@ use triq_core::{Broker, Role};
 use crate::Failure;
 use crate::config::Account;
 
-/// One that has a password.
-struct Wanted {
+/// A configured account that has a password.
+struct Login {
     name: String,
     password: String,
     reset: bool,
 }
 
 pub(crate) struct Accounts {
-    admin: Option<Wanted>,
-    monitor: Option<Wanted>,
+    admin: Option<Login>,
+    monitor: Option<Login>,
 }
 
 /// All of a file but for the line ending that editors and `echo` add.
@@ -23,7 +23,7 @@ pub(crate) fn read_secret(bytes: &[u8]) -> Option<String> {
     Some(triq_core::decode_text(bytes)?.trim_end_matches(['\r', '\n']).into())
 }
 
-fn wanted(section: &str, account: &Account) -> Result<Option<Wanted>, String> {
+fn wanted(section: &str, account: &Account) -> Result<Option<Login>, String> {
     let password = match (&account.password, &account.password_file) {
         (None, None) => return Ok(None),
         (Some(_), Some(_)) => return Err(format!("{section}.password and {section}.password_file cannot both be set")),
@@ -37,7 +37,7 @@ fn wanted(section: &str, account: &Account) -> Result<Option<Wanted>, String> {
     if password.is_empty() {
         return Err(format!("{section}: the password is empty"));
     }
-    Ok(Some(Wanted { name: account.username.clone(), password, reset: account.reset }))
+    Ok(Some(Login { name: account.username.clone(), password, reset: account.reset }))
 }
 
 impl Accounts {
@@ -64,7 +64,7 @@ impl Accounts {
     }
 }
 
-impl Wanted {
+impl Login {
     async fn keep(&self, broker: &Broker, role: Role, make_if_missing: bool) -> Result<(), Failure> {
         let user = broker.definitions().user(&self.name).cloned();
         if let Some(user) = user.as_ref().filter(|user| user.role == role)

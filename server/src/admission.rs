@@ -9,24 +9,25 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use triq_core::{Clock, Throttle};
 
-use crate::config::{Service, Wanted};
+use crate::config::{ListenerConfig, Service};
 
-/// For the store, the listeners, the links to other nodes, and the connections that are being refused.
+/// Open files that are kept for the store, the listeners, the links to other nodes, and the connections that are being
+/// refused.
 const RESERVED_FILES: u64 = 384;
-/// HTTP has places of its own, so that a node that is full of clients still answers its probes and its operator.
+/// HTTP has slots of its own, so that a node that is full of clients still answers its probes and its operator.
 const HTTP_CONNECTIONS_MAX: u64 = 1024;
 /// How many connections over a limit are being told so at once, and for how long. Any more are closed without a word.
 const REFUSALS_AT_ONCE: usize = 32;
-const REFUSAL_TIME: Duration = Duration::from_secs(2);
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
-struct Places {
+struct ConnectionLimit {
     free: Arc<Semaphore>,
-    /// What a connection is told when there is none.
+    /// What a connection is told when no slot is free.
     limit: &'static str,
 }
 
-impl Places {
+impl ConnectionLimit {
     fn new(count: u64, limit: &'static str) -> Self {
         Self { free: Arc::new(Semaphore::new(count.min(Semaphore::MAX_PERMITS as u64) as usize)), limit }
     }
@@ -38,38 +39,46 @@ impl Places {
 
 #[derive(Clone)]
 pub(crate) struct Admission {
-    /// Each for clients, and for HTTP.
-    node: [Places; 2],
-    refusals: [Places; 2],
+    /// Each field has one limit for clients, and one for HTTP.
+    node: [ConnectionLimit; 2],
+    refusals: [ConnectionLimit; 2],
 }
 
 impl Admission {
     /// Raises the process's limit of open files as far as it may go, since it is usually 1,024.
     pub(crate) fn new(max_connections: Option<u64>) -> Self {
         let files = getrlimit(Resource::Nofile);
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+        if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }) {
+            tracing::info!(%error, "cannot raise the limit of open files");
+        }
         let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let usable = files - RESERVED_FILES.min(files / 4 * 3);
         let http = HTTP_CONNECTIONS_MAX.min(usable / 8);
         let clients = match max_connections.filter(|most| *most <= usable - http) {
-            Some(most) => Places::new(most, "the node has as many connections as limits.max_connections allows"),
+            Some(most) => {
+                ConnectionLimit::new(most, "the node has as many connections as limits.max_connections allows")
+            }
             None => {
                 if max_connections.is_some() {
                     tracing::warn!("the limit of {files} open files allows only {} connections", usable - http);
                 }
-                Places::new(usable - http, "the node has as many connections as its limit of open files allows")
+                ConnectionLimit::new(
+                    usable - http,
+                    "the node has as many connections as its limit of open files allows",
+                )
             }
         };
         Self {
-            node: [clients, Places::new(http, "the node has as many HTTP connections as it allows")],
-            refusals: [(); 2].map(|()| Places::new(REFUSALS_AT_ONCE as u64, "")),
+            node: [clients, ConnectionLimit::new(http, "the node has as many HTTP connections as it allows")],
+            refusals: [(); 2].map(|()| ConnectionLimit::new(REFUSALS_AT_ONCE as u64, "")),
         }
     }
 
-    pub(crate) fn gate(&self, listener: &Wanted) -> Gate {
+    pub(crate) fn for_listener(&self, listener: &ListenerConfig) -> ListenerLimits {
         let kind = usize::from(listener.service == Service::Http);
-        let own = |most| Places::new(most, "the listener has as many connections as its max_connections allows");
-        Gate {
+        let own =
+            |most| ConnectionLimit::new(most, "the listener has as many connections as its max_connections allows");
+        ListenerLimits {
             node: self.node[kind].clone(),
             own: listener.max_connections.map(own),
             refusals: self.refusals[kind].clone(),
@@ -78,48 +87,48 @@ impl Admission {
 }
 
 /// The limits that hold for one listener.
-pub(crate) struct Gate {
-    node: Places,
-    own: Option<Places>,
-    refusals: Places,
+pub(crate) struct ListenerLimits {
+    node: ConnectionLimit,
+    own: Option<ConnectionLimit>,
+    refusals: ConnectionLimit,
 }
 
-/// A connection's place, for as long as it is kept.
-pub(crate) struct Pass {
-    _places: (OwnedSemaphorePermit, Option<OwnedSemaphorePermit>),
-    /// The limit that it is over, if it is only let in to be told that.
+/// Holds a connection's slot until it is dropped.
+pub(crate) struct Permit {
+    _slots: (OwnedSemaphorePermit, Option<OwnedSemaphorePermit>),
+    /// The limit that the connection is over, if it is let in only to be told so.
     pub refusal: Option<&'static str>,
 }
 
-impl Gate {
+impl ListenerLimits {
     /// `None` if the connection must be closed at once.
-    pub(crate) fn admit(&self) -> Option<Pass> {
+    pub(crate) fn admit(&self) -> Option<Permit> {
         static LOG: Throttle = Throttle::new();
-        let own = self.own.as_ref().map(Places::take).transpose();
+        let own = self.own.as_ref().map(ConnectionLimit::take).transpose();
         match own.and_then(|own| Ok((self.node.take()?, own))) {
-            Ok(places) => Some(Pass { _places: places, refusal: None }),
+            Ok(slots) => Some(Permit { _slots: slots, refusal: None }),
             Err(limit) => {
                 metrics::counter!("triq_connections_refused_total").increment(1);
                 if let Some(held_back) = LOG.allow(Clock::System.now()) {
                     tracing::warn!(held_back, "connection_refused: {limit}");
                 }
-                Some(Pass { _places: (self.refusals.take().ok()?, None), refusal: Some(limit) })
+                Some(Permit { _slots: (self.refusals.take().ok()?, None), refusal: Some(limit) })
             }
         }
     }
 }
 
-impl Pass {
-    /// How long it may take over something that others have this long for.
-    pub(crate) fn patience(&self, usual: Duration) -> Duration {
-        self.refusal.map_or(usual, |_| REFUSAL_TIME)
+impl Permit {
+    /// The `usual` time-out, or a short one for a connection that is being refused.
+    pub(crate) fn time_limit(&self, usual: Duration) -> Duration {
+        self.refusal.map_or(usual, |_| REFUSAL_TIMEOUT)
     }
 
-    /// Keeps the place until the connection has been served. The future is hardly larger than the one it is given.
+    /// Keeps the slot until the connection has been served. The future is hardly larger than the one it is given.
     pub(crate) fn during(self, serving: impl Future<Output = ()>) -> impl Future<Output = ()> {
         match self.refusal {
             None => Either::Left(serving),
-            Some(_) => Either::Right(Box::pin(tokio::time::timeout(REFUSAL_TIME, serving).map(drop))),
+            Some(_) => Either::Right(Box::pin(tokio::time::timeout(REFUSAL_TIMEOUT, serving).map(drop))),
         }
         .map(move |()| drop(self))
     }

@@ -13,26 +13,26 @@ use triq_core::access::Anonymous;
 use triq_core::{Broker, Clock, Door, Throttle};
 use triq_http::BrokerSlot;
 
-use crate::admission::{Gate, Pass};
-use crate::config::{Service, Wanted};
+use crate::admission::{ListenerLimits, Permit};
+use crate::config::{ListenerConfig, Service};
 use crate::tls::Acceptor;
 use crate::{Failure, proxy};
 
 const BACKLOG: u32 = 4096;
-/// After a failed accept, as when file descriptors have run out. Trying again at once would spin.
+/// The pause after a failed accept, as when file descriptors have run out. Trying again at once would spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-/// For the PROXY header and the TLS handshake together.
-const PRELUDE_TIME: Duration = Duration::from_secs(10);
+/// The time allowed for the PROXY header and the TLS handshake together.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) struct Listener {
-    pub wanted: Wanted,
+    pub config: ListenerConfig,
     socket: TcpListener,
     tls: Option<Arc<Acceptor>>,
     anonymous: Anonymous,
 }
 
-/// One for each listener that has TLS. Those with the same options share it.
-pub(crate) fn acceptors(wanted: &[Wanted]) -> Result<Vec<Arc<Acceptor>>, String> {
+/// A TLS acceptor for each listener that has TLS. Listeners with the same options share one.
+pub(crate) fn acceptors(wanted: &[ListenerConfig]) -> Result<Vec<Arc<Acceptor>>, String> {
     let mut acceptors: Vec<Arc<Acceptor>> = Vec::new();
     for options in wanted.iter().filter_map(|wanted| wanted.tls.as_ref()) {
         if !acceptors.iter().any(|acceptor| acceptor.is_for(options)) {
@@ -44,18 +44,18 @@ pub(crate) fn acceptors(wanted: &[Wanted]) -> Result<Vec<Arc<Acceptor>>, String>
 
 /// Binds all or none, so that a port in use stops start-up before any client is served.
 pub(crate) fn bind_all(
-    wanted: &[Wanted],
+    wanted: &[ListenerConfig],
     acceptors: &[Arc<Acceptor>],
     allow_anonymous: bool,
 ) -> Result<Vec<Listener>, Failure> {
-    let listen = |wanted: &Wanted| {
+    let listen = |wanted: &ListenerConfig| {
         let anonymous = match wanted.is_on_loopback() {
             _ if allow_anonymous => Anonymous::Anyone,
             true => Anonymous::Local,
             false => Anonymous::Nobody,
         };
         let tls = wanted.tls.as_ref().and_then(|options| acceptors.iter().find(|it| it.is_for(options))).cloned();
-        Ok(Listener { socket: bind(&wanted.asked_by, wanted.address)?, wanted: wanted.clone(), tls, anonymous })
+        Ok(Listener { socket: bind(&wanted.asked_by, wanted.address)?, config: wanted.clone(), tls, anonymous })
     };
     wanted.iter().map(listen).collect()
 }
@@ -77,8 +77,10 @@ pub(crate) async fn accept(socket: &TcpListener) -> (TcpStream, SocketAddr) {
         match socket.accept().await {
             Ok((stream, peer)) => {
                 // Adapters gather their own writes. Without these options a connection still works, if less well.
-                let _ = stream.set_nodelay(true);
-                let _ = rustix::net::sockopt::set_socket_keepalive(&stream, true);
+                let keep_alive = rustix::net::sockopt::set_socket_keepalive(&stream, true).map_err(io::Error::from);
+                if let Err(error) = stream.set_nodelay(true).and(keep_alive) {
+                    tracing::debug!(%peer, %error, "cannot set a socket's options");
+                }
                 return (stream, peer);
             }
             Err(error) => {
@@ -96,7 +98,7 @@ pub(crate) async fn accept(socket: &TcpListener) -> (TcpStream, SocketAddr) {
 pub(crate) struct Adapters {
     pub slot: BrokerSlot,
     pub http: triq_http::Service,
-    /// Those that a shutdown waits for.
+    /// The connections' tasks, which a shutdown waits for.
     pub connections: TaskTracker,
 }
 
@@ -104,13 +106,13 @@ impl Listener {
     pub(crate) fn announce(&self) {
         if let Ok(address) = self.socket.local_addr() {
             let tls = if self.tls.is_some() { "-tls" } else { "" };
-            tracing::info!("listening for {}{tls} on {address}", self.wanted.service.flag());
+            tracing::info!("listening for {}{tls} on {address}", self.config.service.flag());
         }
     }
 
     /// HTTP answers even while there is no broker, for the sake of the probes. Other clients wait in the backlog.
-    pub(crate) async fn run(self, mut adapters: Adapters, gate: Gate) {
-        let (service, is_proxied, anonymous) = (self.wanted.service, self.wanted.is_proxied, self.anonymous);
+    pub(crate) async fn run(self, mut adapters: Adapters, listener_limits: ListenerLimits) {
+        let (service, is_proxied, anonymous) = (self.config.service, self.config.is_proxied, self.anonymous);
         loop {
             let (stream, peer) = accept(&self.socket).await;
             let broker = match service {
@@ -120,76 +122,77 @@ impl Listener {
                     Err(_) => return,
                 },
             };
-            let Some(pass) = gate.admit() else { continue };
-            let arrival = Arrival {
+            let Some(permit) = listener_limits.admit() else { continue };
+            let accepted = Accepted {
                 service,
                 peer,
-                door: Door { anonymous, certified: None, refusal: pass.refusal },
-                pass,
+                origin: Door { anonymous, certified: None, refusal: permit.refusal },
+                permit,
                 broker,
                 adapters: adapters.clone(),
             };
             if is_proxied || self.tls.is_some() {
-                tokio::spawn(arrival.after_prelude(stream, is_proxied, self.tls.clone()));
+                tokio::spawn(accepted.handshake(stream, is_proxied, self.tls.clone()));
             } else {
-                arrival.hand_over(stream);
+                accepted.hand_over(stream);
             }
         }
     }
 }
 
 /// A connection on its way to its adapter.
-struct Arrival {
+struct Accepted {
     service: Service,
     peer: SocketAddr,
-    door: Door,
-    pass: Pass,
-    /// HTTP finds its own for each request.
+    origin: Door,
+    permit: Permit,
+    /// `None` for HTTP, which looks the broker up for each request.
     broker: Option<Broker>,
     adapters: Adapters,
 }
 
-impl Arrival {
-    async fn after_prelude(mut self, mut stream: TcpStream, is_proxied: bool, tls: Option<Arc<Acceptor>>) {
+impl Accepted {
+    async fn handshake(mut self, mut stream: TcpStream, is_proxied: bool, tls: Option<Arc<Acceptor>>) {
         static LOG: Throttle = Throttle::new();
         let (deadline, from, listener) =
-            (Instant::now() + self.pass.patience(PRELUDE_TIME), self.peer, self.service.flag());
-        let prelude = async {
+            (Instant::now() + self.permit.time_limit(HANDSHAKE_TIMEOUT), self.peer, self.service.flag());
+        let handshake = async {
             if is_proxied {
                 self.peer = proxy::read_source(&mut stream).await?.unwrap_or(self.peer);
             }
             match tls {
                 Some(tls) => {
                     let (stream, certified) = tls.accept(stream).await?;
-                    self.door.certified = certified;
+                    self.origin.certified = certified;
                     self.hand_over(Box::new(stream));
                 }
                 None => self.hand_over(stream),
             }
             io::Result::Ok(())
         };
-        match timeout_at(deadline, prelude).await.unwrap_or_else(|late| Err(late.into())) {
-            // A load balancer's health check connects and leaves.
+        match timeout_at(deadline, handshake).await.unwrap_or_else(|late| Err(late.into())) {
             Err(error) if matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::TimedOut) => {
                 if let Some(held_back) = LOG.allow(Clock::System.now()) {
                     tracing::info!(peer = %from, listener, %error, held_back, "handshake_failed: refused a connection");
                 }
             }
-            Ok(()) | Err(_) => {}
+            // A load balancer's health check connects and leaves.
+            Err(error) => tracing::debug!(peer = %from, listener, %error, "a connection ended in its handshake"),
+            Ok(()) => {}
         }
     }
 
     /// Each adapter gets a task of its own type, so that none is as large as the largest.
     fn hand_over(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
-        let Self { service, peer, door, pass, broker, adapters: Adapters { http, connections, .. } } = self;
-        match (service, broker.map(|broker| broker.at_door(door.clone()))) {
-            (Service::Mqtt, Some(broker)) => connections.spawn(pass.during(triq_mqtt::serve(stream, peer, broker))),
+        let Self { service, peer, origin, permit, broker, adapters: Adapters { http, connections, .. } } = self;
+        match (service, broker.map(|broker| broker.at_door(origin.clone()))) {
+            (Service::Mqtt, Some(broker)) => connections.spawn(permit.during(triq_mqtt::serve(stream, peer, broker))),
             (Service::MqttWebSocket, Some(broker)) => {
-                connections.spawn(pass.during(triq_mqtt::serve_websocket(stream, peer, broker)))
+                connections.spawn(permit.during(triq_mqtt::serve_websocket(stream, peer, broker)))
             }
-            (Service::Resp, Some(broker)) => connections.spawn(pass.during(triq_resp::serve(stream, peer, broker))),
-            (Service::Amqp, Some(broker)) => connections.spawn(pass.during(triq_amqp::serve(stream, peer, broker))),
-            (Service::Http, _) | (_, None) => connections.spawn(pass.during(http.serve_at(door, stream, peer))),
+            (Service::Resp, Some(broker)) => connections.spawn(permit.during(triq_resp::serve(stream, peer, broker))),
+            (Service::Amqp, Some(broker)) => connections.spawn(permit.during(triq_amqp::serve(stream, peer, broker))),
+            (Service::Http, _) | (_, None) => connections.spawn(permit.during(http.serve_at(origin, stream, peer))),
         };
     }
 }

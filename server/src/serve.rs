@@ -13,13 +13,13 @@ use triq_storage::Store;
 use crate::accounts::Accounts;
 use crate::admission::Admission;
 use crate::cli::ServeArguments;
-use crate::config::{Config, Service, Wanted};
+use crate::config::{Config, ListenerConfig, Service};
 use crate::link::TcpNetwork;
 use crate::listeners::Adapters;
 use crate::{Failure, alarms, listeners, store, telemetry, tls};
 
-/// How long connections get to say goodbye once the broker has stopped.
-const GOODBYE: Duration = Duration::from_secs(2);
+/// How long connections get to close in good order once the broker has stopped.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
 struct StopSignals([Signal; 2]);
 
@@ -53,7 +53,7 @@ pub(crate) fn run(arguments: &ServeArguments) -> Result<(), Failure> {
     let opened = store::open(arguments, &config)?;
     stop_early.abort();
     let outcome = runtime.block_on(serve(arguments, config, opened.store.clone(), admission, stop, hangup));
-    // Its tasks use the store.
+    // The runtime goes first, since its tasks use the store.
     drop(runtime);
     outcome
 }
@@ -69,7 +69,7 @@ async fn serve(
     let mut accounts = Some(Accounts::new(&config.node.admin, &config.node.monitor)?);
     let acceptors = listeners::acceptors(&config.listeners)?;
     let listeners = listeners::bind_all(&config.listeners, &acceptors, arguments.allow_anonymous)?;
-    tokio::spawn(tls::keep_fresh(acceptors, hangup));
+    tokio::spawn(tls::watch_certificates(acceptors, hangup));
     let exposed = config.listeners.into_iter().find(|it| !(it.is_on_loopback() || arguments.allow_anonymous));
     let options =
         BrokerOptions { settings: config.settings, cluster: cluster_options(arguments)?, ..BrokerOptions::new(store) };
@@ -83,9 +83,9 @@ async fn serve(
     let (mut for_clients, mut for_http) = (JoinSet::new(), JoinSet::new());
     for listener in listeners {
         listener.announce();
-        let tasks = if listener.wanted.service == Service::Http { &mut for_http } else { &mut for_clients };
-        let gate = admission.gate(&listener.wanted);
-        tasks.spawn(listener.run(adapters.clone(), gate));
+        let tasks = if listener.config.service == Service::Http { &mut for_http } else { &mut for_clients };
+        let listener_limits = admission.for_listener(&listener.config);
+        tasks.spawn(listener.run(adapters.clone(), listener_limits));
     }
 
     let outcome = loop {
@@ -128,15 +128,17 @@ async fn serve(
     for_http.abort_all();
     adapters.http.close();
     connections.close();
-    let _ = tokio::time::timeout(GOODBYE, connections.wait()).await;
+    if tokio::time::timeout(CLOSE_TIMEOUT, connections.wait()).await.is_err() {
+        tracing::info!(connections = connections.len(), "some connections did not close in time");
+    }
     outcome
 }
 
-/// Makes the configured users, and refuses to go on if a listener would be open to strangers for want of any.
-async fn admit(broker: &Broker, accounts: &Accounts, exposed: Option<&Wanted>) -> Result<(), Failure> {
+/// Makes the configured users, and refuses to go on if a listener would be open to anyone because no user exists.
+async fn admit(broker: &Broker, accounts: &Accounts, exposed: Option<&ListenerConfig>) -> Result<(), Failure> {
     accounts.make(broker).await?;
     match exposed.filter(|_| !broker.definitions().has_users()) {
-        Some(Wanted { asked_by, address, .. }) => Err(format!(
+        Some(ListenerConfig { asked_by, address, .. }) => Err(format!(
             "{asked_by} {address} is not on loopback, and no user exists: set TRIQ_ADMIN__PASSWORD to make the first, or \
              pass --allow-anonymous to let anyone who can reach it read and delete every message"
         )

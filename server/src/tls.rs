@@ -18,7 +18,7 @@ use tokio_rustls::server::TlsStream;
 use crate::config::{CertificateName, Tls, Verify};
 
 /// Kubernetes and cert-manager replace files without a signal.
-const LOOK_EVERY: Duration = Duration::from_secs(5);
+const CHECK_EVERY: Duration = Duration::from_secs(5);
 
 #[expect(
     deprecated,
@@ -28,7 +28,7 @@ pub(crate) fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
-/// Those of the certificate chain, the key, and the authorities.
+/// The contents of the files with the certificate chain, the key, and the authorities.
 type Contents = [Vec<u8>; 3];
 
 struct Loaded {
@@ -103,7 +103,7 @@ pub(crate) fn explained(error: io::Error) -> io::Error {
     advice.into_iter().find(|(name, _)| text.contains(name)).map_or(error, |(_, advice)| io::Error::new(kind, advice))
 }
 
-/// `None` unless it has exactly one.
+/// The common name of a certificate's subject, if it has exactly one.
 fn common_name(certificate: &CertificateDer<'_>) -> Option<String> {
     let (_, parsed) = x509_parser::parse_x509_certificate(certificate).ok()?;
     let mut names = parsed.subject().iter_common_name();
@@ -121,7 +121,8 @@ impl Acceptor {
         self.options == *options
     }
 
-    /// Also gives the user that the client's certificate names, if certificates sign clients in.
+    /// Makes the TLS handshake. Also returns the user that the client's certificate names, if certificates sign clients
+    /// in.
     pub(crate) async fn accept(&self, stream: TcpStream) -> io::Result<(TlsStream<TcpStream>, Option<String>)> {
         let config = self.loaded.lock().unwrap_or_else(PoisonError::into_inner).config.clone();
         let stream = TlsAcceptor::from(config).accept(stream).await.map_err(explained)?;
@@ -153,9 +154,9 @@ impl Acceptor {
 }
 
 /// Looks at the files every few seconds, and at once on SIGHUP.
-pub(crate) async fn keep_fresh(acceptors: Vec<Arc<Acceptor>>, mut hang_up: Signal) {
+pub(crate) async fn watch_certificates(acceptors: Vec<Arc<Acceptor>>, mut hang_up: Signal) {
     while !acceptors.is_empty() {
-        let _ = tokio::time::timeout(LOOK_EVERY, hang_up.recv()).await;
+        let _ = tokio::time::timeout(CHECK_EVERY, hang_up.recv()).await;
         tokio::task::block_in_place(|| acceptors.iter().for_each(|acceptor| acceptor.reload()));
     }
 }

@@ -44,7 +44,7 @@ impl Endpoints {
         body: Option<&Value>,
     ) -> Result<(u16, String), ureq::Error> {
         let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
-        let agent = config.timeout_global(Some(crate::PATIENCE)).build().new_agent();
+        let agent = config.timeout_global(Some(crate::WAIT_LIMIT)).build().new_agent();
         let request = ureq::http::Request::builder().method(method).uri(format!("http://{}{path}", self.http));
         let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
         let mut response = match body {

@@ -17,11 +17,11 @@ pub use process::{Launch, Triq, wait_for_exit};
 pub use proxy::Proxy;
 
 /// How long a test waits for something that should happen. It is long because the machine may be busy.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const WAIT_LIMIT: Duration = Duration::from_secs(30);
 
 /// Asks until the answer is `expected`.
 pub async fn eventually<T: PartialEq + std::fmt::Debug>(expected: T, mut ask: impl AsyncFnMut() -> T) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + WAIT_LIMIT;
     loop {
         let seen = ask().await;
         if seen == expected || Instant::now() > deadline {
@@ -33,5 +33,5 @@ pub async fn eventually<T: PartialEq + std::fmt::Debug>(expected: T, mut ask: im
 
 /// Fails the test, where it would otherwise hang.
 pub async fn in_time<T>(future: impl Future<Output = T>) -> T {
-    tokio::time::timeout(PATIENCE, future).await.expect("it took too long")
+    tokio::time::timeout(WAIT_LIMIT, future).await.expect("it took too long")
 }

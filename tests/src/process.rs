@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-use crate::{Endpoints, PATIENCE};
+use crate::{Endpoints, WAIT_LIMIT};
 
 /// How to start the binary. A listener or a store that the arguments do not name gets a default of the test's own.
 #[derive(Clone, Debug)]
@@ -185,7 +185,7 @@ impl Drop for Triq {
 }
 
 pub(crate) fn wait_for<T>(what: &str, mut ask: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + WAIT_LIMIT;
     loop {
         match ask() {
             Some(answer) => return answer,

@@ -24,7 +24,7 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const CLOSE_OK_TIMEOUT: Duration = Duration::from_secs(3);
 const FRAME_MAX: u32 = 131_072;
 const FRAME_MIN: u32 = 4096;
-/// Until frame-max is agreed.
+/// The limit on a frame until frame-max is agreed.
 pub(crate) const FIRST_FRAME_MAX: usize = 8192;
 const HEARTBEAT_SECONDS: u16 = 60;
 const CAPABILITIES: [&str; 9] = [
@@ -39,15 +39,15 @@ const CAPABILITIES: [&str; 9] = [
     "direct_reply_to",
 ];
 
-/// What a client has said of itself and agreed to.
-pub(crate) struct Terms {
+/// The limits agreed in the handshake, and what the client said about itself there.
+pub(crate) struct Negotiated {
     pub channel_max: u16,
     pub heartbeat_seconds: u16,
     pub mechanism: String,
     pub client_properties: Arguments,
 }
 
-impl Terms {
+impl Negotiated {
     pub(crate) fn client_can(&self, capability: &str) -> bool {
         self.client_properties.get("capabilities").is_some_and(|all| all[capability] == true)
     }
@@ -59,23 +59,23 @@ impl Terms {
     }
 }
 
-/// How a connection ends.
-pub(crate) enum Ending {
-    /// There is nothing more to say.
+/// Why a connection ends.
+pub(crate) enum End {
+    /// The stream has ended or failed.
     Lost(io::Error),
     /// The client has asked to close.
-    Asked,
-    /// With the method that caused it.
+    Requested,
+    /// The broker closes the connection, because of this exception in this method.
     Refused(Exception, MethodId),
 }
 
-impl From<io::Error> for Ending {
+impl From<io::Error> for End {
     fn from(error: io::Error) -> Self {
         Self::Lost(error)
     }
 }
 
-impl From<Exception> for Ending {
+impl From<Exception> for End {
     fn from(exception: Exception) -> Self {
         Self::Refused(exception, (0, 0))
     }
@@ -93,7 +93,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Socket<S> {
         out: &mut Output,
         broker: &Broker,
         peer: SocketAddr,
-    ) -> Result<(Broker, Identity, Terms), Ending> {
+    ) -> Result<(Broker, Identity, Negotiated), End> {
         timeout(HANDSHAKE_TIMEOUT, self.negotiate(out, broker, peer)).await.map_err(io::Error::from)?
     }
 
@@ -102,7 +102,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Socket<S> {
         out: &mut Output,
         broker: &Broker,
         peer: SocketAddr,
-    ) -> Result<(Broker, Identity, Terms), Ending> {
+    ) -> Result<(Broker, Identity, Negotiated), End> {
         while self.input.len() < PROTOCOL_HEADER.len() {
             self.read_more(out).await?;
         }
@@ -137,7 +137,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Socket<S> {
 
         let AMQPMethod::Open(open) = self.next_method(out).await? else { return Err(unexpected("open").into()) };
         let vhost = String::from(open.virtual_host);
-        let not_allowed = |why: String| Ending::Refused(Code::NotAllowed.because(why), (10, 40));
+        let not_allowed = |why: String| End::Refused(Code::NotAllowed.because(why), (10, 40));
         if !broker.definitions().has_vhost(&vhost) {
             return Err(not_allowed(format!("vhost {vhost} not found")));
         }
@@ -150,7 +150,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Socket<S> {
         let (name, username, peer) = (name.map(String::from), Some(username), Some(peer));
         let identity = Identity { vhost, name, username, peer, ..Identity::new(Protocol::Amqp) };
         let mechanism = start_ok.mechanism.into();
-        Ok((broker, identity, Terms { channel_max, heartbeat_seconds: heartbeat, mechanism, client_properties }))
+        Ok((broker, identity, Negotiated { channel_max, heartbeat_seconds: heartbeat, mechanism, client_properties }))
     }
 
     async fn read_more(&mut self, out: &mut Output) -> io::Result<()> {
@@ -161,7 +161,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Socket<S> {
     }
 
     /// Gives frames to `pick` until it wants one.
-    async fn next<T>(&mut self, out: &mut Output, pick: impl Fn(Frame<'_>) -> Option<T>) -> Result<T, Ending> {
+    async fn next<T>(&mut self, out: &mut Output, pick: impl Fn(Frame<'_>) -> Option<T>) -> Result<T, End> {
         loop {
             let mut rest = &self.input[..];
             let Some(frame) = Frame::take(&mut rest, out.frame_max)? else {
@@ -176,33 +176,33 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Socket<S> {
         }
     }
 
-    async fn next_method(&mut self, out: &mut Output) -> Result<AMQPMethod, Ending> {
+    async fn next_method(&mut self, out: &mut Output) -> Result<AMQPMethod, End> {
         let pick = |frame: Frame<'_>| match (frame.kind, frame.channel) {
             (Kind::Heartbeat, 0) => None,
             (Kind::Method, 0) => Some(method::read(&frame)),
             _ => Some(Err(Code::UnexpectedFrame.because("the connection is not open yet"))),
         };
         match self.next(out, pick).await?? {
-            AMQPClass::Connection(AMQPMethod::Close(_)) => Err(Ending::Asked),
+            AMQPClass::Connection(AMQPMethod::Close(_)) => Err(End::Requested),
             AMQPClass::Connection(method) => Ok(method),
             _ => Err(Code::CommandInvalid.because("the connection is not open yet").into()),
         }
     }
 
-    pub(crate) async fn close(mut self, mut out: Output, ending: Ending, peer: SocketAddr) {
-        match ending {
-            Ending::Lost(error) => tracing::debug!(%peer, %error, "AMQP connection lost"),
-            Ending::Asked => out.method(0, CONNECTION_CLOSE_OK, |_| {}),
-            Ending::Refused(exception, method) => {
+    pub(crate) async fn close(mut self, mut out: Output, end: End, peer: SocketAddr) {
+        match end {
+            End::Lost(error) => tracing::debug!(%peer, %error, "AMQP connection lost"),
+            End::Requested => out.method(0, CONNECTION_CLOSE_OK, |_| {}),
+            End::Refused(exception, method) => {
                 if exception.code != Code::ConnectionForced {
                     metrics::counter!("triq_protocol_errors_total", "protocol" => "amqp").increment(1);
                 }
                 tracing::debug!(%peer, reason = ?exception.to_string(), "closing an AMQP connection");
                 out.close(0, &exception, method);
-                let is_farewell = |frame: Frame<'_>| {
+                let is_close = |frame: Frame<'_>| {
                     Some(frame.method_id()).filter(|id| [CONNECTION_CLOSE, CONNECTION_CLOSE_OK].contains(id))
                 };
-                if let Ok(Ok(CONNECTION_CLOSE)) = timeout(CLOSE_OK_TIMEOUT, self.next(&mut out, is_farewell)).await {
+                if let Ok(Ok(CONNECTION_CLOSE)) = timeout(CLOSE_OK_TIMEOUT, self.next(&mut out, is_close)).await {
                     out.method(0, CONNECTION_CLOSE_OK, |_| {});
                 }
             }

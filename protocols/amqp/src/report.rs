@@ -15,7 +15,7 @@ use triq_amqp_model::REPORT_CALL;
 use triq_core::Timestamp;
 
 use crate::connection::Connection;
-use crate::session::Session;
+use crate::state::ConnectionState;
 
 /// A connection that is waiting for the store for longer is left out.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
@@ -57,14 +57,14 @@ pub(crate) struct Listing {
 }
 
 impl Listing {
-    pub(crate) fn new(session: &Session) -> Self {
-        let registry = session.broker.extension(|| {
-            session.broker.answer_calls(REPORT_CALL, |broker, kind| broker.extension(Registry::default).list(kind));
+    pub(crate) fn new(state: &ConnectionState) -> Self {
+        let registry = state.broker.extension(|| {
+            state.broker.answer_calls(REPORT_CALL, |broker, kind| broker.extension(Registry::default).list(kind));
             Registry::default()
         });
-        let (serial, questions) = (session.client.id().serial, Arc::<Questions>::default());
+        let (serial, questions) = (state.client.id().serial, Arc::<Questions>::default());
         registry.0.lock().insert(serial, questions.clone());
-        Self { registry, serial, questions, connected_at: session.broker.now() }
+        Self { registry, serial, questions, connected_at: state.broker.now() }
     }
 
     pub(crate) async fn asked(&self) {
@@ -79,33 +79,33 @@ impl Listing {
     }
 
     fn describe(&self, connection: &Connection, kind: &[u8]) -> Vec<Value> {
-        let session = &connection.session;
-        let (id, identity, terms) = (session.client.id(), session.client.identity(), &session.terms);
+        let state = &connection.state;
+        let (id, identity, negotiated) = (state.client.id(), state.client.identity(), &state.negotiated);
         let (host, port) = identity.peer.map(|peer| (peer.ip().to_string(), peer.port())).unwrap_or_default();
         let (name, node) = (format!("{host}:{port} -> {id}"), format!("triq@{}", id.node));
         let channel_name = |number: u16| format!("{name} ({number})");
-        let state = if connection.is_blocked { "blocked" } else { "running" };
+        let status = if connection.is_blocked { "blocked" } else { "running" };
         let channels = connection.channels.values().filter(|channel| !channel.is_closing);
-        let common = json!({ "vhost": identity.vhost, "user": identity.username, "node": node, "state": state });
+        let common = json!({ "vhost": identity.vhost, "user": identity.username, "node": node, "state": status });
         match kind {
             b"connections" => vec![merged(
                 common,
                 json!({
                     "name": name, "client_id": id, "peer_host": host, "peer_port": port, "protocol": "AMQP 0-9-1",
-                    "type": "network", "channels": channels.count(), "channel_max": terms.channel_max,
-                    "frame_max": session.out.frame_max, "timeout": terms.heartbeat_seconds,
-                    "auth_mechanism": terms.mechanism, "client_properties": terms.client_properties,
-                    "user_provided_name": session.from, "connected_at": self.connected_at.0,
+                    "type": "network", "channels": channels.count(), "channel_max": negotiated.channel_max,
+                    "frame_max": state.out.frame_max, "timeout": negotiated.heartbeat_seconds,
+                    "auth_mechanism": negotiated.mechanism, "client_properties": negotiated.client_properties,
+                    "user_provided_name": state.from, "connected_at": self.connected_at.0,
                 }),
             )],
             b"channels" => channels
                 .map(|channel| {
                     let details = json!({ "name": name, "peer_host": host, "peer_port": port });
                     let place = json!({ "name": channel_name(channel.number), "connection_details": details });
-                    merged(merged(common.clone(), place), channel.describe(session))
+                    merged(merged(common.clone(), place), channel.describe(state))
                 })
                 .collect(),
-            _ => (session.consumers.values())
+            _ => (state.consumers.values())
                 .map(|consumer| {
                     let details = json!({
                         "name": channel_name(consumer.channel), "number": consumer.channel, "connection_name": name,

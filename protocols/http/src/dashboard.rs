@@ -53,7 +53,7 @@ const FILES: &[(&str, &str)] = embedded![
     "widgets.js",
 ];
 
-/// They are no part of the API, and need no sign-in, since the form for that is among them.
+/// The dashboard's files. They are no part of the API, and need no sign-in, since the sign-in form is among them.
 pub(crate) fn routes() -> Router<Shared> {
     let page = async |headers| asset(Path("index.html".into()), headers).await;
     Router::new().route("/", get(page)).route("/assets/{*name}", get(asset))

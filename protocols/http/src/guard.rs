@@ -14,11 +14,11 @@ use serde_json::json;
 use triq_core::access::is_local_host;
 use triq_core::{Broker, Credentials, Denied, Protocol, Role, SignInError};
 
-/// Among the extensions of every request.
+/// Where a request came from. Every request has one among its extensions.
 #[derive(Clone)]
 pub(crate) struct Visitor {
     /// The handle that can only sign in, or why there is no broker.
-    pub stranger: Result<Broker, String>,
+    pub unauthenticated: Result<Broker, String>,
     pub peer: SocketAddr,
 }
 
@@ -30,7 +30,7 @@ pub(crate) enum Refusal {
     Denied(Denied),
 }
 
-/// In the shapes of both APIs at once.
+/// The body has the error fields of both APIs, so one response serves either.
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
         let (status, code, why) = match &self {
@@ -61,20 +61,21 @@ fn text(headers: &HeaderMap, name: impl axum::http::header::AsHeaderName) -> Opt
 /// Keeps other sites' pages from using what a browser has without asking: its place on this machine, a password that
 /// it remembers, or its certificate.
 pub(crate) async fn screen(request: Request, next: Next) -> Result<Response, Refusal> {
-    // They give nothing away, and a node that is only busy must not be taken for dead.
+    // The probes give nothing away, and a node that is only busy must not be taken for dead.
     if matches!(request.uri().path(), "/healthz" | "/readyz") {
         return Ok(next.run(request).await);
     }
     let (headers, visitor) = (request.headers(), request.extensions().get::<Visitor>());
-    if let Some(limit) = visitor.and_then(|it| it.stranger.as_ref().ok()?.door().refusal) {
+    if let Some(limit) = visitor.and_then(|it| it.unauthenticated.as_ref().ok()?.door().refusal) {
         return Err(Refusal::Unavailable(limit.into()));
     }
     let host = text(headers, HOST);
-    let trusts_this_machine = visitor.is_some_and(|it| it.stranger.as_ref().is_ok_and(Broker::trusts_this_machine));
+    let trusts_this_machine =
+        visitor.is_some_and(|it| it.unauthenticated.as_ref().is_ok_and(Broker::trusts_this_machine));
     if trusts_this_machine && !host.is_none_or(is_local_host) {
         return Err(Refusal::Foreign("until a user exists, the Host must be localhost or a loopback address"));
     }
-    // A proxy may have rewritten the Host, but no page can set the second.
+    // A proxy may have rewritten the Host, so `Sec-Fetch-Site` counts too. No page can set that header.
     let is_own = |origin: &str| {
         origin.split_once("://").is_some_and(|(_, from)| Some(from) == host)
             || !trusts_this_machine && text(headers, "sec-fetch-site") == Some("same-origin")
@@ -87,8 +88,8 @@ pub(crate) async fn screen(request: Request, next: Next) -> Result<Response, Ref
 
 impl Visitor {
     pub(crate) async fn sign_in(&self, credentials: Credentials<'_>, may_prompt: bool) -> Result<Broker, Refusal> {
-        let stranger = self.stranger.as_ref().map_err(|why| Refusal::Unavailable(why.clone()))?;
-        let signed_in = stranger.sign_in(credentials, Protocol::Http, self.peer).await;
+        let unauthenticated = self.unauthenticated.as_ref().map_err(|why| Refusal::Unavailable(why.clone()))?;
+        let signed_in = unauthenticated.sign_in(credentials, Protocol::Http, self.peer).await;
         signed_in.map_err(|error| Refusal::SignIn { error, may_prompt })
     }
 

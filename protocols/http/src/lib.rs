@@ -1,6 +1,6 @@
 //! The HTTP service: the dashboard, the probes, Prometheus metrics and the REST API.
 //!
-//! It outlives any one broker, so that the probes answer while a node is starting or has lost its store.
+//! The service outlives any one broker, so that the probes answer while a node is starting or has lost its store.
 
 mod body;
 mod dashboard;
@@ -47,7 +47,7 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    /// The running broker, or why there is none. It may do anything, so it is not for what a request asks.
+    /// The running broker, or why there is none. This handle has every right, so it must not act for a request.
     pub(crate) fn broker(&self) -> Result<Broker, String> {
         self.slot.borrow().clone()
     }
@@ -98,16 +98,16 @@ impl Service {
         self.serve_at(Door::default(), stream, peer).await;
     }
 
-    /// As [`Self::serve`], with what its listener knows of it.
+    /// As [`Self::serve`], with what the listener knows about the connection.
     pub async fn serve_at(
         self,
-        door: Door,
+        origin: Door,
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         peer: SocketAddr,
     ) {
         let service = self.router.map_request(move |mut request: Request<Incoming>| {
-            let stranger = self.slot.borrow().clone().map(|broker| broker.at_door(door.clone()));
-            request.extensions_mut().insert(guard::Visitor { stranger, peer });
+            let unauthenticated = self.slot.borrow().clone().map(|broker| broker.at_door(origin.clone()));
+            request.extensions_mut().insert(guard::Visitor { unauthenticated, peer });
             request.extensions_mut().insert(ConnectInfo(peer));
             request
         });

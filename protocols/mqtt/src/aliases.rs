@@ -30,7 +30,7 @@ impl InboundAliases {
     }
 }
 
-/// The first topics get one each, and keep it.
+/// The aliases that the server sets. The first topics get one each, and keep it.
 pub(crate) struct OutboundAliases {
     max: u16,
     aliases: HashMap<Box<[u8]>, u16>,
@@ -38,12 +38,12 @@ pub(crate) struct OutboundAliases {
 
 pub(crate) enum Alias {
     Known(u16),
-    /// [`OutboundAliases::set`] it once the client has been sent it.
+    /// An unused alias. Call [`OutboundAliases::set`] once the client has been sent it.
     Free(u16),
 }
 
 impl OutboundAliases {
-    /// These bound what a connection holds, however many aliases its client would take.
+    /// These two limits bound the memory of a connection's aliases, however many aliases its client would take.
     const COUNT_MAX: u16 = 256;
     const TOPIC_BYTES_MAX: usize = 512;
 

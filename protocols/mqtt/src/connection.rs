@@ -1,149 +1,186 @@
-//! [`Connection`]: the loop that moves bytes between a client and its session, and the ways in which it ends.
+//! [`Connection`]: one connection's loop, and the ways in which a connection ends.
+//!
+//! Every adapter's loop has the same steps: `process` (`handle_input`, then `handle_events`), `flush` and `wait`, and
+//! at last `close`.
 
-use std::pin::pin;
+use std::convert::Infallible;
+use std::pin::{Pin, pin};
 use std::time::Duration;
 
 use bytes::BytesMut;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, Sleep, sleep_until, timeout, timeout_at};
 use triq_core::session::{Ending, Parting};
 use triq_core::{Throttle, Transfer, Wire};
 
 use crate::codec::{Code, Fault};
-use crate::packets::Exchange;
+use crate::state::ConnectionState;
 
-/// With this much unwritten, no more is taken from the session, so messages wait where their number is bounded.
+/// With this much unwritten, no more events are taken from the session, so messages wait where their number is bounded.
 const OUTPUT_BYTES: usize = 256 << 10;
-/// How much a client that does not read may add to that by its own requests, before it is not read from either.
+/// A client that does not read may add this much to a full output by its own requests. Then its input is not read.
 const REPLY_BYTES: usize = 64 << 10;
 /// How long a connection that is being closed waits for the answers to what it has published.
-const LAST_ANSWERS: Duration = Duration::from_secs(3);
+const LAST_ANSWERS_TIMEOUT: Duration = Duration::from_secs(3);
 
-pub(crate) struct Link<S> {
+/// A connection's stream and its two buffers.
+pub(crate) struct Socket<S> {
     pub wire: Wire<S>,
     pub input: BytesMut,
     pub output: BytesMut,
 }
 
+/// Why a connection ends.
 #[derive(Debug)]
 pub(crate) enum End {
     /// The client has sent DISCONNECT.
-    Left(Parting),
+    Requested(Parting),
     /// The stream has ended or failed.
     Lost,
-    /// The client is answered for what it has published, then told why.
-    Dismissed(Fault),
-    /// As `Dismissed`, with no further answers.
-    Cut(Fault),
+    /// The client's publishes are answered first, and then it is sent a DISCONNECT.
+    Refused(Fault),
+    /// The client is sent a DISCONNECT at once, without further answers.
+    Aborted(Fault),
 }
 
 impl From<Fault> for End {
     fn from(fault: Fault) -> Self {
-        Self::Dismissed(fault)
+        Self::Refused(fault)
     }
 }
 
 impl From<Ending> for End {
     fn from(ending: Ending) -> Self {
+        let aborted = |code, why| Self::Aborted(Fault::new(code, why));
         match ending {
-            Ending::ShuttingDown => Self::Dismissed(Fault::new(Code::SHUTTING_DOWN, "the server is shutting down")),
-            Ending::Failed => Self::Cut(Fault::new(Code::UNSPECIFIED, "the server has lost its store or its cluster")),
-            Ending::TakenOver => Self::Cut(triq_core::session::SessionError::TakenOver.into()),
-            Ending::Kicked => Self::Cut(Fault::new(Code::ADMINISTRATIVE_ACTION, "an operator closed the connection")),
+            Ending::ShuttingDown => Self::Refused(Fault::new(Code::SHUTTING_DOWN, "the server is shutting down")),
+            Ending::Failed => aborted(Code::UNSPECIFIED, "the server has lost its store or its cluster"),
+            Ending::TakenOver => Self::Aborted(triq_core::session::SessionError::TakenOver.into()),
+            Ending::Kicked => aborted(Code::ADMINISTRATIVE_ACTION, "an operator closed the connection"),
         }
     }
 }
 
 pub(crate) struct Connection<S> {
-    link: Link<S>,
-    exchange: Exchange,
-    /// How long the client may be silent (3.1.2.10).
+    socket: Socket<S>,
+    state: ConnectionState,
+    /// How long the client may be silent (3.1.2.10), and when it last showed that it is alive.
     keep_alive: Option<Duration>,
+    heard_at: Instant,
     /// How much of the output the session has been flushed for, so that it may be written.
     committed: usize,
+    /// The replies that the client's own requests have added since the output became full.
+    reply_bytes: usize,
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
-    pub(crate) fn new(link: Link<S>, exchange: Exchange, keep_alive: Option<Duration>) -> Self {
-        Self { committed: link.output.len(), link, exchange, keep_alive }
+    pub(crate) fn new(socket: Socket<S>, state: ConnectionState, keep_alive: Option<Duration>) -> Self {
+        Self { committed: socket.output.len(), socket, state, keep_alive, heard_at: Instant::now(), reply_bytes: 0 }
     }
 
-    pub(crate) async fn run(&mut self) -> End {
-        let mut ending = pin!(self.exchange.session.ending());
-        let mut heard_at = Instant::now();
-        let mut silence = pin!(sleep_until(heard_at + self.keep_alive.unwrap_or_default()));
-        let (mut has_input, mut replies) = (true, 0);
+    pub(crate) async fn run(&mut self) -> Result<Infallible, End> {
+        let mut closing = pin!(self.state.session.ending());
+        let mut timer = pin!(sleep_until(self.heard_at + self.keep_alive.unwrap_or_default()));
         loop {
             let woken_at = Instant::now();
-            let Link { input, output, .. } = &mut self.link;
-            self.committed = output.len();
-            if std::mem::take(&mut has_input) {
-                if let Err(end) = self.exchange.take_packets(input, output).await {
-                    return end;
-                }
-                replies += output.len() - self.committed;
-            }
-            let is_drained = match self.take_events().await {
-                Ok(is_drained) => is_drained,
-                Err(end) => return end,
-            };
+            let wants_events = self.process().await?;
+            self.flush().await?;
             // A wait for the store is not the client's silence.
-            heard_at += woken_at.elapsed();
-            let Link { wire, input, output } = &mut self.link;
-            replies = if output.len() < OUTPUT_BYTES { 0 } else { replies };
-            let has_room = self.exchange.session.has_room();
-            let may_read = has_room && replies < REPLY_BYTES;
-            tokio::select! {
-                moved = wire.transfer(input, output, may_read) => match moved {
-                    Ok(Transfer::Read) => (has_input, heard_at) = (true, Instant::now()),
-                    // Its packets may be waiting unread, and a client that takes output is alive.
-                    Ok(Transfer::Wrote) if !may_read => heard_at = Instant::now(),
-                    Ok(Transfer::Wrote) => {}
-                    Ok(Transfer::Ended) => return End::Lost,
-                    Err(_) => return Box::pin(self.read_last_words()).await,
-                },
-                () = self.exchange.session.wait(), if is_drained => {}
-                ending = &mut ending => {
-                    self.committed = self.link.output.len();
-                    return ending.into();
-                }
-                () = &mut silence, if self.keep_alive.is_some() => {
-                    let now = Instant::now();
-                    // Silence is not the client's fault while the broker holds it back.
-                    heard_at = if has_room || !is_drained { heard_at } else { now };
-                    let deadline = heard_at + self.keep_alive.unwrap_or_default();
-                    if deadline <= now {
-                        self.committed = self.link.output.len();
-                        return End::Cut(Fault::new(Code::KEEP_ALIVE_TIMEOUT, "the keep-alive time has passed"));
-                    }
-                    silence.as_mut().reset(deadline);
-                }
+            self.heard_at += woken_at.elapsed();
+            self.wait(wants_events, closing.as_mut(), timer.as_mut()).await?;
+        }
+    }
+
+    /// Does all that needs no waiting for the socket. Returns whether there is room for more events.
+    async fn process(&mut self) -> Result<bool, End> {
+        self.handle_input().await?;
+        let wants_events = self.handle_events()?;
+        if self.socket.output.len() < OUTPUT_BYTES {
+            self.reply_bytes = 0;
+        }
+        Ok(wants_events)
+    }
+
+    fn wants_input(&self) -> bool {
+        self.state.session.has_room() && self.reply_bytes < REPLY_BYTES
+    }
+
+    async fn handle_input(&mut self) -> Result<(), End> {
+        let Socket { input, output, .. } = &mut self.socket;
+        if !input.is_empty() {
+            let before = output.len();
+            self.state.handle_packets(input, output).await?;
+            self.reply_bytes += output.len() - before;
+        }
+        Ok(())
+    }
+
+    /// Moves the session's events into the output. Returns whether they ran out before the output was full.
+    fn handle_events(&mut self) -> Result<bool, End> {
+        while self.socket.output.len() < OUTPUT_BYTES {
+            if !self.state.handle_event(&mut self.socket.output)? {
+                return Ok(true);
             }
         }
+        Ok(false)
     }
 
-    /// Moves the session's events into the output, and flushes the session. `true` if it has no more.
-    async fn take_events(&mut self) -> Result<bool, End> {
-        let mut is_drained = false;
-        while !is_drained && self.link.output.len() < OUTPUT_BYTES {
-            is_drained = !self.exchange.take_event(&mut self.link.output)?;
-        }
-        self.flush().await.map(|()| is_drained)
-    }
-
+    /// If the session cannot be flushed, the output is cut back to what an earlier flush has covered.
     async fn flush(&mut self) -> Result<(), End> {
-        let flushed = self.exchange.session.flush().await;
+        let flushed = self.state.session.flush().await;
         match flushed {
-            Ok(()) => self.committed = self.link.output.len(),
-            Err(_) => self.link.output.truncate(self.committed),
+            Ok(()) => self.committed = self.socket.output.len(),
+            Err(_) => self.socket.output.truncate(self.committed),
         }
-        flushed.map_err(|error| End::Cut(error.into()))
+        flushed.map_err(|error| End::Aborted(error.into()))
+    }
+
+    async fn wait(
+        &mut self,
+        wants_events: bool,
+        closing: Pin<&mut impl Future<Output = Ending>>,
+        mut timer: Pin<&mut Sleep>,
+    ) -> Result<(), End> {
+        let wants_input = self.wants_input();
+        // Silence is not the client's fault while the broker does not read it, unless it takes no output either.
+        let is_excused = wants_events && !self.state.session.has_room();
+        let Socket { wire, input, output } = &mut self.socket;
+        let mut outcome = Ok(());
+        tokio::select! {
+            transfer = wire.transfer(input, output, wants_input) => match transfer {
+                Ok(Transfer::Read) => self.heard_at = Instant::now(),
+                // Its packets may be waiting unread, and a client that takes output is alive.
+                Ok(Transfer::Wrote) if !wants_input => self.heard_at = Instant::now(),
+                Ok(Transfer::Wrote) => {}
+                Ok(Transfer::Ended) => outcome = Err(End::Lost),
+                Err(error) => {
+                    tracing::debug!(client = ?self.state.client_id, %error, "MQTT connection lost");
+                    outcome = Err(Box::pin(self.handle_remaining_input()).await);
+                }
+            },
+            () = self.state.session.wait(), if wants_events => {}
+            why = closing => outcome = Err(why.into()),
+            () = &mut timer, if self.keep_alive.is_some() => outcome = self.handle_timeout(is_excused, timer),
+        }
+        self.committed = self.socket.output.len();
+        outcome
+    }
+
+    fn handle_timeout(&mut self, is_excused: bool, timer: Pin<&mut Sleep>) -> Result<(), End> {
+        let now = Instant::now();
+        self.heard_at = if is_excused { now } else { self.heard_at };
+        let deadline = self.heard_at + self.keep_alive.unwrap_or_default();
+        if deadline <= now {
+            return Err(End::Aborted(Fault::new(Code::KEEP_ALIVE_TIMEOUT, "the keep-alive time has passed")));
+        }
+        timer.reset(deadline);
+        Ok(())
     }
 
     /// A write fails once the client has closed its socket, but what it sent before that may still be unread: its last
     /// publishes and acknowledgements, and the DISCONNECT that cancels its will.
-    async fn read_last_words(&mut self) -> End {
-        let Link { wire, input, output } = &mut self.link;
+    async fn handle_remaining_input(&mut self) -> End {
+        let Socket { wire, input, output } = &mut self.socket;
         loop {
             output.clear();
             self.committed = 0;
@@ -152,23 +189,21 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             else {
                 return End::Lost;
             };
-            match self.exchange.take_packets(input, output).await {
-                Err(End::Left(parting)) => return End::Left(parting),
-                Ok(()) if self.exchange.session.flush().await.is_ok() => {}
+            match self.state.handle_packets(input, output).await {
+                Err(End::Requested(parting)) => return End::Requested(parting),
+                Ok(()) if self.state.session.flush().await.is_ok() => {}
                 _ => return End::Lost,
             }
         }
     }
 
     async fn send_last_answers(&mut self) -> Result<(), End> {
-        let deadline = Instant::now() + LAST_ANSWERS;
-        while self.flush().await.map(|()| self.exchange.session.unanswered() > 0)? {
-            if !self.take_events().await? {
-                break;
-            }
-            if self.exchange.session.unanswered() > 0
-                && tokio::time::timeout_at(deadline, self.exchange.session.wait()).await.is_err()
-            {
+        let deadline = Instant::now() + LAST_ANSWERS_TIMEOUT;
+        while self.flush().await.map(|()| self.state.session.unanswered() > 0)? {
+            let has_room = self.handle_events()?;
+            self.flush().await?;
+            let session = &mut self.state.session;
+            if !has_room || session.unanswered() > 0 && timeout_at(deadline, session.wait()).await.is_err() {
                 break;
             }
         }
@@ -178,26 +213,29 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
     pub(crate) async fn close(mut self: Box<Self>, end: End) {
         static LOG: Throttle = Throttle::new();
         let (fault, parting) = match end {
-            End::Left(parting) => (None, parting),
+            End::Requested(parting) => (None, parting),
             End::Lost => (None, Parting::default()),
-            End::Dismissed(fault) | End::Cut(fault) => (Some(fault), Parting::default()),
+            End::Refused(fault) | End::Aborted(fault) => (Some(fault), Parting::default()),
         };
-        // An error has left the output with only what may be written, and changes nothing about the ending.
-        let _ = if let End::Dismissed(_) = end { self.send_last_answers().await } else { Ok(()) };
-        if self.link.output.len() > self.committed && !matches!(end, End::Lost) {
-            let _ = self.flush().await;
+        let mut flushed = if let End::Refused(_) = end { self.send_last_answers().await } else { Ok(()) };
+        if self.socket.output.len() > self.committed && !matches!(end, End::Lost) {
+            flushed = flushed.and(self.flush().await);
         }
-        let Self { link: Link { wire, mut output, .. }, mut exchange, .. } = *self;
+        // After an error the output holds only what may be written, so the close goes on as it would have.
+        if let Err(error) = flushed {
+            tracing::debug!(client = ?self.state.client_id, ?error, "an MQTT client missed its last answers");
+        }
+        let Self { socket: Socket { wire, mut output, .. }, mut state, .. } = *self;
         if let Some(fault) = fault {
             if fault.code != Code::SHUTTING_DOWN
-                && let Some(held_back) = LOG.allow(exchange.session.now())
+                && let Some(held_back) = LOG.allow(state.session.now())
             {
-                tracing::info!(client = ?exchange.client_id, %fault, held_back, "closed an MQTT connection");
+                tracing::info!(client = ?state.client_id, %fault, held_back, "closed an MQTT connection");
             }
-            exchange.encoder.disconnect(&mut output, fault);
+            state.encoder.disconnect(&mut output, fault);
         }
-        // First, so that a client which has seen its connection close finds its session settled.
-        exchange.session.close(parting).await;
+        // The session closes first, so that a client which has seen its connection close finds its session settled.
+        state.session.close(parting).await;
         if !matches!(end, End::Lost) {
             wire.close(output).await;
         }

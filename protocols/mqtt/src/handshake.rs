@@ -13,15 +13,16 @@ use triq_core::{
 use crate::aliases::{InboundAliases, OutboundAliases};
 use crate::codec::encode::Encoder;
 use crate::codec::{self, Code, Connect, Fault, Packet, PropertyWriter, Version, property};
-use crate::connection::{Connection, Link};
+use crate::connection::{Connection, Socket};
 use crate::inbound;
-use crate::packets::{Exchange, Limits};
+use crate::state::{ConnectionState, Limits};
 
-/// All that a stranger can make the server hold. Each of a CONNECT's fields is at most 64 KiB.
+/// The most that a client can make the server buffer before it has signed in. Each of a CONNECT's fields is at most 64
+/// KiB.
 const CONNECT_BYTES_MAX: usize = 1 << 20;
 /// What a packet may hold besides its body, unless `mqtt.max_packet_size` says otherwise.
 const OVERHEAD_BYTES: usize = 1 << 20;
-/// For a client that states no Receive Maximum.
+/// The Receive Maximum of a client that states none.
 const DEFAULT_WINDOW: u16 = 32;
 
 impl From<SessionError> for Fault {
@@ -60,48 +61,49 @@ where
     S: AsyncRead + AsyncWrite + Unpin,
 {
     static LOG: Throttle = Throttle::new();
-    let mut link = Link { wire: Wire::new(stream), input: BytesMut::new(), output: BytesMut::new() };
+    let mut socket = Socket { wire: Wire::new(stream), input: BytesMut::new(), output: BytesMut::new() };
     // A client whose version is unknown is answered as the specification that most clients follow says.
     let mut encoder = Encoder::new(Version::V311);
-    match greet(&mut link, &mut encoder, peer, &broker).await {
-        Ok(Some((exchange, keep_alive))) => return Some(Box::new(Connection::new(link, exchange, keep_alive))),
+    match read_connect(&mut socket, &mut encoder, peer, &broker).await {
+        Ok(Some((state, keep_alive))) => return Some(Box::new(Connection::new(socket, state, keep_alive))),
         Ok(None) => {}
         Err(fault) => {
             if let Some(held_back) = LOG.allow(broker.now()) {
                 tracing::info!(%peer, %fault, held_back, "refused an MQTT connection");
             }
-            encoder.refuse_connection(&mut link.output, fault);
-            link.wire.close(link.output).await;
+            encoder.refuse_connection(&mut socket.output, fault);
+            socket.wire.close(socket.output).await;
         }
     }
     None
 }
 
-/// `None` if the client went away or took too long.
-async fn greet<S: AsyncRead + AsyncWrite + Unpin>(
-    link: &mut Link<S>,
+/// Waits for the CONNECT and opens its session. `None` if the client went away or took too long.
+async fn read_connect<S: AsyncRead + AsyncWrite + Unpin>(
+    socket: &mut Socket<S>,
     encoder: &mut Encoder,
     peer: SocketAddr,
     broker: &Broker,
-) -> Result<Option<(Exchange, Option<Duration>)>, Fault> {
+) -> Result<Option<(ConnectionState, Option<Duration>)>, Fault> {
     let settings = broker.settings();
     let deadline = tokio::time::sleep(Duration::from_millis(settings.mqtt.idle_timeout.ms()));
     let mut deadline = std::pin::pin!(deadline);
     let bytes_max = CONNECT_BYTES_MAX.min(limits(&settings).packet_bytes);
     loop {
-        if let Some(version) = codec::connect_version(&link.input)? {
+        if let Some(version) = codec::connect_version(&socket.input)? {
             encoder.version = version;
-            if let Some(frame) = codec::frame(&link.input, bytes_max)?
+            if let Some(frame) = codec::frame(&socket.input, bytes_max)?
                 && let Packet::Connect(connect) = frame.packet(version)?
             {
-                let (bytes, opened) = (frame.bytes, open(&connect, encoder, peer, broker, &mut link.output).await?);
-                link.input.advance(bytes);
+                let (bytes, opened) = (frame.bytes, open(&connect, encoder, peer, broker, &mut socket.output).await?);
+                socket.input.advance(bytes);
                 return Ok(Some(opened));
             }
         }
         tokio::select! {
-            moved = link.wire.transfer(&mut link.input, &mut link.output, true) => {
+            moved = socket.wire.transfer(&mut socket.input, &mut socket.output, true) => {
                 if !matches!(moved, Ok(Transfer::Read)) {
+                    tracing::debug!(%peer, outcome = ?moved, "an MQTT connection ended before its CONNECT");
                     return Ok(None);
                 }
             }
@@ -136,7 +138,7 @@ async fn open(
     peer: SocketAddr,
     broker: &Broker,
     output: &mut BytesMut,
-) -> Result<(Exchange, Option<Duration>), Fault> {
+) -> Result<(ConnectionState, Option<Duration>), Fault> {
     let (settings, version, asked) = (broker.settings(), encoder.version, &connect.properties);
     let (mqtt, limits) = (&settings.mqtt, limits(&settings));
     encoder.packet_bytes_max = asked.maximum_packet_size.map_or(usize::MAX, |bytes| bytes as usize);
@@ -190,7 +192,7 @@ async fn open(
     }
     encoder.accept_connection(output, resumed, &granted);
     let keep_alive = Duration::from_secs_f64(f64::from(keep_alive_s) * mqtt.keepalive_multiplier);
-    let exchange = Exchange {
+    let state = ConnectionState {
         client_id: session.client_id().into(),
         session,
         encoder: *encoder,
@@ -199,7 +201,7 @@ async fn open(
         inbound_aliases: InboundAliases::new(mqtt.max_topic_alias),
         outbound_aliases: OutboundAliases::new(asked.topic_alias_maximum.unwrap_or(0)),
     };
-    Ok((exchange, (keep_alive_s > 0).then_some(keep_alive)))
+    Ok((state, (keep_alive_s > 0).then_some(keep_alive)))
 }
 
 fn will(connect: &Connect<'_>, client_id: &str, limits: Limits, broker: &Broker) -> Result<Option<Will>, Fault> {

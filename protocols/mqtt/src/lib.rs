@@ -1,6 +1,6 @@
 //! MQTT 3.1, 3.1.1 and 5, over any byte stream or over WebSocket.
 //!
-//! `codec` turns bytes into packets and back. `connection` turns packets into calls on a
+//! `codec` turns bytes into packets and back. `connection` is the loop. `state` turns packets into calls on a
 //! [`triq_core::session::Session`], which holds every rule, and its events into packets. `inbound` and `outbound` map a
 //! PUBLISH to and from the message that all protocols share.
 
@@ -10,7 +10,7 @@ mod connection;
 mod handshake;
 mod inbound;
 mod outbound;
-mod packets;
+mod state;
 mod websocket;
 
 use std::net::SocketAddr;
@@ -22,8 +22,8 @@ pub use websocket::serve_websocket;
 
 /// Serves one connection until it ends. [`triq_core::session::start`] must have been called for the broker.
 pub async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + Send, peer: SocketAddr, broker: Broker) {
-    // What happens once is boxed, so that its state is not part of what a connection holds for all its life.
+    // The handshake and the close are boxed, so that their futures do not add to the size of every open connection.
     let Some(mut connection) = Box::pin(handshake::accept(stream, peer, broker)).await else { return };
-    let end = connection.run().await;
+    let Err(end) = connection.run().await;
     Box::pin(connection.close(end)).await;
 }

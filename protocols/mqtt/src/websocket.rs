@@ -35,8 +35,8 @@ pub async fn serve_websocket(stream: impl AsyncRead + AsyncWrite + Unpin + Send,
         .max_message_size(message_bytes)
         .max_frame_size(message_bytes);
     let upgrade = tokio_tungstenite::accept_hdr_async_with_config(stream, Upgrade(&mut broker), Some(config));
-    let patience = Duration::from_millis(settings.mqtt.idle_timeout.ms());
-    match Box::pin(tokio::time::timeout(patience, upgrade)).await {
+    let time_limit = Duration::from_millis(settings.mqtt.idle_timeout.ms());
+    match Box::pin(tokio::time::timeout(time_limit, upgrade)).await {
         Ok(Ok(socket)) => crate::serve(Stream { socket, unread: Bytes::new() }, peer, broker).await,
         Ok(Err(error)) => tracing::debug!(%peer, %error, "a WebSocket handshake failed"),
         Err(_) => tracing::debug!(%peer, "a WebSocket handshake took too long"),
@@ -54,7 +54,8 @@ fn refusal(status: StatusCode, why: &str) -> ErrorResponse {
 
 impl Callback for Upgrade<'_> {
     fn on_request(self, request: &Request, mut response: Response) -> Result<Response, ErrorResponse> {
-        // Any web page may open a WebSocket to anywhere. It must not gain by where its browser is, or by its certificate.
+        // Any web page may open a WebSocket to anywhere. It must not gain by where its browser is, or by its
+        // certificate.
         let header = |name| request.headers().get(name).map(|value: &HeaderValue| value.to_str().unwrap_or_default());
         let (host, page) = (header(HOST), header(ORIGIN).map(|it| it.split_once("://").map_or(it, |(_, host)| host)));
         if self.0.trusts_this_machine() && !host.into_iter().chain(page).all(is_local_host) {

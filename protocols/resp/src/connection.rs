@@ -1,5 +1,10 @@
-//! One connection's loop: run what was read, write what is ready, wait.
+//! [`Connection`]: one connection's loop, which runs commands and writes their replies.
+//!
+//! Every adapter's loop has the same steps: `process` (`handle_input`, then `handle_events`), `flush` and `wait`, and
+//! at last `close`.
 
+use std::convert::Infallible;
+use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -11,13 +16,13 @@ use triq_core::{Broker, Closing, Transfer, Wire};
 use crate::commands::{self, Run};
 use crate::reply::Error;
 use crate::request::Parser;
-use crate::session::{Entrance, Session};
+use crate::state::{ConnectionState, Origin};
 
-/// RESP has no handshake, and pools open connections long before they use them. So this runs from the first byte of the
-/// first command, or for a stranger until it signs in.
+/// RESP has no handshake, and pools open connections long before they use them. So this time-out runs from the first
+/// byte of the first command. A client that has to sign in must do so within it, from the time it connects.
 const FIRST_COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
-/// All of one request that a stranger can make the server hold.
-const STRANGER_BYTES_MAX: usize = 16 << 10;
+/// The largest request that is buffered for a client that has not signed in.
+const UNAUTHENTICATED_BYTES_MAX: usize = 16 << 10;
 
 /// Serves one connection until it ends.
 pub async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, peer: SocketAddr, broker: Broker) {
@@ -25,143 +30,167 @@ pub async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         let refusal = format!("-ERR max number of clients reached: {limit}\r\n");
         return Box::pin(Wire::new(stream).close(refusal.as_str().into())).await;
     }
-    let entrance = Entrance { stranger: broker, peer };
-    let broker = Box::pin(entrance.without_credentials()).await;
+    let origin = Origin { unauthenticated: broker, peer };
+    let broker = Box::pin(origin.without_credentials()).await;
     let mut connection = Connection {
-        session: Session::new(entrance, broker, Box::new(stream)),
+        state: ConnectionState::new(origin, broker, Box::new(stream)),
         parser: Parser::default(),
         input: BytesMut::new(),
-        has_spoken: false,
+        has_run_a_command: false,
+        first_command_due: None,
     };
-    let outcome = connection.run().await;
-    // The client must not hold anything back while the last replies linger.
-    let Session { wire, mut pipeline, client, .. } = connection.session;
-    drop(client);
-    match outcome {
-        Ok(()) => wire.close(std::mem::take(pipeline.output())).await,
-        Err(error) => tracing::debug!(%peer, %error, "RESP connection lost"),
-    }
+    let Err(end) = connection.run().await;
+    Box::pin(connection.close(end)).await;
+}
+
+/// Why a connection ends.
+enum End {
+    /// The client has quit or finished sending, or the broker has ended the connection. Replies are still written.
+    Finished,
+    /// The stream has failed, or the client took too long.
+    Lost(io::Error),
 }
 
 struct Connection {
-    session: Session,
+    state: ConnectionState,
     parser: Parser,
     input: BytesMut,
-    has_spoken: bool,
+    has_run_a_command: bool,
+    first_command_due: Option<Instant>,
 }
 
 impl Connection {
-    async fn run(&mut self) -> std::io::Result<()> {
-        let mut first_command_due = None;
+    async fn run(&mut self) -> Result<Infallible, End> {
         loop {
-            let (wants_input, wants_events) = self.work().await;
-            let is_stranger = self.session.is_stranger();
-            let Session { client, pipeline, is_ending, wire, closing, multi, .. } = &mut self.session;
-            client.flush().await;
-            if *is_ending && pipeline.is_settled() && !multi.is_running() {
-                return Ok(());
-            }
-            first_command_due = (is_stranger || !self.has_spoken && !self.input.is_empty())
-                .then(|| first_command_due.unwrap_or_else(|| Instant::now() + FIRST_COMMAND_TIMEOUT));
-            tokio::select! {
-                transfer = wire.transfer(&mut self.input, pipeline.output(), wants_input) => {
-                    *is_ending |= transfer? == Transfer::Ended;
-                }
-                () = client.wait(), if wants_events => {}
-                why = closing, if !*is_ending => match why {
-                    Closing::ShuttingDown => *is_ending = true,
-                    _ => return Ok(()),
-                },
-                () = async { sleep_until(first_command_due.unwrap_or_else(Instant::now)).await },
-                    if first_command_due.is_some() => return Err(std::io::ErrorKind::TimedOut.into()),
-            }
+            let wants_input = self.process().await;
+            self.flush().await?;
+            self.wait(wants_input).await?;
         }
     }
 
-    /// Does all that needs no waiting. Returns whether more input, and more events, could be dealt with.
-    async fn work(&mut self) -> (bool, bool) {
+    /// Does all that needs no waiting for the socket. Returns whether there is room for more input.
+    async fn process(&mut self) -> bool {
         loop {
-            let wants_input = self.run_commands().await;
+            let needs_input = self.handle_input().await;
             // Events may let in the commands that had to wait.
-            if !self.take_events() || wants_input {
-                return (wants_input, self.session.pipeline.has_room_for_events());
+            if !self.handle_events() || needs_input {
+                return needs_input;
             }
         }
     }
 
-    /// Returns whether there were any.
-    fn take_events(&mut self) -> bool {
-        let session = &mut self.session;
+    /// Ends the loop if the connection is ending and owes no more replies.
+    async fn flush(&mut self) -> Result<(), End> {
+        let ConnectionState { client, pipeline, is_ending, multi, .. } = &mut self.state;
+        client.flush().await;
+        if *is_ending && pipeline.is_settled() && !multi.is_running() { Err(End::Finished) } else { Ok(()) }
+    }
+
+    async fn wait(&mut self, wants_input: bool) -> Result<(), End> {
+        let due = (self.state.needs_auth() || !self.has_run_a_command && !self.input.is_empty())
+            .then(|| self.first_command_due.unwrap_or_else(|| Instant::now() + FIRST_COMMAND_TIMEOUT));
+        self.first_command_due = due;
+        let ConnectionState { client, pipeline, is_ending, wire, closing, .. } = &mut self.state;
+        let wants_events = pipeline.has_room_for_events();
+        tokio::select! {
+            transfer = wire.transfer(&mut self.input, pipeline.output(), wants_input) => {
+                *is_ending |= transfer.map_err(End::Lost)? == Transfer::Ended;
+            }
+            () = client.wait(), if wants_events => {}
+            why = closing, if !*is_ending => match why {
+                Closing::ShuttingDown => *is_ending = true,
+                _ => return Err(End::Finished),
+            },
+            () = async { sleep_until(due.unwrap_or_else(Instant::now)).await }, if due.is_some() => {
+                return Err(End::Lost(io::ErrorKind::TimedOut.into()));
+            }
+        }
+        Ok(())
+    }
+
+    async fn close(self, end: End) {
+        let ConnectionState { wire, mut pipeline, client, origin, .. } = self.state;
+        // The client lets go of its queues now, since writing the last replies may take long.
+        drop(client);
+        match end {
+            End::Finished => wire.close(std::mem::take(pipeline.output())).await,
+            End::Lost(error) => tracing::debug!(peer = %origin.peer, %error, "RESP connection lost"),
+        }
+    }
+
+    /// Turns the broker's events into replies. Returns whether there were any.
+    fn handle_events(&mut self) -> bool {
+        let state = &mut self.state;
         let mut any = false;
-        while session.pipeline.has_room_for_events()
-            && let Some(event) = session.client.next_event()
+        while state.pipeline.has_room_for_events()
+            && let Some(event) = state.client.next_event()
         {
             any = true;
-            session.handle(event);
+            state.handle_event(event);
         }
-        if session.subscriptions.has_held() && !session.is_amid_reply() {
-            session.subscriptions.write_held(session.pipeline.out_of_turn());
+        if state.subscriptions.has_held() && !state.is_amid_reply() {
+            state.subscriptions.write_held(state.pipeline.out_of_turn());
         }
         any
     }
 
     /// Returns whether it stopped for lack of input, rather than to let replies catch up.
-    async fn run_commands(&mut self) -> bool {
-        let session = &mut self.session;
-        let bulk_bytes_max = session.broker.definitions().settings().max_body_bytes as usize;
-        while (!session.is_ending || session.multi.is_running())
-            && session.pipeline.has_room_for_commands()
-            && session.client.has_room()
+    async fn handle_input(&mut self) -> bool {
+        let state = &mut self.state;
+        let bulk_bytes_max = state.broker.definitions().settings().max_body_bytes as usize;
+        while (!state.is_ending || state.multi.is_running())
+            && state.pipeline.has_room_for_commands()
+            && state.client.has_room()
         {
             let args = match self.parser.parse(&self.input, bulk_bytes_max) {
                 Ok(Some(args)) => args,
-                Ok(None) if self.input.len() > STRANGER_BYTES_MAX && session.is_stranger() => {
-                    session.pipeline.reply().error(&Error::fixed("NOAUTH a request before AUTH may have 16384 bytes"));
-                    session.is_ending = true;
+                Ok(None) if self.input.len() > UNAUTHENTICATED_BYTES_MAX && state.needs_auth() => {
+                    state.pipeline.reply().error(&Error::fixed("NOAUTH a request before AUTH may have 16384 bytes"));
+                    state.is_ending = true;
                     break;
                 }
                 Ok(None) => return true,
                 Err(error) => {
                     metrics::counter!("triq_protocol_errors_total", "protocol" => "resp").increment(1);
-                    session.pipeline.reply().error(&Error::because(format_args!("Protocol error: {error}")));
-                    (session.is_ending, session.multi) = (true, commands::Multi::default());
+                    state.pipeline.reply().error(&Error::because(format_args!("Protocol error: {error}")));
+                    (state.is_ending, state.multi) = (true, commands::Multi::default());
                     break;
                 }
             };
             if args.len() > 0 {
-                let was_running = session.multi.is_running();
-                session.input_bytes = self.input.len();
-                let outcome = match commands::admit(session, args) {
+                let was_running = state.multi.is_running();
+                state.input_bytes = self.input.len();
+                let outcome = match commands::admit(state, args) {
                     Ok(None) => Ok(()),
-                    Ok(Some((Run::Ahead(run), args))) => match run(session, args) {
-                        Err(error) if error == Error::NO_QUEUE => Err(commands::why_no_queue(session, &args[0]).await),
+                    Ok(Some((Run::Ahead(run), args))) => match run(state, args) {
+                        Err(error) if error == Error::NO_QUEUE => Err(commands::why_no_queue(state, &args[0]).await),
                         outcome => outcome,
                     },
-                    Ok(Some((Run::InTurn(run), args))) => run(session, args).await,
-                    Ok(Some((Run::Alone(run), args))) if session.pipeline.is_settled() => {
-                        session.client.flush().await;
-                        run(session, args).await
+                    Ok(Some((Run::InTurn(run), args))) => run(state, args).await,
+                    Ok(Some((Run::Alone(run), args))) if state.pipeline.is_settled() => {
+                        state.client.flush().await;
+                        run(state, args).await
                     }
                     Ok(Some((Run::Alone(_), _))) => break,
                     Err(error) => Err(error),
                 };
                 if let Err(error) = outcome {
-                    session.pipeline.reply().error(&error);
-                    commands::note_failure(session, args);
+                    state.pipeline.reply().error(&error);
+                    commands::note_failure(state, args);
                 }
                 if was_running {
-                    session.multi.ran_one();
+                    state.multi.ran_one();
                 }
             }
             self.input.advance(self.parser.finish());
-            if !session.read_ahead.is_empty() {
-                self.input.unsplit(std::mem::take(&mut session.read_ahead));
+            if !state.read_ahead.is_empty() {
+                self.input.unsplit(std::mem::take(&mut state.read_ahead));
             }
-            if let Some(mut queued) = session.multi.take_released() {
+            if let Some(mut queued) = state.multi.take_released() {
                 queued.extend_from_slice(&self.input);
                 self.input = queued;
             }
-            self.has_spoken = true;
+            self.has_run_a_command = true;
         }
         false
     }

@@ -11,6 +11,6 @@ mod glob;
 mod pipeline;
 mod reply;
 mod request;
-mod session;
+mod state;
 
 pub use connection::serve;

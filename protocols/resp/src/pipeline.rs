@@ -18,7 +18,7 @@ const OWED_MAX: usize = 16_384;
 const MESSAGES_ASKED_MAX: usize = 4096;
 const OWED_KEPT: usize = 16;
 
-/// These write nothing if they fail.
+/// Writers of a reply that had to wait. One that fails must have written nothing.
 pub(crate) type OnConfirmation = fn(&mut Writer, Confirmation) -> Result<(), Error>;
 type OnAnswer = Box<dyn FnOnce(&mut Writer, Result<Answer, QueueError>) -> Result<(), Error> + Send>;
 
@@ -45,7 +45,7 @@ pub(crate) struct Pipeline {
     ignored: HashSet<Ticket>,
     refusal: Option<Error>,
     messages_asked: usize,
-    /// Of the `Owed::Written` that are not last in line.
+    /// The size of the `Owed::Written` that are not last in line.
     written_bytes: usize,
 }
 
@@ -61,7 +61,7 @@ impl Pipeline {
         }
     }
 
-    /// For a command that has made one confirmed publish.
+    /// Promises the reply to a command that has made one confirmed publish.
     pub(crate) fn reply_on_confirmation(&mut self, write: OnConfirmation) {
         self.owe(Owed::Confirmation(write));
     }
@@ -77,7 +77,7 @@ impl Pipeline {
         self.owe(Owed::Answer { ticket, messages, write: Box::new(write) });
     }
 
-    /// For each publish of a command that makes several, before its [`Self::reply_on_answer`].
+    /// A command that makes several publishes calls this for each, before its [`Self::reply_on_answer`].
     pub(crate) fn check_confirmation(&mut self) {
         self.owe(Owed::Check);
     }
@@ -86,12 +86,12 @@ impl Pipeline {
         self.ignored.insert(ticket);
     }
 
-    /// For a new client, whose tickets start again.
+    /// Called when the connection gets a new client, whose tickets start again.
     pub(crate) fn forget_ignored(&mut self) {
         self.ignored.clear();
     }
 
-    /// Where to write what is no reply.
+    /// Where to write a push message, which answers no command.
     pub(crate) fn out_of_turn(&mut self) -> &mut Writer {
         &mut self.out
     }

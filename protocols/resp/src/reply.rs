@@ -32,7 +32,7 @@ impl Error {
         Self(Cow::Borrowed(text))
     }
 
-    /// With the general code, `ERR`.
+    /// An error with the general code, `ERR`.
     pub(crate) fn because(cause: impl std::fmt::Display) -> Self {
         Self(format!("ERR {cause}").into())
     }

@@ -48,7 +48,8 @@ impl Connection {
     }
 
     /// Writes what the socket will take, and waits until something was read or a full socket has been emptied into.
-    /// Both go on together, or a broker that is blocked on its replies could never be unblocked. It is safe to cancel.
+    /// Writes and reads at the same time, or a broker that is blocked on its replies could never be unblocked. It is
+    /// safe to cancel.
     pub(super) async fn exchange(&mut self) -> Result<(), Failure> {
         let mut was_full = false;
         loop {

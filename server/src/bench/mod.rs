@@ -1,6 +1,7 @@
 //! `triq bench`: a load generator for any MQTT, Redis or AMQP broker.
 //!
-//! It has clients of its own, on one thread, because it must cost less than the broker that it shares a machine with.
+//! The benchmark has clients of its own, on one thread, because it must cost less than the broker that it shares a
+//! machine with.
 
 mod amqp;
 mod connection;

@@ -27,7 +27,7 @@ fn command(output: &mut BytesMut, words: &[&[u8]], more: usize) {
 
 enum Token<'a> {
     Array(usize),
-    /// With its whole encoding.
+    /// A bulk string's contents, and its whole encoding.
     Bulk(&'a [u8], &'a [u8]),
     Error(&'a [u8]),
     Other,

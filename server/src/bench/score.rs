@@ -89,7 +89,7 @@ impl Score {
         seen[index] |= bit;
         self.received += 1;
         self.received_from[producer] += 1;
-        // It grows to take any value.
+        // Recording cannot fail, since the histogram grows to take any value.
         let _ = self.latency_us.record((now.as_micros() as u64).saturating_sub(word(8)));
     }
 

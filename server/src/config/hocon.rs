@@ -1,6 +1,7 @@
 //! HOCON as EMQX's users write it, read into a tree that knows where each key came from.
 //!
-//! It is ours because the crates for it give no line numbers, and pass over an unclosed brace or quote in silence.
+//! The parser is our own because the HOCON crates give no line numbers, and pass over an unclosed brace or quote in
+//! silence.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -9,7 +10,7 @@ use serde_json::{Map, Value};
 
 /// Of braces, brackets, dots and includes together. It bounds the recursion.
 const DEPTH_MAX: usize = 64;
-/// What all substitutions may copy. Each can double a value, or nest it deeper.
+/// How much all substitutions together may copy. Each can double a value, or nest it deeper.
 const SUBSTITUTED_BYTES_MAX: usize = 1 << 20;
 
 #[derive(Debug, Default)]
@@ -56,7 +57,7 @@ impl Document {
         rest.iter().try_fold(self.root.get(first)?, |value, name| value.get(name))
     }
 
-    /// That of the key, or else of the nearest key around it, or of one inside that.
+    /// Where a key was set. Failing that, where the nearest key around it was set, or a key inside that one.
     pub(super) fn origin(&self, mut key: &str) -> Option<&str> {
         loop {
             let inside =
@@ -218,7 +219,7 @@ impl<'a> Parser<'a> {
             return self.deeper(1, |parser| parser.array(opened)).map(Some);
         }
         if self.eat("{") {
-            // It has no key, so it is built under one that no file can name, and taken out again.
+            // This value has no key, so it is built under one that no file can name, and taken out again.
             let key = [format!("\0{}", self.depth)];
             self.document.set(&key, Map::new().into(), String::new());
             self.deeper(1, |parser| parser.fields(&key, Some(opened)))?;

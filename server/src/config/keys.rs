@@ -32,7 +32,7 @@ const EMQX_LISTENER_ONLY: &str = "
 ";
 /// HOCON reads an unquoted number as one, even where a name is wanted.
 const NAMES: [&str; 3] = ["fdb.prefix", "admin.username", "monitor.username"];
-/// Its fields depend on the kind of queue, and are checked when it is read.
+/// The one section whose fields depend on the kind of queue, and so are checked only when it is read.
 const OPEN_SECTION: &str = "mq.auto_create";
 
 /// Refuses keys that `defaults` lacks, moves EMQX's own to `ignored`, and gives values the types that their keys want.
@@ -100,7 +100,8 @@ fn unknown(name: &str, defaults: &Value, prefix: &str) -> String {
     }
 }
 
-/// What to add to serde's complaint about a word that is not among those it expected. It quotes them all, that one first.
+/// What to add to serde's complaint about a word that is not among those it expected. It quotes them all, that one
+/// first.
 pub(super) fn nearest_value(problem: &str) -> Option<String> {
     let mut words = problem[problem.find("unknown ")?..].split('`').skip(1).step_by(2);
     Some(format!("; did you mean {}?", nearest(&words.next()?.to_ascii_lowercase(), words)?))

@@ -7,7 +7,7 @@ use triq_core::FieldError;
 use super::node::{CertificateName, NodeSections, Tls, Verify};
 use crate::cli::{Listen, ServeArguments};
 
-/// What is spoken inside any TLS.
+/// The protocol that a listener speaks, inside TLS if it has that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Service {
     Mqtt,
@@ -17,7 +17,7 @@ pub(crate) enum Service {
     Http,
 }
 
-/// Each with its flag, and its kinds in the file without TLS and with it.
+/// Each service with its flag, and its listener kinds in the file: without TLS, and with it.
 const SERVICES: [(Service, &str, [&str; 2]); 5] = [
     (Service::Mqtt, "mqtt", ["tcp", "ssl"]),
     (Service::MqttWebSocket, "mqtt-ws", ["ws", "wss"]),
@@ -35,7 +35,7 @@ pub(super) const DEFAULTS: [(&str, &str, u16); 5] = [
     ("http", "management", 15672),
 ];
 
-/// Each with whether it has TLS.
+/// The listener kinds of the file, each with whether it has TLS.
 pub(super) fn kinds() -> impl Iterator<Item = (&'static str, bool)> {
     SERVICES.iter().flat_map(|(.., kinds)| kinds.iter().copied().zip([false, true]))
 }
@@ -47,7 +47,7 @@ impl Service {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Wanted {
+pub(crate) struct ListenerConfig {
     pub service: Service,
     pub address: SocketAddr,
     /// Whether each connection starts with a PROXY header.
@@ -58,19 +58,19 @@ pub(crate) struct Wanted {
     pub asked_by: String,
 }
 
-impl Wanted {
+impl ListenerConfig {
     pub(crate) fn is_on_loopback(&self) -> bool {
         self.address.ip().is_loopback()
     }
 }
 
-pub(super) fn choose(sections: &NodeSections, arguments: &ServeArguments) -> Result<Vec<Wanted>, FieldError> {
+pub(super) fn choose(sections: &NodeSections, arguments: &ServeArguments) -> Result<Vec<ListenerConfig>, FieldError> {
     let flags = [&arguments.mqtt, &arguments.mqtt_ws, &arguments.resp, &arguments.amqp, &arguments.http];
     let mut wanted = Vec::new();
     for ((service, flag, kinds), given) in SERVICES.into_iter().zip(flags) {
         for Listen { address, has_tls, is_proxied } in given.iter().copied() {
             let tls = has_tls.then(|| checked(&sections.tls, "tls")).transpose()?;
-            wanted.extend(address.map(|address| Wanted {
+            wanted.extend(address.map(|address| ListenerConfig {
                 service,
                 address,
                 is_proxied,
@@ -88,7 +88,7 @@ pub(super) fn choose(sections: &NodeSections, arguments: &ServeArguments) -> Res
                 let key = format!("listeners.{kind}.{name}");
                 let address = section.bind.ok_or_else(|| FieldError::new(&key, "needs `bind`"))?;
                 let tls = has_tls.then(|| checked(&section.ssl_options, &format!("{key}.ssl_options"))).transpose()?;
-                wanted.push(Wanted {
+                wanted.push(ListenerConfig {
                     service,
                     address,
                     is_proxied: section.proxy_protocol,

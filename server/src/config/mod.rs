@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 use triq_core::{Broker, FieldError, Settings};
 
 pub(crate) use command::ConfigCommand;
-pub(crate) use listening::{Service, Wanted};
+pub(crate) use listening::{ListenerConfig, Service};
 pub(crate) use node::{Account, CertificateName, Tls, Verify};
 
 use crate::Failure;
@@ -21,7 +21,7 @@ use node::{ListenerSection, NodeSections};
 pub(crate) struct Config {
     pub settings: Settings,
     pub node: NodeSections,
-    pub listeners: Vec<Wanted>,
+    pub listeners: Vec<ListenerConfig>,
     /// The keys that only EMQX has.
     ignored: Vec<String>,
 }
@@ -87,7 +87,7 @@ impl Config {
             .then(|| format!("these settings of EMQX have no effect in triq: {}", self.ignored.join(", ")))
     }
 
-    /// Without passwords.
+    /// The configuration as JSON, without passwords.
     fn to_tree(&self) -> Value {
         object(&self.settings).into_iter().chain(object(&self.node)).collect()
     }
@@ -101,7 +101,7 @@ fn read_node_sections(tree: &mut Map<String, Value>) -> Result<NodeSections, Fie
     }
     let given = sections.keys().filter_map(|name| tree.remove_entry(name)).collect();
     merge(&mut sections, given);
-    // On its own first, so that a mistake in it is not laid at a listener's door.
+    // The section is checked on its own first, so that a mistake in it is not reported as a listener's.
     FieldError::read::<Tls>(&sections["tls"])
         .map_err(|error| FieldError::new(format!("tls.{}", error.field), error.problem))?;
     let mut template = object(ListenerSection::default());
@@ -197,9 +197,11 @@ mod tests {
                 config.ignored,
                 ["listeners.ssl.devices.ssl_options.versions", "listeners.tcp.default.acceptors"]
             );
-            let key = |it: &Wanted| it.tls.as_ref().and_then(|tls| Some(tls.keyfile.as_ref()?.display().to_string()));
-            let shown =
-                |it: &Wanted| format!("{} {} {}", it.address.port(), it.is_proxied, key(it).unwrap_or_default());
+            let key =
+                |it: &ListenerConfig| it.tls.as_ref().and_then(|tls| Some(tls.keyfile.as_ref()?.display().to_string()));
+            let shown = |it: &ListenerConfig| {
+                format!("{} {} {}", it.address.port(), it.is_proxied, key(it).unwrap_or_default())
+            };
             config.listeners.iter().map(shown).collect::<Vec<_>>()
         };
         assert_eq!(

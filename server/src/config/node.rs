@@ -119,7 +119,7 @@ pub(crate) struct ListenerSection {
     pub enable: bool,
     pub proxy_protocol: bool,
     pub max_connections: Limit<u64>,
-    /// What it leaves out comes from the section `tls`.
+    /// The listener's TLS options. Any that are left out come from the section `tls`.
     pub ssl_options: Tls,
 }
 

@@ -21,13 +21,13 @@ use triq_core::{Clock, Frame, LINK_VERSION, Link, Network, NodeId, NodeRecord, T
 use tls::Role;
 
 const MAGIC: [u8; 4] = *b"triq";
-/// What a stranger can make this node hold, for how long, and how many times over.
+/// Limits on a peer that has not proved itself yet: the size of a frame, the time, and how many such peers at once.
 const HANDSHAKE_FRAME_BYTES: usize = 256;
-const HANDSHAKE_TIME: Duration = Duration::from_secs(3);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(3);
 const HANDSHAKES_AT_ONCE: usize = 256;
 const FRAMES_PER_WRITE: usize = 256;
 
-type Wire = Framed<TlsStream<TcpStream>, LengthDelimitedCodec>;
+type FramedStream = Framed<TlsStream<TcpStream>, LengthDelimitedCodec>;
 
 /// The first two fields must stay as they are in every version.
 #[derive(Serialize, Deserialize)]
@@ -64,11 +64,11 @@ impl Network for TcpNetwork {
                 let (links, secret) = (links.clone(), secret.clone());
                 tokio::spawn(async move {
                     match in_time(handshake(stream, Role::Listener, own, &secret)).await {
-                        Ok((node, wire)) => drop(links.send((node, carry(wire))).await),
+                        Ok((node, framed)) => drop(links.send((node, carry(framed))).await),
                         Err(error) if LOG.allow(Clock::System.now()).is_some() => {
                             tracing::warn!(%peer, %error, "refused a node link")
                         }
-                        Err(_) => {}
+                        Err(error) => tracing::debug!(%peer, %error, "refused a node link"),
                     }
                     drop(permit);
                 });
@@ -78,7 +78,7 @@ impl Network for TcpNetwork {
     }
 
     async fn connect(&self, own: NodeId, peer: &NodeRecord, secret: Bytes) -> io::Result<Link> {
-        let (node, wire) = in_time(async {
+        let (node, framed) = in_time(async {
             let stream = TcpStream::connect(&peer.address).await?;
             stream.set_nodelay(true)?;
             handshake(stream, Role::Dialler, own, &secret).await
@@ -87,23 +87,23 @@ impl Network for TcpNetwork {
         if node != peer.id {
             return Err(io::Error::other("another node has its address now"));
         }
-        Ok(carry(wire))
+        Ok(carry(framed))
     }
 }
 
 async fn in_time<T>(step: impl Future<Output = io::Result<T>>) -> io::Result<T> {
-    tokio::time::timeout(HANDSHAKE_TIME, step).await.map_err(|_| io::Error::from(io::ErrorKind::TimedOut))?
+    tokio::time::timeout(HANDSHAKE_TIMEOUT, step).await.map_err(|_| io::Error::from(io::ErrorKind::TimedOut))?
 }
 
-async fn exchange(wire: &mut Wire, sent: Bytes) -> io::Result<Bytes> {
-    wire.send(sent).await?;
-    Ok(wire.next().await.ok_or(io::ErrorKind::UnexpectedEof)??.freeze())
+async fn exchange(framed: &mut FramedStream, sent: Bytes) -> io::Result<Bytes> {
+    framed.send(sent).await?;
+    Ok(framed.next().await.ok_or(io::ErrorKind::UnexpectedEof)??.freeze())
 }
 
-async fn handshake(stream: TcpStream, role: Role, own: NodeId, secret: &[u8]) -> io::Result<(NodeId, Wire)> {
+async fn handshake(stream: TcpStream, role: Role, own: NodeId, secret: &[u8]) -> io::Result<(NodeId, FramedStream)> {
     let stream = tls::secure(stream, role, secret).await?;
-    let mut wire = LengthDelimitedCodec::builder().max_frame_length(HANDSHAKE_FRAME_BYTES).new_framed(stream);
-    let theirs = exchange(&mut wire, encode(&Hello { magic: MAGIC, version: LINK_VERSION, node: own })?).await?;
+    let mut framed = LengthDelimitedCodec::builder().max_frame_length(HANDSHAKE_FRAME_BYTES).new_framed(stream);
+    let theirs = exchange(&mut framed, encode(&Hello { magic: MAGIC, version: LINK_VERSION, node: own })?).await?;
     match postcard::from_bytes::<([u8; 4], u32)>(&theirs) {
         Ok((MAGIC, LINK_VERSION)) => {}
         Ok((MAGIC, version)) => {
@@ -112,8 +112,8 @@ async fn handshake(stream: TcpStream, role: Role, own: NodeId, secret: &[u8]) ->
         _ => return Err(io::Error::other("it is not a triq node")),
     }
     let hello: Hello = postcard::from_bytes(&theirs).map_err(io::Error::other)?;
-    wire.codec_mut().set_max_frame_length(u32::MAX as usize);
-    Ok((hello.node, wire))
+    framed.codec_mut().set_max_frame_length(u32::MAX as usize);
+    Ok((hello.node, framed))
 }
 
 fn encode(value: &impl Serialize) -> io::Result<Bytes> {
@@ -121,9 +121,9 @@ fn encode(value: &impl Serialize) -> io::Result<Bytes> {
 }
 
 /// Moves frames between the socket and a [`Link`] until either ends.
-fn carry(wire: Wire) -> Link {
+fn carry(framed: FramedStream) -> Link {
     let (for_broker, Link { outgoing: received, incoming: mut to_send }) = Link::pair();
-    let (mut sink, mut stream) = wire.split();
+    let (mut sink, mut stream) = framed.split();
     let write = async move {
         let mut frames: Vec<Frame> = Vec::new();
         while to_send.recv_many(&mut frames, FRAMES_PER_WRITE).await > 0 {
@@ -141,7 +141,7 @@ fn carry(wire: Wire) -> Link {
             }
             Ok(())
         };
-        // The last is for a peer that has stopped reading, which would keep a write waiting for good.
+        // The last branch is for a peer that has stopped reading, which would keep a write waiting for good.
         let outcome =
             tokio::select! { ended = write => ended, ended = read => ended, () = received.closed() => Ok(()) };
         if let Err(error) = outcome {
@@ -179,9 +179,9 @@ mod tests {
     #[tokio::test]
     async fn a_peer_without_tls_is_told_nothing() {
         let plain = async |stream| {
-            let mut wire = Framed::new(stream, LengthDelimitedCodec::new());
-            wire.send(encode(&Hello { magic: MAGIC, version: LINK_VERSION, node: NodeId(2) })?).await?;
-            wire.next().await.ok_or(io::ErrorKind::UnexpectedEof)?.map(|_| NodeId(0))
+            let mut framed = Framed::new(stream, LengthDelimitedCodec::new());
+            framed.send(encode(&Hello { magic: MAGIC, version: LINK_VERSION, node: NodeId(2) })?).await?;
+            framed.next().await.ok_or(io::ErrorKind::UnexpectedEof)?.map(|_| NodeId(0))
         };
         assert!(meet(b"secret", plain).await.iter().all(Result::is_err));
     }
@@ -189,9 +189,9 @@ mod tests {
     #[tokio::test]
     async fn another_link_version_is_refused_by_name() {
         let newer = async |stream| {
-            let mut wire =
+            let mut framed =
                 Framed::new(tls::secure(stream, Role::Dialler, b"secret").await?, LengthDelimitedCodec::new());
-            exchange(&mut wire, encode(&(MAGIC, 99u32))?).await.map(|_| NodeId(0))
+            exchange(&mut framed, encode(&(MAGIC, 99u32))?).await.map(|_| NodeId(0))
         };
         assert!(meet(b"secret", newer).await[0].as_ref().unwrap_err().contains("link version 99"));
     }

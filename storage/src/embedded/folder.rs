@@ -22,7 +22,7 @@ const LOCK_PAUSE: Duration = Duration::from_millis(100);
 
 pub(super) struct Folder {
     path: PathBuf,
-    /// Finding it reads every file, so that is done once.
+    /// The first damaged file, if any. Finding it reads every file, so that is done once.
     damaged: OnceLock<Option<PathBuf>>,
 }
 

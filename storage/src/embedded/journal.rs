@@ -14,7 +14,7 @@ use super::GROUP_COUNT_KEY;
 
 const START: u8 = 1;
 const ITEM: u8 = 2;
-/// It is also all that the file `version` holds.
+/// The end of each batch. The file `version` holds these same bytes.
 pub(super) const TRAILER: [u8; 4] = *b"FJL\x03";
 const END: u8 = 3;
 
@@ -22,7 +22,7 @@ pub(super) struct Journal {
     pub path: PathBuf,
     /// Where its last whole batch ends.
     whole_bytes: u64,
-    /// Whether a batch starts there.
+    /// Whether a batch that is not whole starts at `whole_bytes`.
     is_torn: bool,
     groups: Option<RangeInclusive<u64>>,
     /// The sequence number of its first group.
@@ -35,7 +35,7 @@ pub(super) struct Flushed {
     pub sequence: Option<u64>,
 }
 
-/// Oldest first.
+/// Reads all journals of a folder, oldest first.
 pub(super) fn read_all(folder: &Path) -> io::Result<Vec<Journal>> {
     let mut numbered: Vec<(u64, PathBuf)> = Vec::new();
     for entry in folder.read_dir()? {

@@ -30,7 +30,7 @@ use crate::{Batch, Direction, OpenError, Page, PageLimit, Store, StoreError, Wri
 
 const CACHE_BYTES: u64 = 8 << 20;
 const MEMTABLE_BYTES: u64 = 16 << 20;
-/// The least that fjall accepts. It bounds both recovery time and the disk that an empty store takes.
+/// The smallest journal that fjall accepts. It bounds both recovery time and the disk that an empty store takes.
 const JOURNAL_BYTES: u64 = 64 << 20;
 const BLOB_FILE_BYTES: u64 = 32 << 20;
 /// How many tables and blob files are kept open. Others are opened as they are read.
@@ -41,9 +41,9 @@ const GROUP_BYTES: usize = 16 << 20;
 /// Holds the number of the last group that was written.
 const GROUP_COUNT_KEY: &[u8] = b"\xFFgroups";
 
-type Outcome = Result<(), StoreError>;
+type CommitResult = Result<(), StoreError>;
 /// Each caller waits for its answer, so the channel holds at most one of these for each task that commits.
-type Submission = (Batch, oneshot::Sender<Outcome>);
+type Submission = (Batch, oneshot::Sender<CommitResult>);
 
 pub struct EmbeddedStore {
     folder: Arc<Folder>,
@@ -71,7 +71,7 @@ impl EmbeddedStore {
         };
         let has_sealed = journals.len() > 1;
         if has_sealed {
-            // Its workers would at once move the older ones to tables, after which no gap could be seen.
+            // fjall's workers would at once move the older journals to tables, after which no gap could be seen.
             check(&open_fjall(Database::builder(path).worker_threads_unchecked(0)).map_err(refused)?.1)?;
         }
         let (database, keyspace) = open_fjall(Database::builder(path)).map_err(refused)?;
@@ -180,7 +180,7 @@ impl Store for EmbeddedStore {
         self.page(range, limit, Direction::Backward).await
     }
 
-    async fn commit(&self, batch: Batch) -> Outcome {
+    async fn commit(&self, batch: Batch) -> CommitResult {
         batch.check_limits(0, self.batch_bytes_max())?;
         let (answer, answered) = oneshot::channel();
         if let Some((submissions, _)) = &self.writer {
@@ -231,7 +231,7 @@ impl Writer {
         }
     }
 
-    fn stage(&self, batch: Batch, group: &mut Group) -> fjall::Result<Outcome> {
+    fn stage(&self, batch: Batch, group: &mut Group) -> fjall::Result<CommitResult> {
         for (position, guard) in batch.guards.iter().enumerate() {
             let current = match group.get(&guard.key) {
                 Some(staged) => staged.clone(),

@@ -15,7 +15,7 @@ const DISK_BYTES_MIN: u64 = 64 << 20;
 const DELETIONS_MIN: u64 = 500;
 /// It rests this many times as long as it has worked, so a store that is large and busy is not compacted without end.
 const REST_FACTOR: u32 = 10;
-const FLUSH_PATIENCE: Duration = Duration::from_secs(5);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Reclaimer(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
 
@@ -55,7 +55,7 @@ fn flush(keyspace: &Keyspace) -> fjall::Result<()> {
     keyspace.insert(b"\xFFflush", [])?;
     keyspace.rotate_memtable()?;
     let began = Instant::now();
-    while keyspace.sealed_memtable_count() > 0 && began.elapsed() < FLUSH_PATIENCE {
+    while keyspace.sealed_memtable_count() > 0 && began.elapsed() < FLUSH_TIMEOUT {
         std::thread::sleep(Duration::from_millis(10));
     }
     Ok(())

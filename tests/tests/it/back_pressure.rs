@@ -9,7 +9,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_tungstenite::tungstenite::Message;
 use tokio_tungstenite::tungstenite::client::IntoClientRequest;
-use triq_tests::{PATIENCE, Triq, eventually, in_time};
+use triq_tests::{Triq, WAIT_LIMIT, eventually, in_time};
 
 use crate::amqp::raw::{consume, opening};
 use crate::clients::{PROTOCOLS, command, count, receive, send};
@@ -186,8 +186,8 @@ async fn handshakes_that_trickle_cost_little_and_are_cut_off() {
         let growth = resident_bytes(&triq).saturating_sub(before);
         assert!(growth < 30 * MIB, "it grew by {} MiB", growth / MIB);
     };
-    // The longest time-out is as long as the patience.
-    tokio::join!(tokio::time::timeout(2 * PATIENCE, trickles), meanwhile).0.expect("some were never cut off");
+    // The longest time-out is as long as the wait limit.
+    tokio::join!(tokio::time::timeout(2 * WAIT_LIMIT, trickles), meanwhile).0.expect("some were never cut off");
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -10,7 +10,7 @@ use rumqttc::v5::mqttbytes::QoS;
 use rumqttc::v5::mqttbytes::v5::{Packet, PubAckReason, PublishProperties};
 use rumqttc::v5::{AsyncClient, Event, EventLoop, MqttOptions};
 use serde_json::json;
-use triq_tests::{Endpoints, PATIENCE, in_time};
+use triq_tests::{Endpoints, WAIT_LIMIT, in_time};
 
 use crate::amqp::{Amqp, fields};
 
@@ -29,8 +29,9 @@ pub(crate) enum Via {
 pub(crate) const PROTOCOLS: [Via; 3] = [Via::Mqtt, Via::Resp, Via::Amqp];
 
 pub(crate) async fn redis(node: &Endpoints) -> Fallible<MultiplexedConnection> {
-    let config =
-        redis::AsyncConnectionConfig::new().set_response_timeout(Some(PATIENCE)).set_connection_timeout(Some(PATIENCE));
+    let config = redis::AsyncConnectionConfig::new()
+        .set_response_timeout(Some(WAIT_LIMIT))
+        .set_connection_timeout(Some(WAIT_LIMIT));
     Ok(redis::Client::open(node.redis_url())?.get_multiplexed_async_connection_with_config(&config).await?)
 }
 
@@ -49,7 +50,7 @@ pub(crate) fn mqtt(node: &Endpoints, manual_acks: bool) -> (AsyncClient, EventLo
     let id = format!("client-{}", COUNT.fetch_add(1, std::sync::atomic::Ordering::Relaxed));
     let mut options = MqttOptions::new(id, "127.0.0.1", node.mqtt.port());
     options.set_max_packet_size(Some(100 << 20)).set_manual_acks(manual_acks).set_keep_alive(Duration::from_secs(600));
-    options.set_connection_timeout(PATIENCE.as_secs());
+    options.set_connection_timeout(WAIT_LIMIT.as_secs());
     AsyncClient::new(options, 1000)
 }
 

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use rumqttc::v5::mqttbytes::v5::{Publish, PublishProperties};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
-use triq_tests::{PATIENCE, eventually};
+use triq_tests::{WAIT_LIMIT, eventually};
 
 use crate::amqp::raw::{frame, long, method, opening, publish, with_headers};
 use crate::mqtt::{Mqtt, message, persistent};
@@ -58,7 +58,7 @@ async fn converse(what: &str, address: SocketAddr, input: &[u8], expected: &str)
     // It may close before it has read all.
     let _ = stream.write_all(input).await;
     while !String::from_utf8_lossy(&heard).contains(expected) {
-        let read = tokio::time::timeout(PATIENCE, stream.read_buf(&mut heard)).await;
+        let read = tokio::time::timeout(WAIT_LIMIT, stream.read_buf(&mut heard)).await;
         let tail = heard[heard.len().saturating_sub(300)..].escape_ascii();
         assert!(matches!(read, Ok(Ok(1..))), "{what}: {read:?}, and no {expected:?} in {tail}");
     }

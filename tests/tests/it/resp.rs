@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 
 use redis::{Connection, FromRedisValue, RedisResult, Value};
-use triq_tests::{Cluster, Endpoints, PATIENCE, eventually};
+use triq_tests::{Cluster, Endpoints, WAIT_LIMIT, eventually};
 
 use crate::triq;
 
@@ -12,7 +12,7 @@ pub(crate) type Entries = Vec<(String, Vec<String>)>;
 
 pub(crate) fn connect_with(node: &Endpoints, query: &str) -> Connection {
     let connection = redis::Client::open(format!("{}/{query}", node.redis_url())).unwrap().get_connection().unwrap();
-    connection.set_read_timeout(Some(PATIENCE)).unwrap();
+    connection.set_read_timeout(Some(WAIT_LIMIT)).unwrap();
     connection
 }
 
@@ -37,7 +37,7 @@ pub(crate) fn call<T: FromRedisValue>(connection: &mut Connection, line: &str) -
 /// All that the server says until it closes the connection.
 fn exchange(node: &Endpoints, input: &[u8]) -> String {
     let mut socket = TcpStream::connect(node.resp).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(WAIT_LIMIT)).unwrap();
     socket.write_all(input).unwrap();
     let mut said = String::new();
     socket.read_to_string(&mut said).unwrap();

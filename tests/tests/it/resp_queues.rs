@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io::Write;
 
 use redis::{Connection, Value};
-use triq_tests::{Cluster, Endpoints, PATIENCE, eventually};
+use triq_tests::{Cluster, Endpoints, WAIT_LIMIT, eventually};
 
 use crate::clients::{Via, count, drain, receive, send};
 use crate::resp::{Entries, call, connect, try_call};
@@ -84,7 +84,7 @@ async fn a_trigger_is_armed_by_any_protocol_and_heard_on_any_node() {
     let cluster = Cluster::start(3).await;
     let mut listener = connect(&cluster[2]);
     let mut listener = listener.as_pubsub();
-    listener.set_read_timeout(Some(PATIENCE)).unwrap();
+    listener.set_read_timeout(Some(WAIT_LIMIT)).unwrap();
     listener.subscribe(&["events", "mq:trigger:orders"]).unwrap();
     set_trigger(&cluster[0], "PUBLISH events \"new order\"", 10).unwrap();
 
@@ -305,7 +305,7 @@ fn a_client_that_has_finished_sending_gets_every_reply() {
     let triq = triq().start();
     call::<()>(&mut connect(&triq), "XGROUP CREATE s g 0 MKSTREAM");
     let mut socket = std::net::TcpStream::connect(triq.resp).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(WAIT_LIMIT)).unwrap();
     socket.write_all(&b"XREADGROUP GROUP g c STREAMS s >\r\nPING\r\n".repeat(100)).unwrap();
     socket.shutdown(std::net::Shutdown::Write).unwrap();
     assert_eq!(std::io::read_to_string(socket).unwrap(), "*-1\r\n+PONG\r\n".repeat(100));

@@ -6,7 +6,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
 
-use triq_tests::{PATIENCE, eventually};
+use triq_tests::{WAIT_LIMIT, eventually};
 
 use crate::triq;
 
@@ -29,7 +29,7 @@ struct Side {
 impl Side {
     fn connect(address: SocketAddr, version: u8) -> Self {
         let socket = TcpStream::connect(address).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(WAIT_LIMIT)).unwrap();
         let mut side = Self { socket: BufReader::new(socket), ids: Vec::new() };
         side.run(&format!("HELLO {version}"), 1);
         side

@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 
 use serde_json::{Value, json};
-use triq_tests::{Cluster, Endpoints, PATIENCE, eventually};
+use triq_tests::{Cluster, Endpoints, WAIT_LIMIT, eventually};
 
 use crate::mqtt::{Mqtt, create_queue, get, put, retained, text};
 use crate::triq;
@@ -48,7 +48,7 @@ async fn a_request_whose_head_never_ends_is_cut_off() {
     let ((mut near, far), started) = (tokio::io::duplex(4096), tokio::time::Instant::now());
     tokio::io::AsyncWriteExt::write_all(&mut near, b"GET /healthz HTTP/1.1\r\n").await.unwrap();
     let served = triq_http::Service::new(watched, metrics).serve(far, ([127, 0, 0, 1], 1).into());
-    tokio::time::timeout(2 * PATIENCE, served).await.unwrap();
+    tokio::time::timeout(2 * WAIT_LIMIT, served).await.unwrap();
     assert_eq!(started.elapsed().as_secs(), 30);
 }
 
@@ -63,7 +63,7 @@ async fn a_request_whose_body_never_ends_is_cut_off_in_either_api() {
         let ((mut near, far), started) = (tokio::io::duplex(4096), tokio::time::Instant::now());
         let head = "HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: 2\r\n\r\n";
         near.write_all(format!("{request} {head}{{").as_bytes()).await.unwrap();
-        tokio::time::timeout(4 * PATIENCE, service.clone().serve(far, ([127, 0, 0, 1], 1).into())).await.unwrap();
+        tokio::time::timeout(4 * WAIT_LIMIT, service.clone().serve(far, ([127, 0, 0, 1], 1).into())).await.unwrap();
         let mut response = String::new();
         near.read_to_string(&mut response).await.unwrap();
         assert_eq!((&response[9..12], started.elapsed().as_secs()), ("408", 60), "{request}");

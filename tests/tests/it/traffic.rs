@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::task::JoinSet;
-use triq_tests::{Endpoints, PATIENCE, eventually};
+use triq_tests::{Endpoints, WAIT_LIMIT, eventually};
 
 use crate::clients::{PROTOCOLS, Via, Writer};
 
@@ -63,7 +63,7 @@ async fn write(shared: Arc<Shared>, queue: &'static str, via: Via, mut place: us
             while !shared.stopping.load(Ordering::Relaxed) {
                 let first = shared.next.fetch_add(BATCH, Ordering::Relaxed);
                 let bodies: Vec<Vec<u8>> = (first..first + BATCH).map(|number| number.to_string().into()).collect();
-                let Ok(Ok(())) = tokio::time::timeout(PATIENCE / 2, writer.send(queue, &bodies, "")).await else {
+                let Ok(Ok(())) = tokio::time::timeout(WAIT_LIMIT / 2, writer.send(queue, &bodies, "")).await else {
                     return;
                 };
                 shared.confirmed.lock().unwrap().extend(first..first + BATCH);

@@ -49,7 +49,7 @@ macro_rules! defaulted {
     };
 }
 
-/// They are applied in this order.
+/// The `x-` arguments of a queue, in the order in which they are applied.
 const ARGUMENTS: &[Argument] = &[
     optional!("x-message-ttl", message_ttl_ms, duration),
     optional!("x-expires", expires_ms, positive_duration),

@@ -11,7 +11,7 @@ use crate::encoding::{is_plain_short_string, plain_short_string};
 use crate::properties::{Properties, Property};
 use crate::table::{self, Field};
 
-/// These hold what does not fit the property or field of the same name.
+/// These headers hold a value that does not fit the property or field of the same name.
 pub(crate) const CORRELATION_HEADER: &str = "x-correlation-id";
 const CONTENT_TYPE_HEADER: &str = "x-content-type";
 const REPLY_TO_HEADER: &str = "x-reply-to";
@@ -34,8 +34,8 @@ pub struct Outgoing<'a> {
 }
 
 impl<'a> Outgoing<'a> {
-    /// `queue` is only looked at for a message that has been delivered before. Another protocol's message gets properties
-    /// of at most `properties_bytes_max`, but for its history.
+    /// `queue` is only looked at for a message that has been delivered before. Another protocol's message gets
+    /// properties of at most `properties_bytes_max`, but for its history.
     pub fn new(delivery: &'a Delivery, queue: Option<&QueueInfo>, properties_bytes_max: usize) -> Self {
         let parts = delivery.parts();
         let (exchange, key) = parts.address.exchange_and_key();

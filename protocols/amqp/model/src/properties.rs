@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use crate::encoding::{Malformed, Reader, SHORT_STRING_BYTES_MAX, put_long_string, put_short_string};
 use crate::table::{self, Field};
 
-/// Those that triq reads or sets. Each is its place in [`ALL`].
+/// The properties that triq reads or sets. Each one's value is its index in [`ALL`].
 #[derive(Clone, Copy)]
 pub enum Property {
     ContentType = 0,
@@ -69,7 +69,7 @@ impl IndexMut<Property> for Properties<'_> {
 }
 
 impl<'a> Properties<'a> {
-    /// It does not look inside the headers.
+    /// Splits encoded properties into their values. The table of headers is not checked.
     pub fn read(encoded: &'a [u8]) -> Result<Self, Malformed> {
         let (mut reader, mut properties) = (Reader(encoded), Self::default());
         let mut flags = reader.u16()?;

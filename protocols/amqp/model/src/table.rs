@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 
 use crate::encoding::{Malformed, Reader, SHORT_STRING_BYTES_MAX, put_long_string, put_short_string};
 
-/// It bounds recursion. Clients' own parsers allow at least this much.
+/// How deep tables may be nested, which bounds recursion. Clients' own parsers allow at least this much.
 const DEPTH_MAX: usize = 32;
 
 /// A value's type, and its bytes without their length.
@@ -95,7 +95,7 @@ impl<'a> Field<'a> {
         std::iter::from_fn(move || Self::read(&mut reader).ok())
     }
 
-    /// For a field of a table that has passed [`check`]. A string that is not UTF-8 comes as base64.
+    /// Converts a field of a table that has passed [`check`]. A string that is not UTF-8 comes as base64.
     pub fn to_json(self) -> Value {
         let mut reader = Reader(self.bytes);
         let value = match self.tag {
@@ -151,7 +151,7 @@ pub fn without(table: &[u8], is_unwanted: impl Fn(&[u8]) -> bool) -> Vec<u8> {
     rest
 }
 
-/// For a table that has passed [`check`].
+/// Converts a table that has passed [`check`].
 pub fn to_json(table: &[u8]) -> Map<String, Value> {
     entries(table).map(|(name, field)| (String::from_utf8_lossy(name).into(), field.to_json())).collect()
 }

@@ -19,7 +19,7 @@ use super::unacked::Held;
 use super::{Channel, Mode, generated_name, precondition_failed};
 use crate::method::{self, CANCEL, CANCEL_OK, CONSUME_OK, DELIVER, GET_OK, Settle};
 use crate::output::Output;
-use crate::session::Session;
+use crate::state::ConnectionState;
 
 /// LavinMQ's name for [`DIRECT_REPLY_TO`].
 const LAVINMQ_DIRECT_REPLY_TO: &str = "amq.direct.reply-to";
@@ -86,16 +86,20 @@ fn put_delivery(out: &mut impl BufMut, tag: u64, delivery: &Delivery, message: &
 }
 
 impl Channel {
-    pub(super) fn set_prefetch(&mut self, session: &mut Session, count: u16, is_global: bool) {
-        if is_global || session.terms.expects_prefetch_by_channel() {
+    pub(super) fn set_prefetch(&mut self, state: &mut ConnectionState, count: u16, is_global: bool) {
+        if is_global || state.negotiated.expects_prefetch_by_channel() {
             self.shared_prefetch = count;
-            self.window.into_iter().for_each(|window| session.client.resize_window(window, limit(count)));
+            self.window.into_iter().for_each(|window| state.client.resize_window(window, limit(count)));
         } else {
             self.prefetch = count;
         }
     }
 
-    pub(super) async fn consume(&mut self, session: &mut Session, consume: basic::Consume) -> Result<(), Exception> {
+    pub(super) async fn consume(
+        &mut self,
+        state: &mut ConnectionState,
+        consume: basic::Consume,
+    ) -> Result<(), Exception> {
         let tag = match consume.consumer_tag.as_str() {
             "" => generated_name("amq.ctag-")?,
             tag if self.consumers.contains_key(tag) => {
@@ -103,24 +107,24 @@ impl Channel {
             }
             tag => tag.into(),
         };
-        let most = session.broker.settings().amqp.max_consumers;
-        if session.consumers.len() >= most as usize {
+        let most = state.broker.settings().amqp.max_consumers;
+        if state.consumers.len() >= most as usize {
             let detail = format!("the connection has as many consumers as amqp.max_consumers allows ({most})");
             return Err(Code::NotAllowed.because(detail));
         }
         let is_for_replies = [DIRECT_REPLY_TO, LAVINMQ_DIRECT_REPLY_TO].contains(&consume.queue.as_str());
         let (name, arguments) = (self.queue_name(consume.queue.as_str())?, method::arguments(&consume.arguments)?);
-        let named = session.queue(name);
+        let named = state.queue(name);
         let priority = arguments.get("x-priority").map_or(Ok(0), |value| value.as_i64().ok_or(value));
         let priority = priority.map_err(|value| named.invalid("x-priority", not_an_integer(value)))?;
         let asked_ms = arguments.get("x-consumer-timeout").map(positive_duration).transpose();
         let asked_ms = asked_ms.map_err(|problem| named.invalid("x-consumer-timeout", problem))?;
         let queue = match is_for_replies {
-            true => self.make_reply_queue(session, consume.no_ack).await?,
-            false => session.find_queue(name)?,
+            true => self.make_reply_queue(state, consume.no_ack).await?,
+            false => state.find_queue(name)?,
         };
         if consume.exclusive && queue.rules.single_active_consumer {
-            return Err(session.queue(name).queue_error(QueueError::ExclusiveUse));
+            return Err(state.queue(name).queue_error(QueueError::ExclusiveUse));
         }
         let mut options = ConsumeOptions {
             priority: priority.clamp(i32::MIN.into(), i32::MAX.into()) as i32,
@@ -128,25 +132,25 @@ impl Channel {
             ..ConsumeOptions::default()
         };
         if !consume.no_ack {
-            let window = self.window.get_or_insert_with(|| session.client.open_window(limit(self.shared_prefetch)));
+            let window = self.window.get_or_insert_with(|| state.client.open_window(limit(self.shared_prefetch)));
             (options.window, options.limit) = (Some(*window), limit(self.prefetch));
         }
-        let attached = session.client.consume(queue.id, options).await;
-        let id = attached.map_err(|error| session.queue(&queue.name).queue_error(error))?;
+        let attached = state.client.consume(queue.id, options).await;
+        let id = attached.map_err(|error| state.queue(&queue.name).queue_error(error))?;
         if !consume.nowait {
-            session.out.method(self.number, CONSUME_OK, |out| put_short_string(out, tag.as_bytes()));
+            state.out.method(self.number, CONSUME_OK, |out| put_short_string(out, tag.as_bytes()));
         }
         if is_for_replies {
             self.replies = Some((id, queue.clone()));
         }
         self.consumers.insert(tag.clone(), id);
-        let timeout = (!consume.no_ack).then(|| ack_timeout(&session.broker, &queue, asked_ms));
-        session.consumers.insert(id, Consumer { channel: self.number, tag, queue, timeout, options, arguments });
+        let timeout = (!consume.no_ack).then(|| ack_timeout(&state.broker, &queue, asked_ms));
+        state.consumers.insert(id, Consumer { channel: self.number, tag, queue, timeout, options, arguments });
         Ok(())
     }
 
     /// Direct replies go to a real queue that is never stored, which any node and any protocol can send to by name.
-    async fn make_reply_queue(&self, session: &Session, no_ack: bool) -> Result<Arc<QueueInfo>, Exception> {
+    async fn make_reply_queue(&self, state: &ConnectionState, no_ack: bool) -> Result<Arc<QueueInfo>, Exception> {
         if self.replies.is_some() {
             return Err(precondition_failed("reply consumer already set"));
         }
@@ -154,43 +158,45 @@ impl Channel {
             return Err(precondition_failed("reply consumer cannot acknowledge"));
         }
         let name = generated_name(triq_core::access::REPLY_QUEUE_PREFIX)?;
-        let spec = QueueSpec { durable: false, exclusive_to: Some(session.client.id()), ..QueueSpec::default() };
-        let declared = session.broker.declare_queue(session.vhost(), &name, spec).await;
-        Ok(declared.map_err(|error| session.queue(&name).define_error(error))?.queue)
+        let spec = QueueSpec { durable: false, exclusive_to: Some(state.client.id()), ..QueueSpec::default() };
+        let declared = state.broker.declare_queue(state.vhost(), &name, spec).await;
+        Ok(declared.map_err(|error| state.queue(&name).define_error(error))?.queue)
     }
 
-    pub(super) async fn end_replies(&mut self, session: &Session) {
+    pub(super) async fn end_replies(&mut self, state: &ConnectionState) {
         if let Some((_, queue)) = self.replies.take() {
-            // It goes with the connection in any case.
-            let _ = session.broker.delete_queue(queue.id, DeleteIf::default()).await;
+            // If this fails, the reply queue is still deleted with the connection, since it is exclusive.
+            if let Err(error) = state.broker.delete_queue(queue.id, DeleteIf::default()).await {
+                tracing::debug!(queue = queue.name, %error, "cannot delete a reply queue yet");
+            }
         }
     }
 
     /// What the consumer has been sent stays unacknowledged. An unknown tag is no error.
-    pub(super) async fn cancel(&mut self, session: &mut Session, cancel: basic::Cancel) {
+    pub(super) async fn cancel(&mut self, state: &mut ConnectionState, cancel: basic::Cancel) {
         let tag = cancel.consumer_tag.as_str();
         if let Some(id) = self.consumers.remove(tag) {
-            session.consumers.remove(&id);
-            session.client.cancel(id).await;
+            state.consumers.remove(&id);
+            state.client.cancel(id).await;
             if self.replies.as_ref().is_some_and(|(consumer, _)| *consumer == id) {
-                self.end_replies(session).await;
+                self.end_replies(state).await;
             }
         }
         if !cancel.nowait {
-            session.out.method(self.number, CANCEL_OK, |out| put_short_string(out, tag.as_bytes()));
+            state.out.method(self.number, CANCEL_OK, |out| put_short_string(out, tag.as_bytes()));
         }
     }
 
     /// Forgets a consumer or holder whose queue was deleted, if it is this channel's.
-    pub(crate) fn queue_ended(&mut self, session: &mut Session, id: ConsumerId) {
+    pub(crate) fn queue_ended(&mut self, state: &mut ConnectionState, id: ConsumerId) {
         self.holders.retain(|_, holder| *holder != id);
         self.replies.take_if(|(consumer, _)| *consumer == id);
-        if session.consumers.get(&id).is_some_and(|consumer| consumer.channel == self.number)
-            && let Some(Consumer { tag, .. }) = session.consumers.remove(&id)
+        if state.consumers.get(&id).is_some_and(|consumer| consumer.channel == self.number)
+            && let Some(Consumer { tag, .. }) = state.consumers.remove(&id)
         {
             self.consumers.remove(&tag);
-            if session.terms.client_can("consumer_cancel_notify") {
-                session.out.method(self.number, CANCEL, |out| {
+            if state.negotiated.client_can("consumer_cancel_notify") {
+                state.out.method(self.number, CANCEL, |out| {
                     put_short_string(out, tag.as_bytes());
                     out.put_u8(true.into());
                 });
@@ -198,39 +204,39 @@ impl Channel {
         }
     }
 
-    pub(crate) fn deliver(&mut self, session: &mut Session, id: ConsumerId, delivery: &Delivery) {
-        let Some(timeout) = session.consumers.get(&id).map(|consumer| consumer.timeout) else { return };
-        let tag = self.hold(session, id, delivery, timeout);
-        let consumer = &session.consumers[&id];
-        let message = outgoing(&session.broker, &session.out, consumer.queue.id, delivery);
-        session.out.method(self.number, DELIVER, |out| {
+    pub(crate) fn deliver(&mut self, state: &mut ConnectionState, id: ConsumerId, delivery: &Delivery) {
+        let Some(timeout) = state.consumers.get(&id).map(|consumer| consumer.timeout) else { return };
+        let tag = self.hold(state, id, delivery, timeout);
+        let consumer = &state.consumers[&id];
+        let message = outgoing(&state.broker, &state.out, consumer.queue.id, delivery);
+        state.out.method(self.number, DELIVER, |out| {
             put_short_string(out, consumer.tag.as_bytes());
             put_delivery(out, tag, delivery, &message);
         });
-        session.out.content(self.number, &message.properties, &message.body);
+        state.out.content(self.number, &message.properties, &message.body);
     }
 
     /// Returns the delivery's tag. Without a `timeout` it needs no acknowledgement, and is settled now.
     fn hold(
         &mut self,
-        session: &mut Session,
+        state: &mut ConnectionState,
         consumer: ConsumerId,
         delivery: &Delivery,
         timeout: Option<Duration>,
     ) -> u64 {
-        match timeout.map(|timeout| session.now + timeout) {
-            Some(due) => session.first_ack_due = Some(session.first_ack_due.map_or(due, |first| first.min(due))),
-            None => session.client.settle(consumer, delivery.id, Settlement::Ack),
+        match timeout.map(|timeout| state.now + timeout) {
+            Some(due) => state.first_ack_due = Some(state.first_ack_due.map_or(due, |first| first.min(due))),
+            None => state.client.settle(consumer, delivery.id, Settlement::Ack),
         }
-        let (message, since, position) = (delivery.id, session.now, session.out.position);
+        let (message, since, position) = (delivery.id, state.now, state.out.position);
         self.unacked.add(timeout.map(|timeout| Held { consumer, message, since, timeout, position }))
     }
 
     /// For a connection that is lost: a delivery of which no byte left the broker was no attempt.
-    pub(crate) fn return_unwritten(&self, session: &mut Session) {
-        let written = session.out.written();
+    pub(crate) fn return_unwritten(&self, state: &mut ConnectionState) {
+        let written = state.out.written();
         for held in self.unacked.iter().filter(|held| held.position >= written) {
-            session.client.settle(held.consumer, held.message, Settlement::Unsent);
+            state.client.settle(held.consumer, held.message, Settlement::Unsent);
         }
     }
 
@@ -241,54 +247,54 @@ impl Channel {
         held.map(|held| (held.since + held.timeout, held.timeout)).min()
     }
 
-    pub(super) fn start_get(&mut self, session: &mut Session, get: &basic::Get) -> Result<(), Exception> {
-        let queue = session.find_queue(self.queue_name(get.queue.as_str())?)?;
-        let holder = *self.holders.entry(queue.id).or_insert_with(|| session.client.holder(queue.id));
-        let ticket = session.client.take(queue.id, Take { max: 1, hold: Hold::Consumer(holder), wait: false });
-        session.get = Some(Get { channel: self.number, ticket, holder, queue, no_ack: get.no_ack });
+    pub(super) fn start_get(&mut self, state: &mut ConnectionState, get: &basic::Get) -> Result<(), Exception> {
+        let queue = state.find_queue(self.queue_name(get.queue.as_str())?)?;
+        let holder = *self.holders.entry(queue.id).or_insert_with(|| state.client.holder(queue.id));
+        let ticket = state.client.take(queue.id, Take { max: 1, hold: Hold::Consumer(holder), wait: false });
+        state.get = Some(Get { channel: self.number, ticket, holder, queue, no_ack: get.no_ack });
         Ok(())
     }
 
     pub(crate) fn finish_get(
         &mut self,
-        session: &mut Session,
+        state: &mut ConnectionState,
         get: &Get,
         answer: Result<Answer, QueueError>,
     ) -> Result<(), Exception> {
-        let answer = answer.map_err(|error| session.queue(&get.queue.name).queue_error(error))?;
+        let answer = answer.map_err(|error| state.queue(&get.queue.name).queue_error(error))?;
         let (found, ready) = if let Answer::Messages(found, ready) = answer { (found, ready) } else { (Vec::new(), 0) };
         let Some(delivery) = found.first() else {
-            session.out.control(self.number, AMQPClass::Basic(basic::AMQPMethod::GetEmpty(basic::GetEmpty {})));
+            state.out.control(self.number, AMQPClass::Basic(basic::AMQPMethod::GetEmpty(basic::GetEmpty {})));
             return Ok(());
         };
-        let timeout = (!get.no_ack).then(|| ack_timeout(&session.broker, &get.queue, None));
-        let tag = self.hold(session, get.holder, delivery, timeout);
-        let message = outgoing(&session.broker, &session.out, get.queue.id, delivery);
-        session.out.method(self.number, GET_OK, |out| {
+        let timeout = (!get.no_ack).then(|| ack_timeout(&state.broker, &get.queue, None));
+        let tag = self.hold(state, get.holder, delivery, timeout);
+        let message = outgoing(&state.broker, &state.out, get.queue.id, delivery);
+        state.out.method(self.number, GET_OK, |out| {
             put_delivery(out, tag, delivery, &message);
             out.put_u32(u32::try_from(ready).unwrap_or(u32::MAX));
         });
-        session.out.content(self.number, &message.properties, &message.body);
+        state.out.content(self.number, &message.properties, &message.body);
         Ok(())
     }
 
     pub(super) fn settle(
         &mut self,
-        session: &mut Session,
+        state: &mut ConnectionState,
         Settle { tag, multiple, settlement }: Settle,
     ) -> Result<(), Exception> {
         let is_known = self.unacked.remove(tag, multiple, |tag, held| match &mut self.mode {
             Mode::Transactional(pending) => pending.settlements.push((tag, held, settlement)),
-            _ => session.client.settle(held.consumer, held.message, settlement),
+            _ => state.client.settle(held.consumer, held.message, settlement),
         });
         is_known.then_some(()).ok_or_else(|| precondition_failed(format_args!("unknown delivery tag {tag}")))
     }
 
-    pub(super) fn recover(&mut self, session: &mut Session, requeue: bool) -> Result<(), Exception> {
+    pub(super) fn recover(&mut self, state: &mut ConnectionState, requeue: bool) -> Result<(), Exception> {
         if !requeue {
             return Err(Code::NotImplemented.because("requeue=false"));
         }
-        self.unacked.remove(0, true, |_, held| session.client.settle(held.consumer, held.message, Settlement::Retry));
+        self.unacked.remove(0, true, |_, held| state.client.settle(held.consumer, held.message, Settlement::Retry));
         Ok(())
     }
 }

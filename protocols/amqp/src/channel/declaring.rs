@@ -9,7 +9,7 @@ use triq_core::{Binding, Declared, DeleteIf, Exchange, QueueError, QueueSpec, Ta
 
 use super::{Channel, generated_name, unexpected_method};
 use crate::method::{self, QUEUE_DECLARE_OK};
-use crate::session::Session;
+use crate::state::ConnectionState;
 
 fn count(messages: u64) -> u32 {
     u32::try_from(messages).unwrap_or(u32::MAX)
@@ -27,35 +27,35 @@ impl Channel {
     /// Returns the reply, unless it is written already or not wanted.
     pub(super) async fn queue_method(
         &mut self,
-        session: &mut Session,
+        state: &mut ConnectionState,
         method: queue::AMQPMethod,
     ) -> Result<Option<queue::AMQPMethod>, Exception> {
         use queue::AMQPMethod::*;
         let (reply, nowait) = match method {
-            Declare(declare) => return self.declare_queue(session, declare).await.map(|()| None),
+            Declare(declare) => return self.declare_queue(state, declare).await.map(|()| None),
             Bind(bind) => {
-                let binding = self.binding(session, &bind.exchange, &bind.queue, &bind.routing_key, &bind.arguments)?;
-                check_exists(session, bind.exchange.as_str())?;
-                session.find_queue(self.queue_name(bind.queue.as_str())?)?;
-                define::bind(&session.broker, &binding).await?;
+                let binding = self.binding(state, &bind.exchange, &bind.queue, &bind.routing_key, &bind.arguments)?;
+                check_exists(state, bind.exchange.as_str())?;
+                state.find_queue(self.queue_name(bind.queue.as_str())?)?;
+                define::bind(&state.broker, &binding).await?;
                 (BindOk(queue::BindOk {}), bind.nowait)
             }
             Unbind(old) => {
-                let binding = self.binding(session, &old.exchange, &old.queue, &old.routing_key, &old.arguments)?;
-                if present(session.find_queue(self.queue_name(old.queue.as_str())?))?.is_some() {
-                    define::unbind(&session.broker, &binding).await?;
+                let binding = self.binding(state, &old.exchange, &old.queue, &old.routing_key, &old.arguments)?;
+                if present(state.find_queue(self.queue_name(old.queue.as_str())?))?.is_some() {
+                    define::unbind(&state.broker, &binding).await?;
                 }
                 (UnbindOk(queue::UnbindOk {}), false)
             }
             Purge(purge) => {
-                let queue = session.find_queue(self.queue_name(purge.queue.as_str())?)?;
-                let purged = session.broker.purge(queue.id).await;
-                let purged = purged.map_err(|error| session.queue(&queue.name).queue_error(error))?;
+                let queue = state.find_queue(self.queue_name(purge.queue.as_str())?)?;
+                let purged = state.broker.purge(queue.id).await;
+                let purged = purged.map_err(|error| state.queue(&queue.name).queue_error(error))?;
                 (PurgeOk(queue::PurgeOk { message_count: count(purged) }), purge.nowait)
             }
             Delete(delete) => {
                 let conditions = DeleteIf { unused: delete.if_unused, empty: delete.if_empty };
-                let deleted = delete_queue(session, self.queue_name(delete.queue.as_str())?, conditions).await;
+                let deleted = delete_queue(state, self.queue_name(delete.queue.as_str())?, conditions).await;
                 (DeleteOk(queue::DeleteOk { message_count: count(present(deleted)?.unwrap_or(0)) }), delete.nowait)
             }
             _ => return Err(unexpected_method()),
@@ -66,7 +66,7 @@ impl Channel {
     /// If the queue's name and the key are both empty, the key is the name of the last declared queue.
     fn binding(
         &self,
-        session: &Session,
+        state: &ConnectionState,
         exchange: &ShortString,
         queue: &ShortString,
         key: &ShortString,
@@ -75,27 +75,27 @@ impl Channel {
         let name = self.queue_name(queue.as_str())?;
         let key = if queue.is_empty() && key.is_empty() { name } else { key.as_str() };
         define::binding(
-            session.exchange(exchange.as_str()),
+            state.exchange(exchange.as_str()),
             Target::Queue(name.into()),
             key,
             method::arguments(arguments)?,
         )
     }
 
-    async fn declare_queue(&mut self, session: &mut Session, declare: queue::Declare) -> Result<(), Exception> {
+    async fn declare_queue(&mut self, state: &mut ConnectionState, declare: queue::Declare) -> Result<(), Exception> {
         let name = match declare.queue.as_str() {
             "" if !declare.passive => generated_name("amq.gen-")?,
             name => self.queue_name(name)?.into(),
         };
         let (messages, consumers) = if name == DIRECT_REPLY_TO || is_reply_queue(&name) {
             // This is how a responder asks whether the requester is still there.
-            let is_there = name == DIRECT_REPLY_TO || session.broker.queue(session.vhost(), &name).is_some();
-            is_there.then_some((0, 1)).ok_or_else(|| session.queue(&name).not_found())?
+            let is_there = name == DIRECT_REPLY_TO || state.broker.queue(state.vhost(), &name).is_some();
+            is_there.then_some((0, 1)).ok_or_else(|| state.queue(&name).not_found())?
         } else {
-            declare_and_count(session, &name, &declare).await?
+            declare_and_count(state, &name, &declare).await?
         };
         if !declare.nowait {
-            session.out.method(self.number, QUEUE_DECLARE_OK, |out| {
+            state.out.method(self.number, QUEUE_DECLARE_OK, |out| {
                 put_short_string(out, name.as_bytes());
                 out.put_u32(messages);
                 out.put_u32(consumers);
@@ -106,9 +106,9 @@ impl Channel {
     }
 }
 
-fn check_exists(session: &Session, exchange: &str) -> Result<(), Exception> {
-    let exists = session.broker.definitions().exchange(session.vhost(), exchange).is_some();
-    exists.then_some(()).ok_or_else(|| session.exchange(exchange).not_found())
+fn check_exists(state: &ConnectionState, exchange: &str) -> Result<(), Exception> {
+    let exists = state.broker.definitions().exchange(state.vhost(), exchange).is_some();
+    exists.then_some(()).ok_or_else(|| state.exchange(exchange).not_found())
 }
 
 /// Deleting or unbinding what is absent succeeds.
@@ -119,17 +119,21 @@ fn present<T>(outcome: Result<T, Exception>) -> Result<Option<T>, Exception> {
     }
 }
 
-async fn delete_queue(session: &Session, name: &str, conditions: DeleteIf) -> Result<u64, Exception> {
-    let deleted = session.broker.delete_queue(session.find_queue(name)?.id, conditions).await;
-    deleted.map_err(|error| session.queue(name).queue_error(error))
+async fn delete_queue(state: &ConnectionState, name: &str, conditions: DeleteIf) -> Result<u64, Exception> {
+    let deleted = state.broker.delete_queue(state.find_queue(name)?.id, conditions).await;
+    deleted.map_err(|error| state.queue(name).queue_error(error))
 }
 
 /// Returns how many messages are ready, and how many consumers there are.
-async fn declare_and_count(session: &Session, name: &str, declare: &queue::Declare) -> Result<(u32, u32), Exception> {
-    let (broker, named) = (&session.broker, session.queue(name));
+async fn declare_and_count(
+    state: &ConnectionState,
+    name: &str,
+    declare: &queue::Declare,
+) -> Result<(u32, u32), Exception> {
+    let (broker, named) = (&state.broker, state.queue(name));
     loop {
         let declared = if declare.passive {
-            Declared { queue: session.find_queue(name)?, created: false }
+            Declared { queue: state.find_queue(name)?, created: false }
         } else {
             let spec = arguments::to_spec(
                 named,
@@ -139,7 +143,7 @@ async fn declare_and_count(session: &Session, name: &str, declare: &queue::Decla
             )?;
             // An exclusive queue cannot outlive its connection, so storing its messages would gain nothing.
             let durable = spec.durable && !declare.exclusive;
-            let spec = QueueSpec { durable, exclusive_to: declare.exclusive.then(|| session.client.id()), ..spec };
+            let spec = QueueSpec { durable, exclusive_to: declare.exclusive.then(|| state.client.id()), ..spec };
             if declare.queue.is_empty() {
                 broker.declare_queue(named.vhost, name, spec).await.map_err(|error| named.define_error(error))?
             } else {
@@ -151,7 +155,7 @@ async fn declare_and_count(session: &Session, name: &str, declare: &queue::Decla
         }
         match broker.touch(declared.queue.id).await {
             Ok(stats) => return Ok((count(stats.ready.count), stats.consumers)),
-            // It expired or was deleted just now. Once it is gone, the declaration makes a new one.
+            // The queue expired or was deleted just now. Once it is gone, the declaration makes a new one.
             Err(QueueError::Gone) if !declare.passive => tokio::time::sleep(std::time::Duration::from_millis(5)).await,
             Err(error) => return Err(named.queue_error(error)),
         }
@@ -160,21 +164,21 @@ async fn declare_and_count(session: &Session, name: &str, declare: &queue::Decla
 
 /// Returns the reply, if one is wanted.
 pub(super) async fn exchange_method(
-    session: &Session,
+    state: &ConnectionState,
     method: exchange::AMQPMethod,
 ) -> Result<Option<exchange::AMQPMethod>, Exception> {
     use exchange::AMQPMethod::*;
-    let broker = &session.broker;
+    let broker = &state.broker;
     let binding = |source: &ShortString, destination: &ShortString, key: &ShortString, arguments| {
         let target = Target::Exchange(destination.to_string());
-        define::binding(session.exchange(source.as_str()), target, key.as_str(), method::arguments(arguments)?)
+        define::binding(state.exchange(source.as_str()), target, key.as_str(), method::arguments(arguments)?)
     };
     let (reply, nowait) = match &method {
         Declare(declare) => {
-            let named = session.exchange(declare.exchange.as_str());
+            let named = state.exchange(declare.exchange.as_str());
             if declare.passive {
                 define::check_not_default(named.name)?;
-                check_exists(session, named.name)?;
+                check_exists(state, named.name)?;
             } else {
                 let exchange = define::exchange(named, declare.kind.as_str(), method::arguments(&declare.arguments)?)?;
                 let (durable, auto_delete, internal) = (declare.durable, declare.auto_delete, declare.internal);
@@ -183,7 +187,7 @@ pub(super) async fn exchange_method(
             (DeclareOk(exchange::DeclareOk {}), declare.nowait)
         }
         Delete(delete) => {
-            define::delete_exchange(broker, session.exchange(delete.exchange.as_str()), delete.if_unused).await?;
+            define::delete_exchange(broker, state.exchange(delete.exchange.as_str()), delete.if_unused).await?;
             (DeleteOk(exchange::DeleteOk {}), delete.nowait)
         }
         Bind(new) => {

@@ -17,7 +17,7 @@ use triq_core::{ConsumerId, QueueId, QueueInfo, WindowId};
 
 use crate::frame::{Frame, Kind};
 use crate::method::{self, Settle};
-use crate::session::Session;
+use crate::state::ConnectionState;
 
 pub(crate) enum Step {
     Done,
@@ -36,18 +36,18 @@ enum Mode {
 #[derive(Default)]
 pub(crate) struct Channel {
     pub number: u16,
-    /// The broker has closed it, and waits for the client to agree.
+    /// The broker has closed the channel, and waits for the client to agree.
     pub is_closing: bool,
     serial: u64,
     mode: Mode,
     partial: Option<publishing::Partial>,
-    /// What an empty queue name stands for.
+    /// The queue last declared, which an empty queue name stands for.
     last_queue: Option<String>,
     consumers: HashMap<String, ConsumerId>,
-    /// They hold what `basic.get` has taken from each queue.
+    /// For each queue, the hidden consumer that holds what `basic.get` has taken from it.
     holders: HashMap<QueueId, ConsumerId>,
     unacked: unacked::Unacked,
-    /// For each consumer that starts from now on, and for all of the channel's together. 0 is no limit.
+    /// The prefetch of each consumer that starts from now on, and that of the whole channel. 0 is no limit.
     prefetch: u16,
     shared_prefetch: u16,
     window: Option<WindowId>,
@@ -65,31 +65,29 @@ impl Channel {
     }
 
     /// Deals with the frames that move messages. It may take more of them from `rest`.
-    pub(crate) fn take_frame(
+    pub(crate) fn handle_frame(
         &mut self,
-        session: &mut Session,
+        state: &mut ConnectionState,
         frame: Frame<'_>,
         rest: &mut &[u8],
     ) -> Result<Step, Exception> {
         match (frame.kind, frame.method_id()) {
             (Kind::Heartbeat, _) => return Err(Code::UnexpectedFrame.because("a heartbeat must be on channel 0")),
-            _ if self.partial.is_some() => self.continue_publish(session, frame)?,
-            (Kind::Method, method::PUBLISH) => self.start_publish(session, frame, rest)?,
-            (Kind::Method, method::ACK | method::NACK | method::REJECT) => {
-                self.settle(session, Settle::read(&frame)?)?
-            }
+            _ if self.partial.is_some() => self.continue_publish(state, frame)?,
+            (Kind::Method, method::PUBLISH) => self.start_publish(state, frame, rest)?,
+            (Kind::Method, method::ACK | method::NACK | method::REJECT) => self.settle(state, Settle::read(&frame)?)?,
             (Kind::Method, _) => return Ok(Step::Control),
             _ => return Err(Code::UnexpectedFrame.because("expected method frame, got non method frame instead")),
         }
         Ok(Step::Done)
     }
 
-    pub(crate) async fn control(&mut self, session: &mut Session, method: AMQPClass) -> Result<(), Exception> {
+    pub(crate) async fn control(&mut self, state: &mut ConnectionState, method: AMQPClass) -> Result<(), Exception> {
         let reply = match method {
-            AMQPClass::Queue(method) => self.queue_method(session, method).await?.map(AMQPClass::Queue),
-            AMQPClass::Exchange(method) => declaring::exchange_method(session, method).await?.map(AMQPClass::Exchange),
-            AMQPClass::Basic(method) => self.basic_method(session, method).await?.map(AMQPClass::Basic),
-            AMQPClass::Tx(method) => Some(AMQPClass::Tx(self.tx_method(session, method).await?)),
+            AMQPClass::Queue(method) => self.queue_method(state, method).await?.map(AMQPClass::Queue),
+            AMQPClass::Exchange(method) => declaring::exchange_method(state, method).await?.map(AMQPClass::Exchange),
+            AMQPClass::Basic(method) => self.basic_method(state, method).await?.map(AMQPClass::Basic),
+            AMQPClass::Tx(method) => Some(AMQPClass::Tx(self.tx_method(state, method).await?)),
             AMQPClass::Confirm(confirm::AMQPMethod::Select(select)) => {
                 self.select_confirms()?;
                 (!select.nowait).then_some(AMQPClass::Confirm(confirm::AMQPMethod::SelectOk(confirm::SelectOk {})))
@@ -109,55 +107,55 @@ impl Channel {
             }
             _ => return Err(unexpected_method()),
         };
-        reply.into_iter().for_each(|reply| session.out.control(self.number, reply));
+        reply.into_iter().for_each(|reply| state.out.control(self.number, reply));
         Ok(())
     }
 
     async fn basic_method(
         &mut self,
-        session: &mut Session,
+        state: &mut ConnectionState,
         method: basic::AMQPMethod,
     ) -> Result<Option<basic::AMQPMethod>, Exception> {
         use basic::AMQPMethod::*;
         match method {
             Qos(qos) => {
-                self.set_prefetch(session, qos.prefetch_count, qos.global);
+                self.set_prefetch(state, qos.prefetch_count, qos.global);
                 Ok(Some(QosOk(basic::QosOk {})))
             }
-            Consume(consume) => self.consume(session, consume).await.map(|()| None),
+            Consume(consume) => self.consume(state, consume).await.map(|()| None),
             Cancel(cancel) => {
-                self.cancel(session, cancel).await;
+                self.cancel(state, cancel).await;
                 Ok(None)
             }
             // Some clients answer the broker's cancel, though it asks for no answer.
             CancelOk(_) => Ok(None),
-            Get(get) => self.start_get(session, &get).map(|()| None),
-            Recover(recover) => self.recover(session, recover.requeue).map(|()| Some(RecoverOk(basic::RecoverOk {}))),
-            RecoverAsync(recover) => self.recover(session, recover.requeue).map(|()| None),
+            Get(get) => self.start_get(state, &get).map(|()| None),
+            Recover(recover) => self.recover(state, recover.requeue).map(|()| Some(RecoverOk(basic::RecoverOk {}))),
+            RecoverAsync(recover) => self.recover(state, recover.requeue).map(|()| None),
             _ => Err(unexpected_method()),
         }
     }
 
     /// Ends all that the channel has going. What it has not acknowledged goes back to its queues.
-    pub(crate) async fn release(&mut self, session: &mut Session) {
-        self.drop_partial(session);
+    pub(crate) async fn release(&mut self, state: &mut ConnectionState) {
+        self.drop_partial(state);
         self.roll_back();
-        session.get.take_if(|get| get.channel == self.number);
+        state.get.take_if(|get| get.channel == self.number);
         let mut consumers: HashSet<ConsumerId> = self.consumers.values().copied().collect();
         for id in &consumers {
-            session.consumers.remove(id);
+            state.consumers.remove(id);
         }
         consumers.extend(self.holders.values().copied().chain(self.unacked.iter().map(|held| held.consumer)));
         for id in consumers {
-            session.client.detach(id).await;
+            state.client.detach(id).await;
         }
-        self.end_replies(session).await;
-        self.window.into_iter().for_each(|window| session.client.close_window(window));
+        self.end_replies(state).await;
+        self.window.into_iter().for_each(|window| state.client.close_window(window));
         *self = Self { is_closing: true, ..Self::new(self.number, self.serial) };
     }
 
-    pub(crate) fn describe(&self, session: &Session) -> Value {
-        let unconfirmed = session.unconfirmed.iter().filter(|publish| publish.serial == self.serial).count();
+    pub(crate) fn describe(&self, state: &ConnectionState) -> Value {
+        let unconfirmed = state.unconfirmed.iter().filter(|publish| publish.serial == self.serial).count();
         let pending = if let Mode::Transactional(pending) = &self.mode { Some(pending) } else { None };
         json!({
             "number": self.number,

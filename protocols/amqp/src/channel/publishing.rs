@@ -9,7 +9,7 @@ use super::{Channel, Mode, precondition_failed};
 use crate::frame::{Frame, Kind};
 use crate::method::{ACK, NACK, Publish, RETURN};
 use crate::output::Output;
-use crate::session::{Session, Unconfirmed};
+use crate::state::{ConnectionState, Unconfirmed};
 
 const NO_ROUTE: u16 = 312;
 /// What the channels of a connection may hold in unfinished publishes, besides two bodies of the largest size.
@@ -58,8 +58,8 @@ fn whole_content<'a>(rest: &mut &'a [u8], channel: u16, frame_max: usize) -> Opt
     })
 }
 
-fn check_size(session: &Session, size: u64) -> Result<usize, Exception> {
-    let most = session.body_bytes_max;
+fn check_size(state: &ConnectionState, size: u64) -> Result<usize, Exception> {
+    let most = state.body_bytes_max;
     let too_large =
         || precondition_failed(format_args!("message size {size} is larger than configured max size {most}"));
     usize::try_from(size).ok().filter(|size| *size <= most).ok_or_else(too_large)
@@ -77,14 +77,14 @@ pub(super) fn write_return(out: &mut Output, channel: u16, parts: &Parts<'_>) {
 impl Channel {
     pub(super) fn start_publish(
         &mut self,
-        session: &mut Session,
+        state: &mut ConnectionState,
         method: Frame<'_>,
         rest: &mut &[u8],
     ) -> Result<(), Exception> {
-        let publish = Publish::read(&method, session.vhost())?;
-        if let Some((properties, body)) = whole_content(rest, self.number, session.out.frame_max) {
-            check_size(session, body.len() as u64)?;
-            return self.publish(session, publish, properties, body);
+        let publish = Publish::read(&method, state.vhost())?;
+        if let Some((properties, body)) = whole_content(rest, self.number, state.out.frame_max) {
+            check_size(state, body.len() as u64)?;
+            return self.publish(state, publish, properties, body);
         }
         self.partial = Some(Partial {
             exchange: publish.exchange.into(),
@@ -97,18 +97,18 @@ impl Channel {
         Ok(())
     }
 
-    pub(super) fn continue_publish(&mut self, session: &mut Session, frame: Frame<'_>) -> Result<(), Exception> {
+    pub(super) fn continue_publish(&mut self, state: &mut ConnectionState, frame: Frame<'_>) -> Result<(), Exception> {
         let Some(partial) = &mut self.partial else { return Ok(()) };
         let unexpected = |detail: &str| Err(Code::UnexpectedFrame.because(detail));
         match (frame.kind, partial.size) {
             (Kind::Header, None) => {
                 let (size, properties) = frame.content_header()?;
-                (partial.size, partial.properties) = (Some(check_size(session, size)?), properties.into());
-                session.partial_bytes += properties.len();
+                (partial.size, partial.properties) = (Some(check_size(state, size)?), properties.into());
+                state.partial_bytes += properties.len();
             }
             (Kind::Body, Some(size)) if partial.body.len() + frame.payload.len() <= size => {
                 partial.body.extend_from_slice(frame.payload);
-                session.partial_bytes += frame.payload.len();
+                state.partial_bytes += frame.payload.len();
             }
             (Kind::Body, Some(_)) => return Err(Code::FrameError.because("the body is longer than its header says")),
             (_, None) => {
@@ -116,47 +116,47 @@ impl Channel {
             }
             (_, Some(_)) => return unexpected("expected content body, got non content body frame instead"),
         }
-        if session.partial_bytes > 2 * session.body_bytes_max + PARTIAL_SPARE_BYTES {
+        if state.partial_bytes > 2 * state.body_bytes_max + PARTIAL_SPARE_BYTES {
             return Err(Code::ResourceError.because("too many large messages are being sent at once"));
         }
         if partial.size == Some(partial.body.len())
-            && let Some(Partial { exchange, key, mandatory, properties, body, .. }) = self.drop_partial(session)
+            && let Some(Partial { exchange, key, mandatory, properties, body, .. }) = self.drop_partial(state)
         {
-            self.publish(session, Publish { exchange: &exchange, key: &key, mandatory }, &properties, &body)?;
+            self.publish(state, Publish { exchange: &exchange, key: &key, mandatory }, &properties, &body)?;
         }
         Ok(())
     }
 
-    pub(super) fn drop_partial(&mut self, session: &mut Session) -> Option<Partial> {
-        self.partial.take().inspect(|partial| session.partial_bytes -= partial.properties.len() + partial.body.len())
+    pub(super) fn drop_partial(&mut self, state: &mut ConnectionState) -> Option<Partial> {
+        self.partial.take().inspect(|partial| state.partial_bytes -= partial.properties.len() + partial.body.len())
     }
 
     fn publish(
         &mut self,
-        session: &mut Session,
+        state: &mut ConnectionState,
         Publish { exchange, key, mandatory }: Publish<'_>,
         properties: &[u8],
         body: &[u8],
     ) -> Result<(), Exception> {
-        let (from, user) = (&session.from, Some(session.user.as_str()));
+        let (from, user) = (&state.from, Some(state.user.as_str()));
         let reply_queue = self.replies.as_ref().map(|(_, queue)| queue.name.as_str());
         let mut scratch = Scratch::default();
         let (parts, blind_keys) =
             Incoming { exchange, key, properties, body, from, user, reply_queue }.to_parts(&mut scratch)?;
         if let Mode::Transactional(pending) = &mut self.mode {
-            let allowed = session.client.check_publish(&parts, &blind_keys).map_err(Into::into);
+            let allowed = state.client.check_publish(&parts, &blind_keys).map_err(Into::into);
             let checked =
-                allowed.and_then(|()| session.broker.definitions().check_address(session.vhost(), &parts.address));
-            checked.map_err(|error| session.exchange(exchange).route_error(error))?;
-            return pending.publish(&session.client, &parts, &blind_keys, mandatory);
+                allowed.and_then(|()| state.broker.definitions().check_address(state.vhost(), &parts.address));
+            checked.map_err(|error| state.exchange(exchange).route_error(error))?;
+            return pending.publish(&state.client, &parts, &blind_keys, mandatory);
         }
         let confirm = matches!(self.mode, Mode::Confirm(_));
-        let accepted = session.client.publish(&parts, PublishOptions { confirm, blind_keys: &blind_keys });
-        if !accepted.map_err(|error| session.exchange(exchange).route_error(error))?.matched && mandatory {
-            write_return(&mut session.out, self.number, &parts);
+        let accepted = state.client.publish(&parts, PublishOptions { confirm, blind_keys: &blind_keys });
+        if !accepted.map_err(|error| state.exchange(exchange).route_error(error))?.matched && mandatory {
+            write_return(&mut state.out, self.number, &parts);
         }
         if confirm {
-            session.unconfirmed.push_back(Unconfirmed { channel: self.number, serial: self.serial });
+            state.unconfirmed.push_back(Unconfirmed { channel: self.number, serial: self.serial });
         }
         Ok(())
     }

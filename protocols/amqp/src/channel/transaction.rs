@@ -7,15 +7,15 @@ use triq_core::{Client, Message, Parts, Settlement, Transaction, TransactionErro
 use super::publishing::write_return;
 use super::unacked::Held;
 use super::{Channel, Mode, precondition_failed, unexpected_method};
-use crate::session::Session;
+use crate::state::ConnectionState;
 
 #[derive(Default)]
 pub(super) struct Pending {
     transaction: Transaction,
     pub publishes: usize,
-    /// The mandatory ones, each with its place among the publishes.
+    /// The mandatory publishes, each with its place among the publishes.
     returnable: Vec<(usize, Message)>,
-    /// With their delivery tags.
+    /// The acks, nacks and rejects, each with its delivery tag.
     pub settlements: Vec<(u64, Held, Settlement)>,
 }
 
@@ -37,7 +37,7 @@ impl Pending {
 impl Channel {
     pub(super) async fn tx_method(
         &mut self,
-        session: &mut Session,
+        state: &mut ConnectionState,
         method: AMQPMethod,
     ) -> Result<AMQPMethod, Exception> {
         match (method, &mut self.mode) {
@@ -51,7 +51,7 @@ impl Channel {
                 Ok(AMQPMethod::SelectOk(tx::SelectOk {}))
             }
             (AMQPMethod::Commit(_), Mode::Transactional(pending)) => {
-                commit(session, self.number, pending).await?;
+                commit(state, self.number, pending).await?;
                 Ok(AMQPMethod::CommitOk(tx::CommitOk {}))
             }
             (AMQPMethod::Rollback(_), Mode::Transactional(_)) => {
@@ -73,13 +73,13 @@ impl Channel {
     }
 }
 
-async fn commit(session: &mut Session, channel: u16, pending: &mut Pending) -> Result<(), Exception> {
+async fn commit(state: &mut ConnectionState, channel: u16, pending: &mut Pending) -> Result<(), Exception> {
     for (_, held, settlement) in &pending.settlements {
-        pending.transaction.settle(&session.client, held.consumer, held.message, *settlement);
+        pending.transaction.settle(&state.client, held.consumer, held.message, *settlement);
     }
     if !pending.transaction.is_empty() {
         let reached =
-            session.broker.commit(std::mem::take(&mut pending.transaction)).await.map_err(|error| match error {
+            state.broker.commit(std::mem::take(&mut pending.transaction)).await.map_err(|error| match error {
                 TransactionError::Unavailable => {
                     Code::InternalError.because(format_args!("the transaction may or may not be committed: {error}"))
                 }
@@ -87,12 +87,12 @@ async fn commit(session: &mut Session, channel: u16, pending: &mut Pending) -> R
             })?;
         for (place, message) in &pending.returnable {
             if reached.get(*place).is_some_and(|reached| reached.queues + reached.subscribers == 0) {
-                write_return(&mut session.out, channel, &message.parts());
+                write_return(&mut state.out, channel, &message.parts());
             }
         }
     }
     for (_, held, settlement) in std::mem::take(pending).settlements {
-        session.client.settle(held.consumer, held.message, settlement);
+        state.client.settle(held.consumer, held.message, settlement);
     }
     Ok(())
 }

@@ -9,7 +9,7 @@ use triq_core::{Binding, Broker, ExchangeKind, Matching, NAME_BYTES_MAX, Target,
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::listing::{self, merged};
-use super::request::{Call, Failure, Fields, Outcome, deleted};
+use super::request::{Call, CallResult, Failure, Fields, deleted};
 use super::{exchanges, queues};
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
@@ -65,7 +65,7 @@ fn implicit(vhost: &str, queue: &str) -> Binding {
     }
 }
 
-/// Those from one exchange, but for any to the broker's own queues.
+/// The bindings from one exchange, but for any to the broker's own queues.
 pub(super) fn from(broker: &Broker, vhost: &str, source: &str) -> Vec<Binding> {
     if source.is_empty() {
         return queues::all(broker, Some(vhost)).iter().map(|queue| implicit(vhost, &queue.name)).collect();
@@ -96,19 +96,19 @@ fn to(call: &Call, vhost: &str, target: &Target) -> Result<Vec<Binding>, Failure
     Ok(sorted(bindings))
 }
 
-fn answer(call: &Call, bindings: Vec<Binding>) -> Outcome {
+fn answer(call: &Call, bindings: Vec<Binding>) -> CallResult {
     listing::many(call, bindings.iter().map(row).collect())
 }
 
-pub(super) fn list(call: &Call, vhost: Option<&str>) -> Outcome {
+pub(super) fn list(call: &Call, vhost: Option<&str>) -> CallResult {
     answer(call, call.vhosts(vhost).iter().flat_map(|vhost| all(&call.broker, vhost)).collect())
 }
 
-pub(super) fn list_from(call: &Call, vhost: &str, source: &str) -> Outcome {
+pub(super) fn list_from(call: &Call, vhost: &str, source: &str) -> CallResult {
     answer(call, from(&call.broker, vhost, exchanges::from_path(source)))
 }
 
-pub(super) fn list_to(call: &Call, vhost: &str, kind: &str, name: &str) -> Outcome {
+pub(super) fn list_to(call: &Call, vhost: &str, kind: &str, name: &str) -> CallResult {
     answer(call, to(call, vhost, &target(kind, name))?)
 }
 
@@ -151,15 +151,15 @@ impl<'a> Ends<'a> {
         Ok(place.or_else(|| between.iter().position(unescaped)).map(|place| between.swap_remove(place)))
     }
 
-    pub(super) fn list(&self, call: &Call) -> Outcome {
+    pub(super) fn list(&self, call: &Call) -> CallResult {
         answer(call, self.between(call)?)
     }
 
-    pub(super) fn show(&self, call: &Call, key: &str) -> Outcome {
+    pub(super) fn show(&self, call: &Call, key: &str) -> CallResult {
         listing::one(call, self.find(call, key)?.as_ref().map(row))
     }
 
-    pub(super) async fn bind(&self, call: &Call) -> Outcome {
+    pub(super) async fn bind(&self, call: &Call) -> CallResult {
         if let Target::Queue(name) = &self.target {
             define::find_queue(&call.broker, Named::queue(self.source.vhost, name), None)?;
         }
@@ -170,7 +170,7 @@ impl<'a> Ends<'a> {
         Ok((StatusCode::CREATED, [(header::LOCATION, location.join("/"))]).into_response())
     }
 
-    pub(super) async fn unbind(&self, call: &Call, key: &str) -> Outcome {
+    pub(super) async fn unbind(&self, call: &Call, key: &str) -> CallResult {
         define::check_not_default(self.source.name)?;
         match self.find(call, key)?.ok_or_else(Failure::not_found)? {
             Binding { matching: Matching::Filter, .. } => Err(Failure::bad("this is the queue's own topic filter")),

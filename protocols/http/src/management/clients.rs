@@ -6,7 +6,7 @@ use triq_amqp_model::REPORT_CALL;
 use triq_core::{Broker, ClientId};
 
 use super::listing;
-use super::request::{Call, Failure, Outcome, deleted};
+use super::request::{Call, CallResult, Failure, deleted};
 
 pub(super) async fn all(broker: &Broker, kind: &str, vhost: Option<&str>) -> Vec<Value> {
     let answers = broker.call_all(REPORT_CALL, kind.to_owned().into()).await;
@@ -21,21 +21,21 @@ async fn find(call: &Call, kind: &str, name: &str) -> Option<Value> {
     all(&call.broker, kind, None).await.into_iter().find(|row| row["name"] == name)
 }
 
-pub(super) async fn list(call: &Call, kind: &str, vhost: Option<&str>) -> Outcome {
+pub(super) async fn list(call: &Call, kind: &str, vhost: Option<&str>) -> CallResult {
     listing::many(call, all(&call.broker, kind, vhost).await)
 }
 
-pub(super) async fn show(call: &Call, kind: &str, name: &str) -> Outcome {
+pub(super) async fn show(call: &Call, kind: &str, name: &str) -> CallResult {
     listing::one(call, find(call, kind, name).await)
 }
 
-pub(super) async fn channels_of(call: &Call, connection: &str) -> Outcome {
+pub(super) async fn channels_of(call: &Call, connection: &str) -> CallResult {
     let mut channels = all(&call.broker, "channels", None).await;
     channels.retain(|channel| channel["connection_details"]["name"] == connection);
     listing::many(call, channels)
 }
 
-pub(super) async fn close(call: &Call, name: &str) -> Outcome {
+pub(super) async fn close(call: &Call, name: &str) -> CallResult {
     let client = find(call, "connections", name).await.and_then(|row| ClientId::deserialize(&row["client_id"]).ok());
     call.broker.kick(client.ok_or_else(Failure::not_found)?);
     deleted(true)

@@ -5,7 +5,7 @@ use triq_amqp_model::{Named, arguments, define};
 use triq_core::{Binding, Definitions, Import, Matching, Role, Target};
 
 use super::listing::merged;
-use super::request::{Call, Failure, Fields, Outcome, created, ok};
+use super::request::{Call, CallResult, Failure, Fields, created, ok};
 use super::{bindings, exchanges, overview, policies, queues, users};
 
 const IMPORTED: [&str; 5] = ["vhosts", "policies", "exchanges", "queues", "bindings"];
@@ -17,7 +17,7 @@ const ABOUT_USERS: [(&str, &str); 3] =
 const BOOKKEEPING: [&str; 3] = ["internal_cluster_id", "cluster_name", "cluster_tags"];
 
 /// Exclusive queues end with their connections, and a topic filter goes among its queue's arguments.
-pub(super) fn export(call: &Call, only: Option<&str>) -> Outcome {
+pub(super) fn export(call: &Call, only: Option<&str>) -> CallResult {
     let (broker, vhosts) = (&call.broker, call.vhosts(only));
     let queues = queues::all(broker, only).into_iter().filter(|queue| queue.spec.exclusive_to.is_none());
     let exchanges = vhosts.iter().flat_map(|vhost| exchanges::all(&broker.definitions(), vhost));
@@ -40,7 +40,7 @@ pub(super) fn export(call: &Call, only: Option<&str>) -> Outcome {
     let mut file = overview::versions();
     file["rabbit_version"] = file["rabbitmq_version"].clone();
     if only.is_some() {
-        // So that it can be imported into another.
+        // An export of one virtual host does not name it, so that it can be imported into another.
         let rows = sections.iter_mut().flat_map(|(_, rows)| rows).filter_map(Value::as_object_mut);
         rows.for_each(|row| drop(row.remove("vhost")));
     } else {
@@ -128,7 +128,7 @@ fn binding_problems(import: &Import, current: &Definitions) -> Vec<String> {
     import.bindings.iter().filter(|binding| !binding.arguments.is_empty()).filter_map(problem).collect()
 }
 
-/// What has no effect here, though the rest works without it.
+/// Names the parts of a definitions file that triq ignores, and that the rest works without.
 fn skipped(file: Fields<'_>, import: &Import, with_users: bool) -> Result<Vec<String>, Failure> {
     let mut skipped = Vec::new();
     for (key, kind) in ABOUT_USERS.into_iter().filter(|_| !with_users).chain(SKIPPED) {
@@ -157,7 +157,7 @@ fn conflicts(import: &Import, current: &Definitions) -> Vec<String> {
     queues.chain(exchanges).map(|exception| exception.detail).collect()
 }
 
-pub(super) async fn import(call: &Call, only: Option<&str>) -> Outcome {
+pub(super) async fn import(call: &Call, only: Option<&str>) -> CallResult {
     let mut reading = Reading { file: call.body(), only, problems: Vec::new() };
     let mut import = reading.import()?;
     // The first user shuts out all who have no account, which must not come as a surprise.

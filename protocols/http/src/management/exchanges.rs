@@ -6,14 +6,14 @@ use triq_core::{Definitions, Exchange, ExchangeKind};
 
 use super::listing::{self, merged};
 use super::policies;
-use super::request::{Call, Failure, Fields, Outcome, created, deleted};
+use super::request::{Call, CallResult, Failure, Fields, created, deleted};
 
 /// An exchange's name, from how a path spells it.
 pub(super) fn from_path(name: &str) -> &str {
     if name == "amq.default" { "" } else { name }
 }
 
-/// With the default exchange.
+/// The exchanges of a virtual host, the default exchange included.
 pub(super) fn all(definitions: &Definitions, vhost: &str) -> Vec<Exchange> {
     [Exchange::new(vhost, "", ExchangeKind::Direct)].into_iter().chain(definitions.exchanges(vhost).cloned()).collect()
 }
@@ -33,11 +33,11 @@ fn rows(call: &Call, vhost: &str) -> Vec<Value> {
     all(&definitions, vhost).iter().map(row).collect()
 }
 
-pub(super) fn list(call: &Call, vhost: Option<&str>) -> Outcome {
+pub(super) fn list(call: &Call, vhost: Option<&str>) -> CallResult {
     listing::many(call, call.vhosts(vhost).iter().flat_map(|vhost| rows(call, vhost)).collect())
 }
 
-pub(super) fn show(call: &Call, vhost: &str, name: &str) -> Outcome {
+pub(super) fn show(call: &Call, vhost: &str, name: &str) -> CallResult {
     listing::one(call, rows(call, vhost).into_iter().find(|row| row["name"] == from_path(name)))
 }
 
@@ -50,12 +50,12 @@ pub(super) fn read(named: Named<'_>, fields: Fields<'_>) -> Result<Exchange, Fai
     })
 }
 
-pub(super) async fn declare(call: &Call, vhost: &str, name: &str) -> Outcome {
+pub(super) async fn declare(call: &Call, vhost: &str, name: &str) -> CallResult {
     let exchange = read(Named::exchange(vhost, from_path(name)), call.body())?;
     Ok(created(define::declare_exchange(&call.broker, &exchange).await?))
 }
 
-pub(super) async fn delete(call: &Call, vhost: &str, name: &str) -> Outcome {
+pub(super) async fn delete(call: &Call, vhost: &str, name: &str) -> CallResult {
     deleted(
         define::delete_exchange(&call.broker, Named::exchange(vhost, from_path(name)), call.is_set("if-unused"))
             .await?,

@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use fancy_regex::RegexBuilder;
 use serde_json::{Value, json};
 
-use super::request::{Call, Failure, Outcome, ok};
+use super::request::{Call, CallResult, Failure, ok};
 pub(super) use crate::merged;
 
 const PAGE_SIZE: usize = 100;
@@ -69,7 +69,7 @@ impl<T> Selection<T> {
     }
 
     /// `rows` are made from [`Self::items`].
-    pub(super) fn answer(self, call: &Call, mut rows: Vec<Value>) -> Outcome {
+    pub(super) fn answer(self, call: &Call, mut rows: Vec<Value>) -> CallResult {
         if let Some(column) = call.parameter("sort") {
             rows.sort_by(|a, b| compare(at(a, column), at(b, column)));
             if call.is_set("sort_reverse") {
@@ -106,12 +106,12 @@ fn columns(call: &Call, row: Value) -> Value {
     picked
 }
 
-pub(super) fn many(call: &Call, rows: Vec<Value>) -> Outcome {
+pub(super) fn many(call: &Call, rows: Vec<Value>) -> CallResult {
     let mut selection = Selection::new(call, rows, |row| row["name"].as_str().unwrap_or_default())?;
     let rows = std::mem::take(&mut selection.items);
     selection.answer(call, rows)
 }
 
-pub(super) fn one(call: &Call, row: Option<Value>) -> Outcome {
+pub(super) fn one(call: &Call, row: Option<Value>) -> CallResult {
     ok(columns(call, row.ok_or_else(Failure::not_found)?))
 }

@@ -12,9 +12,9 @@ use triq_core::{
 };
 
 use super::exchanges;
-use super::request::{Call, Failure, Outcome, ok};
+use super::request::{Call, CallResult, Failure, ok};
 
-/// What an AMQP client could have sent in the largest frame.
+/// The most that an AMQP client could send as properties, in the largest frame.
 const PROPERTIES_BYTES_MAX: usize = 131_000;
 /// A get ends with the batch that reaches either of these, since its answer is built in memory.
 const GET_BYTES: usize = 64 << 20;
@@ -35,7 +35,7 @@ async fn wait_for<T>(client: &mut Client, pick: impl Fn(Event) -> Option<T>) -> 
     }
 }
 
-pub(super) async fn publish(call: &Call, vhost: &str, exchange: &str) -> Outcome {
+pub(super) async fn publish(call: &Call, vhost: &str, exchange: &str) -> CallResult {
     let (fields, exchange) = (call.body(), exchanges::from_path(exchange));
     let (key, payload) = (fields.required("routing_key")?.as_bytes(), fields.required("payload")?);
     let decoded = match fields.text("payload_encoding")?.unwrap_or("string") {
@@ -91,7 +91,7 @@ impl Payloads {
     }
 }
 
-pub(super) async fn get(call: &Call, vhost: &str, name: &str) -> Outcome {
+pub(super) async fn get(call: &Call, vhost: &str, name: &str) -> CallResult {
     let (fields, named) = (call.body(), Named::queue(vhost, name));
     let queue = define::find_queue(&call.broker, named, None)?;
     let count = fields.integer("count")?.unwrap_or(1).clamp(0, GET_COUNT_MAX) as usize;

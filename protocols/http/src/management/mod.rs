@@ -22,7 +22,7 @@ use axum::response::Response;
 use axum::routing::any;
 use triq_core::Role;
 
-use self::request::{Call, Failure, Outcome};
+use self::request::{Call, CallResult, Failure};
 use crate::guard;
 use crate::openapi::Api;
 
@@ -54,7 +54,7 @@ async fn answer(request: Request) -> axum::response::Result<Response> {
     Ok(dispatch(&call, method.as_str(), &path).await?)
 }
 
-async fn dispatch(call: &Call, method: &str, path: &[&str]) -> Outcome {
+async fn dispatch(call: &Call, method: &str, path: &[&str]) -> CallResult {
     let vhost = path.get(1).copied();
     let names_a_vhost =
         !matches!((method, path[0]), (_, "connections" | "channels" | "nodes" | "users") | ("PUT", "vhosts"));

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::listing::{self, merged};
 use super::queues::{self, Inspected, node_name};
-use super::request::{Call, Outcome};
+use super::request::{Call, CallResult};
 use super::{clients, exchanges};
 
 /// The RabbitMQ whose API this follows. Tools choose their requests by it.
@@ -22,7 +22,7 @@ fn totals(inspected: &[Inspected]) -> Value {
     queues::counts(inspected.iter().flat_map(|(_, stats)| stats))
 }
 
-pub(super) async fn overview(call: &Call) -> Outcome {
+pub(super) async fn overview(call: &Call) -> CallResult {
     let (inspected, connections) = tokio::join!(inspect(call, None), clients::all(&call.broker, "connections", None));
     let exchanges = call.vhosts(None).into_iter().map(|vhost| exchanges::all(&call.broker.definitions(), &vhost).len());
     let overview = json!({
@@ -41,7 +41,7 @@ pub(super) async fn overview(call: &Call) -> Outcome {
     listing::one(call, Some(merged(overview, versions())))
 }
 
-pub(super) fn nodes(call: &Call) -> Outcome {
+pub(super) fn nodes(call: &Call) -> CallResult {
     let rows = (call.broker.definitions().nodes())
         .map(|node| json!({ "name": node_name(node.id), "running": true, "being_drained": node.draining }))
         .collect();
@@ -52,7 +52,7 @@ async fn vhost_row(call: &Call, name: &str) -> Value {
     merged(json!({ "name": name }), totals(&inspect(call, Some(name)).await))
 }
 
-pub(super) async fn vhosts(call: &Call) -> Outcome {
+pub(super) async fn vhosts(call: &Call) -> CallResult {
     let mut rows = Vec::new();
     for name in call.vhosts(None) {
         rows.push(vhost_row(call, &name).await);
@@ -60,6 +60,6 @@ pub(super) async fn vhosts(call: &Call) -> Outcome {
     listing::many(call, rows)
 }
 
-pub(super) async fn vhost(call: &Call, name: &str) -> Outcome {
+pub(super) async fn vhost(call: &Call, name: &str) -> CallResult {
     listing::one(call, Some(vhost_row(call, name).await))
 }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use triq_core::Policy;
 
 use super::listing;
-use super::request::{Call, Failure, Fields, Outcome, created};
+use super::request::{Call, CallResult, Failure, Fields, created};
 
 pub(super) fn row(policy: &Policy) -> Value {
     json!({
@@ -26,11 +26,11 @@ pub(super) fn rows(call: &Call, vhost: Option<&str>) -> Vec<Value> {
     vhosts.iter().flat_map(|vhost| definitions.policies(vhost)).map(|policy| row(policy)).collect()
 }
 
-pub(super) fn list(call: &Call, vhost: Option<&str>) -> Outcome {
+pub(super) fn list(call: &Call, vhost: Option<&str>) -> CallResult {
     listing::many(call, rows(call, vhost))
 }
 
-pub(super) fn show(call: &Call, vhost: &str, name: &str) -> Outcome {
+pub(super) fn show(call: &Call, vhost: &str, name: &str) -> CallResult {
     listing::one(call, call.broker.definitions().policy(vhost, name).map(|policy| row(policy)))
 }
 
@@ -46,6 +46,6 @@ pub(super) fn read(vhost: &str, name: &str, fields: Fields<'_>) -> Result<Policy
     })
 }
 
-pub(super) async fn set(call: &Call, vhost: &str, name: &str) -> Outcome {
+pub(super) async fn set(call: &Call, vhost: &str, name: &str) -> CallResult {
     Ok(created(call.broker.set_policy(read(vhost, name, call.body())?).await?))
 }

@@ -8,7 +8,7 @@ use triq_amqp_model::{Named, arguments, define, is_reply_queue};
 use triq_core::{Broker, DeleteIf, NodeId, QueueError, QueueInfo, QueueSpec, QueueStats};
 
 use super::listing::{self, Selection, merged};
-use super::request::{Call, Failure, Fields, Outcome, created, deleted};
+use super::request::{Call, CallResult, Failure, Fields, created, deleted};
 use super::{clients, policies, rates};
 
 const ASKED_AT_ONCE: usize = 256;
@@ -72,7 +72,7 @@ fn row(broker: &Broker, (queue, stats): &Inspected) -> Value {
     merged(merged(row, counts([stats].into_iter())), more)
 }
 
-pub(super) async fn list(call: &Call, vhost: Option<&str>) -> Outcome {
+pub(super) async fn list(call: &Call, vhost: Option<&str>) -> CallResult {
     let mut selection = Selection::new(call, all(&call.broker, vhost), |queue| &queue.name)?;
     let inspected = inspect(&call.broker, std::mem::take(&mut selection.items)).await;
     selection.answer(call, inspected.iter().map(|queue| row(&call.broker, queue)).collect())
@@ -83,7 +83,7 @@ pub(super) fn find(call: &Call, vhost: &str, name: &str) -> Result<Arc<QueueInfo
     call.broker.queue(vhost, name).ok_or_else(Failure::not_found)
 }
 
-pub(super) async fn show(call: &Call, vhost: &str, name: &str) -> Outcome {
+pub(super) async fn show(call: &Call, vhost: &str, name: &str) -> CallResult {
     let inspected = inspect(&call.broker, vec![find(call, vhost, name)?]).await;
     let row = inspected.first().map(|queue| row(&call.broker, queue));
     // Autoscalers poll this, and the details would ask every connection each time.
@@ -106,7 +106,7 @@ pub(super) fn read(queue: Named<'_>, fields: Fields<'_>) -> Result<QueueSpec, Fa
     Ok(arguments::to_spec(queue, fields.flag("durable")?, fields.flag("auto_delete")?, arguments)?)
 }
 
-pub(super) async fn declare(call: &Call, vhost: &str, name: &str) -> Outcome {
+pub(super) async fn declare(call: &Call, vhost: &str, name: &str) -> CallResult {
     let queue = Named::queue(vhost, name);
     let declared = define::declare_queue(&call.broker, queue, read(queue, call.body())?).await?;
     if !declared.created {
@@ -115,14 +115,14 @@ pub(super) async fn declare(call: &Call, vhost: &str, name: &str) -> Outcome {
     Ok(created(declared.created))
 }
 
-pub(super) async fn delete(call: &Call, vhost: &str, name: &str) -> Outcome {
+pub(super) async fn delete(call: &Call, vhost: &str, name: &str) -> CallResult {
     let conditions = DeleteIf { unused: call.is_set("if-unused"), empty: call.is_set("if-empty") };
     let outcome = call.broker.delete_queue(find(call, vhost, name)?.id, conditions).await;
     outcome.map_err(|error| Named::queue(vhost, name).queue_error(error))?;
     deleted(true)
 }
 
-pub(super) async fn purge(call: &Call, vhost: &str, name: &str) -> Outcome {
+pub(super) async fn purge(call: &Call, vhost: &str, name: &str) -> CallResult {
     call.broker
         .purge(find(call, vhost, name)?.id)
         .await

@@ -20,7 +20,7 @@ const DEFINITIONS_BYTES_MAX: usize = 64 << 20;
 /// Arguments are stored inside other JSON, which must stay shallow enough to be read again.
 const DEPTH_MAX: usize = 40;
 
-pub(super) type Outcome = Result<Response, Failure>;
+pub(super) type CallResult = Result<Response, Failure>;
 
 #[derive(Debug)]
 pub(super) struct Failure {
@@ -81,7 +81,7 @@ impl From<Denied> for Failure {
     }
 }
 
-pub(super) fn ok(value: impl Into<Value>) -> Outcome {
+pub(super) fn ok(value: impl Into<Value>) -> CallResult {
     Ok(Json(value.into()).into_response())
 }
 
@@ -89,11 +89,11 @@ pub(super) fn created(is_new: bool) -> Response {
     if is_new { StatusCode::CREATED } else { StatusCode::NO_CONTENT }.into_response()
 }
 
-pub(super) fn deleted(existed: bool) -> Outcome {
+pub(super) fn deleted(existed: bool) -> CallResult {
     existed.then(|| StatusCode::NO_CONTENT.into_response()).ok_or_else(Failure::not_found)
 }
 
-/// What follows `/api`. It is split before it is decoded, since names hold slashes.
+/// The segments of the path after `/api`. The path is split before it is decoded, since names hold slashes.
 pub(super) fn segments(path: &str) -> Result<Vec<String>, Failure> {
     let decode = |segment| percent_decode_str(segment).decode_utf8().map(String::from);
     let segments = path.strip_suffix('/').unwrap_or(path).split('/').skip(2).map(decode);

@@ -3,7 +3,7 @@
 use axum::http::StatusCode;
 
 use super::bindings::{self, Ends};
-use super::request::{Call, Failure, Outcome, created, deleted};
+use super::request::{Call, CallResult, Failure, created, deleted};
 use super::{clients, definitions, exchanges, listing, messages, overview, policies, queues, users};
 use crate::openapi::{About, about};
 
@@ -20,7 +20,7 @@ macro_rules! routes {
             }
         }
 
-        pub(super) async fn follow($call: &Call, method: &str, path: &[&str]) -> Outcome {
+        pub(super) async fn follow($call: &Call, method: &str, path: &[&str]) -> CallResult {
             match (method, path) {
                 $(($method, &[$($segment),*]) => $answer,)*
                 ("GET", _) => Err(Failure::not_found()),

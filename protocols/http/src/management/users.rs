@@ -7,7 +7,7 @@ use triq_core::access::{KeyPermission, PasswordHash, Permission, TopicPermission
 use triq_core::{DefineError, FieldError, Role};
 
 use super::listing;
-use super::request::{Call, Failure, Fields, Outcome, created, deleted, ok};
+use super::request::{Call, CallResult, Failure, Fields, created, deleted, ok};
 use crate::merged;
 
 /// RabbitMQ's words for the roles. Its other tags give nothing here.
@@ -34,19 +34,19 @@ pub(super) fn definition(user: &User) -> Value {
     })
 }
 
-pub(super) fn whoami(call: &Call) -> Outcome {
+pub(super) fn whoami(call: &Call) -> CallResult {
     let (role, user) = (call.broker.role().unwrap_or_default(), call.broker.user());
     ok(
         json!({"name": user.map_or("guest", |user| &user.name), "tags": tags(role), "role": role, "open": user.is_none()}),
     )
 }
 
-pub(super) fn list(call: &Call) -> Outcome {
+pub(super) fn list(call: &Call) -> CallResult {
     let rows = call.broker.definitions().users().map(row).collect();
     listing::many(call, rows)
 }
 
-pub(super) fn show(call: &Call, name: &str) -> Outcome {
+pub(super) fn show(call: &Call, name: &str) -> CallResult {
     let row = call.broker.definitions().user(name).map(row);
     listing::one(call, row)
 }
@@ -88,12 +88,12 @@ impl UserFields {
     }
 }
 
-pub(super) async fn set(call: &Call, name: &str) -> Outcome {
+pub(super) async fn set(call: &Call, name: &str) -> CallResult {
     let fields = UserFields::read(call.body()).await?;
     Ok(created(call.broker.set_user(name, move |user| fields.apply(user)).await?))
 }
 
-/// Those of one virtual host or one user, if given, each with the fields that name it.
+/// The permissions of one virtual host or one user, if given, each with the fields that name it.
 fn rows(call: &Call, vhost: Option<&str>, name: Option<&str>, of: fn(&Permission) -> Vec<Value>) -> Vec<Value> {
     let definitions = call.broker.definitions();
     let users = definitions.users().filter(|user| name.is_none_or(|name| name == user.name));
@@ -139,27 +139,27 @@ fn read_topic_permission(fields: Fields<'_>) -> Result<Edit, Failure> {
     Ok(Box::new(move |permission| drop(permission.routing_keys.insert(exchange.clone(), keys.clone()))))
 }
 
-async fn grant(call: &Call, vhost: &str, name: &str, edit: Edit) -> Outcome {
+async fn grant(call: &Call, vhost: &str, name: &str, edit: Edit) -> CallResult {
     let (vhost, is_new) = (vhost.to_owned(), permissions(call, Some(vhost), Some(name)).is_empty());
     call.broker.edit_user(name, move |user| edit(user.permissions.entry(vhost.clone()).or_default())).await?;
     Ok(created(is_new))
 }
 
-pub(super) async fn set_permission(call: &Call, vhost: &str, name: &str) -> Outcome {
+pub(super) async fn set_permission(call: &Call, vhost: &str, name: &str) -> CallResult {
     grant(call, vhost, name, read_permission(call.body())?).await
 }
 
-pub(super) async fn set_topic_permission(call: &Call, vhost: &str, name: &str) -> Outcome {
+pub(super) async fn set_topic_permission(call: &Call, vhost: &str, name: &str) -> CallResult {
     grant(call, vhost, name, read_topic_permission(call.body())?).await
 }
 
-pub(super) async fn delete_permission(call: &Call, vhost: &str, name: &str) -> Outcome {
+pub(super) async fn delete_permission(call: &Call, vhost: &str, name: &str) -> CallResult {
     let (vhost, existed) = (vhost.to_owned(), !permissions(call, Some(vhost), Some(name)).is_empty());
     call.broker.edit_user(name, move |user| drop(user.permissions.remove(&vhost))).await?;
     deleted(existed)
 }
 
-pub(super) async fn delete_topic_permissions(call: &Call, vhost: &str, name: &str) -> Outcome {
+pub(super) async fn delete_topic_permissions(call: &Call, vhost: &str, name: &str) -> CallResult {
     let (vhost, existed) = (vhost.to_owned(), !topic_permissions(call, Some(vhost), Some(name)).is_empty());
     let clear =
         move |user: &mut User| user.permissions.get_mut(&vhost).into_iter().for_each(|it| it.routing_keys.clear());

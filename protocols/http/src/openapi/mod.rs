@@ -52,7 +52,7 @@ impl About {
         Self { statuses, ..self }
     }
 
-    /// For a route whose handler does only what its sender's permissions allow, and shows nothing else.
+    /// Marks a route whose handler does only what its sender's permissions allow, and shows nothing else.
     pub(crate) const fn by_permission(self) -> Self {
         Self { role: Some(Role::Client), ..self }
     }
@@ -66,7 +66,7 @@ impl About {
         self.role.unwrap_or(if method == Method::GET { Role::Viewer } else { Role::Administrator })
     }
 
-    /// It needs no sign-in.
+    /// Marks a route that needs no sign-in.
     pub(crate) const fn open(self) -> Self {
         Self { is_open: true, ..self }
     }
@@ -112,7 +112,7 @@ impl Api {
         }
     }
 
-    /// For a route that a handler matches for itself.
+    /// Documents a route that the router does not list, because a handler matches it for itself.
     pub(crate) fn describe(&mut self, method: Method, path: String, about: About) {
         self.operations.push(Operation { method, path, tag: self.tag, about });
     }

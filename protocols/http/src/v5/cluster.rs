@@ -15,7 +15,8 @@ use super::queues::describe_stall;
 use super::status::node_name;
 use crate::merged;
 
-/// Each node sends all that come before the page too. A search finds the rest.
+/// How far the list of connections can be paged, since each node also sends all rows before the page. A search finds
+/// the rest.
 const CONNECTIONS_LISTED_MAX: usize = 10_000;
 
 pub(super) fn by_protocol(value: impl Fn(Protocol) -> Value) -> Value {
@@ -85,7 +86,7 @@ pub(super) fn describe_connection(connection: &ConnectionInfo) -> Value {
 
 #[derive(Deserialize)]
 pub(super) struct Wanted {
-    /// Without one, all.
+    /// The virtual host to list, or all if none is given.
     vhost: Option<String>,
     protocol: Option<String>,
     search: Option<String>,

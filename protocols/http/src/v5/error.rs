@@ -55,7 +55,7 @@ impl From<FieldError> for Error {
 impl From<DefineError> for Error {
     fn from(error: DefineError) -> Self {
         match error {
-            // Its problem starts with the setting's key.
+            // The text of a settings error already starts with the setting's key.
             DefineError::Invalid(error) if error.field == "settings" => Self::bad_request(error.problem),
             DefineError::Invalid(error) => FieldError::from(error).into(),
             DefineError::TooManyQueues(_) => {

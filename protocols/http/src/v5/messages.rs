@@ -55,7 +55,7 @@ fn describe(delivery: &Delivery, bytes_max: usize) -> Value {
         "expires_at": delivery.expires_at.map(time),
         "protocol": parts.protocol.name(),
         "from": parts.from,
-        // As it was published. The exchange and key are those that dead-lettering has given it.
+        // The topic is the one it was published to. The exchange and key are those that dead-lettering has given it.
         "topic": String::from_utf8_lossy(&delivery.message.parts().address.topic()),
         "exchange": exchange,
         "routing_key": String::from_utf8_lossy(&key),

@@ -64,7 +64,7 @@ fn check_topic(field: &str, topic: &str) -> Result<(), FieldError> {
 }
 
 impl Publish {
-    /// With its delay.
+    /// The message to publish, and its delay in seconds.
     fn message(self, broker: &Broker) -> Result<(Message, Option<u32>), FieldError> {
         let (settings, properties) = (broker.settings(), &self.properties);
         check_topic("topic", &self.topic)?;

@@ -62,7 +62,8 @@ impl Request {
 
 /// A queue whose owner does not answer is shown without its figures.
 pub(super) async fn describe(broker: &Broker, queue: Arc<QueueInfo>) -> Value {
-    let stats = broker.inspect(queue.id).await.ok();
+    let stats = broker.inspect(queue.id).await;
+    let stats = stats.inspect_err(|error| tracing::debug!(queue = queue.name, %error, "a queue gave no figures")).ok();
     let mut shown = json!(QueueFields::of(&queue.spec));
     shown["name"] = json!(queue.name);
     shown["topic_filter"] = json!(queue.spec.topic_filter);

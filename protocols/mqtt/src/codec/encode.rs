@@ -85,7 +85,8 @@ impl Encoder {
         }
     }
 
-    /// For an answer without which the client would wait for ever.
+    /// Writes a packet even if it is over the client's limit, for an answer without which the client would wait for
+    /// ever.
     fn regardless_of_size(
         self,
         out: &mut BytesMut,

@@ -18,7 +18,7 @@ use triq_core::session::SubscriptionOptions;
 pub(crate) const REMAINING_BYTES_MAX: usize = 268_435_455;
 pub(crate) const STRING_BYTES_MAX: usize = u16::MAX as usize;
 
-/// Its value is the protocol level of a CONNECT.
+/// An MQTT version. Its value is the protocol level of a CONNECT.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Version {
     V31 = 3,

@@ -139,7 +139,7 @@ impl PropertyWriter {
         &self.0
     }
 
-    /// For a value of one, two or four bytes, in network order.
+    /// Writes a property whose value has one, two or four bytes, in network order.
     pub(crate) fn fixed<const N: usize>(&mut self, id: u8, value: [u8; N]) {
         self.0.push(id);
         self.0.extend_from_slice(&value);

@@ -53,7 +53,7 @@ impl<'a> Reader<'a> {
             .map_err(|_| Fault::malformed("a string is not UTF-8, or holds a NUL character"))
     }
 
-    /// It may be empty.
+    /// Reads a topic name, which may be empty.
     pub(super) fn topic(&mut self) -> Result<&'a str, Fault> {
         let topic = self.string()?;
         Fault::new(Code::TOPIC_INVALID, "a topic name cannot hold a wildcard")

@@ -2,10 +2,10 @@
 
 use triq_core::{Backoff, DefineError, Overflow, QueueSpec};
 
-use super::{Outcome, keys, mq, ok};
+use super::{CommandResult, keys, mq, ok};
 use crate::reply::Error;
 use crate::request::{Args, number};
-use crate::session::Session;
+use crate::state::ConnectionState;
 
 const DEFAULT_MAX_DELIVERIES: u32 = 3;
 
@@ -87,7 +87,7 @@ fn parse_settings(mut words: Args<'_>) -> Result<Vec<Setting>, Error> {
     Ok(settings)
 }
 
-/// That of a queue that `MQ` makes.
+/// The spec of a queue that `MQ` makes.
 pub(super) fn default_spec() -> QueueSpec {
     QueueSpec { max_deliveries: Some(DEFAULT_MAX_DELIVERIES), ..QueueSpec::default() }
 }
@@ -103,17 +103,17 @@ fn in_option_terms(error: DefineError) -> Error {
 
 /// `MQ CREATE key [MAXDELIVERY n] [DEBOUNCE ms] [ACKTIMEOUT ms] [BACKOFF first-ms [longest-ms]] [TTL ms] [MAXLEN n]
 /// [OVERFLOW mode] [LASTVALUE expression] [TOPIC filter]`
-pub(super) async fn create(session: &mut Session, args: Args<'_>) -> Outcome {
+pub(super) async fn create(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let settings = parse_settings(args.skip(1))?;
     let name = str::from_utf8(&args[0]).map_err(|_| Error::BAD_NAME)?;
-    keys::queue_to_read(session, &args[0]).await?;
+    keys::queue_to_read(state, &args[0]).await?;
     let edit = move |spec: &mut QueueSpec| settings.iter().for_each(|setting| setting.apply(spec));
     let mut spec = default_spec();
     edit(&mut spec);
     let declared =
-        session.broker.declare_queue(&session.client.identity().vhost, name, spec).await.map_err(in_option_terms)?;
+        state.broker.declare_queue(&state.client.identity().vhost, name, spec).await.map_err(in_option_terms)?;
     if !declared.created {
-        session.broker.update_queue(&declared.queue, edit).await.map_err(in_option_terms)?;
+        state.broker.update_queue(&declared.queue, edit).await.map_err(in_option_terms)?;
     }
-    ok(session)
+    ok(state)
 }

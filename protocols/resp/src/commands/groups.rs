@@ -8,10 +8,10 @@ use triq_core::{
 };
 
 use super::streams::{self, Reading};
-use super::{Command, Outcome, is, keys, mq, ok, pending, strings, taking};
+use super::{Command, CommandResult, is, keys, mq, ok, pending, strings, taking};
 use crate::reply::{Error, Writer, echo};
 use crate::request::Args;
-use crate::session::Session;
+use crate::state::ConnectionState;
 
 /// In `QueueSpec::arguments`.
 const GROUP: &str = "x-stream-group";
@@ -19,17 +19,17 @@ const GROUP: &str = "x-stream-group";
 const NEVER_LAPSES: Option<u64> = Some(u64::MAX);
 
 pub(super) const COMMANDS: &[Command] = &[
-    Command::in_turn("xreadgroup", -7, |session, args| Box::pin(read(session, args))),
-    Command::in_turn("xack", -4, |session, args| Box::pin(acknowledge(session, args))),
+    Command::in_turn("xreadgroup", -7, |state, args| Box::pin(read(state, args))),
+    Command::in_turn("xack", -4, |state, args| Box::pin(acknowledge(state, args))),
     Command::group(
         "xgroup",
         &[
-            Command::alone("create", -5, |session, args| Box::pin(create(session, args))),
-            Command::alone("destroy", 4, |session, args| Box::pin(destroy(session, args))),
+            Command::alone("create", -5, |state, args| Box::pin(create(state, args))),
+            Command::alone("destroy", 4, |state, args| Box::pin(destroy(state, args))),
         ],
     ),
-    Command::alone("xclaim", -6, |session, args| Box::pin(claim(session, args))),
-    Command::alone("xautoclaim", -6, |session, args| Box::pin(auto_claim(session, args))),
+    Command::alone("xclaim", -6, |state, args| Box::pin(claim(state, args))),
+    Command::alone("xautoclaim", -6, |state, args| Box::pin(auto_claim(state, args))),
 ];
 
 pub(super) fn group_of(queue: &QueueInfo) -> Option<&str> {
@@ -42,14 +42,14 @@ fn has_group(queue: &QueueInfo, group: &[u8]) -> bool {
 
 /// `context` ends the error's text.
 pub(super) async fn queue_of_group(
-    session: &mut Session,
+    state: &mut ConnectionState,
     key: &[u8],
     group: &[u8],
     context: &str,
 ) -> Result<Arc<QueueInfo>, Error> {
     let missing =
         || Error(format!("NOGROUP No such key '{}' or consumer group '{}'{context}", echo(key), echo(group)).into());
-    keys::queue_to_read(session, key).await?.filter(|queue| has_group(queue, group)).ok_or_else(missing)
+    keys::queue_to_read(state, key).await?.filter(|queue| has_group(queue, group)).ok_or_else(missing)
 }
 
 pub(super) fn consumer_name(word: &[u8]) -> Result<Arc<str>, Error> {
@@ -58,17 +58,17 @@ pub(super) fn consumer_name(word: &[u8]) -> Result<Arc<str>, Error> {
 }
 
 /// `XGROUP CREATE key group id [MKSTREAM]`
-async fn create(session: &mut Session, args: Args<'_>) -> Outcome {
+async fn create(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let group = str::from_utf8(&args[1])
         .ok()
         .filter(|name| name.len() <= 255)
         .ok_or(Error::fixed("ERR invalid group name"))?
         .to_owned();
     let after = if args[2] == *b"$" { MessageId::MAX } else { streams::id(&args[2])? };
-    let queue = match (keys::queue_to_read(session, &args[0]).await?, args.get(3)) {
+    let queue = match (keys::queue_to_read(state, &args[0]).await?, args.get(3)) {
         (_, Some(option)) if !is(option, "mkstream") || args.len() > 4 => return Err(Error::SYNTAX),
         (Some(queue), _) => queue,
-        (None, Some(_)) => keys::queue_to_write(session, &args[0], QueueSpec::default()).await?,
+        (None, Some(_)) => keys::queue_to_write(state, &args[0], QueueSpec::default()).await?,
         (None, None) => {
             let advice =
                 "Note that for CREATE you may want to use the MKSTREAM option to create an empty stream automatically.";
@@ -83,37 +83,37 @@ async fn create(session: &mut Session, args: Args<'_>) -> Outcome {
     };
     if check(&queue)? {
         return Err(Error::fixed("BUSYGROUP Consumer Group name already exists"));
-    } else if !streams::entries(session, &queue, MessageId::MIN..=after, 1).await?.is_empty() {
+    } else if !streams::entries(state, &queue, MessageId::MIN..=after, 1).await?.is_empty() {
         return Err(Error::fixed(
             "ERR a group gets every entry of its queue, and cannot skip those there now: start it at 0",
         ));
     }
     let name = group.clone();
     // The first to name one wins.
-    let noted = session.broker.note_use(&queue, Right::Read, move |arguments| {
+    let noted = state.broker.note_use(&queue, Right::Read, move |arguments| {
         _ = arguments.entry(GROUP.into()).or_insert(name.as_str().into())
     });
     check(&*noted.await?)?;
-    ok(session)
+    ok(state)
 }
 
 /// `XGROUP DESTROY key group`. What was pending becomes ready again.
-async fn destroy(session: &mut Session, args: Args<'_>) -> Outcome {
-    let queue = keys::queue_to_read(session, &args[0]).await?.filter(|queue| has_group(queue, &args[1]));
+async fn destroy(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
+    let queue = keys::queue_to_read(state, &args[0]).await?.filter(|queue| has_group(queue, &args[1]));
     if let Some(queue) = &queue {
-        session.broker.note_use(queue, Right::Read, |arguments| drop(arguments.remove(GROUP))).await?;
+        state.broker.note_use(queue, Right::Read, |arguments| drop(arguments.remove(GROUP))).await?;
         let mut pages = pending::Pages::all(queue);
-        while let Some(page) = pages.next(session).await? {
+        while let Some(page) = pages.next(state).await? {
             let ids = page.iter().filter(|claim| claim.claimant.is_some()).map(|claim| claim.id).collect();
-            session.pipeline.ignore(session.client.settle_claims(queue.id, ids, Settlement::Interrupted));
+            state.pipeline.ignore(state.client.settle_claims(queue.id, ids, Settlement::Interrupted));
         }
     }
-    session.pipeline.reply().count(queue.is_some().into());
+    state.pipeline.reply().count(queue.is_some().into());
     Ok(())
 }
 
 /// `XREADGROUP GROUP group consumer [COUNT n] [BLOCK ms] [NOACK] STREAMS key … id …`
-async fn read(session: &mut Session, args: Args<'_>) -> Outcome {
+async fn read(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     if !is(&args[0], "group") {
         return Err(Error::SYNTAX);
     }
@@ -123,16 +123,16 @@ async fn read(session: &mut Session, args: Args<'_>) -> Outcome {
     let take = Take { max, hold: Hold::Claim { timeout_ms, claimant: Some(consumer.clone()) }, wait: false };
     let mut streams = Vec::new();
     for (key, after) in &reading.streams {
-        let queue = queue_of_group(session, key, &args[1], " in XREADGROUP with GROUP option").await?;
+        let queue = queue_of_group(state, key, &args[1], " in XREADGROUP with GROUP option").await?;
         streams.push((queue, (*after != b">").then(|| streams::id(after)).transpose()?));
     }
     let (mut found, mut new, mut bytes) = (Vec::new(), Vec::new(), 0);
     for (queue, after) in &streams {
         let entries = match after {
-            Some(after) => read_pending(session, queue, &consumer, after.next(), max).await?,
-            // With one stream, waiting does the same.
+            Some(after) => read_pending(state, queue, &consumer, after.next(), max).await?,
+            // With only one stream, the blocking read below takes these entries too.
             None if reading.until.is_some() && streams.len() == 1 => Vec::new(),
-            None => taking::take_now(session, queue, &take).await?,
+            None => taking::take_now(state, queue, &take).await?,
         };
         bytes += streams::reply_bytes(&entries);
         new.extend((after.is_none() && !entries.is_empty()).then_some(found.len()));
@@ -144,31 +144,31 @@ async fn read(session: &mut Session, args: Args<'_>) -> Outcome {
     }
     if let Some(until) = reading.until.filter(|_| found.is_empty()) {
         let mut queues: Vec<Arc<QueueInfo>> = streams.into_iter().map(|(queue, _)| queue).collect();
-        if let Some((place, entries)) = taking::take_first(session, &queues, &take, until).await? {
+        if let Some((place, entries)) = taking::take_first(state, &queues, &take, until).await? {
             new.push(found.len());
             found.push((queues.swap_remove(place), entries));
         }
     }
-    // Only now, since an error on a later stream would have kept them from the client.
+    // NOACK entries are acknowledged only now, since an error on a later stream would have kept them from the client.
     for (queue, entries) in new.into_iter().filter(|_| reading.no_ack).map(|place| &found[place]) {
-        session.settle_unheard(queue.id, &Answer::Messages(entries.clone(), 0), Settlement::Ack);
+        state.settle_without_reply(queue.id, &Answer::Messages(entries.clone(), 0), Settlement::Ack);
     }
-    streams::write_streams(session.pipeline.reply(), &found);
+    streams::write_streams(state.pipeline.reply(), &found);
     Ok(())
 }
 
 /// Reading one's own pending entries delivers them again.
 async fn read_pending(
-    session: &mut Session,
+    state: &mut ConnectionState,
     queue: &QueueInfo,
     consumer: &Arc<str>,
     from: MessageId,
     max: u32,
 ) -> Result<Vec<Delivery>, Error> {
-    session.client.flush().await;
+    state.client.flush().await;
     let filter = ClaimFilter { ids: from..=MessageId::MAX, max, claimant: Some(consumer.clone()), idle_ms: 0 };
-    let claims = session.broker.claims(queue.id, filter).await?;
-    reclaim(session, queue, ids_of(&claims), 0, consumer.clone(), false).await
+    let claims = state.broker.claims(queue.id, filter).await?;
+    reclaim(state, queue, ids_of(&claims), 0, consumer.clone(), false).await
 }
 
 fn ids_of(claims: &[Claim]) -> Vec<MessageId> {
@@ -176,7 +176,7 @@ fn ids_of(claims: &[Claim]) -> Vec<MessageId> {
 }
 
 async fn reclaim(
-    session: &mut Session,
+    state: &mut ConnectionState,
     queue: &QueueInfo,
     ids: Vec<MessageId>,
     idle_ms: u64,
@@ -184,14 +184,14 @@ async fn reclaim(
     just_ids: bool,
 ) -> Result<Vec<Delivery>, Error> {
     let reclaim = Reclaim { ids, idle_ms, claimant, timeout_ms: NEVER_LAPSES, spends_attempt: !just_ids };
-    Ok(session.broker.reclaim(queue.id, reclaim).await?)
+    Ok(state.broker.reclaim(queue.id, reclaim).await?)
 }
 
 /// `XACK key group id …`
-async fn acknowledge(session: &mut Session, args: Args<'_>) -> Outcome {
+async fn acknowledge(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let ids = streams::ids(args.skip(2))?;
-    let queue = keys::queue_to_read(session, &args[0]).await?.filter(|queue| has_group(queue, &args[1]));
-    mq::settle_ids(session, queue, ids, Settlement::Ack);
+    let queue = keys::queue_to_read(state, &args[0]).await?.filter(|queue| has_group(queue, &args[1]));
+    mq::settle_ids(state, queue, ids, Settlement::Ack);
     Ok(())
 }
 
@@ -209,20 +209,19 @@ fn idle_ms(word: &[u8], command: &str) -> Result<u64, Error> {
 }
 
 /// `XCLAIM key group consumer min-idle-ms id … [JUSTID]`
-async fn claim(session: &mut Session, args: Args<'_>) -> Outcome {
-    let queue = queue_of_group(session, &args[0], &args[1], "").await?;
+async fn claim(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
+    let queue = queue_of_group(state, &args[0], &args[1], "").await?;
     let just_ids = is(&args[args.len() - 1], "justid");
     let words = args.skip(4).iter().take(args.len() - 4 - usize::from(just_ids));
     let ids = words.map(streams::id).collect::<Result<Vec<_>, _>>().ok().filter(|ids| ids.len() <= TAKE_MAX as usize);
     let ids = ids.ok_or(Error::fixed("ERR XCLAIM takes up to 1000 ids, and no option but JUSTID"))?;
-    let entries =
-        reclaim(session, &queue, ids, idle_ms(&args[3], "XCLAIM")?, consumer_name(&args[2])?, just_ids).await?;
-    write_claimed(session.pipeline.reply(), &entries, just_ids);
+    let entries = reclaim(state, &queue, ids, idle_ms(&args[3], "XCLAIM")?, consumer_name(&args[2])?, just_ids).await?;
+    write_claimed(state.pipeline.reply(), &entries, just_ids);
     Ok(())
 }
 
 /// `XAUTOCLAIM key group consumer min-idle-ms start [COUNT n] [JUSTID]`
-async fn auto_claim(session: &mut Session, args: Args<'_>) -> Outcome {
+async fn auto_claim(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let (idle_ms, from) = (idle_ms(&args[3], "XAUTOCLAIM")?, streams::range_start(&args[4])?);
     let (mut options, mut max, mut just_ids) = (args.skip(5), 100, false);
     while let Some(option) = options.get(0) {
@@ -238,12 +237,12 @@ async fn auto_claim(session: &mut Session, args: Args<'_>) -> Outcome {
             None => return Err(Error::SYNTAX),
         }
     }
-    let queue = queue_of_group(session, &args[0], &args[1], "").await?;
+    let queue = queue_of_group(state, &args[0], &args[1], "").await?;
     let filter = ClaimFilter { ids: from..=MessageId::MAX, max: max as u32 + 1, claimant: None, idle_ms };
-    let mut ids = ids_of(&session.broker.claims(queue.id, filter).await?);
+    let mut ids = ids_of(&state.broker.claims(queue.id, filter).await?);
     let next = if ids.len() > max { ids.pop() } else { None };
-    let entries = reclaim(session, &queue, ids, idle_ms, consumer_name(&args[2])?, just_ids).await?;
-    let out = session.pipeline.reply();
+    let entries = reclaim(state, &queue, ids, idle_ms, consumer_name(&args[2])?, just_ids).await?;
+    let out = state.pipeline.reply();
     out.array(3);
     out.id(next.unwrap_or(MessageId::MIN));
     write_claimed(out, &entries, just_ids);

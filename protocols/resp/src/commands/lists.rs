@@ -9,10 +9,10 @@ use triq_core::{
     TAKE_MAX, Take,
 };
 
-use super::{Command, Outcome, keys, strings, taking};
+use super::{Command, CommandResult, keys, strings, taking};
 use crate::reply::Error;
 use crate::request::{Args, number};
-use crate::session::{Deadline, Session};
+use crate::state::{ConnectionState, Deadline};
 
 /// In `QueueSpec::arguments`: the end that is pushed to, and whether a push made the queue.
 const PUSH_END: &str = "x-list-push-end";
@@ -21,14 +21,14 @@ const KEYS_MAX: usize = 1024;
 const NOT_A_QUEUE: Error = Error::fixed("ERR a list here is first-in, first-out: push at one end and pop at the other");
 
 pub(super) const COMMANDS: &[Command] = &[
-    Command::in_turn("lpush", -3, |session, args| Box::pin(push(session, args, End::Left))),
-    Command::in_turn("rpush", -3, |session, args| Box::pin(push(session, args, End::Right))),
-    Command::in_turn("lpop", -2, |session, args| Box::pin(pop(session, args, End::Left))),
-    Command::in_turn("rpop", -2, |session, args| Box::pin(pop(session, args, End::Right))),
-    Command::in_turn("blpop", -3, |session, args| Box::pin(pop_blocking(session, args, End::Left))),
-    Command::in_turn("brpop", -3, |session, args| Box::pin(pop_blocking(session, args, End::Right))),
-    Command::alone("llen", 2, |session, args| Box::pin(length(session, args))),
-    Command::alone("lrange", 4, |session, args| Box::pin(range(session, args))),
+    Command::in_turn("lpush", -3, |state, args| Box::pin(push(state, args, End::Left))),
+    Command::in_turn("rpush", -3, |state, args| Box::pin(push(state, args, End::Right))),
+    Command::in_turn("lpop", -2, |state, args| Box::pin(pop(state, args, End::Left))),
+    Command::in_turn("rpop", -2, |state, args| Box::pin(pop(state, args, End::Right))),
+    Command::in_turn("blpop", -3, |state, args| Box::pin(pop_blocking(state, args, End::Left))),
+    Command::in_turn("brpop", -3, |state, args| Box::pin(pop_blocking(state, args, End::Right))),
+    Command::alone("llen", 2, |state, args| Box::pin(length(state, args))),
+    Command::alone("lrange", 4, |state, args| Box::pin(range(state, args))),
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,37 +51,36 @@ pub(super) fn was_made_as_list(queue: &QueueInfo) -> bool {
     queue.spec.arguments.contains_key(MADE_AS_LIST)
 }
 
-async fn ready(session: &mut Session, queue: &QueueInfo) -> Result<u64, Error> {
-    session.client.flush().await;
-    Ok(keys::or_empty(session.broker.inspect(queue.id).await)?.ready.count)
+async fn ready(state: &mut ConnectionState, queue: &QueueInfo) -> Result<u64, Error> {
+    state.client.flush().await;
+    Ok(keys::or_empty(state.broker.inspect(queue.id).await)?.ready.count)
 }
 
 /// `LPUSH key element …` and `RPUSH key element …`
-async fn push(session: &mut Session, args: Args<'_>, end: End) -> Outcome {
+async fn push(state: &mut ConnectionState, args: Args<'_>, end: End) -> CommandResult {
     let arguments = || [(PUSH_END.into(), end.name().into()), (MADE_AS_LIST.into(), true.into())].into();
-    let queue = match session.queue(&args[0]) {
+    let queue = match state.queue(&args[0]) {
         Some(queue) => queue,
         None => {
-            keys::queue_to_write(session, &args[0], QueueSpec { arguments: arguments(), ..QueueSpec::default() })
-                .await?
+            keys::queue_to_write(state, &args[0], QueueSpec { arguments: arguments(), ..QueueSpec::default() }).await?
         }
     };
     if !end.is_pushed_in(&queue) {
-        if queue.spec.arguments.contains_key(PUSH_END) && ready(session, &queue).await? > 0 {
+        if queue.spec.arguments.contains_key(PUSH_END) && ready(state, &queue).await? > 0 {
             return Err(NOT_A_QUEUE);
         }
-        session
+        state
             .broker
             .note_use(&queue, Right::Write, move |arguments| drop(arguments.insert(PUSH_END.into(), end.name().into())))
             .await?;
     }
     for element in args.skip(1).iter() {
-        let parts = Parts::new(Protocol::Resp, Address::Queue(&queue.name), &session.from, element);
-        session.client.publish(&parts, PublishOptions::CONFIRMED)?;
-        session.pipeline.check_confirmation();
+        let parts = Parts::new(Protocol::Resp, Address::Queue(&queue.name), &state.from, element);
+        state.client.publish(&parts, PublishOptions::CONFIRMED)?;
+        state.pipeline.check_confirmation();
     }
-    let (ticket, pushed) = (session.client.count_ready(queue.id), args.len() as u64 - 1);
-    session.pipeline.reply_on_answer(ticket, 0, move |out, answer| {
+    let (ticket, pushed) = (state.client.count_ready(queue.id), args.len() as u64 - 1);
+    state.pipeline.reply_on_answer(ticket, 0, move |out, answer| {
         // Redis counts elements that a blocked client takes at once.
         out.count(if let Answer::Count(ready) = answer? { ready.max(pushed) } else { pushed });
         Ok(())
@@ -90,10 +89,10 @@ async fn push(session: &mut Session, args: Args<'_>, end: End) -> Outcome {
 }
 
 /// `None` for a missing key. An empty list may be popped at either end.
-async fn queue_to_pop(session: &mut Session, key: &[u8], end: End) -> Result<Option<Arc<QueueInfo>>, Error> {
-    match keys::queue_to_read(session, key).await? {
+async fn queue_to_pop(state: &mut ConnectionState, key: &[u8], end: End) -> Result<Option<Arc<QueueInfo>>, Error> {
+    match keys::queue_to_read(state, key).await? {
         Some(queue) if end.is_pushed_in(&queue) => {
-            if ready(session, &queue).await? > 0 {
+            if ready(state, &queue).await? > 0 {
                 Err(NOT_A_QUEUE)
             } else {
                 Ok(None)
@@ -103,13 +102,14 @@ async fn queue_to_pop(session: &mut Session, key: &[u8], end: End) -> Result<Opt
     }
 }
 
-/// It is claimed first, so that a crash before the acknowledgement is stored repeats it and does not lose it.
+/// A popped element is claimed first, so that a crash before the acknowledgement is stored repeats it and does not lose
+/// it.
 fn popping(max: u32) -> Take {
     Take { max, hold: Hold::Claim { timeout_ms: None, claimant: None }, wait: false }
 }
 
 /// `LPOP key [count]` and `RPOP key [count]`
-async fn pop(session: &mut Session, args: Args<'_>, end: End) -> Outcome {
+async fn pop(state: &mut ConnectionState, args: Args<'_>, end: End) -> CommandResult {
     if args.len() > 2 {
         return Err(Error::arity(if end == End::Left { "lpop" } else { "rpop" }));
     }
@@ -128,22 +128,20 @@ async fn pop(session: &mut Session, args: Args<'_>, end: End) -> Outcome {
         found.iter().for_each(|delivery| out.bulk(delivery.parts().body));
         Ok(())
     };
-    let Some(queue) = queue_to_pop(session, &args[0], end).await? else {
-        return write(session.pipeline.reply(), &[], 0);
+    let Some(queue) = queue_to_pop(state, &args[0], end).await? else {
+        return write(state.pipeline.reply(), &[], 0);
     };
-    let ticket = session.client.take(queue.id, popping(max));
-    session.consuming.insert(ticket, queue.id);
-    session.pipeline.reply_on_answer(ticket, max as usize, move |out, answer| {
-        match keys::or_empty(answer.map(Some))? {
-            Some(Answer::Messages(found, left)) => write(out, &found, left),
-            _ => write(out, &[], 0),
-        }
+    let ticket = state.client.take(queue.id, popping(max));
+    state.consuming.insert(ticket, queue.id);
+    state.pipeline.reply_on_answer(ticket, max as usize, move |out, answer| match keys::or_empty(answer.map(Some))? {
+        Some(Answer::Messages(found, left)) => write(out, &found, left),
+        _ => write(out, &[], 0),
     });
     Ok(())
 }
 
 /// `BLPOP key … seconds` and `BRPOP key … seconds`
-async fn pop_blocking(session: &mut Session, args: Args<'_>, end: End) -> Outcome {
+async fn pop_blocking(state: &mut ConnectionState, args: Args<'_>, end: End) -> CommandResult {
     let seconds = number::<f64>(&args[args.len() - 1]).filter(|seconds| seconds.is_finite());
     let seconds = seconds.ok_or(Error::fixed("ERR timeout is not a float or out of range"))?;
     if seconds < 0.0 {
@@ -155,10 +153,10 @@ async fn pop_blocking(session: &mut Session, args: Args<'_>, end: End) -> Outcom
     let (queue, found) = 'found: loop {
         let mut queues = Vec::new();
         for key in args.iter().take(args.len() - 1) {
-            let Some(queue) = queue_to_pop(session, key, end).await? else { continue };
+            let Some(queue) = queue_to_pop(state, key, end).await? else { continue };
             // Of the keys that have something now, the first counts. With one key, waiting does the same.
             if args.len() > 2
-                && let found = taking::take_now(session, &queue, &popping(1)).await?
+                && let found = taking::take_now(state, &queue, &popping(1)).await?
                 && !found.is_empty()
             {
                 break 'found (queue, found);
@@ -166,44 +164,44 @@ async fn pop_blocking(session: &mut Session, args: Args<'_>, end: End) -> Outcom
             queues.push(queue);
         }
         let round = if queues.len() + 1 < args.len() { until.at_most_ms(taking::LOOK_AGAIN_MS) } else { until };
-        if let Some((place, found)) = taking::take_first(session, &queues, &popping(1), round).await? {
+        if let Some((place, found)) = taking::take_first(state, &queues, &popping(1), round).await? {
             break (queues.swap_remove(place), found);
         }
-        if !taking::should_go_on(session, until) {
-            session.pipeline.reply().null_array();
+        if !taking::should_go_on(state, until) {
+            state.pipeline.reply().null_array();
             return Ok(());
         }
     };
-    let out = session.pipeline.reply();
+    let out = state.pipeline.reply();
     out.array(2);
     out.bulk(&queue.name);
     out.bulk(found[0].parts().body);
-    session.settle_unheard(queue.id, &Answer::Messages(found, 0), Settlement::Ack);
+    state.settle_without_reply(queue.id, &Answer::Messages(found, 0), Settlement::Ack);
     Ok(())
 }
 
-async fn length(session: &mut Session, args: Args<'_>) -> Outcome {
-    let length = match keys::queue_to_read(session, &args[0]).await? {
-        Some(queue) => ready(session, &queue).await?,
+async fn length(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
+    let length = match keys::queue_to_read(state, &args[0]).await? {
+        Some(queue) => ready(state, &queue).await?,
         None => 0,
     };
-    session.pipeline.reply().count(length);
+    state.pipeline.reply().count(length);
     Ok(())
 }
 
 /// `LRANGE key start stop`. It reads from the oldest element up to the last that is asked for.
-async fn range(session: &mut Session, args: Args<'_>) -> Outcome {
+async fn range(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let bounds = [strings::integer(&args[1])?, strings::integer(&args[2])?];
     let mut elements = Vec::new();
-    if let Some(queue) = keys::queue_to_read(session, &args[0]).await? {
-        let length = ready(session, &queue).await? as i64;
+    if let Some(queue) = keys::queue_to_read(state, &args[0]).await? {
+        let length = ready(state, &queue).await? as i64;
         let [start, stop] = bounds.map(|index| if index < 0 { index + length } else { index });
         let (start, stop, newest_first) = (start.max(0), stop.min(length - 1), End::Left.is_pushed_in(&queue));
         let (first, last) = if newest_first { (length - 1 - stop, length - 1 - start) } else { (start, stop) };
         let (mut from, mut place, mut bytes) = (MessageId::MIN, 0, 0);
         while first <= last && place <= last {
             let max = (last + 1 - place).min(TAKE_MAX.into()) as u32;
-            let page = keys::or_empty(session.broker.peek_ready(queue.id, from..=MessageId::MAX, max).await)?;
+            let page = keys::or_empty(state.broker.peek_ready(queue.id, from..=MessageId::MAX, max).await)?;
             let Some(newest) = page.last() else { break };
             from = newest.id.next();
             for delivery in page {
@@ -219,7 +217,7 @@ async fn range(session: &mut Session, args: Args<'_>) -> Outcome {
             elements.reverse();
         }
     }
-    let out = session.pipeline.reply();
+    let out = state.pipeline.reply();
     out.array(elements.len());
     elements.iter().for_each(|element| out.bulk(element.parts().body));
     Ok(())

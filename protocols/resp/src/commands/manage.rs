@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use triq_core::{MessageId, QueueInfo, dead_letter_queue_name};
 
-use super::{Outcome, is, keys, mq, streams};
+use super::{CommandResult, is, keys, mq, streams};
 use crate::reply::Error;
 use crate::request::{Args, number};
-use crate::session::Session;
+use crate::state::ConnectionState;
 
 const HELP: [&str; 14] = [
     "MQ <subcommand> <key> [<arg> ...]. Subcommands are:",
@@ -26,15 +26,15 @@ const HELP: [&str; 14] = [
     "PUBLISH <key> <field> <value> [...]: add a message when TXN COMMIT comes.",
 ];
 
-pub(super) fn help(session: &mut Session, _: Args<'_>) -> Outcome {
-    let out = session.pipeline.reply();
+pub(super) fn help(state: &mut ConnectionState, _: Args<'_>) -> CommandResult {
+    let out = state.pipeline.reply();
     out.array(HELP.len());
     HELP.into_iter().for_each(|line| out.status(line));
     Ok(())
 }
 
-async fn existing(session: &mut Session, key: &[u8]) -> Result<Arc<QueueInfo>, Error> {
-    keys::queue_to_read(session, key).await?.ok_or(Error::NO_QUEUE)
+async fn existing(state: &mut ConnectionState, key: &[u8]) -> Result<Arc<QueueInfo>, Error> {
+    keys::queue_to_read(state, key).await?.ok_or(Error::NO_QUEUE)
 }
 
 fn count_option(args: Args<'_>, subcommand: &str) -> Result<Option<u64>, Error> {
@@ -46,70 +46,70 @@ fn count_option(args: Args<'_>, subcommand: &str) -> Result<Option<u64>, Error> 
 }
 
 /// `MQ PEEK key [COUNT n]`
-pub(super) async fn peek(session: &mut Session, args: Args<'_>) -> Outcome {
+pub(super) async fn peek(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let max = count_option(args, "peek")?.unwrap_or(1).try_into().unwrap_or(u32::MAX);
-    let queue = existing(session, &args[0]).await?;
-    let found = session.broker.peek_ready(queue.id, MessageId::MIN..=MessageId::MAX, max).await?;
-    streams::write_entries(session.pipeline.reply(), &found);
+    let queue = existing(state, &args[0]).await?;
+    let found = state.broker.peek_ready(queue.id, MessageId::MIN..=MessageId::MAX, max).await?;
+    streams::write_entries(state.pipeline.reply(), &found);
     Ok(())
 }
 
 /// `MQ EXTEND key id [id …] [TIMEOUT ms]`
-pub(super) async fn extend(session: &mut Session, args: Args<'_>) -> Outcome {
+pub(super) async fn extend(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let has_timeout = args.len() > 3 && is(&args[args.len() - 2], "timeout");
     let timeout =
         || number(&args[args.len() - 1]).filter(|ms| *ms > 0).ok_or(Error::fixed("ERR invalid TIMEOUT value"));
     let timeout_ms = has_timeout.then(timeout).transpose()?;
     let ids = mq::message_ids(args.skip(1).iter().take(args.len() - if has_timeout { 3 } else { 1 }))?;
-    let extended = match session.unlocked_queue(&args[0])? {
-        Some(queue) => keys::or_empty(session.broker.extend_claims(queue.id, ids, timeout_ms).await)?,
+    let extended = match state.unlocked_queue(&args[0])? {
+        Some(queue) => keys::or_empty(state.broker.extend_claims(queue.id, ids, timeout_ms).await)?,
         None => 0,
     };
-    session.pipeline.reply().count(extended);
+    state.pipeline.reply().count(extended);
     Ok(())
 }
 
-fn dead_letter_queue(session: &Session, key: &[u8]) -> Option<Arc<QueueInfo>> {
-    session.queue(dead_letter_queue_name(str::from_utf8(key).ok()?).as_bytes())
+fn dead_letter_queue(state: &ConnectionState, key: &[u8]) -> Option<Arc<QueueInfo>> {
+    state.queue(dead_letter_queue_name(str::from_utf8(key).ok()?).as_bytes())
 }
 
-async fn count_dead_letters(session: &mut Session, key: &[u8]) -> Result<u64, Error> {
-    let Some(queue) = dead_letter_queue(session, key) else { return Ok(0) };
-    Ok(keys::or_empty(session.broker.inspect(queue.id).await)?.total().count)
+async fn count_dead_letters(state: &mut ConnectionState, key: &[u8]) -> Result<u64, Error> {
+    let Some(queue) = dead_letter_queue(state, key) else { return Ok(0) };
+    Ok(keys::or_empty(state.broker.inspect(queue.id).await)?.total().count)
 }
 
 /// `MQ DLQLEN key`
-pub(super) async fn dead_letter_count(session: &mut Session, args: Args<'_>) -> Outcome {
-    let count = count_dead_letters(session, &args[0]).await?;
-    session.pipeline.reply().count(count);
+pub(super) async fn dead_letter_count(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
+    let count = count_dead_letters(state, &args[0]).await?;
+    state.pipeline.reply().count(count);
     Ok(())
 }
 
 /// `MQ REDRIVE key [COUNT n]`. The key is a queue with a dead-letter queue of its own, or any queue of dead letters.
-pub(super) async fn redrive(session: &mut Session, args: Args<'_>) -> Outcome {
+pub(super) async fn redrive(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let max = count_option(args, "redrive")?.unwrap_or(u64::MAX);
-    let named = existing(session, &args[0]).await?;
-    let source = match dead_letter_queue(session, &args[0]) {
+    let named = existing(state, &args[0]).await?;
+    let source = match dead_letter_queue(state, &args[0]) {
         None if named.spec.max_deliveries.is_none() => Some(named),
         own => own,
     };
-    let moved = if let Some(source) = source { session.broker.redrive(&source, max).await? } else { 0 };
-    session.pipeline.reply().count(moved);
+    let moved = if let Some(source) = source { state.broker.redrive(&source, max).await? } else { 0 };
+    state.pipeline.reply().count(moved);
     Ok(())
 }
 
 /// `MQ INFO key`. An option that is not set is nil.
-pub(super) async fn info(session: &mut Session, args: Args<'_>) -> Outcome {
-    let queue = existing(session, &args[0]).await?;
-    let (stats, rules, spec) = (session.broker.inspect(queue.id).await?, &queue.rules, &queue.spec);
+pub(super) async fn info(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
+    let queue = existing(state, &args[0]).await?;
+    let (stats, rules, spec) = (state.broker.inspect(queue.id).await?, &queue.rules, &queue.spec);
     let numbers = [
         ("ready", Some(stats.ready.count)),
         ("claimed", Some(stats.unacked.count)),
         ("delayed", Some(stats.delayed.count)),
-        ("dead-letters", Some(count_dead_letters(session, &args[0]).await?)),
+        ("dead-letters", Some(count_dead_letters(state, &args[0]).await?)),
         ("bytes", Some(stats.total().bytes)),
         ("consumers", Some(stats.consumers.into())),
-        ("oldest-age-ms", stats.oldest.map(|oldest| session.broker.now().ms_since(oldest))),
+        ("oldest-age-ms", stats.oldest.map(|oldest| state.broker.now().ms_since(oldest))),
         ("acknowledged", Some(stats.counters.acknowledged)),
         ("maxdelivery", rules.attempts_max.map(u64::from)),
         ("acktimeout", Some(rules.ack_timeout_ms)),
@@ -124,7 +124,7 @@ pub(super) async fn info(session: &mut Session, args: Args<'_>) -> Outcome {
         ("topic", spec.topic_filter.as_deref()),
         ("trigger", spec.trigger.as_ref().map(|trigger| trigger.text.as_str())),
     ];
-    let out = session.pipeline.reply();
+    let out = state.pipeline.reply();
     out.map(numbers.len() + texts.len());
     for (name, number) in numbers {
         out.bulk(name);

@@ -27,21 +27,21 @@ pub(crate) use txn::Txn;
 
 use crate::reply::{Error, echo};
 use crate::request::Args;
-use crate::session::Session;
+use crate::state::ConnectionState;
 
 /// A command that succeeds has written or promised exactly one reply. One that fails has done neither.
-pub(crate) type Outcome = Result<(), Error>;
-pub(crate) type Running<'a> = Pin<Box<dyn Future<Output = Outcome> + Send + 'a>>;
+pub(crate) type CommandResult = Result<(), Error>;
+pub(crate) type Running<'a> = Pin<Box<dyn Future<Output = CommandResult> + Send + 'a>>;
 
 /// Each function is given the words after the command's name, as many as its row allows.
 #[derive(Clone, Copy)]
 pub(crate) enum Run {
     /// Runs without waiting for the replies before it, and does not hold up the commands after it.
-    Ahead(fn(&mut Session, Args<'_>) -> Outcome),
+    Ahead(fn(&mut ConnectionState, Args<'_>) -> CommandResult),
     /// Starts without waiting for the replies before it, and ends before the next starts.
-    InTurn(for<'a> fn(&'a mut Session, Args<'a>) -> Running<'a>),
+    InTurn(for<'a> fn(&'a mut ConnectionState, Args<'a>) -> Running<'a>),
     /// Runs once all before it are answered, and ends before the next starts.
-    Alone(for<'a> fn(&'a mut Session, Args<'a>) -> Running<'a>),
+    Alone(for<'a> fn(&'a mut ConnectionState, Args<'a>) -> Running<'a>),
 }
 
 pub(crate) struct Command {
@@ -53,7 +53,7 @@ pub(crate) struct Command {
     /// Whether it runs at once between `MULTI` and `EXEC`, and whether a RESP2 subscriber may send it.
     in_multi: bool,
     if_subscribed: bool,
-    for_strangers: bool,
+    before_auth: bool,
     /// Whether what it writes inside `TXN` waits for the commit.
     joins_txn: bool,
 }
@@ -66,7 +66,7 @@ enum Action {
 
 impl Command {
     const fn new(name: &'static str, arity: isize, action: Action) -> Self {
-        Self { name, arity, action, in_multi: false, if_subscribed: false, for_strangers: false, joins_txn: false }
+        Self { name, arity, action, in_multi: false, if_subscribed: false, before_auth: false, joins_txn: false }
     }
 
     const fn even_in_multi(self) -> Self {
@@ -77,8 +77,8 @@ impl Command {
         Self { if_subscribed: true, ..self }
     }
 
-    const fn even_for_strangers(self) -> Self {
-        Self { for_strangers: true, ..self }
+    const fn even_before_auth(self) -> Self {
+        Self { before_auth: true, ..self }
     }
 
     const fn joining_txn(self) -> Self {
@@ -88,19 +88,19 @@ impl Command {
     const fn in_turn(
         name: &'static str,
         arity: isize,
-        run: for<'a> fn(&'a mut Session, Args<'a>) -> Running<'a>,
+        run: for<'a> fn(&'a mut ConnectionState, Args<'a>) -> Running<'a>,
     ) -> Self {
         Self::new(name, arity, Action::Run(Run::InTurn(run)))
     }
 
-    const fn ahead(name: &'static str, arity: isize, run: fn(&mut Session, Args<'_>) -> Outcome) -> Self {
+    const fn ahead(name: &'static str, arity: isize, run: fn(&mut ConnectionState, Args<'_>) -> CommandResult) -> Self {
         Self::new(name, arity, Action::Run(Run::Ahead(run)))
     }
 
     const fn alone(
         name: &'static str,
         arity: isize,
-        run: for<'a> fn(&'a mut Session, Args<'a>) -> Running<'a>,
+        run: for<'a> fn(&'a mut ConnectionState, Args<'a>) -> Running<'a>,
     ) -> Self {
         Self::new(name, arity, Action::Run(Run::Alone(run)))
     }
@@ -140,37 +140,37 @@ fn all() -> impl Iterator<Item = &'static Command> + Clone {
 }
 
 /// What to run for a request of at least one word, and the words to give it. `None` if it is held for `EXEC`.
-pub(crate) fn admit<'a>(session: &mut Session, args: Args<'a>) -> Result<Option<(Run, Args<'a>)>, Error> {
+pub(crate) fn admit<'a>(state: &mut ConnectionState, args: Args<'a>) -> Result<Option<(Run, Args<'a>)>, Error> {
     let Some(command) = all().find(|command| command.is_named(&args[0])) else {
         // A web page can make a browser send these, with commands of its choice in the body that follows.
         let is_http = [&b"post"[..], b"host:"].iter().any(|word| args[0].eq_ignore_ascii_case(word));
-        session.multi.spoil();
+        state.multi.spoil();
         return if is_http { Ok(Some((Run::Ahead(refuse_http), args))) } else { Err(unknown_command(args)) };
     };
-    if !command.for_strangers && session.is_stranger() {
+    if !command.before_auth && state.needs_auth() {
         return Err(Error::fixed("NOAUTH Authentication required."));
     }
-    if !command.if_subscribed && !session.subscriptions.is_empty() && !session.pipeline.is_resp3() {
+    if !command.if_subscribed && !state.subscriptions.is_empty() && !state.pipeline.is_resp3() {
         let allowed = "only (P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET are allowed in this context";
         return Err(Error::because(format_args!("Can't execute '{}': {allowed}", command.name)));
     }
-    let found = choose(command, args).inspect_err(|_| session.multi.spoil())?;
-    if command.in_multi || !session.multi.is_open() {
+    let found = choose(command, args).inspect_err(|_| state.multi.spoil())?;
+    if command.in_multi || !state.multi.is_open() {
         return Ok(Some(found));
     }
-    session.multi.queue(args).inspect_err(|_| session.multi.spoil())?;
-    session.pipeline.reply().status("QUEUED");
+    state.multi.queue(args).inspect_err(|_| state.multi.spoil())?;
+    state.pipeline.reply().status("QUEUED");
     Ok(None)
 }
 
 /// A client that pipelines has sent `TXN COMMIT` before it hears that a part has failed.
-pub(crate) fn note_failure(session: &mut Session, args: Args<'_>) {
-    let Some(txn) = &mut session.txn else { return };
+pub(crate) fn note_failure(state: &mut ConnectionState, args: Args<'_>) {
+    let Some(txn) = &mut state.txn else { return };
     let named = all().find(|command| command.is_named(&args[0])).and_then(|command| match command.action {
         Action::Choose(subcommands, _) => subcommands.iter().find(|sub| args.get(1).is_some_and(|it| sub.is_named(it))),
         Action::Run(_) => Some(command),
     });
-    // One that is not known may have been meant as a part.
+    // An unknown command may have been meant as a part of the transaction.
     txn.is_spoilt |= named.is_none_or(|command| command.joins_txn);
 }
 
@@ -208,8 +208,8 @@ fn unknown_command(args: Args<'_>) -> Error {
     Error::because(format_args!("unknown command '{}', with args beginning with: {first}", echo(&args[0])))
 }
 
-fn refuse_http(session: &mut Session, _: Args<'_>) -> Outcome {
-    session.is_ending = true;
+fn refuse_http(state: &mut ConnectionState, _: Args<'_>) -> CommandResult {
+    state.is_ending = true;
     Err(Error::fixed("ERR Protocol error: this port speaks RESP, not HTTP"))
 }
 
@@ -218,7 +218,7 @@ fn is(word: &[u8], keyword: &str) -> bool {
     word.eq_ignore_ascii_case(keyword.as_bytes())
 }
 
-fn ok(session: &mut Session) -> Outcome {
-    session.pipeline.reply().ok();
+fn ok(state: &mut ConnectionState) -> CommandResult {
+    state.pipeline.reply().ok();
     Ok(())
 }

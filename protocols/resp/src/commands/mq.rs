@@ -7,27 +7,27 @@ use triq_core::{
     TAKE_MAX, TOPIC_AS_QUEUE_PREFIX, Take,
 };
 
-use super::{Command, Outcome, create, is, keys, manage, streams, taking, trigger, txn};
+use super::{Command, CommandResult, create, is, keys, manage, streams, taking, trigger, txn};
 use crate::fields::{self, Scratch};
 use crate::reply::{Error, Writer};
 use crate::request::{Args, number};
-use crate::session::{Deadline, Session};
+use crate::state::{ConnectionState, Deadline};
 
 pub(super) const COMMANDS: &[Command] = &[Command::group(
     "mq",
     &[
         Command::ahead("push", -5, push),
-        Command::in_turn("pop", -3, |session, args| Box::pin(pop(session, args))),
-        Command::ahead("ack", -4, |session, args| settle(session, args, Settlement::Ack)),
-        Command::ahead("nack", -4, |session, args| settle(session, args, Settlement::Retry)),
+        Command::in_turn("pop", -3, |state, args| Box::pin(pop(state, args))),
+        Command::ahead("ack", -4, |state, args| settle(state, args, Settlement::Ack)),
+        Command::ahead("nack", -4, |state, args| settle(state, args, Settlement::Retry)),
         Command::ahead("publish", -5, txn::publish).joining_txn(),
-        Command::alone("create", -3, |session, args| Box::pin(create::create(session, args))),
-        Command::alone("trigger", -4, |session, args| Box::pin(trigger::trigger(session, args))),
-        Command::alone("extend", -4, |session, args| Box::pin(manage::extend(session, args))),
-        Command::alone("peek", -3, |session, args| Box::pin(manage::peek(session, args))),
-        Command::alone("info", 3, |session, args| Box::pin(manage::info(session, args))),
-        Command::alone("dlqlen", 3, |session, args| Box::pin(manage::dead_letter_count(session, args))),
-        Command::alone("redrive", -3, |session, args| Box::pin(manage::redrive(session, args))),
+        Command::alone("create", -3, |state, args| Box::pin(create::create(state, args))),
+        Command::alone("trigger", -4, |state, args| Box::pin(trigger::trigger(state, args))),
+        Command::alone("extend", -4, |state, args| Box::pin(manage::extend(state, args))),
+        Command::alone("peek", -3, |state, args| Box::pin(manage::peek(state, args))),
+        Command::alone("info", 3, |state, args| Box::pin(manage::info(state, args))),
+        Command::alone("dlqlen", 3, |state, args| Box::pin(manage::dead_letter_count(state, args))),
+        Command::alone("redrive", -3, |state, args| Box::pin(manage::redrive(state, args))),
         Command::ahead("help", 2, manage::help),
     ],
 )];
@@ -37,34 +37,34 @@ pub(super) fn arity(subcommand: &str) -> Error {
 }
 
 /// `MQ PUSH key field value [field value …]`
-fn push(session: &mut Session, args: Args<'_>) -> Outcome {
+fn push(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     if args.len().is_multiple_of(2) {
         return Err(arity("push"));
     }
-    push_fields(session, str::from_utf8(&args[0]).map_err(|_| Error::NO_QUEUE)?, args.skip(1))
+    push_fields(state, str::from_utf8(&args[0]).map_err(|_| Error::NO_QUEUE)?, args.skip(1))
 }
 
-pub(super) fn push_fields(session: &mut Session, name: &str, fields: Args<'_>) -> Outcome {
+pub(super) fn push_fields(state: &mut ConnectionState, name: &str, fields: Args<'_>) -> CommandResult {
     let mut scratch = Scratch::default();
-    let parts = fields::to_parts(Address::Queue(name), &session.from, fields, &mut scratch);
-    let accepted = session.client.publish(&parts, PublishOptions::CONFIRMED)?;
+    let parts = fields::to_parts(Address::Queue(name), &state.from, fields, &mut scratch);
+    let accepted = state.client.publish(&parts, PublishOptions::CONFIRMED)?;
     let (write, outcome): (crate::pipeline::OnConfirmation, _) = match name.starts_with(TOPIC_AS_QUEUE_PREFIX) {
         true => (write_id_on_topic, Ok(())),
         false if accepted.matched => (write_id, Ok(())),
         false => (|_, _| Ok(()), Err(Error::NO_QUEUE)),
     };
-    session.pipeline.reply_on_confirmation(write);
+    state.pipeline.reply_on_confirmation(write);
     outcome
 }
 
-fn write_id(out: &mut Writer, confirmation: Confirmation) -> Outcome {
+fn write_id(out: &mut Writer, confirmation: Confirmation) -> CommandResult {
     let Routed::Queue(id) = confirmation.verdict()? else { return Err(Error::NO_QUEUE) };
     out.id(id);
     Ok(())
 }
 
 /// A reply address that is a topic need not lead to any queue, and then the message has no id but `0-0`.
-fn write_id_on_topic(out: &mut Writer, confirmation: Confirmation) -> Outcome {
+fn write_id_on_topic(out: &mut Writer, confirmation: Confirmation) -> CommandResult {
     confirmation.verdict()?;
     out.id(confirmation.id.unwrap_or(MessageId::MIN));
     Ok(())
@@ -81,7 +81,7 @@ pub(super) fn deadline(word: &[u8]) -> Result<Deadline, Error> {
 }
 
 /// `MQ POP key [COUNT n] [BLOCK ms]`
-async fn pop(session: &mut Session, args: Args<'_>) -> Outcome {
+async fn pop(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     if args.len().is_multiple_of(2) {
         return Err(arity("pop"));
     }
@@ -93,38 +93,38 @@ async fn pop(session: &mut Session, args: Args<'_>) -> Outcome {
             _ => return Err(arity("pop")),
         }
     }
-    let queue = keys::queue_to_read(session, &args[0]).await?.ok_or(Error::NO_QUEUE)?;
+    let queue = keys::queue_to_read(state, &args[0]).await?.ok_or(Error::NO_QUEUE)?;
     let take = Take { max, hold: Hold::Claim { timeout_ms: None, claimant: None }, wait: false };
     match until {
         Some(until) => {
-            let taken = taking::take_first(session, &[queue], &take, until).await?;
-            streams::write_entries(session.pipeline.reply(), &taken.unwrap_or_default().1);
+            let taken = taking::take_first(state, &[queue], &take, until).await?;
+            streams::write_entries(state.pipeline.reply(), &taken.unwrap_or_default().1);
         }
-        None => session.pipeline.reply_on_answer(session.client.take(queue.id, take), max as usize, write_taken),
+        None => state.pipeline.reply_on_answer(state.client.take(queue.id, take), max as usize, write_taken),
     }
     Ok(())
 }
 
-fn write_taken(out: &mut Writer, answer: Result<Answer, QueueError>) -> Outcome {
+fn write_taken(out: &mut Writer, answer: Result<Answer, QueueError>) -> CommandResult {
     streams::write_entries(out, &if let Answer::Messages(found, _) = answer? { found } else { Vec::new() });
     Ok(())
 }
 
 /// `MQ ACK key id [id …]` and `MQ NACK key id [id …]`
-fn settle(session: &mut Session, args: Args<'_>, settlement: Settlement) -> Outcome {
+fn settle(state: &mut ConnectionState, args: Args<'_>, settlement: Settlement) -> CommandResult {
     let ids = message_ids(args.skip(1).iter())?;
-    settle_ids(session, session.unlocked_queue(&args[0])?, ids, settlement);
+    settle_ids(state, state.unlocked_queue(&args[0])?, ids, settlement);
     Ok(())
 }
 
 pub(super) fn settle_ids(
-    session: &mut Session,
+    state: &mut ConnectionState,
     queue: Option<Arc<QueueInfo>>,
     ids: Vec<MessageId>,
     settlement: Settlement,
 ) {
-    let Some(queue) = queue else { return session.pipeline.reply().count(0) };
-    session.pipeline.reply_on_answer(session.client.settle_claims(queue.id, ids, settlement), 0, |out, answer| {
+    let Some(queue) = queue else { return state.pipeline.reply().count(0) };
+    state.pipeline.reply_on_answer(state.client.settle_claims(queue.id, ids, settlement), 0, |out, answer| {
         out.count(keys::or_empty(answer.map(|answer| if let Answer::Count(count) = answer { count } else { 0 }))?);
         Ok(())
     });

@@ -5,10 +5,10 @@
 
 use bytes::BytesMut;
 
-use super::{Command, Outcome, ok};
+use super::{Command, CommandResult, ok};
 use crate::reply::{Error, Writer};
 use crate::request::Args;
-use crate::session::Session;
+use crate::state::ConnectionState;
 
 const QUEUED_BYTES_MAX: usize = 128 << 20;
 
@@ -21,7 +21,7 @@ pub(super) const COMMANDS: &[Command] = &[
 #[derive(Default)]
 pub(crate) struct Multi {
     open: Option<Queued>,
-    /// What `EXEC` has let go, for the connection to read next.
+    /// The queued commands that `EXEC` has released, for the connection to read next.
     released: Option<BytesMut>,
     /// How many of those commands are yet to run.
     left: usize,
@@ -59,7 +59,7 @@ impl Multi {
         self.open.iter_mut().for_each(|queued| *queued = Queued { is_spoilt: true, ..Queued::default() });
     }
 
-    pub(super) fn queue(&mut self, words: Args<'_>) -> Outcome {
+    pub(super) fn queue(&mut self, words: Args<'_>) -> CommandResult {
         let Some(queued) = self.open.as_mut().filter(|queued| !queued.is_spoilt) else { return Ok(()) };
         if queued.requests.bytes.len() + words.iter().map(<[u8]>::len).sum::<usize>() > QUEUED_BYTES_MAX {
             return Err(Error::fixed("ERR MULTI is over the limit of 128 MiB"));
@@ -71,25 +71,25 @@ impl Multi {
     }
 }
 
-fn multi(session: &mut Session, _: Args<'_>) -> Outcome {
-    if session.multi.is_open() {
+fn multi(state: &mut ConnectionState, _: Args<'_>) -> CommandResult {
+    if state.multi.is_open() {
         return Err(Error::fixed("ERR MULTI calls can not be nested"));
     }
-    session.multi.open = Some(Queued::default());
-    ok(session)
+    state.multi.open = Some(Queued::default());
+    ok(state)
 }
 
-fn exec(session: &mut Session, _: Args<'_>) -> Outcome {
-    let queued = session.multi.open.take().ok_or(Error::fixed("ERR EXEC without MULTI"))?;
+fn exec(state: &mut ConnectionState, _: Args<'_>) -> CommandResult {
+    let queued = state.multi.open.take().ok_or(Error::fixed("ERR EXEC without MULTI"))?;
     if queued.is_spoilt {
         return Err(Error::fixed("EXECABORT Transaction discarded because of previous errors."));
     }
-    session.pipeline.reply().array(queued.count);
-    session.multi = Multi { open: None, released: Some(queued.requests.bytes), left: queued.count, is_replying: true };
+    state.pipeline.reply().array(queued.count);
+    state.multi = Multi { open: None, released: Some(queued.requests.bytes), left: queued.count, is_replying: true };
     Ok(())
 }
 
-fn discard(session: &mut Session, _: Args<'_>) -> Outcome {
-    session.multi.open.take().ok_or(Error::fixed("ERR DISCARD without MULTI"))?;
-    ok(session)
+fn discard(state: &mut ConnectionState, _: Args<'_>) -> CommandResult {
+    state.multi.open.take().ok_or(Error::fixed("ERR DISCARD without MULTI"))?;
+    ok(state)
 }

@@ -5,23 +5,23 @@ use std::sync::Arc;
 
 use triq_core::{Claim, ClaimFilter, MessageId, QueueId, QueueInfo, TAKE_MAX};
 
-use super::{Command, Outcome, groups, is, keys, streams, strings};
+use super::{Command, CommandResult, groups, is, keys, streams, strings};
 use crate::fields;
 use crate::reply::Error;
 use crate::request::Args;
-use crate::session::Session;
+use crate::state::ConnectionState;
 
 /// Stands for whoever claimed with `MQ POP`, which names no consumer.
 const UNNAMED: &str = "__mq_default";
 
 pub(super) const COMMANDS: &[Command] = &[
-    Command::alone("xpending", -3, |session, args| Box::pin(pending(session, args))),
+    Command::alone("xpending", -3, |state, args| Box::pin(pending(state, args))),
     Command::group(
         "xinfo",
         &[
-            Command::alone("stream", 3, |session, args| Box::pin(stream_info(session, args))),
-            Command::alone("groups", 3, |session, args| Box::pin(groups_info(session, args))),
-            Command::alone("consumers", 4, |session, args| Box::pin(consumers_info(session, args))),
+            Command::alone("stream", 3, |state, args| Box::pin(stream_info(state, args))),
+            Command::alone("groups", 3, |state, args| Box::pin(groups_info(state, args))),
+            Command::alone("consumers", 4, |state, args| Box::pin(consumers_info(state, args))),
         ],
     ),
 ];
@@ -34,8 +34,8 @@ impl Pages {
         Self(queue.id, ClaimFilter { ids: MessageId::MIN..=MessageId::MAX, max: TAKE_MAX, claimant: None, idle_ms: 0 })
     }
 
-    pub(super) async fn next(&mut self, session: &mut Session) -> Result<Option<Vec<Claim>>, Error> {
-        let page = session.broker.claims(self.0, self.1.clone()).await?;
+    pub(super) async fn next(&mut self, state: &mut ConnectionState) -> Result<Option<Vec<Claim>>, Error> {
+        let page = state.broker.claims(self.0, self.1.clone()).await?;
         let Some(last) = page.last() else { return Ok(None) };
         self.1.ids = last.id.next()..=*self.1.ids.end();
         Ok(Some(page))
@@ -46,13 +46,13 @@ impl Pages {
 struct Summary {
     count: u64,
     first_and_last: Option<(MessageId, MessageId)>,
-    /// Each with how many it has, and how long ago its latest was made.
+    /// For each consumer, the number of its claims and the age of the latest.
     consumers: BTreeMap<Arc<str>, (u64, u64)>,
 }
 
-async fn summarise(session: &mut Session, queue: &QueueInfo) -> Result<Summary, Error> {
+async fn summarise(state: &mut ConnectionState, queue: &QueueInfo) -> Result<Summary, Error> {
     let (mut summary, mut pages) = (Summary::default(), Pages::all(queue));
-    while let Some(page) = pages.next(session).await? {
+    while let Some(page) = pages.next(state).await? {
         for claim in page {
             summary.count += 1;
             summary.first_and_last.get_or_insert((claim.id, claim.id)).1 = claim.id;
@@ -65,13 +65,13 @@ async fn summarise(session: &mut Session, queue: &QueueInfo) -> Result<Summary, 
 }
 
 /// `XPENDING key group [[IDLE ms] start end count [consumer]]`
-async fn pending(session: &mut Session, args: Args<'_>) -> Outcome {
-    let queue = groups::queue_of_group(session, &args[0], &args[1], "").await?;
+async fn pending(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
+    let queue = groups::queue_of_group(state, &args[0], &args[1], "").await?;
     if args.len() > 2 {
-        return list(session, &queue, args.skip(2)).await;
+        return list(state, &queue, args.skip(2)).await;
     }
-    let summary = summarise(session, &queue).await?;
-    let out = session.pipeline.reply();
+    let summary = summarise(state, &queue).await?;
+    let out = state.pipeline.reply();
     out.array(4);
     out.count(summary.count);
     let Some((first, last)) = summary.first_and_last else {
@@ -89,7 +89,7 @@ async fn pending(session: &mut Session, args: Args<'_>) -> Outcome {
     Ok(())
 }
 
-async fn list(session: &mut Session, queue: &QueueInfo, words: Args<'_>) -> Outcome {
+async fn list(state: &mut ConnectionState, queue: &QueueInfo, words: Args<'_>) -> CommandResult {
     let (idle_ms, words) = match words.get(1).filter(|_| is(&words[0], "idle")) {
         Some(idle) => (strings::integer(idle)?.max(0).unsigned_abs(), words.skip(2)),
         None => (0, words),
@@ -102,13 +102,13 @@ async fn list(session: &mut Session, queue: &QueueInfo, words: Args<'_>) -> Outc
     let mut pages = Pages(queue.id, ClaimFilter { ids, max: max.min(TAKE_MAX as usize) as u32, claimant, idle_ms });
     let mut claims = Vec::new();
     while claims.len() < max
-        && let Some(page) = pages.next(session).await?
+        && let Some(page) = pages.next(state).await?
     {
         claims.extend(page);
         Error::check_reply_size(128 * claims.len())?;
     }
     claims.truncate(max);
-    let out = session.pipeline.reply();
+    let out = state.pipeline.reply();
     out.array(claims.len());
     for claim in claims {
         out.array(4);
@@ -120,17 +120,17 @@ async fn list(session: &mut Session, queue: &QueueInfo, words: Args<'_>) -> Outc
     Ok(())
 }
 
-async fn existing(session: &mut Session, key: &[u8]) -> Result<Arc<QueueInfo>, Error> {
-    keys::queue_to_read(session, key).await?.ok_or(Error::fixed("ERR no such key"))
+async fn existing(state: &mut ConnectionState, key: &[u8]) -> Result<Arc<QueueInfo>, Error> {
+    keys::queue_to_read(state, key).await?.ok_or(Error::fixed("ERR no such key"))
 }
 
 /// `XINFO STREAM key`
-async fn stream_info(session: &mut Session, args: Args<'_>) -> Outcome {
-    let queue = existing(session, &args[0]).await?;
-    let stats = session.broker.inspect(queue.id).await?;
-    let first = streams::entries(session, &queue, MessageId::MIN..=MessageId::MAX, 1).await?.pop();
-    let last = streams::entries(session, &queue, stats.last_id..=MessageId::MAX, 1).await?.pop();
-    let out = session.pipeline.reply();
+async fn stream_info(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
+    let queue = existing(state, &args[0]).await?;
+    let stats = state.broker.inspect(queue.id).await?;
+    let first = streams::entries(state, &queue, MessageId::MIN..=MessageId::MAX, 1).await?.pop();
+    let last = streams::entries(state, &queue, stats.last_id..=MessageId::MAX, 1).await?.pop();
+    let out = state.pipeline.reply();
     out.map(7);
     let groups = groups::group_of(&queue).is_some().into();
     for (name, count) in
@@ -157,11 +157,11 @@ async fn stream_info(session: &mut Session, args: Args<'_>) -> Outcome {
 }
 
 /// `XINFO GROUPS key`
-async fn groups_info(session: &mut Session, args: Args<'_>) -> Outcome {
-    let queue = existing(session, &args[0]).await?;
-    let (stats, summary) = (session.broker.inspect(queue.id).await?, summarise(session, &queue).await?);
-    let next = session.broker.peek_ready(queue.id, MessageId::MIN..=MessageId::MAX, 1).await?.pop();
-    let (out, group) = (session.pipeline.reply(), groups::group_of(&queue));
+async fn groups_info(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
+    let queue = existing(state, &args[0]).await?;
+    let (stats, summary) = (state.broker.inspect(queue.id).await?, summarise(state, &queue).await?);
+    let next = state.broker.peek_ready(queue.id, MessageId::MIN..=MessageId::MAX, 1).await?.pop();
+    let (out, group) = (state.pipeline.reply(), groups::group_of(&queue));
     out.array(group.is_some().into());
     let Some(group) = group else { return Ok(()) };
     out.map(6);
@@ -181,10 +181,10 @@ async fn groups_info(session: &mut Session, args: Args<'_>) -> Outcome {
 }
 
 /// `XINFO CONSUMERS key group`. A consumer exists while it has pending entries.
-async fn consumers_info(session: &mut Session, args: Args<'_>) -> Outcome {
-    let queue = groups::queue_of_group(session, &args[0], &args[1], "").await?;
-    let summary = summarise(session, &queue).await?;
-    let out = session.pipeline.reply();
+async fn consumers_info(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
+    let queue = groups::queue_of_group(state, &args[0], &args[1], "").await?;
+    let summary = summarise(state, &queue).await?;
+    let out = state.pipeline.reply();
     out.array(summary.consumers.len());
     for (consumer, (count, idle_ms)) in summary.consumers {
         out.map(4);

@@ -1,9 +1,9 @@
 //! What clients ask about the server: `INFO`, `COMMAND` and `CONFIG GET`.
 
-use super::{Action, Command, Outcome, Run, all, is};
+use super::{Action, Command, CommandResult, Run, all, is};
 use crate::reply::{Error, Writer};
 use crate::request::Args;
-use crate::session::Session;
+use crate::state::ConnectionState;
 
 /// The Redis whose replies triq follows. Clients choose their commands by it.
 pub(super) const REDIS_VERSION: &str = "7.4.0";
@@ -30,7 +30,7 @@ pub(super) const COMMANDS: &[Command] = &[
 ];
 
 /// `INFO [section …]`
-fn info(session: &mut Session, args: Args<'_>) -> Outcome {
+fn info(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let server = format!(
         "redis_version:{REDIS_VERSION}\r\nserver_name:triq\r\ntriq_version:{}\r\nredis_mode:standalone\r\nprocess_id:{}",
         env!("CARGO_PKG_VERSION"),
@@ -47,29 +47,29 @@ fn info(session: &mut Session, args: Args<'_>) -> Outcome {
     };
     let wanted = sections.iter().filter(|(title, _)| is_wanted(title));
     let text: Vec<String> = wanted.map(|(title, lines)| format!("# {title}\r\n{lines}\r\n")).collect();
-    session.pipeline.reply().text(&text.join("\r\n"));
+    state.pipeline.reply().text(&text.join("\r\n"));
     Ok(())
 }
 
-fn command_count(session: &mut Session, _: Args<'_>) -> Outcome {
-    session.pipeline.reply().count(all().count() as u64);
+fn command_count(state: &mut ConnectionState, _: Args<'_>) -> CommandResult {
+    state.pipeline.reply().count(all().count() as u64);
     Ok(())
 }
 
-fn command_list(session: &mut Session, _: Args<'_>) -> Outcome {
-    let out = session.pipeline.reply();
+fn command_list(state: &mut ConnectionState, _: Args<'_>) -> CommandResult {
+    let out = state.pipeline.reply();
     out.array(all().count());
     all().for_each(|command| out.bulk(command.name));
     Ok(())
 }
 
 /// `COMMAND` and `COMMAND INFO [name …]`
-fn command_info(session: &mut Session, args: Args<'_>) -> Outcome {
+fn command_info(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     // The reply is a hundred times the size of the request.
     if args.len() > 1024 {
         return Err(Error::fixed("ERR COMMAND INFO takes at most 1024 names"));
     }
-    let out = session.pipeline.reply();
+    let out = state.pipeline.reply();
     if args.len() == 0 {
         out.array(all().count());
         all().for_each(|command| describe(out, command.name, command));
@@ -100,9 +100,9 @@ fn describe(out: &mut Writer, name: &str, command: &Command) {
 }
 
 /// `COMMAND DOCS [name …]`, which `redis-cli` completes names from. The manual is not repeated here.
-fn command_docs(session: &mut Session, args: Args<'_>) -> Outcome {
+fn command_docs(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let wanted = all().filter(|command| args.len() == 0 || args.iter().any(|name| command.is_named(name)));
-    let out = session.pipeline.reply();
+    let out = state.pipeline.reply();
     out.map(wanted.clone().count());
     for command in wanted {
         out.bulk(command.name);
@@ -113,9 +113,9 @@ fn command_docs(session: &mut Session, args: Args<'_>) -> Outcome {
 }
 
 /// `CONFIG GET name [name …]`
-fn config_get(session: &mut Session, args: Args<'_>) -> Outcome {
+fn config_get(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let wanted = CONFIG.iter().filter(|(name, _)| args.iter().any(|word| word == b"*" || is(word, name)));
-    let out = session.pipeline.reply();
+    let out = state.pipeline.reply();
     out.map(wanted.clone().count());
     wanted.flat_map(|(name, value)| [name, value]).for_each(|word| out.bulk(word));
     Ok(())

@@ -5,22 +5,22 @@ use std::sync::Arc;
 
 use triq_core::{Delivery, MessageId, QueueInfo, QueueSpec, TAKE_MAX};
 
-use super::{Command, Outcome, is, keys, mq, strings, taking};
+use super::{Command, CommandResult, is, keys, mq, strings, taking};
 use crate::fields;
 use crate::reply::{Error, Writer};
 use crate::request::{Args, number};
-use crate::session::{Deadline, Session};
+use crate::state::{ConnectionState, Deadline};
 
 pub(super) const BAD_ID: Error = Error::fixed("ERR Invalid stream ID specified as stream command argument");
 const STREAMS_MAX: usize = 1024;
 
 pub(super) const COMMANDS: &[Command] = &[
-    Command::in_turn("xadd", -5, |session, args| Box::pin(add(session, args))),
-    Command::alone("xlen", 2, |session, args| Box::pin(length(session, args))),
-    Command::alone("xrange", -4, |session, args| Box::pin(range(session, args))),
-    Command::alone("xread", -4, |session, args| Box::pin(read(session, args))),
-    Command::alone("xdel", -3, |session, args| Box::pin(delete(session, args))),
-    Command::alone("xtrim", -4, |session, args| Box::pin(trim(session, args))),
+    Command::in_turn("xadd", -5, |state, args| Box::pin(add(state, args))),
+    Command::alone("xlen", 2, |state, args| Box::pin(length(state, args))),
+    Command::alone("xrange", -4, |state, args| Box::pin(range(state, args))),
+    Command::alone("xread", -4, |state, args| Box::pin(read(state, args))),
+    Command::alone("xdel", -3, |state, args| Box::pin(delete(state, args))),
+    Command::alone("xtrim", -4, |state, args| Box::pin(trim(state, args))),
 ];
 
 /// `ms-seq`, or `ms` alone with the given sequence. Parts that are larger than any queue gives out count as the largest.
@@ -36,7 +36,7 @@ pub(super) fn id(word: &[u8]) -> Result<MessageId, Error> {
     Ok(parse_id(word, 0)?.0)
 }
 
-/// Those of the ids that a queue could have given out.
+/// Parses entry ids, and leaves out those that no queue could have given out.
 pub(super) fn ids(words: Args<'_>) -> Result<Vec<MessageId>, Error> {
     words.iter().filter_map(|word| parse_id(word, 0).map(|(id, exact)| exact.then_some(id)).transpose()).collect()
 }
@@ -101,7 +101,7 @@ fn parse_trim(words: Args<'_>) -> Result<Option<(u64, MessageId, Args<'_>)>, Err
 }
 
 /// `XADD key [NOMKSTREAM] [MAXLEN | MINID …] * field value …`
-async fn add(session: &mut Session, args: Args<'_>) -> Outcome {
+async fn add(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let may_make = !is(&args[1], "nomkstream");
     let options = args.skip(if may_make { 1 } else { 2 });
     let trim = parse_trim(options)?;
@@ -112,37 +112,37 @@ async fn add(session: &mut Session, args: Args<'_>) -> Outcome {
         id(words[0].strip_suffix(b"-*").unwrap_or(&words[0]))?;
         return Err(Error::fixed("ERR a queue gives out its own ids: use *"));
     }
-    let queue = match session.queue(&args[0]) {
+    let queue = match state.queue(&args[0]) {
         Some(queue) => queue,
-        None if may_make => keys::queue_to_write(session, &args[0], QueueSpec::default()).await?,
+        None if may_make => keys::queue_to_write(state, &args[0], QueueSpec::default()).await?,
         None => {
-            keys::queue_to_read(session, &args[0]).await?;
-            session.pipeline.reply().null();
+            keys::queue_to_read(state, &args[0]).await?;
+            state.pipeline.reply().null();
             return Ok(());
         }
     };
     if trim.is_some() {
         // Nobody waits for the trim's answer, so its refusal would go unseen.
-        session.broker.check_queue(triq_core::Right::Read, queue.id)?;
+        state.broker.check_queue(triq_core::Right::Read, queue.id)?;
     }
-    mq::push_fields(session, &queue.name, words.skip(1))?;
+    mq::push_fields(state, &queue.name, words.skip(1))?;
     if let Some((keep, below, _)) = trim {
-        session.pipeline.ignore(session.client.trim(queue.id, keep, below));
+        state.pipeline.ignore(state.client.trim(queue.id, keep, below));
     }
     Ok(())
 }
 
-async fn length(session: &mut Session, args: Args<'_>) -> Outcome {
-    let length = match keys::queue_to_read(session, &args[0]).await? {
-        Some(queue) => keys::or_empty(session.broker.inspect(queue.id).await)?.total().count,
+async fn length(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
+    let length = match keys::queue_to_read(state, &args[0]).await? {
+        Some(queue) => keys::or_empty(state.broker.inspect(queue.id).await)?.total().count,
         None => 0,
     };
-    session.pipeline.reply().count(length);
+    state.pipeline.reply().count(length);
     Ok(())
 }
 
 pub(super) async fn entries(
-    session: &mut Session,
+    state: &mut ConnectionState,
     queue: &QueueInfo,
     ids: RangeInclusive<MessageId>,
     max: u64,
@@ -150,7 +150,7 @@ pub(super) async fn entries(
     let (mut all, mut from, mut bytes) = (Vec::<Delivery>::new(), *ids.start(), 0);
     while (all.len() as u64) < max && from <= *ids.end() {
         let wanted = (max - all.len() as u64).min(TAKE_MAX.into()) as u32;
-        let page = keys::or_empty(session.broker.peek(queue.id, from..=*ids.end(), wanted).await)?;
+        let page = keys::or_empty(state.broker.peek(queue.id, from..=*ids.end(), wanted).await)?;
         let Some(last) = page.last() else { break };
         from = last.id.next();
         bytes += reply_bytes(&page);
@@ -161,21 +161,21 @@ pub(super) async fn entries(
 }
 
 /// `XRANGE key start end [COUNT n]`
-async fn range(session: &mut Session, args: Args<'_>) -> Outcome {
+async fn range(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let ids = id_range(&args[1], &args[2])?;
     let max = match args.len() {
         3 => u64::MAX,
         5 if is(&args[3], "count") => strings::integer(&args[4])?.max(0).unsigned_abs(),
         _ => return Err(Error::SYNTAX),
     };
-    let found = match keys::queue_to_read(session, &args[0]).await? {
+    let found = match keys::queue_to_read(state, &args[0]).await? {
         Some(_) if max == 0 => None,
-        Some(queue) => Some(entries(session, &queue, ids, max).await?),
+        Some(queue) => Some(entries(state, &queue, ids, max).await?),
         None => Some(Vec::new()),
     };
     match found {
-        Some(found) => write_entries(session.pipeline.reply(), &found),
-        None => session.pipeline.reply().null_array(),
+        Some(found) => write_entries(state.pipeline.reply(), &found),
+        None => state.pipeline.reply().null_array(),
     }
     Ok(())
 }
@@ -223,12 +223,12 @@ impl<'a> Reading<'a> {
 }
 
 /// `XREAD [COUNT n] [BLOCK ms] STREAMS key … id …`
-async fn read(session: &mut Session, args: Args<'_>) -> Outcome {
+async fn read(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let reading = Reading::parse(args, "xread", '$')?;
     let mut starts = Vec::new();
     for (key, after) in &reading.streams {
-        let last = match (keys::queue_to_read(session, key).await?, *after) {
-            (Some(queue), b"$") => keys::or_empty(session.broker.inspect(queue.id).await)?.last_id,
+        let last = match (keys::queue_to_read(state, key).await?, *after) {
+            (Some(queue), b"$") => keys::or_empty(state.broker.inspect(queue.id).await)?.last_id,
             (None, b"$") => MessageId::MIN,
             (_, after) => id(after)?,
         };
@@ -237,39 +237,39 @@ async fn read(session: &mut Session, args: Args<'_>) -> Outcome {
     let (mut found, mut bytes) = (Vec::new(), 0);
     loop {
         for (key, from) in &starts {
-            let Some(queue) = session.queue(key) else { continue };
-            let entries = entries(session, &queue, *from..=MessageId::MAX, reading.max).await?;
+            let Some(queue) = state.queue(key) else { continue };
+            let entries = entries(state, &queue, *from..=MessageId::MAX, reading.max).await?;
             bytes += reply_bytes(&entries);
             Error::check_reply_size(bytes)?;
             found.extend((!entries.is_empty()).then_some((queue, entries)));
         }
-        // Only those who take from a queue are told of an arrival.
-        match reading.until.filter(|until| found.is_empty() && taking::should_go_on(session, *until)) {
-            Some(until) => drop(session.block(&[], Some(until.at_most_ms(taking::LOOK_AGAIN_MS))).await),
+        // A queue wakes only clients that take from it, so a blocked `XREAD` polls.
+        match reading.until.filter(|until| found.is_empty() && taking::should_go_on(state, *until)) {
+            Some(until) => drop(state.block(&[], Some(until.at_most_ms(taking::LOOK_AGAIN_MS))).await),
             None => break,
         }
     }
-    write_streams(session.pipeline.reply(), &found);
+    write_streams(state.pipeline.reply(), &found);
     Ok(())
 }
 
 /// `XDEL key id …`
-async fn delete(session: &mut Session, args: Args<'_>) -> Outcome {
-    let deleted = match keys::queue_to_read(session, &args[0]).await? {
-        Some(queue) => keys::or_empty(session.broker.delete_messages(queue.id, ids(args.skip(1))?).await)?,
+async fn delete(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
+    let deleted = match keys::queue_to_read(state, &args[0]).await? {
+        Some(queue) => keys::or_empty(state.broker.delete_messages(queue.id, ids(args.skip(1))?).await)?,
         None => 0,
     };
-    session.pipeline.reply().count(deleted);
+    state.pipeline.reply().count(deleted);
     Ok(())
 }
 
 /// `XTRIM key MAXLEN | MINID …`
-async fn trim(session: &mut Session, args: Args<'_>) -> Outcome {
+async fn trim(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let (keep, below, _) = parse_trim(args.skip(1))?.filter(|(.., rest)| rest.len() == 0).ok_or(Error::SYNTAX)?;
-    let trimmed = match keys::queue_to_read(session, &args[0]).await? {
-        Some(queue) => keys::or_empty(session.broker.trim(queue.id, keep, below).await)?,
+    let trimmed = match keys::queue_to_read(state, &args[0]).await? {
+        Some(queue) => keys::or_empty(state.broker.trim(queue.id, keep, below).await)?,
         None => 0,
     };
-    session.pipeline.reply().count(trimmed);
+    state.pipeline.reply().count(trimmed);
     Ok(())
 }

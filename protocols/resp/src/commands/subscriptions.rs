@@ -6,11 +6,11 @@ use std::sync::Arc;
 use triq_core::topic::Pattern;
 use triq_core::{SubscribeOptions, TopicFilter, TopicMessage};
 
-use super::{Command, Outcome};
+use super::{Command, CommandResult};
 use crate::glob;
 use crate::reply::{Error, Writer};
 use crate::request::Args;
-use crate::session::Session;
+use crate::state::ConnectionState;
 
 const SUBSCRIPTIONS_MAX: usize = 100_000;
 const NAME_BYTES_MAX: usize = 1024;
@@ -18,13 +18,12 @@ const NAME_BYTES_MAX: usize = 1024;
 const HELD_MAX: usize = 10_000;
 
 pub(super) const COMMANDS: &[Command] = &[
-    Command::alone("subscribe", -2, |session, args| Box::pin(subscribe(session, args, Kind::Channel)))
+    Command::alone("subscribe", -2, |state, args| Box::pin(subscribe(state, args, Kind::Channel))).even_if_subscribed(),
+    Command::alone("psubscribe", -2, |state, args| Box::pin(subscribe(state, args, Kind::Pattern)))
         .even_if_subscribed(),
-    Command::alone("psubscribe", -2, |session, args| Box::pin(subscribe(session, args, Kind::Pattern)))
+    Command::alone("unsubscribe", -1, |state, args| Box::pin(unsubscribe(state, args, Kind::Channel)))
         .even_if_subscribed(),
-    Command::alone("unsubscribe", -1, |session, args| Box::pin(unsubscribe(session, args, Kind::Channel)))
-        .even_if_subscribed(),
-    Command::alone("punsubscribe", -1, |session, args| Box::pin(unsubscribe(session, args, Kind::Pattern)))
+    Command::alone("punsubscribe", -1, |state, args| Box::pin(unsubscribe(state, args, Kind::Pattern)))
         .even_if_subscribed(),
 ];
 
@@ -82,8 +81,8 @@ impl Subscriptions {
     }
 }
 
-fn confirm(session: &mut Session, kind: Kind, what: &str, name: Option<&[u8]>) {
-    let out = session.pipeline.reply();
+fn confirm(state: &mut ConnectionState, kind: Kind, what: &str, name: Option<&[u8]>) {
+    let out = state.pipeline.reply();
     out.push(3);
     out.joined(&[kind.prefix(), what.as_bytes()]);
     if let Some(name) = name {
@@ -91,18 +90,18 @@ fn confirm(session: &mut Session, kind: Kind, what: &str, name: Option<&[u8]>) {
     } else {
         out.null()
     }
-    out.count(session.subscriptions.keys.len() as u64);
+    out.count(state.subscriptions.keys.len() as u64);
 }
 
-/// These have a reply for each name, which the reply to an `EXEC` has no place for.
-fn refuse_in_multi(session: &Session) -> Outcome {
-    if session.multi.is_running() { Err(Error::fixed("ERR Command not allowed inside a transaction")) } else { Ok(()) }
+/// The subscribe commands give one reply for each name, which the reply to an `EXEC` has no place for.
+fn refuse_in_multi(state: &ConnectionState) -> CommandResult {
+    if state.multi.is_running() { Err(Error::fixed("ERR Command not allowed inside a transaction")) } else { Ok(()) }
 }
 
-async fn subscribe(session: &mut Session, args: Args<'_>, kind: Kind) -> Outcome {
-    refuse_in_multi(session)?;
+async fn subscribe(state: &mut ConnectionState, args: Args<'_>, kind: Kind) -> CommandResult {
+    refuse_in_multi(state)?;
     if args.iter().any(|name| name.len() > NAME_BYTES_MAX)
-        || session.subscriptions.keys.len() + args.len() > SUBSCRIPTIONS_MAX
+        || state.subscriptions.keys.len() + args.len() > SUBSCRIPTIONS_MAX
     {
         return Err(Error::fixed("ERR a connection can have 100000 subscriptions, with names of up to 1024 bytes"));
     }
@@ -110,42 +109,42 @@ async fn subscribe(session: &mut Session, args: Args<'_>, kind: Kind) -> Outcome
         Kind::Channel => Pattern::exactly(word),
         Kind::Pattern => Pattern::starting_with(glob::literal_prefix(word)),
     };
-    args.iter().try_for_each(|word| session.client.check_subscription(&pattern(word)))?;
+    args.iter().try_for_each(|word| state.client.check_subscription(&pattern(word)))?;
     for word in args.iter() {
-        let (all, name): (_, Name) = (&mut session.subscriptions, (kind, word.into()));
+        let (all, name): (_, Name) = (&mut state.subscriptions, (kind, word.into()));
         if !all.keys.contains_key(&name) {
             all.last_key += 1;
             all.keys.insert(name.clone(), all.last_key);
             all.names.insert(all.last_key, name.clone());
             let filter = (kind == Kind::Pattern)
                 .then(|| Arc::new(move |topic: &[u8]| glob::matches(&name.1, topic)) as TopicFilter);
-            session.client.subscribe_filtered(all.last_key, pattern(word), SubscribeOptions::default(), filter).await?;
+            state.client.subscribe_filtered(all.last_key, pattern(word), SubscribeOptions::default(), filter).await?;
         }
-        confirm(session, kind, "subscribe", Some(word));
+        confirm(state, kind, "subscribe", Some(word));
     }
     Ok(())
 }
 
-async fn unsubscribe(session: &mut Session, args: Args<'_>, kind: Kind) -> Outcome {
-    refuse_in_multi(session)?;
+async fn unsubscribe(state: &mut ConnectionState, args: Args<'_>, kind: Kind) -> CommandResult {
+    refuse_in_multi(state)?;
     let names: Vec<Name> = match args.len() {
-        0 => session.subscriptions.keys.keys().filter(|name| name.0 == kind).cloned().collect(),
+        0 => state.subscriptions.keys.keys().filter(|name| name.0 == kind).cloned().collect(),
         _ => args.iter().map(|word| (kind, word.into())).collect(),
     };
     if names.is_empty() {
-        confirm(session, kind, "unsubscribe", None);
+        confirm(state, kind, "unsubscribe", None);
     }
     for name in names {
-        if let Some(key) = session.subscriptions.keys.remove(&name) {
-            session.subscriptions.names.remove(&key);
-            session.client.unsubscribe(key);
+        if let Some(key) = state.subscriptions.keys.remove(&name) {
+            state.subscriptions.names.remove(&key);
+            state.client.unsubscribe(key);
         }
-        confirm(session, kind, "unsubscribe", Some(&name.1));
+        confirm(state, kind, "unsubscribe", Some(&name.1));
     }
     Ok(())
 }
 
-pub(super) fn end_all(session: &mut Session) {
-    std::mem::take(&mut session.subscriptions.keys).into_values().for_each(|key| session.client.unsubscribe(key));
-    session.subscriptions.names.clear();
+pub(super) fn end_all(state: &mut ConnectionState) {
+    std::mem::take(&mut state.subscriptions.keys).into_values().for_each(|key| state.client.unsubscribe(key));
+    state.subscriptions.names.clear();
 }

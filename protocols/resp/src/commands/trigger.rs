@@ -2,18 +2,18 @@
 
 use triq_core::{Address, Message, Parts, Protocol, Trigger};
 
-use super::{Outcome, create, is, keys, mq, ok};
+use super::{CommandResult, create, is, keys, mq, ok};
 use crate::fields::{self, Scratch};
 use crate::reply::Error;
 use crate::request::{Args, Parser, number};
-use crate::session::Session;
+use crate::state::ConnectionState;
 
-/// It is stored in the queue's definition.
+/// A trigger's callback is stored in the queue's definition, so it must be small.
 const CALLBACK_BYTES_MAX: usize = 2048;
 const FROM: &str = "trigger";
 
 /// `MQ TRIGGER key callback [DEBOUNCE ms]`. An empty callback removes the trigger.
-pub(super) async fn trigger(session: &mut Session, args: Args<'_>) -> Outcome {
+pub(super) async fn trigger(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let debounce_ms = match args.len() {
         2 => None,
         4 if is(&args[2], "debounce") => Some(number(&args[3]).ok_or(Error::fixed("ERR invalid DEBOUNCE value"))?),
@@ -21,12 +21,12 @@ pub(super) async fn trigger(session: &mut Session, args: Args<'_>) -> Outcome {
     };
     let (key, callback) = (&args[0], &args[1]);
     let trigger = (!callback.is_empty()).then(|| parse(key, callback, debounce_ms)).transpose()?;
-    let queue = match keys::queue_to_read(session, key).await? {
-        None if trigger.is_none() => return ok(session),
-        _ => keys::queue_to_write(session, key, create::default_spec()).await?,
+    let queue = match keys::queue_to_read(state, key).await? {
+        None if trigger.is_none() => return ok(state),
+        _ => keys::queue_to_write(state, key, create::default_spec()).await?,
     };
-    session.broker.update_queue(&queue, move |spec| spec.trigger.clone_from(&trigger)).await?;
-    ok(session)
+    state.broker.update_queue(&queue, move |spec| spec.trigger.clone_from(&trigger)).await?;
+    ok(state)
 }
 
 fn parse(key: &[u8], callback: &[u8], debounce_ms: Option<u64>) -> Result<Trigger, Error> {

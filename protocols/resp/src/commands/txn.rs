@@ -4,39 +4,39 @@ use std::collections::BTreeSet;
 
 use triq_core::{Address, NAME_BYTES_MAX, StringTransaction, TOPIC_AS_QUEUE_PREFIX};
 
-use super::{Command, Outcome, create, is, keys, mq, ok};
+use super::{Command, CommandResult, create, is, keys, mq, ok};
 use crate::fields::{self, Scratch};
 use crate::reply::{Error, echo};
 use crate::request::Args;
-use crate::session::Session;
+use crate::state::ConnectionState;
 
-pub(super) const COMMANDS: &[Command] = &[Command::alone("txn", -2, |session, args| Box::pin(txn(session, args)))];
+pub(super) const COMMANDS: &[Command] = &[Command::alone("txn", -2, |state, args| Box::pin(txn(state, args)))];
 
 #[derive(Default)]
 pub(crate) struct Txn {
     pub writes: StringTransaction,
     queues: BTreeSet<String>,
-    /// One of its parts has failed.
+    /// Whether one of the transaction's commands has failed.
     pub is_spoilt: bool,
 }
 
-async fn txn(session: &mut Session, args: Args<'_>) -> Outcome {
+async fn txn(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     const NOT_OPEN: Error = Error::fixed("ERR not in a cross-store transaction");
     match &args[0] {
-        word if is(word, "begin") && session.txn.is_some() => {
+        word if is(word, "begin") && state.txn.is_some() => {
             return Err(Error::fixed("ERR already in a cross-store transaction"));
         }
-        word if is(word, "begin") => session.txn = Some(Box::default()),
-        word if is(word, "abort") => drop(session.txn.take().ok_or(NOT_OPEN)?),
+        word if is(word, "begin") => state.txn = Some(Box::default()),
+        word if is(word, "abort") => drop(state.txn.take().ok_or(NOT_OPEN)?),
         word if is(word, "commit") => {
-            let txn = session.txn.take().ok_or(NOT_OPEN)?;
+            let txn = state.txn.take().ok_or(NOT_OPEN)?;
             if txn.is_spoilt {
                 return Err(Error::fixed("EXECABORT Transaction discarded because of previous errors."));
             }
             for name in &txn.queues {
-                keys::queue_to_write(session, name.as_bytes(), create::default_spec()).await?;
+                keys::queue_to_write(state, name.as_bytes(), create::default_spec()).await?;
             }
-            session.broker.commit(txn.writes.transaction).await?;
+            state.broker.commit(txn.writes.transaction).await?;
         }
         word => {
             return Err(Error::because(format_args!(
@@ -45,15 +45,15 @@ async fn txn(session: &mut Session, args: Args<'_>) -> Outcome {
             )));
         }
     }
-    ok(session)
+    ok(state)
 }
 
 /// `MQ PUBLISH key field value [field value …]`
-pub(super) fn publish(session: &mut Session, args: Args<'_>) -> Outcome {
+pub(super) fn publish(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     if args.len().is_multiple_of(2) {
         return Err(mq::arity("publish"));
     }
-    let txn = session
+    let txn = state
         .txn
         .as_mut()
         .ok_or(Error::fixed("ERR MQ PUBLISH requires an active transaction (use TXN BEGIN first)"))?;
@@ -62,10 +62,10 @@ pub(super) fn publish(session: &mut Session, args: Args<'_>) -> Outcome {
         .filter(|name| (1..=NAME_BYTES_MAX).contains(&name.len()))
         .ok_or(Error::BAD_NAME)?;
     let mut scratch = Scratch::default();
-    let parts = fields::to_parts(Address::Queue(name), &session.from, args.skip(1), &mut scratch);
-    txn.writes.transaction.publish(&session.client, &parts, &[])?;
+    let parts = fields::to_parts(Address::Queue(name), &state.from, args.skip(1), &mut scratch);
+    txn.writes.transaction.publish(&state.client, &parts, &[])?;
     if !name.starts_with(TOPIC_AS_QUEUE_PREFIX) {
         txn.queues.insert(name.into());
     }
-    ok(session)
+    ok(state)
 }

@@ -10,7 +10,7 @@ use base64::prelude::BASE64_STANDARD;
 use redis::aio::MultiplexedConnection;
 use rumqttc::v5::mqttbytes::v5::ConnectReturnCode;
 use serde_json::{Value, json};
-use triq_tests::{Endpoints, PATIENCE};
+use triq_tests::{Endpoints, WAIT_LIMIT};
 
 use crate::amqp::Amqp;
 use crate::mqtt::{Hello, Mqtt};
@@ -94,8 +94,8 @@ impl Login {
 
     async fn redis(&self) -> redis::RedisResult<MultiplexedConnection> {
         let client = redis::Client::open(format!("redis://{}:{}@{}", self.name, self.password, self.node.resp))?;
-        let config = redis::AsyncConnectionConfig::new().set_response_timeout(Some(PATIENCE));
-        client.get_multiplexed_async_connection_with_config(&config.set_connection_timeout(Some(PATIENCE))).await
+        let config = redis::AsyncConnectionConfig::new().set_response_timeout(Some(WAIT_LIMIT));
+        client.get_multiplexed_async_connection_with_config(&config.set_connection_timeout(Some(WAIT_LIMIT))).await
     }
 
     /// Runs commands on one connection, and gives the code of the first error.

@@ -1,4 +1,4 @@
-//! [`Exchange`]: what each packet of a connected client means to its session, and each event of the session to it.
+//! [`ConnectionState`]: turns a client's packets into calls on its session, and the session's events into packets.
 
 use bytes::{Buf, BytesMut};
 use triq_core::session::{Destination, Outcome, Parting, Session, SessionEvent, SubscribeError, SubscriptionOptions};
@@ -10,7 +10,7 @@ use crate::codec::{self, AckKind, Code, Fault, Packet, Publish, Version};
 use crate::connection::End;
 use crate::{inbound, outbound};
 
-/// What the server told the client in its CONNACK. It holds for the connection, whatever the settings become.
+/// The limits that the CONNACK announced. They hold for the whole connection, even if the settings change.
 #[derive(Clone, Copy)]
 pub(crate) struct Limits {
     pub packet_bytes: usize,
@@ -30,7 +30,7 @@ impl Limits {
     }
 }
 
-pub(crate) struct Exchange {
+pub(crate) struct ConnectionState {
     pub session: Session,
     pub client_id: Box<str>,
     pub encoder: Encoder,
@@ -40,16 +40,16 @@ pub(crate) struct Exchange {
     pub outbound_aliases: OutboundAliases,
 }
 
-impl Exchange {
+impl ConnectionState {
     /// Acts on every whole packet of the input.
-    pub(crate) async fn take_packets(&mut self, input: &mut BytesMut, output: &mut BytesMut) -> Result<(), End> {
+    pub(crate) async fn handle_packets(&mut self, input: &mut BytesMut, output: &mut BytesMut) -> Result<(), End> {
         let (settings, mut used) = (self.session.settings(), 0);
         while let Some(frame) = codec::frame(&input[used..], self.limits.packet_bytes)? {
             used += frame.bytes;
             match frame.packet(self.encoder.version)? {
                 Packet::Publish(publish) => self.publish(&publish, &settings)?,
                 Packet::Ack(kind, packet_id, code) => self.acknowledge(kind, packet_id, code, output),
-                packet => Box::pin(self.take_other(packet, output)).await?,
+                packet => Box::pin(self.handle_other(packet, output)).await?,
             }
         }
         input.advance(used);
@@ -76,7 +76,7 @@ impl Exchange {
         Ok(())
     }
 
-    /// One for a packet identifier that is not in use does no harm, and is answered if it needs an answer.
+    /// An acknowledgement of a packet id that is not in use does no harm. A PUBREC or PUBREL is still answered.
     fn acknowledge(&mut self, kind: AckKind, packet_id: u16, code: Code, output: &mut BytesMut) {
         let found = |found| if found { Code::SUCCESS } else { Code::PACKET_ID_NOT_FOUND };
         match kind {
@@ -92,7 +92,7 @@ impl Exchange {
         }
     }
 
-    async fn take_other(&mut self, packet: Packet<'_>, output: &mut BytesMut) -> Result<(), End> {
+    async fn handle_other(&mut self, packet: Packet<'_>, output: &mut BytesMut) -> Result<(), End> {
         match packet {
             Packet::Subscribe(packet_id, filters) => self.subscribe(packet_id, filters, output).await,
             Packet::Unsubscribe(packet_id, filters) => {
@@ -110,7 +110,7 @@ impl Exchange {
             Packet::Disconnect { code, session_expiry_s } => {
                 Fault::protocol("a session that began without an expiry cannot be given one (3.14.2.2.2)")
                     .when(!self.may_outlast_connection && session_expiry_s.is_some_and(|seconds| seconds > 0))?;
-                return Err(End::Left(Parting { drops_will: code == Code::SUCCESS, expiry_s: session_expiry_s }));
+                return Err(End::Requested(Parting { drops_will: code == Code::SUCCESS, expiry_s: session_expiry_s }));
             }
             _ => return Err(Fault::protocol("a connection has only one CONNECT").into()),
         }
@@ -136,7 +136,7 @@ impl Exchange {
     }
 
     /// Writes the session's next event. `false` if it has none.
-    pub(crate) fn take_event(&mut self, output: &mut BytesMut) -> Result<bool, End> {
+    pub(crate) fn handle_event(&mut self, output: &mut BytesMut) -> Result<bool, End> {
         match self.session.next_event() {
             None => return Ok(false),
             Some(SessionEvent::Offer(offer)) => {
@@ -147,15 +147,15 @@ impl Exchange {
             Some(SessionEvent::Release(packet_id)) => {
                 self.encoder.ack(output, AckKind::Release, packet_id, Code::SUCCESS)
             }
-            Some(SessionEvent::Published { tag, qos, outcome }) => {
+            Some(SessionEvent::Published { tag: packet_id, qos, outcome }) => {
                 let kind = if qos == 1 { AckKind::Acknowledge } else { AckKind::Received };
                 match answer(outcome) {
-                    Ok(code) => self.encoder.ack(output, kind, tag, code),
+                    Ok(code) => self.encoder.ack(output, kind, packet_id, code),
                     Err(fault) if self.encoder.version == Version::V5 => {
-                        self.encoder.refuse_publish(output, kind, tag, fault);
+                        self.encoder.refuse_publish(output, kind, packet_id, fault);
                     }
                     // Any acknowledgement would say that the message is safe.
-                    Err(fault) => return Err(End::Cut(fault)),
+                    Err(fault) => return Err(End::Aborted(fault)),
                 }
             }
         }

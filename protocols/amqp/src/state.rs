@@ -1,4 +1,4 @@
-//! [`Session`]: what the channels of one connection share.
+//! [`ConnectionState`]: what the channels of one connection share.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use triq_amqp_model::{Exception, Named, define};
 use triq_core::{Broker, Client, ConsumerId, Identity, QueueInfo};
 
 use crate::channel::{Consumer, Get};
-use crate::handshake::Terms;
+use crate::handshake::Negotiated;
 use crate::output::Output;
 
 /// A publish that waits for its confirmation.
@@ -19,31 +19,31 @@ pub(crate) struct Unconfirmed {
     pub serial: u64,
 }
 
-pub(crate) struct Session {
+pub(crate) struct ConnectionState {
     pub broker: Broker,
     pub client: Client,
     pub out: Output,
-    pub terms: Terms,
-    /// What the connection's messages come from.
+    pub negotiated: Negotiated,
+    /// The sender's name in the messages that the connection publishes.
     pub from: String,
-    /// The name that it signed in under.
+    /// The user name that the client signed in with.
     pub user: String,
-    /// Those that are not cancelled, on all channels.
+    /// The consumers of all channels, but for cancelled ones.
     pub consumers: HashMap<ConsumerId, Consumer>,
     pub unconfirmed: VecDeque<Unconfirmed>,
-    /// While there is one, later frames wait.
+    /// A `basic.get` that waits for its answer. Later frames wait behind it.
     pub get: Option<Get>,
-    /// What all channels hold of messages that have not arrived whole.
+    /// The bytes that all channels hold of publishes that have not arrived whole.
     pub partial_bytes: usize,
     /// No delivery's acknowledgement time-out ends before this.
     pub first_ack_due: Option<Instant>,
-    /// These two are read once a batch.
+    /// The time and `max_body_bytes`, each read once for a batch of frames.
     pub now: Instant,
     pub body_bytes_max: usize,
 }
 
-impl Session {
-    pub(crate) fn new(broker: Broker, identity: Identity, terms: Terms, out: Output) -> Self {
+impl ConnectionState {
+    pub(crate) fn new(broker: Broker, identity: Identity, negotiated: Negotiated, out: Output) -> Self {
         let client = broker.client(identity);
         Self {
             from: client.identity().name.clone().unwrap_or_else(|| client.id().to_string()),
@@ -52,7 +52,7 @@ impl Session {
             broker,
             client,
             out,
-            terms,
+            negotiated,
             consumers: HashMap::default(),
             unconfirmed: VecDeque::new(),
             get: None,

@@ -1,4 +1,4 @@
-//! [`Session`]: all that a command can see and change of its connection.
+//! [`ConnectionState`]: all that a command can see and change of its connection.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -24,21 +24,24 @@ pub(crate) trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
 
 impl<S: AsyncRead + AsyncWrite + Unpin + Send> Stream for S {}
 
-/// Where a connection came in, and may sign in again.
-pub(crate) struct Entrance {
-    pub stranger: Broker,
+/// What a connection needs in order to sign in, at first and again: its listener's broker handle, and its address.
+pub(crate) struct Origin {
+    pub unauthenticated: Broker,
     pub peer: SocketAddr,
 }
 
-impl Entrance {
+impl Origin {
     pub(crate) async fn sign_in(&self, credentials: Credentials<'_>) -> Result<Broker, Error> {
-        let user = self.stranger.sign_in(credentials, Protocol::Resp, self.peer).await?;
+        let user = self.unauthenticated.sign_in(credentials, Protocol::Resp, self.peer).await?;
         Ok(user.enter(user.default_vhost(), None)?)
     }
 
-    /// As whoever its certificate names, or as anyone while no user exists, or else as a stranger.
+    /// Signs in as the user that the client's certificate names, or anonymously while no user exists. Otherwise the
+    /// handle has no rights, and the client needs `AUTH`.
     pub(crate) async fn without_credentials(&self) -> Broker {
-        self.sign_in(Credentials::default()).await.unwrap_or_else(|_| self.stranger.at_door(self.stranger.door()))
+        self.sign_in(Credentials::default())
+            .await
+            .unwrap_or_else(|_| self.unauthenticated.at_door(self.unauthenticated.door()))
     }
 
     fn client(&self, broker: &Broker) -> Client {
@@ -47,8 +50,8 @@ impl Entrance {
     }
 }
 
-pub(crate) struct Session {
-    pub entrance: Entrance,
+pub(crate) struct ConnectionState {
+    pub origin: Origin,
     pub broker: Broker,
     pub client: Client,
     pub pipeline: Pipeline,
@@ -56,9 +59,9 @@ pub(crate) struct Session {
     pub closing: Pin<Box<dyn Future<Output = Closing> + Send>>,
     /// Input that came while a command was blocked.
     pub read_ahead: BytesMut,
-    /// How much had come before that, from the current command on.
+    /// The length of the input before `read_ahead`, from the current command on.
     pub input_bytes: usize,
-    /// The connection's name if `is_named`, and else its id. Its messages come from this.
+    /// The connection's name if `is_named`, and else its id. Its messages carry this as their sender.
     pub from: String,
     pub is_named: bool,
     pub library_name: String,
@@ -72,18 +75,18 @@ pub(crate) struct Session {
     pub is_ending: bool,
 }
 
-/// Why [`Session::block`] returned.
+/// Why [`ConnectionState::block`] returned.
 pub(crate) enum Woken {
     Answer(Ticket, Result<Answer, QueueError>),
     /// The time is up, or the connection is ending.
     GaveUp,
 }
 
-impl Session {
-    pub(crate) fn new(entrance: Entrance, broker: Broker, stream: Box<dyn Stream>) -> Self {
-        let client = entrance.client(&broker);
+impl ConnectionState {
+    pub(crate) fn new(origin: Origin, broker: Broker, stream: Box<dyn Stream>) -> Self {
+        let client = origin.client(&broker);
         Self {
-            entrance,
+            origin,
             from: client.id().to_string(),
             closing: Box::pin(client.closing()),
             broker,
@@ -103,13 +106,13 @@ impl Session {
         }
     }
 
-    pub(crate) fn is_stranger(&self) -> bool {
+    pub(crate) fn needs_auth(&self) -> bool {
         self.broker.role().is_none()
     }
 
-    /// For when no reply is owed.
+    /// Goes on under another user's rights. No reply may be owed.
     pub(crate) fn replace_broker(&mut self, broker: Broker) {
-        (self.client, self.broker) = (self.entrance.client(&broker), broker);
+        (self.client, self.broker) = (self.origin.client(&broker), broker);
         self.closing = Box::pin(self.client.closing());
         self.pipeline.forget_ignored();
         if !self.is_named {
@@ -117,7 +120,7 @@ impl Session {
         }
     }
 
-    /// An empty name removes it.
+    /// An empty name removes the connection's name.
     pub(crate) fn set_name(&mut self, name: &str) {
         self.is_named = !name.is_empty();
         self.from = if self.is_named { name.into() } else { self.client.id().to_string() };
@@ -147,14 +150,14 @@ impl Session {
         self.multi.is_replying
     }
 
-    pub(crate) fn handle(&mut self, event: Event) {
+    pub(crate) fn handle_event(&mut self, event: Event) {
         match event {
             Event::Confirmed(confirmation) => self.pipeline.confirmed(confirmation),
             Event::Answer(ticket, answer) => {
                 if !self.consuming.is_empty()
                     && let (Some(queue), Ok(taken)) = (self.consuming.remove(&ticket), &answer)
                 {
-                    self.settle_unheard(queue, taken, Settlement::Ack);
+                    self.settle_without_reply(queue, taken, Settlement::Ack);
                 }
                 self.pipeline.answered(ticket, answer);
             }
@@ -168,7 +171,7 @@ impl Session {
     }
 
     /// Settles claims without a reply to the client.
-    pub(crate) fn settle_unheard(&mut self, queue: QueueId, taken: &Answer, settlement: Settlement) {
+    pub(crate) fn settle_without_reply(&mut self, queue: QueueId, taken: &Answer, settlement: Settlement) {
         if let Answer::Messages(found, _) = taken
             && !found.is_empty()
         {
@@ -183,7 +186,8 @@ impl Session {
     }
 
     /// Waits for an answer with one of the tickets, while earlier replies go on being written. Without a deadline it
-    /// waits as long as the client stays. With `None` for `until` it waits regardless, for an answer that is sure to come.
+    /// waits as long as the client stays. With `None` for `until` it waits regardless, for an answer that is sure to
+    /// come.
     pub(crate) async fn block(&mut self, tickets: &[Ticket], until: Option<Deadline>) -> Woken {
         loop {
             while self.has_room_for_events()
@@ -192,7 +196,7 @@ impl Session {
                 match event {
                     Event::Topic(_) if self.is_ending => {}
                     Event::Answer(ticket, answer) if tickets.contains(&ticket) => return Woken::Answer(ticket, answer),
-                    event => self.handle(event),
+                    event => self.handle_event(event),
                 }
             }
             self.client.flush().await;
