@@ -1,44 +1,58 @@
 //! Messages, queues, routing and the cluster: everything of triq that no wire protocol owns.
 //!
-//! An adapter holds a [`Broker`] and makes one [`Client`] for each connection. It changes definitions (queues,
-//! exchanges, bindings, settings) through the broker, and moves messages through the client. It never sees the store,
+//! An adapter holds a [`Broker`] and makes one [`Client`] for each connection. It moves messages through the client,
+//! and does everything else through the broker's handles, such as [`Queues`] and [`Topology`]. It never sees the store,
 //! and never needs to know which node owns a queue.
 //!
-//! Inside, each queue is a state machine without I/O or a clock (`queue`), driven on one node by its owner task
-//! (`broker::owner`). Each node reaches it through a port (`broker::port`), by batches that can cross a network
-//! (`command`). `docs/architecture.md` has the whole map.
+//! Inside, the crate is a stack of layers, and each imports only from those before it: `model`, `system`, `store`,
+//! `queue`, `catalog`, `cluster`, `routing`, `runtime`, `txn`, `client`, `admin`, `sessions`, `node`. This file only
+//! chooses what is public, and no module imports through it. `docs/architecture.md` has the whole map.
 
-pub mod access;
-mod broker;
+mod admin;
+mod catalog;
 mod client;
 mod cluster;
-mod definitions;
 mod model;
+mod node;
 mod queue;
-pub mod session;
+mod routing;
+mod runtime;
+mod sessions;
 mod store;
 mod system;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod txn;
 
-pub use access::{Credentials, Denied, Door, Right, Role, SignInError};
-pub use broker::survey::{ConnectionFilter, ConnectionInfo, ConsumerInfo, NodeStatus, QueueTotals, Reach, Resources};
-pub use broker::topics::TopicFilter;
-pub use broker::traffic::Traffic;
-pub use broker::{
-    Alarm, Broker, BrokerOptions, Declared, DefineError, DeleteIf, RECORD_KEY_BYTES_MAX, Reached, Record, RecordPage,
-    StartError, Stopped, StoredString, StringTransaction, TRANSACTION_BYTES_MAX, Transaction, TransactionError,
-    string_position,
+/// Users, their permissions, and signing in.
+pub mod access {
+    pub use crate::catalog::access::*;
+    pub use crate::model::rights::{Denied, Right, Role};
+    #[allow(deprecated)]
+    pub use crate::node::deprecated::Door;
+}
+
+/// Clients that are known by a name of their own, and whose subscriptions may outlive their connections.
+pub mod session {
+    #[allow(deprecated)]
+    pub use crate::node::deprecated::start;
+    pub use crate::sessions::*;
+}
+
+#[allow(deprecated)]
+pub use access::Door;
+pub use access::{Credentials, Denied, ListenerInfo, Right, Role, SignInError};
+pub use admin::queues::{Declared, DeleteIf, Queues};
+pub use admin::topology::Topology;
+pub use admin::usage::UsageError;
+pub use admin::users::Users;
+pub use catalog::definitions::{
+    ApplyTo, Binding, DefineError, Definitions, Exchange, ExchangeKind, Import, Matching, NodeRecord, Policy,
+    QueueInfo, RouteError, Target,
 };
-pub use client::{
-    Accepted, Answer, Client, Closing, Confirmation, ConsumeOptions, Event, PublishOptions, Routed, SubscribeOptions,
-    Ticket, TopicMessage, WindowId,
-};
+pub use client::reports::{ReportSubject, Reporter};
+pub use client::{Accepted, Answer, Client, Confirmation, ConsumeOptions, Event, PublishOptions, Routed, WindowId};
 pub use cluster::{ClusterOptions, Frame, LINK_VERSION, Link, Network};
-pub use definitions::{
-    ApplyTo, Binding, Definitions, Exchange, ExchangeKind, Import, Matching, NodeRecord, Policy, QueueInfo, RouteError,
-    Target,
-};
 pub use model::command::{
     CLAIMANT_BYTES_MAX, Claim, ClaimFilter, Delivery, Hold, QueueError, Reclaim, Refusal, Settlement, TAKE_MAX, Take,
 };
@@ -58,6 +72,21 @@ pub use model::text::decode_text;
 pub use model::throttle::Throttle;
 pub use model::time::Timestamp;
 pub use model::topic;
+pub use model::usage::ListEnd;
+pub use node::broker::Broker;
+pub use node::lifecycle::{BrokerOptions, StartError};
+pub use node::monitor::{Monitor, NodeStatus, QueueTotals, Reach};
+pub use routing::connections::{ConnectionFilter, ConnectionInfo};
+pub use routing::mailbox::{Closing, Ticket, TopicMessage};
+pub use routing::subscribers::{SubscribeOptions, TopicFilter};
+pub use runtime::alarms::{Alarm, Resources};
+pub use runtime::ledger::ConsumerInfo;
+pub use runtime::meters::Traffic;
 pub use store::layout::FORMAT_VERSION;
+pub use store::records::{RECORD_KEY_BYTES_MAX, Record, RecordPage};
 pub use system::clock::Clock;
+pub use system::local::Stopped;
 pub use system::wire::{Transfer, Wire};
+pub use txn::records::ApplicationRecords;
+pub use txn::strings::{StoredString, StringTransaction, Strings, string_position};
+pub use txn::transaction::{Reached, TRANSACTION_BYTES_MAX, Transaction, TransactionError};

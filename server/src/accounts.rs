@@ -31,7 +31,8 @@ fn wanted(section: &str, account: &Account) -> Result<Option<Login>, String> {
         (None, Some(path)) => {
             let unreadable = |why: String| format!("{section}.password_file: cannot read {}: {why}", path.display());
             let bytes = std::fs::read(path).map_err(|error| unreadable(error.to_string()))?;
-            read_secret(&bytes).ok_or_else(|| unreadable("it is not text".into()))?
+            read_secret(&bytes)
+                .ok_or_else(|| unreadable("it is not UTF-8 text, nor UTF-16 with a byte-order mark".into()))?
         }
     };
     if password.is_empty() {
@@ -52,7 +53,7 @@ impl Accounts {
     pub(crate) async fn make(&self, broker: &Broker) -> Result<(), Failure> {
         if let Some(admin) = &self.admin {
             let has_users = broker.definitions().has_users();
-            if !has_users && broker.add_first_user(&admin.name, PasswordHash::of(&admin.password).await?).await? {
+            if !has_users && broker.users().add_first(&admin.name, PasswordHash::of(&admin.password).await?).await? {
                 tracing::info!(user = admin.name, "made the first administrator; everyone must sign in from now on");
             }
             admin.keep(broker, Role::Administrator, false).await?;
@@ -75,7 +76,7 @@ impl Login {
         }
         if self.reset || make_if_missing && user.is_none() {
             let hash = Some(PasswordHash::of(&self.password).await?);
-            let set = broker.set_user(&self.name, move |user| (user.role, user.password) = (role, hash.clone()));
+            let set = broker.users().set(&self.name, move |user| (user.role, user.password) = (role, hash.clone()));
             set.await.map_err(|error| format!("cannot set up the user {:?}: {error}", self.name))?;
             tracing::info!(user = self.name, %role, "set a user's password from the configuration");
         } else {

@@ -10,7 +10,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::time::{Instant, timeout_at};
 use tokio_util::task::TaskTracker;
 use triq_core::access::Anonymous;
-use triq_core::{Broker, Clock, Door, Throttle};
+use triq_core::{Broker, Clock, ListenerInfo, Throttle};
 use triq_http::BrokerSlot;
 
 use crate::admission::{ListenerLimits, Permit};
@@ -126,7 +126,7 @@ impl Listener {
             let accepted = Accepted {
                 service,
                 peer,
-                origin: Door { anonymous, certified: None, refusal: permit.refusal },
+                origin: ListenerInfo { anonymous, certified: None, refusal: permit.refusal },
                 permit,
                 broker,
                 adapters: adapters.clone(),
@@ -144,7 +144,7 @@ impl Listener {
 struct Accepted {
     service: Service,
     peer: SocketAddr,
-    origin: Door,
+    origin: ListenerInfo,
     permit: Permit,
     /// `None` for HTTP, which looks the broker up for each request.
     broker: Option<Broker>,
@@ -185,7 +185,7 @@ impl Accepted {
     /// Each adapter gets a task of its own type, so that none is as large as the largest.
     fn hand_over(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
         let Self { service, peer, origin, permit, broker, adapters: Adapters { http, connections, .. } } = self;
-        match (service, broker.map(|broker| broker.at_door(origin.clone()))) {
+        match (service, broker.map(|broker| broker.unauthenticated(origin.clone()))) {
             (Service::Mqtt, Some(broker)) => connections.spawn(permit.during(triq_mqtt::serve(stream, peer, broker))),
             (Service::MqttWebSocket, Some(broker)) => {
                 connections.spawn(permit.during(triq_mqtt::serve_websocket(stream, peer, broker)))

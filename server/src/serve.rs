@@ -101,7 +101,6 @@ async fn serve(
             break Err(failure);
         }
         crate::config::warn_of_overrides(&broker);
-        triq_core::session::start(&broker);
         tracing::info!(version = env!("CARGO_PKG_VERSION"), node = %broker.node_id(), "ready");
         slot.send_replace(Ok(broker.clone())).ok();
         let stopped = tokio::select! {

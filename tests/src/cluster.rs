@@ -92,10 +92,10 @@ impl Drop for Cluster {
 
 async fn start_node(options: BrokerOptions) -> (Broker, Endpoints) {
     let broker = Broker::start(options).await.unwrap();
-    triq_core::session::start(&broker);
     let (slot, watched) = tokio::sync::watch::channel(Ok(broker.clone()));
     let service = triq_http::Service::new(watched, PrometheusBuilder::new().build_recorder().handle());
-    broker.extension(|| slot);
+    // The slot stays open for as long as the node runs.
+    broker.spawn(async move { slot.closed().await });
     let endpoints = Endpoints {
         mqtt: listen(&broker, triq_mqtt::serve).await,
         resp: listen(&broker, triq_resp::serve).await,

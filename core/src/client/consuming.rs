@@ -6,14 +6,14 @@ use tokio::sync::oneshot;
 
 use super::Client;
 use super::credit::{Loan, WindowId};
-use super::events::{ConsumeOptions, SubscribeOptions, Ticket};
-use super::mailbox::Mail;
-use crate::broker::port::{Order, ReplyTo};
-use crate::broker::topics::{Subscriber, TopicFilter};
+use super::events::ConsumeOptions;
 use crate::model::command::{ConsumerRules, Op, QueueError, Reply, Settlement, Take};
 use crate::model::ids::{ConsumerId, MessageId, QueueId};
 use crate::model::rights::{Denied, Right};
 use crate::model::topic::Pattern;
+use crate::routing::mailbox::{Mail, Ticket};
+use crate::routing::subscribers::{SubscribeOptions, Subscriber, TopicFilter};
+use crate::runtime::port::{Order, ReplyTo};
 
 /// Stands for the topic messages above QoS 0 when they share a window with consumers. No real consumer has this id.
 pub(super) const TOPIC_CONSUMER: ConsumerId = ConsumerId(0);
@@ -42,10 +42,13 @@ impl Client {
 
     /// Attaches a consumer. Its deliveries start after the next [`Self::flush`].
     pub async fn consume(&mut self, queue: QueueId, options: ConsumeOptions) -> Result<ConsumerId, QueueError> {
-        self.mailbox.access.check_queue(Right::Read, &self.node, queue)?;
+        self.mailbox.access.check_queue(Right::Read, &self.services.catalog, queue)?;
         let consumer = self.holder(queue);
-        let rules =
-            ConsumerRules { priority: options.priority, exclusive: options.exclusive, since: self.node.clock.now() };
+        let rules = ConsumerRules {
+            priority: options.priority,
+            exclusive: options.exclusive,
+            since: self.services.local.now(),
+        };
         match self.call(queue, |reply_to| Order::request(Op::Attach(consumer, rules), reply_to)).await {
             Ok(_) => {
                 self.credit.add(consumer, options.window, options.limit);
@@ -60,7 +63,7 @@ impl Client {
 
     /// Makes something that is sent nothing, but can hold what is taken for it with [`crate::Hold::Consumer`].
     pub fn holder(&mut self, queue: QueueId) -> ConsumerId {
-        let consumer = ConsumerId(self.node.next_serial());
+        let consumer = ConsumerId(self.services.local.next_serial());
         self.consumers.insert(consumer, Consumer { queue, handed: 0, unsettled: 0, cancelled: false });
         self.outbox.push(queue, Order::Open(consumer, self.mailbox.clone()));
         consumer
@@ -90,8 +93,8 @@ impl Client {
         if let Ok(Reply::Retired(_)) =
             self.call(queue, |reply_to| Order::Cancel { consumer: id, handed, rest, reply_to }).await
         {
-            // Its owner removes it in any case.
-            let _ = self.node.finish_retirement(queue).await;
+            // Only to wait until the queue is gone. If this fails, the queue's owner still removes it.
+            let _ = self.services.catalog.remove_queue(queue).await;
         }
     }
 
@@ -109,7 +112,7 @@ impl Client {
 
     /// A client that the broker sends away has not failed at anything.
     fn settlement_on_close(&self) -> Settlement {
-        if self.mailbox.closing.get().is_some() { Settlement::Interrupted } else { Settlement::Retry }
+        if self.mailbox.is_asked_to_close() { Settlement::Interrupted } else { Settlement::Retry }
     }
 
     pub(crate) fn queue_of(&self, id: ConsumerId) -> Option<QueueId> {
@@ -151,7 +154,7 @@ impl Client {
         self.request(queue, Op::Inspect { as_use: false })
     }
 
-    /// As [`crate::Broker::trim`], in order with this client's publishes.
+    /// As [`crate::Queues::trim`], in order with this client's publishes.
     pub fn trim(&mut self, queue: QueueId, keep: u64, below: MessageId) -> Ticket {
         self.request(queue, Op::Trim { keep, below })
     }
@@ -162,8 +165,8 @@ impl Client {
         let ticket = Ticket(self.last_request);
         let allowed = match op {
             Op::Recall(..) => Ok(()),
-            Op::Inspect { .. } => self.mailbox.access.check_sight(&self.node, queue),
-            _ => self.mailbox.access.check_queue(Right::Read, &self.node, queue),
+            Op::Inspect { .. } => self.mailbox.access.check_sight(&self.services.catalog, queue),
+            _ => self.mailbox.access.check_queue(Right::Read, &self.services.catalog, queue),
         };
         match allowed {
             Ok(()) => self.outbox.push(queue, Order::request(op, ReplyTo::Client(self.mailbox.clone(), ticket))),
@@ -199,10 +202,10 @@ impl Client {
         self.check_subscription(&pattern)?;
         self.unsubscribe(key);
         let subscriber = Subscriber { filter, mailbox: self.mailbox.clone(), key, options };
-        self.node.subscribe((self.mailbox.identity.vhost.clone(), pattern.clone()), subscriber);
+        self.services.subscribers.subscribe((self.mailbox.identity.vhost.clone(), pattern.clone()), subscriber);
         self.subscriptions.insert(key, pattern);
-        if self.node.clustered {
-            Box::pin(self.node.round_trip()).await;
+        if self.services.local.is_clustered() {
+            Box::pin(self.services.links.round_trip()).await;
         }
         Ok(())
     }
@@ -221,7 +224,7 @@ impl Client {
                 key,
                 options: SubscribeOptions::default(),
             };
-            self.node.unsubscribe((self.mailbox.identity.vhost.clone(), pattern), subscriber);
+            self.services.subscribers.unsubscribe((self.mailbox.identity.vhost.clone(), pattern), subscriber);
         }
     }
 
@@ -254,7 +257,7 @@ impl Client {
         {
             for loan in loans {
                 match loan {
-                    Loan::Lend(TOPIC_CONSUMER, _) => self.mailbox.arrived.notify_one(),
+                    Loan::Lend(TOPIC_CONSUMER, _) => self.mailbox.wake(),
                     // With messages waiting it is about to use its credit, as a queue would have before a recall came.
                     Loan::Recall(TOPIC_CONSUMER, amount) => self.topic_recall = Some(amount),
                     Loan::Lend(id, amount) => self.outbox.push(self.consumers[&id].queue, Order::Credit(id, amount)),
@@ -263,7 +266,7 @@ impl Client {
             }
         }
         if self.topic_recall.is_some() {
-            self.mailbox.arrived.notify_one();
+            self.mailbox.wake();
         }
     }
 }

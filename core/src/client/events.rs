@@ -3,23 +3,7 @@
 use super::credit::WindowId;
 use crate::model::command::{Delivery, QueueError, Refusal};
 use crate::model::ids::{ConsumerId, MessageId};
-use crate::model::message::Message;
-use crate::model::time::Timestamp;
-
-/// Ties a [`Confirmation`] to its publish, or an [`Answer`] to its request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Ticket(pub(super) u64);
-
-/// Why the broker wants a connection closed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Closing {
-    /// Stop reading, send the confirmations that are still to come, and say goodbye.
-    ShuttingDown,
-    /// The node has lost its store or its place in the cluster.
-    Failed,
-    /// An operator asked for it.
-    Kicked,
-}
+use crate::routing::mailbox::{Ticket, TopicMessage};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PublishOptions<'a> {
@@ -52,18 +36,6 @@ pub struct ConsumeOptions {
     pub exclusive: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
-pub struct SubscribeOptions {
-    /// Caps the QoS of what it gets.
-    pub qos: u8,
-    /// Leaves out what this client publishes itself.
-    pub no_local: bool,
-    /// Of a client's subscriptions that have this set and match a message, only one with the highest QoS gets it.
-    pub merged: bool,
-    /// Leaves out what it would get above QoS 0, which reaches it through a queue.
-    pub queued: bool,
-}
-
 #[derive(Debug)]
 pub enum Event {
     /// These come in the order of the publishes.
@@ -82,16 +54,6 @@ pub enum Answer {
     /// With how many are still ready.
     Messages(Vec<Delivery>, u64),
     Count(u64),
-}
-
-#[derive(Clone, Debug)]
-pub struct TopicMessage {
-    /// That of the subscription. A message that matches several comes once for each.
-    pub key: u64,
-    /// The lower of the message's and the subscription's. Above 0, call `Client::settle_topic_message` for it.
-    pub qos: u8,
-    pub message: Message,
-    pub arrived: Timestamp,
 }
 
 /// What became of one publish, once every queue that it went to has committed it or refused.

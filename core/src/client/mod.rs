@@ -12,34 +12,32 @@
 mod consuming;
 mod credit;
 mod events;
-mod mailbox;
 mod outbox;
 mod publishing;
 mod receiving;
+pub(crate) mod reports;
+mod transaction;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 pub(crate) use self::publishing::UNANSWERED_MAX;
 pub use credit::WindowId;
-pub use events::{
-    Accepted, Answer, Closing, Confirmation, ConsumeOptions, Event, PublishOptions, Routed, SubscribeOptions, Ticket,
-    TopicMessage,
-};
-pub(crate) use mailbox::{Mail, Mailbox};
+pub use events::{Accepted, Answer, Confirmation, ConsumeOptions, Event, PublishOptions, Routed};
 
-use crate::access::Access;
-use crate::broker::port::{Order, ReplyTo};
-use crate::broker::{Node, PATIENCE};
+use crate::catalog::access::Access;
 use crate::model::command::{Hold, Op, QueueError, Reply, Settlement, Take};
 use crate::model::identity::Identity;
 use crate::model::ids::{ClientId, ConsumerId, IdMap, QueueId};
 use crate::model::message::Arena;
 use crate::model::topic::Pattern;
+use crate::routing::mailbox::{Closing, Mail, Mailbox, Ticket, TopicMessage};
+use crate::runtime::port::{Order, ReplyTo};
+use crate::runtime::services::Services;
+use crate::system::local::REQUEST_TIMEOUT;
 
 pub struct Client {
-    node: Arc<Node>,
+    services: Arc<Services>,
     mailbox: Arc<Mailbox>,
     outbox: outbox::Outbox,
     publishing: publishing::Publishing,
@@ -62,20 +60,12 @@ pub struct Client {
 }
 
 impl Client {
-    pub(crate) fn new(node: Arc<Node>, identity: Identity, access: Access) -> Self {
-        node.meters.of(identity.protocol).connected();
-        let mailbox = Arc::new(Mailbox::new(ClientId { node: node.id, serial: node.next_serial() }, identity, access));
-        node.clients.lock().insert(mailbox.client.serial, mailbox.clone());
-        if node.draining.load(Ordering::Relaxed) {
-            mailbox.ask_to_close(Closing::ShuttingDown);
-        } else if node.is_stopped() {
-            mailbox.ask_to_close(Closing::Failed);
-        } else if !mailbox.access.is_current(&node.definitions.read()) {
-            // Its user was changed between its sign-in and now.
-            mailbox.ask_to_close(Closing::Kicked);
-        }
+    pub(crate) fn new(services: Arc<Services>, identity: Identity, access: Access) -> Self {
+        services.meters.of(identity.protocol).connected();
+        let username = access.user().map(|user| user.name.clone()).or(identity.username);
+        let mailbox = services.connections.open(Identity { username, ..identity }, access);
         Self {
-            node,
+            services,
             mailbox,
             outbox: outbox::Outbox::default(),
             publishing: publishing::Publishing::default(),
@@ -110,25 +100,17 @@ impl Client {
     /// Resolves when the broker wants the connection closed. Make it once, and pin it beside the loop.
     pub fn closing(&self) -> impl Future<Output = Closing> + Send + use<> {
         let mailbox = self.mailbox.clone();
-        async move {
-            loop {
-                let asked = mailbox.asked_to_close.notified();
-                match mailbox.closing.get() {
-                    Some(why) => return *why,
-                    None => asked.await,
-                }
-            }
-        }
+        async move { mailbox.asked_to_close().await }
     }
 
     /// Sends all that is buffered. It only has to wait when large bodies must be stored first, and should not be
     /// cancelled then: their publishes would be refused.
     ///
     /// A queue deals with things in the order in which a node's clients flushed them and its broker asked them, so a
-    /// [`crate::Broker::inspect`] after a flush sees that flush's publishes.
+    /// [`crate::Queues::inspect`] after a flush sees that flush's publishes.
     pub async fn flush(&mut self) {
         if !self.publishing.unstaged.is_empty() {
-            let storing = tokio::time::timeout(PATIENCE, self.node.write_blobs(&self.publishing.unstaged));
+            let storing = tokio::time::timeout(REQUEST_TIMEOUT, self.services.blobs.write(&self.publishing.unstaged));
             if let Ok(Ok(())) = Box::pin(storing).await {
                 self.publishing.unstaged.clear();
             }
@@ -143,9 +125,9 @@ impl Client {
         }
         self.publishing.arena = Arena::default();
         self.lend_credit();
-        self.outbox.send(&self.node);
-        self.publishing.for_subscribers.send(&self.node);
-        let meter = self.node.meters.of(self.mailbox.identity.protocol);
+        self.outbox.send(&self.services.ports);
+        self.services.subscribers.send(&mut self.publishing.for_subscribers);
+        let meter = self.services.meters.of(self.mailbox.identity.protocol);
         meter.published.take_from(&mut self.published);
         meter.unrouted.take_from(&mut self.unrouted);
         meter.delivered.take_from(&mut self.delivered);
@@ -157,11 +139,12 @@ impl Client {
         for consumer in self.consumers.keys().copied().collect::<Vec<_>>() {
             self.detach(consumer).await;
         }
-        let _ = tokio::time::timeout(PATIENCE, self.node.remove_queues(&self.exclusive_queues())).await;
+        let _ =
+            tokio::time::timeout(REQUEST_TIMEOUT, self.services.catalog.remove_queues(self.exclusive_queues())).await;
     }
 
     fn exclusive_queues(&self) -> Vec<QueueId> {
-        self.node.definitions.read().exclusive_queues(self.id()).collect()
+        self.services.catalog.read().exclusive_queues(self.id()).collect()
     }
 }
 
@@ -180,11 +163,11 @@ impl Drop for Client {
         self.consumers.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.close_consumer(id));
         self.subscriptions.keys().copied().collect::<Vec<_>>().into_iter().for_each(|key| self.unsubscribe(key));
         self.send();
-        self.node.clients.lock().remove(&self.mailbox.client.serial);
+        self.services.connections.remove(&self.mailbox);
         let exclusive = self.exclusive_queues();
         if !exclusive.is_empty() && tokio::runtime::Handle::try_current().is_ok() {
-            self.node.remove_queues_later(exclusive);
+            self.services.catalog.remove_queues_later(exclusive);
         }
-        self.node.meters.of(self.mailbox.identity.protocol).disconnected();
+        self.services.meters.of(self.mailbox.identity.protocol).disconnected();
     }
 }

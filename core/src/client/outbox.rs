@@ -2,14 +2,13 @@
 
 use std::sync::Arc;
 
-use super::events::Ticket;
-use super::mailbox::Mailbox;
-use crate::broker::Node;
-use crate::broker::port::{Order, ReplyTo};
-use crate::broker::staging::Staged;
 use crate::model::command::{Op, Settlement};
 use crate::model::entry::Entry;
 use crate::model::ids::{ConsumerId, IdMap, MessageId, QueueId};
+use crate::routing::mailbox::{Mailbox, Ticket};
+use crate::runtime::port::{Order, ReplyTo};
+use crate::runtime::ports::Ports;
+use crate::store::staging::StagedBlob;
 
 /// A publish request is carried out in one step, so its size bounds how far a commit can pass its budget.
 const PUBLISH_ENTRIES_MAX: usize = 512;
@@ -35,7 +34,7 @@ impl Outbox {
         queue: QueueId,
         entry: Entry,
         ticket: Ticket,
-        blob: Option<&Arc<Staged>>,
+        blob: Option<&Arc<StagedBlob>>,
         mailbox: &Arc<Mailbox>,
     ) {
         let pending = self.0.entry(queue).or_default();
@@ -80,9 +79,9 @@ impl Outbox {
         withdrawn.flat_map(tickets).collect()
     }
 
-    pub(super) fn send(&mut self, node: &Arc<Node>) {
+    pub(super) fn send(&mut self, ports: &Arc<Ports>) {
         for (queue, pending) in self.0.drain() {
-            node.port(queue).submit(node, pending.orders);
+            ports.submit(queue, pending.orders);
         }
         self.0.shrink_to(4);
     }

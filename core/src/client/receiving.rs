@@ -4,11 +4,11 @@ use tokio::task::JoinHandle;
 
 use super::Client;
 use super::consuming::TOPIC_CONSUMER;
-use super::events::{Answer, Event, Ticket};
-use super::mailbox::Mail;
+use super::events::{Answer, Event};
 use crate::model::command::{Delivery, Hold, Op, QueueError, Reply, Settlement, Take};
 use crate::model::entry::Content;
 use crate::model::ids::{ConsumerId, MessageId};
+use crate::routing::mailbox::{Mail, Ticket};
 
 /// Mail that has been taken from its place, and waits for bodies. Later mail waits behind it, to keep its order.
 pub(super) struct Fetching {
@@ -43,7 +43,7 @@ impl Client {
     /// Only wait once `next_event` has given `None`. An adapter whose socket is full just stops taking events, which
     /// stops its queues from sending more.
     pub async fn wait(&mut self) {
-        let arrived = self.mailbox.arrived.notified();
+        let arrived = self.mailbox.woken();
         let Some(fetching) = self.fetching.as_mut().filter(|fetching| fetching.done.is_none()) else {
             return arrived.await;
         };
@@ -180,8 +180,8 @@ impl Client {
 
     fn start_fetch(&mut self, purpose: Purpose, found: Vec<Delivery<Content>>) {
         let ids = found.iter().map(|delivery| delivery.id).collect();
-        let node = self.node.clone();
-        let task = self.node.spawn(async move { node.fetch_all(found).await });
+        let blobs = self.services.blobs.clone();
+        let task = self.services.local.spawn(async move { blobs.fetch_all(found).await });
         self.fetching = Some(Fetching { purpose, task, done: None, ids });
     }
 

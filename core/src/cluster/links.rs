@@ -1,7 +1,7 @@
-//! Keeping a link to every other member, and acting on what comes over it.
+//! [`Links`]: keeps a link to every other member, and reports what comes over it.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -9,36 +9,47 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore, mpsc};
 
 use super::{Frame, Link, Network, Payload};
-use crate::broker::Node;
-use crate::definitions::NodeRecord;
-use crate::model::command::Notice;
+use crate::catalog::Catalog;
+use crate::catalog::definitions::NodeRecord;
 use crate::model::ids::NodeId;
 use crate::model::message::Message;
+use crate::system::local::LocalNode;
 
 const PING_EVERY: Duration = Duration::from_secs(1);
 /// A link that has been silent for this many pings is given up, and dialled again.
 const SILENT_PINGS_MAX: u32 = 10;
 const REDIAL_PAUSE: Duration = Duration::from_millis(200);
 /// How long a subscription or a start-up waits for other nodes. A node that is slower gets there without it.
-const ROUND_TRIP_PATIENCE: Duration = Duration::from_secs(2);
+const ROUND_TRIP_TIMEOUT: Duration = Duration::from_secs(2);
 /// Topic messages that wait for one link. Past this they are dropped and counted.
 const TOPIC_BACKLOG_BYTES: usize = 128 << 20;
 
-#[derive(Default)]
-pub(crate) struct Peers {
+pub(crate) trait LinkObserver: Send + Sync {
+    /// A link is up. Whatever was sent to or by the peer before may have been lost.
+    fn link_opened(&self, peer: NodeId);
+
+    fn member_left(&self, peer: NodeId);
+
+    /// Called in the order in which the peer sent them, for the payloads that are not about the link itself.
+    fn received(&self, peer: NodeId, payload: Payload);
+}
+
+pub(crate) struct Links {
+    local: Arc<LocalNode>,
+    catalog: Arc<Catalog>,
     peers: Mutex<BTreeMap<NodeId, Peer>>,
-    /// Set once this node has joined.
+    /// The network and the links' secret. Set once this node is about to join.
     dialling: Mutex<Option<(Arc<dyn Network>, Bytes)>>,
     /// Woken by any news of a peer.
     news: Notify,
     /// Woken when a peer has a later version of the definitions.
-    pub(super) behind: Notify,
+    behind: Notify,
+    observer: Weak<dyn LinkObserver>,
 }
 
 #[derive(Default)]
 struct Peer {
     link: Option<Linked>,
-    applied: u64,
     is_dialled: bool,
 }
 
@@ -57,7 +68,13 @@ impl Linked {
     }
 }
 
-impl Peers {
+impl Links {
+    pub(crate) fn new(local: Arc<LocalNode>, catalog: Arc<Catalog>, observer: Weak<dyn LinkObserver>) -> Self {
+        let (news, behind) = (Notify::new(), Notify::new());
+        Self { local, catalog, peers: Mutex::default(), dialling: Mutex::default(), news, behind, observer }
+    }
+
+    /// Does nothing while there is no link to the node.
     pub(crate) fn send(&self, to: NodeId, payload: Payload) {
         if let Some(link) = self.peers.lock().get(&to).and_then(|peer| peer.link.as_ref()) {
             link.send(payload);
@@ -94,10 +111,6 @@ impl Peers {
         self.news.notify_waiters();
     }
 
-    pub(super) fn note_applied(&self, node: NodeId, version: u64) {
-        self.update(node, |peer| peer.applied = peer.applied.max(version));
-    }
-
     fn update(&self, node: NodeId, update: impl FnOnce(&mut Peer)) {
         self.peers.lock().get_mut(&node).map(update);
         self.news.notify_waiters();
@@ -116,47 +129,37 @@ impl Peers {
             news.await;
         }
     }
-}
 
-impl Node {
-    /// Until every other member has applied the definitions as far as this node has, or is a member no more.
-    pub(crate) async fn wait_for_all_nodes(&self) {
-        let version = {
-            let _applying = self.applying.lock();
-            self.definitions.read().version()
-        };
-        self.peers.wait_until_all(|peer| peer.applied >= version).await;
+    /// Returns when a peer has told of a version of the definitions that this node lacks.
+    pub(super) async fn fallen_behind(&self) {
+        self.behind.notified().await;
     }
 
-    pub(crate) fn announce_applied(&self, version: u64) {
-        self.peers.broadcast(|| Payload::Applied(version));
-    }
-
-    /// Until the linked nodes have dealt with all that this node has sent them.
+    /// Returns when the linked nodes have dealt with all that this node has sent them.
     pub(crate) async fn round_trip(&self) {
-        let ping = self.next_serial();
-        self.peers.broadcast(|| Payload::Ping(ping));
+        let ping = self.local.next_serial();
+        self.broadcast(|| Payload::Ping(ping));
         let answered = |peer: &Peer| peer.link.as_ref().is_none_or(|link| link.ponged >= ping);
-        let _ = tokio::time::timeout(ROUND_TRIP_PATIENCE, self.peers.wait_until_all(answered)).await;
+        let _ = tokio::time::timeout(ROUND_TRIP_TIMEOUT, self.wait_until_all(answered)).await;
     }
 
-    /// Until this node has a link to every member, and knows what each has subscribers for.
+    /// Returns when this node has a link to every member, and knows what each has subscribers for.
     pub(super) async fn wait_for_links(&self) {
         let linked = |peer: &Peer| peer.link.as_ref().is_some_and(|link| link.ponged > 0);
-        let _ = tokio::time::timeout(ROUND_TRIP_PATIENCE, self.peers.wait_until_all(linked)).await;
+        let _ = tokio::time::timeout(ROUND_TRIP_TIMEOUT, self.wait_until_all(linked)).await;
     }
 
-    pub(super) fn start_links(self: &Arc<Self>, network: Arc<dyn Network>, secret: Bytes) {
-        let mut accepted = network.listen(self.id, secret.clone());
-        *self.peers.dialling.lock() = Some((network, secret));
-        let node = self.clone();
-        self.spawn(async move {
+    pub(super) fn listen(self: &Arc<Self>, network: Arc<dyn Network>, secret: Bytes) {
+        let mut accepted = network.listen(self.local.id(), secret.clone());
+        *self.dialling.lock() = Some((network, secret));
+        let links = self.clone();
+        self.local.spawn(async move {
             while let Some((peer, link)) = accepted.recv().await {
-                let linked = node.clone();
-                node.spawn(async move {
-                    // It dials as soon as it has joined, which this node may not have read yet.
-                    if linked.catch_up().await.is_ok() {
-                        linked.serve_link(peer, link).await;
+                let serving = links.clone();
+                links.local.spawn(async move {
+                    // The peer dials as soon as it has joined, which this node may not have read yet.
+                    if serving.catalog.catch_up().await.is_ok() {
+                        serving.serve_link(peer, link).await;
                     }
                 });
             }
@@ -165,27 +168,29 @@ impl Node {
 
     pub(crate) fn follow_members(self: &Arc<Self>) {
         let members: BTreeMap<NodeId, NodeRecord> =
-            self.definitions.read().nodes().map(|node| (node.id, node.clone())).collect();
-        let joined = members.get(&self.id).map_or(0, |own| own.joined);
-        let dialling = self.peers.dialling.lock().clone();
-        let mut peers = self.peers.peers.lock();
+            self.catalog.read().nodes().map(|node| (node.id, node.clone())).collect();
+        let joined = members.get(&self.local.id()).map_or(0, |own| own.joined);
+        let dialling = self.dialling.lock().clone();
+        let mut peers = self.peers.lock();
         let left: Vec<NodeId> = peers.extract_if(.., |id, _| !members.contains_key(id)).map(|(id, _)| id).collect();
-        for member in members.into_values().filter(|member| member.id != self.id) {
+        for member in members.into_values().filter(|member| member.id != self.local.id()) {
             let peer = peers.entry(member.id).or_default();
             if let Some((network, secret)) = dialling.clone().filter(|_| member.joined < joined && !peer.is_dialled) {
                 peer.is_dialled = true;
-                self.spawn(self.clone().dial(member, network, secret));
+                self.local.spawn(self.clone().dial(member, network, secret));
             }
         }
         drop(peers);
-        left.into_iter().for_each(|node| self.remove_interests(node, None));
-        self.peers.news.notify_waiters();
+        if let Some(observer) = self.observer.upgrade() {
+            left.into_iter().for_each(|node| observer.member_left(node));
+        }
+        self.news.notify_waiters();
     }
 
     async fn dial(self: Arc<Self>, peer: NodeRecord, network: Arc<dyn Network>, secret: Bytes) {
         let mut reported = false;
-        while self.peers.peers.lock().contains_key(&peer.id) {
-            match network.connect(self.id, &peer, secret.clone()).await {
+        while self.peers.lock().contains_key(&peer.id) {
+            match network.connect(self.local.id(), &peer, secret.clone()).await {
                 Ok(link) => {
                     reported = false;
                     self.serve_link(peer.id, link).await;
@@ -200,19 +205,14 @@ impl Node {
     }
 
     async fn serve_link(self: &Arc<Self>, peer: NodeId, Link { outgoing, mut incoming }: Link) {
-        let serial = self.next_serial();
-        self.remove_interests(peer, None);
-        {
-            // Both locks keep news from falling between what the link is first told and its becoming known.
-            let (_applying, topics) = (self.applying.lock(), self.topics.read());
-            let link =
-                Linked { serial, outgoing, topic_budget: Arc::new(Semaphore::new(TOPIC_BACKLOG_BYTES)), ponged: 0 };
-            link.send(Payload::Interested(topics.interests().cloned().collect()));
-            link.send(Payload::Applied(self.definitions.read().version()));
-            link.send(Payload::Ping(serial));
-            self.peers.update(peer, |peer| peer.link = Some(link));
-        }
-        self.rejoin_ports(peer);
+        let serial = self.local.next_serial();
+        let Some(observer) = self.observer.upgrade() else { return };
+        let link = Linked { serial, outgoing, topic_budget: Arc::new(Semaphore::new(TOPIC_BACKLOG_BYTES)), ponged: 0 };
+        // The link is registered before this node's state is read for it, so that no later change can be missed.
+        self.update(peer, |peer| peer.link = Some(link));
+        observer.link_opened(peer);
+        self.send(peer, Payload::Applied(self.catalog.applied_version()));
+        self.send(peer, Payload::Ping(serial));
         let mut pings = tokio::time::interval(PING_EVERY);
         pings.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let mut silent = 0;
@@ -221,50 +221,31 @@ impl Node {
                 biased;
                 _ = pings.tick() => {
                     silent += 1;
-                    self.peers.send(peer, Payload::Ping(0));
+                    self.send(peer, Payload::Ping(0));
                 }
                 frame = incoming.recv() => {
-                    let Some(frame) = frame.filter(|_| self.peers.is_current(peer, serial)) else { break };
+                    let Some(frame) = frame.filter(|_| self.is_current(peer, serial)) else { break };
                     silent = 0;
-                    self.act_on(peer, frame.payload);
+                    self.act_on(&*observer, peer, frame.payload);
                 }
             }
         }
-        self.peers.update(peer, |peer| drop(peer.link.take_if(|link| link.serial == serial)));
+        self.update(peer, |peer| drop(peer.link.take_if(|link| link.serial == serial)));
     }
 
-    fn act_on(self: &Arc<Self>, peer: NodeId, payload: Payload) {
+    fn act_on(&self, observer: &dyn LinkObserver, peer: NodeId, payload: Payload) {
         match payload {
-            Payload::Commands { queue, commands } => {
-                let session = commands.session;
-                if !self.owners.submit(queue, peer, commands) {
-                    self.notify(peer, queue, session, vec![Notice::Lost]);
-                }
-            }
-            Payload::Notices { queue, session, notices } => self.notify(self.id, queue, session, notices),
-            Payload::Released(queue) => drop(self.owners.refresh(queue)),
             Payload::Applied(version) => {
-                self.peers.note_applied(peer, version);
-                if version > self.definitions.read().version() {
-                    self.peers.behind.notify_one();
+                self.catalog.note_applied(peer, version);
+                if version > self.catalog.version() {
+                    self.behind.notify_one();
                 }
             }
-            Payload::Interested(interests) => self.add_interests(peer, interests),
-            Payload::NotInterested(interest) => self.remove_interests(peer, Some(interest)),
-            Payload::TopicMessages { vhost, messages } => self.receive_topic_messages(&vhost, messages),
-            Payload::Call { call, name, request } => {
-                let node = self.clone();
-                self.spawn(async move {
-                    let answer = node.handle_call(&name, request).await;
-                    node.peers.send(peer, Payload::Return { call, answer });
-                });
+            Payload::Ping(ping) => self.send(peer, Payload::Pong(ping)),
+            Payload::Pong(ping) => {
+                self.update(peer, |peer| peer.link.iter_mut().for_each(|link| link.ponged = link.ponged.max(ping)))
             }
-            Payload::Return { call, answer } => self.calls.returned(call, answer),
-            Payload::Kick(serial) => self.kick(serial),
-            Payload::Ping(ping) => self.peers.send(peer, Payload::Pong(ping)),
-            Payload::Pong(ping) => self
-                .peers
-                .update(peer, |peer| peer.link.iter_mut().for_each(|link| link.ponged = link.ponged.max(ping))),
+            payload => observer.received(peer, payload),
         }
     }
 }

@@ -1,9 +1,11 @@
 //! What makes several nodes one broker: membership through the store, and links between the members.
 //!
 //! There is no consensus here. The store orders every change of membership, and fences decide who may write.
+//! What comes over a link is reported to an observer, so this layer knows nothing of queues or subscribers.
 
-mod links;
-mod membership;
+pub(crate) mod calls;
+pub(crate) mod links;
+pub(crate) mod membership;
 
 use std::io;
 use std::sync::Arc;
@@ -13,16 +15,17 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
-pub(crate) use links::Peers;
-
-use crate::broker::topics::Interest;
-use crate::definitions::NodeRecord;
+use crate::catalog::definitions::NodeRecord;
 use crate::model::command::{Commands, Notice};
 use crate::model::ids::{NodeId, QueueId};
 use crate::model::message::Message;
+use crate::model::topic::Pattern;
 
 /// Rises with any change to a [`Frame`] that an older node would misread. Nodes with different ones do not link.
 pub const LINK_VERSION: u32 = 2;
+
+/// A virtual host, and a pattern in it that some node has subscribers for.
+pub(crate) type Interest = (String, Pattern);
 
 #[derive(Clone)]
 pub struct ClusterOptions {

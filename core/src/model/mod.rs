@@ -19,3 +19,4 @@ pub(crate) mod throttle;
 pub(crate) mod time;
 pub mod topic;
 pub(crate) mod trie;
+pub(crate) mod usage;

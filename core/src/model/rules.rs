@@ -1,5 +1,7 @@
 //! [`Rules`]: what holds for a queue now, worked out from its declaration, its policy and the broker's settings.
 
+use std::time::Duration;
+
 use serde_json::Value;
 
 use super::key_expression::KeyExpression;
@@ -108,6 +110,17 @@ impl PolicyRules {
 }
 
 impl Rules {
+    /// How long a consumer may leave a delivery unsettled: what it asked for itself, or else what the queue or the
+    /// settings say.
+    pub fn consumer_timeout(&self, asked_ms: Option<u64>, settings: &Settings) -> Duration {
+        // Ten years stand for no limit, and keep the sum with any instant in range.
+        const LONGEST: Duration = Duration::from_secs(315_360_000);
+        match asked_ms.or(self.consumer_timeout_ms).unwrap_or(settings.amqp.consumer_timeout.ms()) {
+            0 => LONGEST,
+            ms => Duration::from_millis(ms).min(LONGEST),
+        }
+    }
+
     pub(crate) fn is_out_of_attempts(&self, spent: u32) -> bool {
         self.attempts_max.is_some_and(|max| spent >= max)
     }

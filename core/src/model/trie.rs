@@ -7,12 +7,14 @@ use slab::Slab;
 
 use super::topic::{self, Level, Pattern};
 
-/// Nodes refer to each other by index, so neither matching nor dropping recurses.
+/// Branches refer to each other by index, so neither matching nor dropping recurses.
+#[derive(Clone)]
 pub(crate) struct Trie<T> {
-    nodes: Slab<Node<T>>,
+    nodes: Slab<Branch<T>>,
 }
 
-struct Node<T> {
+#[derive(Clone)]
+struct Branch<T> {
     words: HashMap<Box<[u8]>, usize>,
     one: Option<usize>,
     many: Option<usize>,
@@ -24,7 +26,7 @@ struct Node<T> {
 
 const ROOT: usize = 0;
 
-impl<T> Node<T> {
+impl<T> Branch<T> {
     fn new(loops: bool) -> Self {
         Self { words: HashMap::default(), one: None, many: None, loops, values: HashSet::default() }
     }
@@ -53,7 +55,7 @@ impl<T> Node<T> {
 
 impl<T> Default for Trie<T> {
     fn default() -> Self {
-        Self { nodes: Slab::from_iter([(ROOT, Node::new(false))]) }
+        Self { nodes: Slab::from_iter([(ROOT, Branch::new(false))]) }
     }
 }
 
@@ -62,7 +64,7 @@ impl<T: Eq + Hash> Trie<T> {
         let mut at = ROOT;
         for level in &pattern.levels {
             at = self.nodes[at].child(level).unwrap_or_else(|| {
-                let child = self.nodes.insert(Node::new(*level == Level::Many));
+                let child = self.nodes.insert(Branch::new(*level == Level::Many));
                 self.nodes[at].set_child(level, Some(child));
                 child
             });

@@ -1,7 +1,7 @@
 //! Blobs: immutable byte strings that are too large for one stored value, and the holds that keep them.
 //!
 //! A blob is born held, and a hold is only ever added while another exists. So a blob that has no holder never gets one
-//! again, and the janitor may delete it without a guard. Each hold is stored twice: under the blob, to tell whether any
+//! again, and the sweeper may delete it without a guard. Each hold is stored twice: under the blob, to tell whether any
 //! is left, and under its holder, so that a deleted queue or a dead node can let go of all of its own.
 
 use bytes::{Bytes, BytesMut};

@@ -9,6 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use triq_storage::StoreError;
 
+use super::kinds::{BLOB_HOLDS, DefinitionKind, NodeKind, QueueKind, Space, Table};
 use crate::model::ids::{MessageId, NodeId, QueueId, UniqueId};
 use crate::model::time::Timestamp;
 
@@ -19,9 +20,9 @@ pub const FORMAT_VERSION: u32 = 1;
 pub(crate) struct Key(Vec<u8>);
 
 impl Key {
-    fn new(tag: u8) -> Self {
+    fn new(table: Table) -> Self {
         let mut bytes = Vec::with_capacity(32);
-        bytes.push(tag);
+        bytes.push(table as u8);
         Self(bytes)
     }
 
@@ -78,65 +79,69 @@ pub(crate) fn number_at(key: &[u8], back: usize) -> Result<u64, StoreError> {
 }
 
 pub(crate) fn format() -> Key {
-    Key::new(b'F')
+    Key::new(Table::Format)
 }
 
 pub(crate) fn link_secret() -> Key {
-    Key::new(b'S')
+    Key::new(Table::LinkSecret)
 }
 
 pub(crate) fn definitions_version() -> Key {
-    Key::new(b'V')
+    Key::new(Table::DefinitionsVersion)
 }
 
-/// Followed by a kind and what identifies the definition within it.
 pub(crate) fn definitions() -> Key {
-    Key::new(b'D')
+    Key::new(Table::Definitions)
+}
+
+/// Followed by what identifies the definition within its kind.
+pub(crate) fn definitions_of(kind: DefinitionKind) -> Key {
+    definitions().byte(kind as u8)
 }
 
 /// Followed by a version and the change's place within it.
 pub(crate) fn definitions_log() -> Key {
-    Key::new(b'L')
+    Key::new(Table::DefinitionsLog)
 }
 
 /// Followed by a node id.
 pub(crate) fn heartbeats() -> Key {
-    Key::new(b'l')
+    Key::new(Table::Heartbeats)
 }
 
 /// Followed by a chunk number.
 pub(crate) fn blob(id: UniqueId) -> Key {
-    Key::new(b'b').unique(id)
+    Key::new(Table::Blobs).unique(id)
 }
 
 /// Followed by the key under which the holder lists its hold.
 pub(crate) fn blob_holders(id: UniqueId) -> Key {
-    Key::new(b'h').unique(id)
+    Key::new(Table::BlobHolders).unique(id)
 }
 
 /// Followed by a blob's id and the key of a hold on it that has ended.
 pub(crate) fn released_blobs() -> Key {
-    Key::new(b'r')
+    Key::new(Table::ReleasedBlobs)
 }
 
 /// Followed by the prefix of a queue or node that is gone, and whose keys are yet to be cleared.
 pub(crate) fn tombstones() -> Key {
-    Key::new(b'x')
+    Key::new(Table::Tombstones)
 }
 
 /// Followed by a name. Under a queue's or node's prefix, this lists the blobs that it holds.
 pub(crate) fn blob_holds(prefix: &[u8]) -> Key {
-    Key(prefix.into()).byte(b'B')
+    Key(prefix.into()).byte(BLOB_HOLDS)
 }
 
 /// Followed by the record's own key.
-pub(crate) fn records(space: &str) -> Key {
-    Key::new(b'K').bytes(space.as_bytes()).byte(0)
+pub(crate) fn records(space: impl Space) -> Key {
+    Key::new(Table::Records).bytes(space.name().as_bytes()).byte(0)
 }
 
 /// Lists the blob of the record with this stored key, if it has one.
 pub(crate) fn record_hold(record: &[u8]) -> Key {
-    Key::new(b'R').bytes(record)
+    Key::new(Table::RecordHolds).bytes(record)
 }
 
 pub(crate) fn all_under(prefix: &[u8]) -> Range<Bytes> {
@@ -148,24 +153,28 @@ pub(crate) struct NodeKeys(pub NodeId);
 
 impl NodeKeys {
     pub(crate) fn prefix(self) -> Key {
-        Key::new(b'n').number(self.0.0)
+        Key::new(Table::Nodes).number(self.0.0)
+    }
+
+    fn key(self, kind: NodeKind) -> Key {
+        self.prefix().byte(kind as u8)
     }
 
     /// Exists, empty, from the node's joining to its leaving. Guards rest on it.
     pub(crate) fn alive(self) -> Key {
-        self.prefix().byte(b'a')
+        self.key(NodeKind::Alive)
     }
 
     pub(crate) fn heartbeat(self) -> Key {
         heartbeats().number(self.0.0)
     }
 
-    pub(crate) fn lane(self, lane: u8) -> Key {
-        self.prefix().byte(b't').byte(lane)
+    pub(crate) fn commit_token(self, number: u8) -> Key {
+        self.key(NodeKind::CommitToken).byte(number)
     }
 
     pub(crate) fn staging_hold(self, blob: UniqueId) -> Key {
-        blob_holds(&self.prefix()).unique(blob)
+        self.key(NodeKind::BlobHolds).unique(blob)
     }
 }
 
@@ -174,42 +183,46 @@ pub(crate) struct QueueKeys(pub QueueId);
 
 impl QueueKeys {
     pub(crate) fn prefix(self) -> Key {
-        Key::new(b'q').number(self.0.0)
+        Key::new(Table::Queues).number(self.0.0)
+    }
+
+    fn key(self, kind: QueueKind) -> Key {
+        self.prefix().byte(kind as u8)
     }
 
     pub(crate) fn fence(self) -> Key {
-        self.prefix().byte(b'F')
+        self.key(QueueKind::Fence)
     }
 
     pub(crate) fn head(self) -> Key {
-        self.prefix().byte(b'H')
+        self.key(QueueKind::Head)
     }
 
     /// Followed by an inbox record's id.
     pub(crate) fn inbox(self) -> Key {
-        self.prefix().byte(b'I')
+        self.key(QueueKind::Inbox)
     }
 
     /// The memory of a non-durable queue, between two owners.
     pub(crate) fn handover(self) -> Key {
-        self.prefix().byte(b'M')
+        self.key(QueueKind::Handover)
     }
 
     /// These three are followed by the id of the pack's last message, so a scan from any id starts at the pack with it.
     pub(crate) fn packs(self, priority: u8) -> Key {
-        self.prefix().byte(b'p').byte(priority)
+        self.key(QueueKind::Packs).byte(priority)
     }
 
     pub(crate) fn progress(self, priority: u8) -> Key {
-        self.prefix().byte(b'g').byte(priority)
+        self.key(QueueKind::Progress).byte(priority)
     }
 
     pub(crate) fn key_lists(self, priority: u8) -> Key {
-        self.prefix().byte(b'k').byte(priority)
+        self.key(QueueKind::KeyLists).byte(priority)
     }
 
     pub(crate) fn wakes(self) -> Key {
-        self.prefix().byte(b'w')
+        self.key(QueueKind::Wakes)
     }
 
     pub(crate) fn wake(self, at: Timestamp, priority: u8, pack: MessageId) -> Key {
@@ -218,15 +231,15 @@ impl QueueKeys {
 
     /// Followed by a number that rises with each record.
     pub(crate) fn receipts(self, sender: NodeId) -> Key {
-        self.prefix().byte(b'r').number(sender.0)
+        self.key(QueueKind::Receipts).number(sender.0)
     }
 
     pub(crate) fn message_hold(self, message: MessageId) -> Key {
-        blob_holds(&self.prefix()).number(message.0)
+        self.key(QueueKind::BlobHolds).number(message.0)
     }
 
     pub(crate) fn inbox_hold(self, record: UniqueId, place: usize) -> Key {
-        blob_holds(&self.prefix()).unique(record).number(place as u64)
+        self.key(QueueKind::BlobHolds).unique(record).number(place as u64)
     }
 }
 

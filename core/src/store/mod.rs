@@ -1,4 +1,12 @@
-//! How the broker uses its store: where each record lives, and blobs.
+//! How the broker uses its store: where each record lives, retries, commits that apply exactly once, blobs, and
+//! clearing away what was deleted.
 
 pub(crate) mod blob;
+pub(crate) mod health;
+pub(crate) mod kinds;
 pub(crate) mod layout;
+pub(crate) mod records;
+pub(crate) mod staging;
+pub(crate) mod storage;
+pub(crate) mod sweeper;
+pub(crate) mod tokens;

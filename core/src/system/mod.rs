@@ -1,4 +1,5 @@
 //! What the broker takes from the process around it: the time, tasks and sockets.
 
 pub(crate) mod clock;
+pub(crate) mod local;
 pub(crate) mod wire;

@@ -1,7 +1,9 @@
 //! What tests and fuzzers outside this crate need of its insides.
 
+mod kinds;
 mod network;
 mod parsers;
 
+pub use kinds::{all_record_kinds, kinds_of_key};
 pub use network::MemoryNetwork;
 pub use parsers::{key_of, reread};

@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
 
+use crate::catalog::definitions::NodeRecord;
 use crate::cluster::{ClusterOptions, Frame, Link, Network};
-use crate::definitions::NodeRecord;
 use crate::model::ids::NodeId;
 use crate::store::layout;
 

@@ -5,7 +5,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use triq_storage::StoreError;
 
-use crate::definitions::{Change, Definition, Definitions, to_json};
+use crate::catalog::definitions::{Change, Definition, Definitions, to_json};
 use crate::model::entry::{BlobRef, Entry};
 use crate::model::identity::{DEFAULT_VHOST, Identity};
 use crate::model::ids::{NodeId, UniqueId};

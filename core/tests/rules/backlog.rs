@@ -47,7 +47,7 @@ async fn purge_spares_what_is_held_and_clears_the_disk() {
         user.settle_claims("q", &taken[1..], Settlement::Retry).await;
         world.crash().await;
 
-        assert_eq!(world.broker().purge(world.id("q")).await, Ok(10_000));
+        assert_eq!(world.broker().queues().purge(world.id("q")).await, Ok(10_000));
 
         world.user().send("q", &["after"]).await;
         world.crash().await;
@@ -66,9 +66,12 @@ async fn peek_goes_by_id_across_priorities_and_spends_nothing() {
         user.publish(Parts { priority: number as u8 % 3, ..to_queue("q", body) }).await.unwrap();
     }
     world.crash().await;
-    let all = world.broker().peek(world.id("q"), MessageId::MIN..=MessageId::MAX, 100).await.unwrap();
+    let all = world.broker().queues().peek(world.id("q"), MessageId::MIN..=MessageId::MAX, 100).await.unwrap();
     assert_eq!(bodies(&all), numbers(0..30));
-    assert_eq!(bodies(&world.broker().peek(world.id("q"), all[10].id..=all[20].id, 5).await.unwrap()), numbers(10..15));
+    assert_eq!(
+        bodies(&world.broker().queues().peek(world.id("q"), all[10].id..=all[20].id, 5).await.unwrap()),
+        numbers(10..15)
+    );
     assert!(world.user().drain_messages("q").await.iter().all(|delivery| !delivery.redelivered));
 }
 
@@ -82,7 +85,7 @@ async fn a_large_body_is_stored_once_for_all_its_queues_and_goes_with_the_last()
     world.user().publish(to_topic("t", &large)).await.unwrap();
     world.crash().await;
     assert_eq!(world.user().drain("acked").await, std::slice::from_ref(&large));
-    world.broker().delete_queue(world.id("deleted"), DeleteIf::default()).await.unwrap();
+    world.broker().queues().delete(world.id("deleted"), DeleteIf::default()).await.unwrap();
     pass(SWEPT_MS).await;
     assert!((4_000_000..4_020_000).contains(&world.stored_bytes()));
     let mut user = world.user();
@@ -154,7 +157,9 @@ async fn held_messages_that_are_all_headers_stay_on_disk_too_even_after_a_peek()
 
     for _ in 0..2 {
         let (read, mut from) = (world.store.bytes_read(), MessageId::MIN);
-        while let Some(last) = world.broker().peek(world.id("q"), from..=MessageId::MAX, 100).await.unwrap().last() {
+        while let Some(last) =
+            world.broker().queues().peek(world.id("q"), from..=MessageId::MAX, 100).await.unwrap().last()
+        {
             from = last.id.next();
         }
         assert!(world.store.bytes_read() - read > 20 << 20);

@@ -32,19 +32,19 @@ async fn owned_by_the_first(world: &World, spec: QueueSpec) -> String {
 #[tokio::test(start_paused = true)]
 async fn a_change_holds_on_every_node_when_its_call_returns() {
     let (world, _) = three(QueueSpec::default()).await;
-    assert!(world.nodes.iter().all(|node| node.queue(DEFAULT_VHOST, "q").is_some()));
-    world.nodes[1].bind(Binding::filter(DEFAULT_VHOST, "q", "t")).await.unwrap();
+    assert!(world.nodes.iter().all(|node| node.queues().get(DEFAULT_VHOST, "q").is_some()));
+    world.nodes[1].topology().bind(Binding::filter(DEFAULT_VHOST, "q", "t")).await.unwrap();
     assert!(matches!(world.user_on(2).publish(to_topic("t", "")).await, Ok(Routed::Queue(_))));
     world.set("mq.gc_interval", "2h").await;
     assert!(world.nodes.iter().all(|node| node.settings().mq.gc_interval.ms() == 7_200_000));
-    world.nodes[2].delete_queue(world.id("q"), DeleteIf::default()).await.unwrap();
-    assert!(world.nodes.iter().all(|node| node.queue(DEFAULT_VHOST, "q").is_none()));
+    world.nodes[2].queues().delete(world.id("q"), DeleteIf::default()).await.unwrap();
+    assert!(world.nodes.iter().all(|node| node.queues().get(DEFAULT_VHOST, "q").is_none()));
 }
 
 #[tokio::test(start_paused = true)]
 async fn nodes_that_declare_the_same_queue_at_once_get_the_same_one() {
     let world = World::cluster(3).await;
-    let declared = world.nodes.iter().map(|node| node.declare_queue(DEFAULT_VHOST, "q", QueueSpec::default()));
+    let declared = world.nodes.iter().map(|node| node.queues().declare(DEFAULT_VHOST, "q", QueueSpec::default()));
     let declared = futures_util::future::try_join_all(declared).await.unwrap();
     assert_eq!(declared.iter().filter(|declared| declared.created).count(), 1);
     assert_eq!(declared.iter().map(|declared| declared.queue.id).collect::<BTreeSet<_>>().len(), 1);
@@ -59,7 +59,7 @@ async fn queues_spread_onto_a_node_that_joins_with_their_messages() {
     }
     let joined = world.add_node().await;
     pass(100).await;
-    let owned = [0, joined].map(|node| world.nodes[node].owned_queues().len());
+    let owned = [0, joined].map(|node| world.nodes[node].queues().owned().len());
     assert!(owned[0] + owned[1] == 60 && owned.iter().all(|count| *count >= 10), "{owned:?}");
     for name in numbers(0..60) {
         assert_eq!(world.user_on(joined).drain(&name).await, [name]);
@@ -152,8 +152,8 @@ async fn a_node_cut_off_from_its_peers_fails_only_what_needs_them_and_recovers()
     let (world, [owner, cut_off, _]) = three(QueueSpec::default()).await;
     let (network, id) = (world.network.as_ref().unwrap(), world.nodes[cut_off].node_id());
     network.set_isolated(id, true);
-    world.nodes[owner].declare_queue(DEFAULT_VHOST, "new", QueueSpec::default()).await.unwrap();
-    assert!(world.nodes[cut_off].queue(DEFAULT_VHOST, "new").is_some());
+    world.nodes[owner].queues().declare(DEFAULT_VHOST, "new", QueueSpec::default()).await.unwrap();
+    assert!(world.nodes[cut_off].queues().get(DEFAULT_VHOST, "new").is_some());
     let mut user = world.user_on(cut_off);
     assert_eq!(user.publish(to_queue("q", "in doubt")).await, Err(Refusal::Unavailable));
     network.set_isolated(id, false);
@@ -205,6 +205,7 @@ async fn a_hand_over_does_not_expire_a_queue_whose_consumer_is_elsewhere() {
 }
 
 #[tokio::test(start_paused = true)]
+#[expect(deprecated)]
 async fn calls_and_kicks_reach_other_nodes() {
     let world = World::cluster(3).await;
     for node in &world.nodes[..2] {
@@ -258,7 +259,7 @@ async fn a_former_owner_makes_nothing_of_what_it_reads() {
         pass(5000).await;
         gate.set_open(false);
         let queue = world.id(&name);
-        let peek = tokio::spawn(async move { local.peek(queue, MessageId::MIN..=MessageId::MAX, 1).await });
+        let peek = tokio::spawn(async move { local.queues().peek(queue, MessageId::MIN..=MessageId::MAX, 1).await });
         pass(10).await;
         let taken = remote.pop(&name, 1).await;
         remote.settle_claims(&name, &taken, last_value.map_or(Settlement::Retry, |_| Settlement::Ack)).await;
@@ -292,7 +293,7 @@ async fn no_exclusive_queue_is_made_for_a_client_whose_node_has_left() {
     let world = World::cluster(2).await;
     let departed = world.user_on(0).client.id();
     world.nodes[0].shut_down().await;
-    let declared = world.nodes[1].declare_queue(DEFAULT_VHOST, "q", spec(|spec| spec.exclusive_to = Some(departed)));
+    let declared = world.nodes[1].queues().declare(DEFAULT_VHOST, "q", spec(|spec| spec.exclusive_to = Some(departed)));
     assert_eq!((declared.await.err(), world.exists("q")), (Some(DefineError::Unavailable), false));
 }
 

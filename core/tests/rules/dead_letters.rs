@@ -37,7 +37,7 @@ async fn an_exchange_routes_a_dead_letter_by_its_own_key_to_every_match() {
         world.declare(queue, QueueSpec::default()).await;
         let matching = Matching::Key(ExchangeKind::Direct);
         let binding = Binding { source: "amq.direct".into(), matching, ..Binding::filter(DEFAULT_VHOST, queue, key) };
-        world.broker().bind(binding).await.unwrap();
+        world.broker().topology().bind(binding).await.unwrap();
     }
     let mut user = world.user();
     user.publish(to_topic("jobs/resize", "bad")).await.unwrap();

@@ -188,7 +188,7 @@ async fn a_waiting_take_competes_with_consumers_and_takes_nothing_once_its_clien
 async fn a_topic_reaches_every_matching_queue_once_and_its_subscribers() {
     let world = World::with(spec(|spec| spec.topic_filter = Some("plant/+/temp".into()))).await;
     world.declare("other", spec(|spec| spec.topic_filter = Some("office/#".into()))).await;
-    world.broker().bind(Binding::filter(DEFAULT_VHOST, "q", "plant/#")).await.unwrap();
+    world.broker().topology().bind(Binding::filter(DEFAULT_VHOST, "q", "plant/#")).await.unwrap();
     let mut user = world.user();
     assert_eq!(user.publish(to_topic("nowhere", "")).await, Ok(Routed::Nowhere));
     let mut listener = world.user();

@@ -86,7 +86,7 @@ async fn an_unused_queue_expires_with_its_messages() {
     pass(5000).await;
     user.client.cancel(consumer).await;
     pass(900).await;
-    world.broker().touch(world.id("q")).await.unwrap();
+    world.broker().queues().touch(world.id("q")).await.unwrap();
     pass(900).await;
     user.pop("q", 1).await;
     pass(900).await;
@@ -163,7 +163,7 @@ async fn deleting_can_be_conditional_and_ends_the_consumers() {
     user.send("q", &numbers(0..3)).await;
     let consumer = user.consume("q", 1).await;
     user.received().await;
-    let delete = |unused, empty| world.broker().delete_queue(id, DeleteIf { unused, empty });
+    let delete = |unused, empty| world.broker().queues().delete(id, DeleteIf { unused, empty });
     assert_eq!(delete(true, false).await, Err(QueueError::InUse));
     assert_eq!(delete(false, true).await, Err(QueueError::NotEmpty));
 

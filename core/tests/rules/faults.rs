@@ -25,7 +25,7 @@ async fn an_unknown_outcome_neither_loses_nor_repeats() {
     for fault in [Fault::Unavailable, Fault::UnknownLanded, Fault::UnknownLost, Fault::UnknownLate] {
         let mut world = World::alone().await;
         world.store.inject(fault);
-        assert!(world.broker().declare_queue(DEFAULT_VHOST, "q", QueueSpec::default()).await.unwrap().created);
+        assert!(world.broker().queues().declare(DEFAULT_VHOST, "q", QueueSpec::default()).await.unwrap().created);
         for body in numbers(0..3) {
             world.store.inject(fault);
             world.user().send("q", &[body]).await;

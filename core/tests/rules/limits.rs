@@ -108,9 +108,9 @@ async fn gc_trims_each_shard_to_exactly_its_limit() {
 async fn the_queue_count_the_name_and_the_body_are_limited() {
     let world = World::with(QueueSpec::default()).await;
     let limits = vec![("mq.max_queue_count".into(), Some(1.into())), ("max_body_bytes".into(), Some(3.into()))];
-    world.broker().set_settings(limits).await.unwrap();
+    world.broker().topology().set_settings(limits).await.unwrap();
     let declare = async |name: &str| {
-        world.broker().declare_queue(DEFAULT_VHOST, name, QueueSpec::default()).await.map(|d| d.created)
+        world.broker().queues().declare(DEFAULT_VHOST, name, QueueSpec::default()).await.map(|d| d.created)
     };
     assert_eq!(declare("q").await, Ok(false));
     assert_eq!(declare("second").await, Err(DefineError::TooManyQueues(1)));

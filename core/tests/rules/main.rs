@@ -9,6 +9,7 @@ mod expiry;
 mod faults;
 mod gate;
 mod last_value;
+mod layers;
 mod limits;
 mod policies;
 mod simulation;

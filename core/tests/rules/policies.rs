@@ -28,7 +28,7 @@ async fn only_the_highest_matching_policy_applies_and_it_survives_a_crash() {
         Policy { priority: 9, apply_to: ApplyTo::Exchanges, ..policy("exchanges", "", json!({ "max-length": 2 })) },
         Policy { priority: 9, apply_to: ApplyTo::QuorumQueues, ..policy("quorum", "", json!({ "max-length": 3 })) },
     ] {
-        assert_eq!(world.broker().set_policy(policy).await, Ok(true));
+        assert_eq!(world.broker().topology().set_policy(policy).await, Ok(true));
     }
     world.declare("JOBS", QueueSpec::default()).await;
     world.declare("amq.x", QueueSpec::default()).await;
@@ -37,9 +37,9 @@ async fn only_the_highest_matching_policy_applies_and_it_survives_a_crash() {
 
     let applied_to = ["old.jobs.2", "JOBS", "amq.x", "own", "r"].map(|queue| applied(&world, queue));
     assert_eq!(applied_to.each_ref().map(Option::as_deref), [Some("jobs"), Some("low"), None, None, Some("quorum")]);
-    let rules = || world.broker().queue(DEFAULT_VHOST, "old.jobs.2").unwrap().rules.clone();
+    let rules = || world.broker().queues().get(DEFAULT_VHOST, "old.jobs.2").unwrap().rules.clone();
     assert_eq!((rules().ttl_ms, rules().max_length), (Some(5), None));
-    assert_eq!(world.broker().delete_policy(DEFAULT_VHOST, "jobs").await, Ok(true));
+    assert_eq!(world.broker().topology().delete_policy(DEFAULT_VHOST, "jobs").await, Ok(true));
     assert_eq!((rules().ttl_ms, rules().max_length), (None, Some(1)));
 }
 
@@ -54,8 +54,8 @@ async fn the_lower_number_wins_and_otherwise_the_declaration() {
         "max-length": 7, "max-length-bytes": 100, "delivery-limit": 2, "overflow": "reject-publish",
         "dead-letter-exchange": "other", "dead-letter-routing-key": "key",
     });
-    world.broker().set_policy(policy("p", "q", definition)).await.unwrap();
-    let rules = world.broker().queue(DEFAULT_VHOST, "q").unwrap().rules.clone();
+    world.broker().topology().set_policy(policy("p", "q", definition)).await.unwrap();
+    let rules = world.broker().queues().get(DEFAULT_VHOST, "q").unwrap().rules.clone();
     assert_eq!((rules.max_length, rules.max_length_bytes, rules.attempts_max), (Some(5), Some(100), Some(3)));
     let target = DeadLetterTarget::Exchange { exchange: "declared".into(), key: Some("key".into()) };
     assert_eq!((rules.overflow, &rules.dead_letter), (Overflow::DropHead, &Some(target)));
@@ -66,7 +66,12 @@ async fn a_new_ttl_reaches_the_backlog_and_a_new_expiry_starts_counting_then() {
     let world = World::with(QueueSpec::default()).await;
     world.user().send("q", &["old"]).await;
     pass(60_000).await;
-    world.broker().set_policy(policy("p", "q", json!({ "message-ttl": 1000, "expires": 5000 }))).await.unwrap();
+    world
+        .broker()
+        .topology()
+        .set_policy(policy("p", "q", json!({ "message-ttl": 1000, "expires": 5000 })))
+        .await
+        .unwrap();
     pass(4900).await;
     assert_eq!(world.removed("q", Reason::Expired).await, 1);
     pass(200).await;
@@ -89,7 +94,7 @@ async fn a_long_trim_goes_in_batches_while_the_queue_serves_on_another_node() {
         }
         (0..1000).for_each(|_| world.store.inject(Fault::Stall(Duration::from_millis(10))));
 
-        world.nodes[elsewhere].set_policy(policy("p", "^q$", definition)).await.unwrap();
+        world.nodes[elsewhere].topology().set_policy(policy("p", "^q$", definition)).await.unwrap();
 
         assert!(world.ready("q").await > BACKLOG / 2, "the trim held up the queue");
         user.send("q", &["meanwhile"]).await;
@@ -104,11 +109,16 @@ async fn a_policy_gives_an_exchange_its_alternate() {
     let world = World::with(QueueSpec::default()).await;
     let (target, matching) = (Target::Queue("q".into()), Matching::Key(ExchangeKind::Fanout));
     let binding = Binding { source: "amq.fanout".into(), target, matching, ..Binding::filter(DEFAULT_VHOST, "", "") };
-    world.broker().bind(binding).await.unwrap();
+    world.broker().topology().bind(binding).await.unwrap();
     let mut user = world.user();
-    world.broker().set_policy(policy("p", "topic", json!({ "alternate-exchange": "amq.fanout" }))).await.unwrap();
+    world
+        .broker()
+        .topology()
+        .set_policy(policy("p", "topic", json!({ "alternate-exchange": "amq.fanout" })))
+        .await
+        .unwrap();
     assert!(matches!(user.publish(to_topic("a", "")).await, Ok(Routed::Queue(_))));
-    world.broker().delete_policy(DEFAULT_VHOST, "p").await.unwrap();
+    world.broker().topology().delete_policy(DEFAULT_VHOST, "p").await.unwrap();
     assert_eq!(user.publish(to_topic("a", "")).await, Ok(Routed::Nowhere));
 }
 
@@ -116,7 +126,7 @@ async fn a_policy_gives_an_exchange_its_alternate() {
 async fn a_pattern_that_would_take_for_ever_matches_nothing() {
     let world = World::alone().await;
     world.declare(&"a".repeat(200), QueueSpec::default()).await;
-    world.broker().set_policy(policy("p", r"^(a|a)*(?=a)\1b", json!({ "max-length": 1 }))).await.unwrap();
+    world.broker().topology().set_policy(policy("p", r"^(a|a)*(?=a)\1b", json!({ "max-length": 1 }))).await.unwrap();
     assert_eq!(applied(&world, &"a".repeat(200)), None);
 }
 
@@ -137,11 +147,11 @@ async fn a_large_virtual_host_is_imported_and_deleted_whole() {
             .collect(),
     };
     assert_eq!(import.problems(&world.broker().definitions()), [""; 0]);
-    world.nodes[0].import(import).await.unwrap();
+    world.nodes[0].topology().import(import).await.unwrap();
     assert_eq!(world.nodes[1].definitions().bindings_from("v", "x").count(), names.len());
     let client = world.nodes[1].client(Identity { vhost: "v".into(), ..Identity::new(Protocol::Amqp) });
 
-    assert_eq!(world.nodes[0].delete_vhost("v").await, Ok(true));
+    assert_eq!(world.nodes[0].topology().delete_vhost("v").await, Ok(true));
 
     assert_eq!(client.closing().await, Closing::Kicked);
     let late = world.add_node().await;
@@ -152,11 +162,12 @@ async fn a_large_virtual_host_is_imported_and_deleted_whole() {
 #[tokio::test(start_paused = true)]
 async fn a_declaration_succeeds_even_if_its_queue_expires_before_every_node_has_heard() {
     let world = World::cluster(3).await;
-    world.broker().set_policy(policy("p", "", json!({ "expires": 1 }))).await.unwrap();
+    world.broker().topology().set_policy(policy("p", "", json!({ "expires": 1 }))).await.unwrap();
     // Until the others take it for dead, each change waits for it.
     world.nodes[2].halt();
     let names = numbers(0..20);
-    let declarations = names.iter().map(|name| world.nodes[0].declare_queue(DEFAULT_VHOST, name, QueueSpec::default()));
+    let declarations =
+        names.iter().map(|name| world.nodes[0].queues().declare(DEFAULT_VHOST, name, QueueSpec::default()));
     assert!(futures_util::future::join_all(declarations).await.iter().all(Result::is_ok));
     assert!(names.iter().any(|name| !world.exists(name)));
 }

@@ -119,21 +119,22 @@ async fn any_node_sees_the_consumers_connections_and_stalls_of_all() {
     waiting.client.flush().await;
 
     let asked = &world.nodes[0];
-    let consumers = asked.consumers(queue).await;
+    let consumers = asked.monitor().consumers(queue).await;
     let seen = |user: &User| {
         let found = consumers.iter().find(|consumer| consumer.connection.id == user.client.id()).unwrap();
         (found.is_attached, found.unacked, found.room)
     };
     assert_eq!((consumers.len(), seen(&pushed), seen(&waiting)), (2, (true, 2, 0), (false, 0, 5)));
     let filter = ConnectionFilter { id: None, vhost: None, protocol: Some(Protocol::Resp), search: None, max: 1 };
-    let (first, count) = asked.connections(filter).await;
+    let (first, count) = asked.monitor().connections(filter).await;
     assert_eq!((first.len(), count), (1, 2));
 
     drop(waiting);
     pass(100).await;
     pushed.send("q", &["c"]).await;
     pass(THRESHOLD_MS).await;
-    let statuses: Vec<_> = asked.node_statuses().await.into_iter().map(|(_, status)| status.unwrap()).collect();
+    let statuses: Vec<_> =
+        asked.monitor().node_statuses().await.into_iter().map(|(_, status)| status.unwrap()).collect();
     let stalled: Vec<_> = statuses.iter().flat_map(|status| &status.stalled).map(|it| (it.1, it.2, it.3)).collect();
     assert_eq!(stalled, [(queue, StallCause::NotAcknowledging, 3)]);
     let traffic = statuses.iter().map(|status| status.traffic[Protocol::Resp as usize]);

@@ -14,7 +14,7 @@ fn order(user: &User, queues: &[&str]) -> Transaction {
 }
 
 async fn value(world: &World, key: &[u8]) -> Option<Bytes> {
-    world.broker().record("orders", key).await.unwrap().map(|record| record.value)
+    world.broker().application_records().get("orders", key).await.unwrap().map(|record| record.value)
 }
 
 #[tokio::test(start_paused = true)]
@@ -68,7 +68,7 @@ async fn a_full_queue_refuses_the_whole_transaction_unless_it_may_be_skipped() {
 async fn a_guard_notices_any_write_since_the_read() {
     let world = World::alone().await;
     world.broker().commit(order(&world.user(), &[])).await.unwrap();
-    let read = world.broker().record("orders", b"99").await.unwrap();
+    let read = world.broker().application_records().get("orders", b"99").await.unwrap();
     let mut guarded = order(&world.user(), &[]);
     guarded.expect("orders", b"99", read.as_ref()).unwrap();
     assert_eq!(world.broker().commit(guarded.clone()).await, Ok(Vec::new()));
@@ -83,8 +83,8 @@ async fn records_may_be_large_are_listed_in_pages_and_free_their_space() {
         transaction.put("orders", key.as_bytes(), vec![7; bytes].into()).unwrap();
     }
     world.broker().commit(transaction).await.unwrap();
-    let first = world.broker().records("orders", b"a/", None, 2).await.unwrap();
-    let second = world.broker().records("orders", b"a/", first.next.as_deref(), 2).await.unwrap();
+    let first = world.broker().application_records().page("orders", b"a/", None, 2).await.unwrap();
+    let second = world.broker().application_records().page("orders", b"a/", first.next.as_deref(), 2).await.unwrap();
     let sizes: Vec<usize> = first.records.iter().chain(&second.records).map(|record| record.value.len()).collect();
     assert_eq!((sizes, second.next), (vec![1, 2_000_000, 3], None));
 
@@ -118,9 +118,9 @@ async fn a_string_expires_and_then_frees_its_space() {
     }
     world.broker().commit(writes.transaction).await.unwrap();
     pass(1000).await;
-    assert_eq!(world.broker().string(DEFAULT_VHOST, b"brief").await, Ok(None));
+    assert_eq!(world.broker().strings().get(DEFAULT_VHOST, b"brief").await, Ok(None));
     pass(30_000).await;
-    assert_eq!(world.broker().string_names(DEFAULT_VHOST, 0, 10).await, Ok((vec!["later".into()], None)));
+    assert_eq!(world.broker().strings().names(DEFAULT_VHOST, 0, 10).await, Ok((vec!["later".into()], None)));
     assert!((10_000..11_000).contains(&(world.stored_bytes() - stored)));
     pass(60_000).await;
     assert!(world.stored_bytes() - stored < 100);
@@ -163,7 +163,7 @@ async fn a_slow_transaction_leaves_nothing_under_a_queue_that_was_deleted_meanwh
     world.store.inject(Fault::Stall(std::time::Duration::from_secs(14)));
     let commit = world.broker().commit(transaction);
     pass(100).await;
-    world.broker().delete_queue(world.id("q"), DeleteIf::default()).await.unwrap();
+    world.broker().queues().delete(world.id("q"), DeleteIf::default()).await.unwrap();
     commit.await.unwrap();
     pass(30_000).await;
     assert_eq!(world.store.entries().iter().find(|(key, _)| b"qb".contains(&key[0])), None);

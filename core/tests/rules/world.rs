@@ -82,27 +82,27 @@ impl World {
     }
 
     pub(crate) async fn declare(&self, name: &str, spec: QueueSpec) -> QueueId {
-        self.broker().declare_queue(DEFAULT_VHOST, name, spec).await.unwrap().queue.id
+        self.broker().queues().declare(DEFAULT_VHOST, name, spec).await.unwrap().queue.id
     }
 
     pub(crate) async fn update(&self, name: &str, edit: impl Fn(&mut QueueSpec) + Send + Sync + 'static) {
-        self.broker().update_queue(&self.broker().queue(DEFAULT_VHOST, name).unwrap(), edit).await.unwrap();
+        self.broker().queues().update(&self.broker().queues().get(DEFAULT_VHOST, name).unwrap(), edit).await.unwrap();
     }
 
     pub(crate) async fn set(&self, key: &str, value: &str) {
-        self.broker().set_settings(vec![(key.into(), Some(value.into()))]).await.unwrap();
+        self.broker().topology().set_settings(vec![(key.into(), Some(value.into()))]).await.unwrap();
     }
 
     pub(crate) fn exists(&self, name: &str) -> bool {
-        self.broker().queue(DEFAULT_VHOST, name).is_some()
+        self.broker().queues().get(DEFAULT_VHOST, name).is_some()
     }
 
     pub(crate) fn id(&self, name: &str) -> QueueId {
-        self.broker().queue(DEFAULT_VHOST, name).unwrap().id
+        self.broker().queues().get(DEFAULT_VHOST, name).unwrap().id
     }
 
     pub(crate) async fn stats(&self, name: &str) -> QueueStats {
-        self.broker().inspect(self.id(name)).await.unwrap()
+        self.broker().queues().inspect(self.id(name)).await.unwrap()
     }
 
     pub(crate) async fn ready(&self, name: &str) -> u64 {
@@ -165,7 +165,7 @@ impl User {
     }
 
     fn id(&self, queue: &str) -> QueueId {
-        self.broker.queue(DEFAULT_VHOST, queue).unwrap().id
+        self.broker.queues().get(DEFAULT_VHOST, queue).unwrap().id
     }
 
     pub(crate) async fn wait_for<T>(&mut self, mut pick: impl FnMut(Event) -> Result<T, Box<Event>>) -> T {

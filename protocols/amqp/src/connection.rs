@@ -79,7 +79,7 @@ impl Connection {
     /// Does all that needs no waiting for the socket. Returns whether there is room for more input.
     async fn process(&mut self, input: &mut BytesMut) -> Result<bool, End> {
         self.state.now = Instant::now();
-        self.state.body_bytes_max = self.state.broker.definitions().settings().max_body_bytes as usize;
+        self.state.body_bytes_max = self.state.broker.settings().max_body_bytes as usize;
         loop {
             let needs_input = self.handle_input(input).await?;
             self.handle_events().await?;

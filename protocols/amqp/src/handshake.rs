@@ -112,11 +112,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Socket<S> {
         }
         let unexpected = |method| Code::CommandInvalid.because(format_args!("expected 'connection.{method}'"));
 
-        out.control(0, AMQPClass::Connection(AMQPMethod::Start(start(broker.door().certified.is_some()))));
+        out.control(0, AMQPClass::Connection(AMQPMethod::Start(start(broker.listener().certified.is_some()))));
         let AMQPMethod::StartOk(start_ok) = self.next_method(out).await? else {
             return Err(unexpected("start_ok").into());
         };
-        broker.door().refusal.map_or(Ok(()), |limit| Err(Code::NotAllowed.because(limit)))?;
+        broker.listener().refusal.map_or(Ok(()), |limit| Err(Code::NotAllowed.because(limit)))?;
         let (credentials, client_properties) =
             (credentials(&start_ok)?, method::arguments(&start_ok.client_properties)?);
         let user = broker.sign_in(credentials, Protocol::Amqp, peer).await.map_err(|error| match error {
@@ -138,7 +138,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Socket<S> {
         let AMQPMethod::Open(open) = self.next_method(out).await? else { return Err(unexpected("open").into()) };
         let vhost = String::from(open.virtual_host);
         let not_allowed = |why: String| End::Refused(Code::NotAllowed.because(why), (10, 40));
-        if !broker.definitions().has_vhost(&vhost) {
+        if !broker.topology().has_vhost(&vhost) {
             return Err(not_allowed(format!("vhost {vhost} not found")));
         }
         let name = client_properties.get("connection_name").and_then(Value::as_str).filter(|name| !name.is_empty());

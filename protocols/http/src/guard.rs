@@ -66,7 +66,7 @@ pub(crate) async fn screen(request: Request, next: Next) -> Result<Response, Ref
         return Ok(next.run(request).await);
     }
     let (headers, visitor) = (request.headers(), request.extensions().get::<Visitor>());
-    if let Some(limit) = visitor.and_then(|it| it.unauthenticated.as_ref().ok()?.door().refusal) {
+    if let Some(limit) = visitor.and_then(|it| it.unauthenticated.as_ref().ok()?.listener().refusal) {
         return Err(Refusal::Unavailable(limit.into()));
     }
     let host = text(headers, HOST);

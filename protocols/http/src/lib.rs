@@ -13,6 +13,7 @@ mod v5;
 
 use std::net::SocketAddr;
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
@@ -23,12 +24,13 @@ use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use metrics_exporter_prometheus::PrometheusHandle;
+use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
-use triq_core::{Broker, Door};
+use triq_core::{Broker, ListenerInfo};
 
 use openapi::{Api, about};
 
@@ -44,6 +46,7 @@ pub type BrokerSlot = watch::Receiver<Result<Broker, String>>;
 pub(crate) struct Shared {
     slot: BrokerSlot,
     metrics: PrometheusHandle,
+    rates: Arc<Mutex<management::Rates>>,
 }
 
 impl Shared {
@@ -84,7 +87,7 @@ pub struct Service {
 impl Service {
     pub fn new(broker: BrokerSlot, metrics: PrometheusHandle) -> Self {
         let router = api().router.merge(dashboard::routes()).layer(axum::middleware::from_fn(guard::screen));
-        let router = router.with_state(Shared { slot: broker.clone(), metrics });
+        let router = router.with_state(Shared { slot: broker.clone(), metrics, rates: Arc::default() });
         Self { router, slot: broker, closing: CancellationToken::new() }
     }
 
@@ -95,18 +98,18 @@ impl Service {
 
     /// Serves one connection until it ends.
     pub async fn serve(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, peer: SocketAddr) {
-        self.serve_at(Door::default(), stream, peer).await;
+        self.serve_at(ListenerInfo::default(), stream, peer).await;
     }
 
     /// As [`Self::serve`], with what the listener knows about the connection.
     pub async fn serve_at(
         self,
-        origin: Door,
+        origin: ListenerInfo,
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         peer: SocketAddr,
     ) {
         let service = self.router.map_request(move |mut request: Request<Incoming>| {
-            let unauthenticated = self.slot.borrow().clone().map(|broker| broker.at_door(origin.clone()));
+            let unauthenticated = self.slot.borrow().clone().map(|broker| broker.unauthenticated(origin.clone()));
             request.extensions_mut().insert(guard::Visitor { unauthenticated, peer });
             request.extensions_mut().insert(ConnectInfo(peer));
             request

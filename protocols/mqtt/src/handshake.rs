@@ -143,7 +143,7 @@ async fn open(
     let (mqtt, limits) = (&settings.mqtt, limits(&settings));
     encoder.packet_bytes_max = asked.maximum_packet_size.map_or(usize::MAX, |bytes| bytes as usize);
     encoder.explains = asked.wants_problem_information.unwrap_or(true);
-    broker.door().refusal.map_or(Ok(()), |limit| Err(Fault::new(Code::QUOTA_EXCEEDED, limit)))?;
+    broker.listener().refusal.map_or(Ok(()), |limit| Err(Fault::new(Code::QUOTA_EXCEEDED, limit)))?;
     Fault::new(Code::BAD_AUTHENTICATION_METHOD, "no authentication method is supported")
         .when(asked.authentication_method.is_some())?;
     Fault::new(Code::CLIENT_ID_INVALID, "the client identifier is longer than mqtt.max_clientid_len")

@@ -20,7 +20,7 @@ use triq_core::Broker;
 
 pub use websocket::serve_websocket;
 
-/// Serves one connection until it ends. [`triq_core::session::start`] must have been called for the broker.
+/// Serves one connection until it ends.
 pub async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + Send, peer: SocketAddr, broker: Broker) {
     // The handshake and the close are boxed, so that their futures do not add to the size of every open connection.
     let Some(mut connection) = Box::pin(handshake::accept(stream, peer, broker)).await else { return };

@@ -16,7 +16,7 @@ use tokio_tungstenite::tungstenite::http::header::{HOST, ORIGIN, SEC_WEBSOCKET_P
 use tokio_tungstenite::tungstenite::http::{HeaderValue, StatusCode};
 use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
 use triq_core::access::is_local_host;
-use triq_core::{Broker, Door};
+use triq_core::{Broker, ListenerInfo};
 
 const SUBPROTOCOLS: [&str; 5] = ["mqtt", "mqttv3.1", "mqtt-v3", "mqtt-v3.1.1", "mqtt-v5"];
 const READ_BYTES: usize = 4 << 10;
@@ -62,7 +62,7 @@ impl Callback for Upgrade<'_> {
             return Err(refusal(StatusCode::FORBIDDEN, "until a user exists, only pages on this machine may connect"));
         }
         if page.is_some() && page != host {
-            *self.0 = self.0.at_door(Door { certified: None, ..self.0.door() });
+            *self.0 = self.0.unauthenticated(ListenerInfo { certified: None, ..self.0.listener() });
         }
         let lists = request.headers().get_all(SEC_WEBSOCKET_PROTOCOL).iter().filter_map(|list| list.to_str().ok());
         let mut offered = lists.flat_map(|list| list.split(',')).map(str::trim);

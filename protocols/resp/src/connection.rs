@@ -26,7 +26,7 @@ const UNAUTHENTICATED_BYTES_MAX: usize = 16 << 10;
 
 /// Serves one connection until it ends.
 pub async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, peer: SocketAddr, broker: Broker) {
-    if let Some(limit) = broker.door().refusal {
+    if let Some(limit) = broker.listener().refusal {
         let refusal = format!("-ERR max number of clients reached: {limit}\r\n");
         return Box::pin(Wire::new(stream).close(refusal.as_str().into())).await;
     }
@@ -137,7 +137,7 @@ impl Connection {
     /// Returns whether it stopped for lack of input, rather than to let replies catch up.
     async fn handle_input(&mut self) -> bool {
         let state = &mut self.state;
-        let bulk_bytes_max = state.broker.definitions().settings().max_body_bytes as usize;
+        let bulk_bytes_max = state.broker.settings().max_body_bytes as usize;
         while (!state.is_ending || state.multi.is_running())
             && state.pipeline.has_room_for_commands()
             && state.client.has_room()

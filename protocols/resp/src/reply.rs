@@ -5,7 +5,9 @@ use std::borrow::Cow;
 use bytes::BytesMut;
 use redis_protocol::resp2::encode::extend_encode_borrowed;
 use redis_protocol::resp2::types::BorrowedFrame;
-use triq_core::{DefineError, Denied, MessageId, QueueError, Refusal, RouteError, SignInError, TransactionError};
+use triq_core::{
+    DefineError, Denied, MessageId, QueueError, Refusal, RouteError, SignInError, TransactionError, UsageError,
+};
 
 /// How much of a client's own text an error repeats.
 const ECHO_BYTES_MAX: usize = 128;
@@ -72,6 +74,17 @@ impl From<TransactionError> for Error {
 impl From<DefineError> for Error {
     fn from(error: DefineError) -> Self {
         if let DefineError::Denied(denied) = error { denied.into() } else { Self::because(error) }
+    }
+}
+
+impl From<UsageError> for Error {
+    fn from(error: UsageError) -> Self {
+        match error {
+            UsageError::GroupExists => Self::fixed("BUSYGROUP Consumer Group name already exists"),
+            UsageError::Queue(error) => error.into(),
+            UsageError::Define(error) => error.into(),
+            error => Self::because(error),
+        }
     }
 }
 

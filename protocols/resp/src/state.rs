@@ -41,7 +41,7 @@ impl Origin {
     pub(crate) async fn without_credentials(&self) -> Broker {
         self.sign_in(Credentials::default())
             .await
-            .unwrap_or_else(|_| self.unauthenticated.at_door(self.unauthenticated.door()))
+            .unwrap_or_else(|_| self.unauthenticated.unauthenticated(self.unauthenticated.listener()))
     }
 
     fn client(&self, broker: &Broker) -> Client {
@@ -131,7 +131,7 @@ impl ConnectionState {
     }
 
     pub(crate) fn queue(&self, key: &[u8]) -> Option<Arc<QueueInfo>> {
-        self.broker.queue(self.vhost(), str::from_utf8(key).ok()?)
+        self.broker.queues().get(self.vhost(), str::from_utf8(key).ok()?)
     }
 
     /// A queue that this connection may take from or change, if there is one of that name.

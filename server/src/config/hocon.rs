@@ -29,7 +29,8 @@ impl Document {
     fn include(&mut self, path: &Path, at: &[String], depth: usize) -> Result<(), String> {
         let name = path.display().to_string();
         let bytes = std::fs::read(path).map_err(|error| format!("cannot read {name}: {error}"))?;
-        let text = decode(&bytes).ok_or_else(|| format!("{name} is not UTF-8 or UTF-16 text"))?;
+        let text =
+            decode(&bytes).ok_or_else(|| format!("{name} is not UTF-8 text, nor UTF-16 with a byte-order mark"))?;
         Parser { text: &text, rest: &text, file: Some(path), document: self, depth }.file(at)
     }
 

@@ -38,7 +38,6 @@ pub fn serve(protocol: Protocol, input: &[u8], piece_bytes: usize) {
         let clock = Clock::virtual_from(Timestamp(1_800_000_000_000));
         let options = BrokerOptions { settings, clock, ..BrokerOptions::new(Arc::new(MemoryStore::new())) };
         let broker = Broker::start(options).await.expect("a broker");
-        triq_core::session::start(&broker);
         let spec = QueueSpec { topic_filter: Some("#".into()), ..QueueSpec::default() };
         let queue = broker.declare_queue("/", "q", spec).await.expect("a queue").queue.id;
 

@@ -55,8 +55,7 @@ fn saved_other_ways(text: &str) -> Vec<Vec<u8>> {
     let windows = format!("\u{FEFF}{}", text.replace('\n', "\r\n"));
     let others =
         [text.replace("  ", "\t"), text.replace('\n', "\r"), text.replace('\n', "  \n\n"), text.trim_end().into()];
-    let encodings =
-        [utf16(&windows, u16::to_le_bytes), utf16(&windows, u16::to_be_bytes), utf16(text, u16::to_le_bytes)];
+    let encodings = [utf16(&windows, u16::to_le_bytes), utf16(&windows, u16::to_be_bytes)];
     others.into_iter().chain([windows]).map(String::into_bytes).chain(encodings).collect()
 }
 

@@ -49,9 +49,8 @@ fn cost(script: Script) -> [u64; 3] {
     let broker = runtime.block_on(async {
         let clock = Clock::virtual_from(Timestamp(1_000_000));
         let broker = Broker::start(BrokerOptions { clock, ..BrokerOptions::new(store.clone()) }).await.unwrap();
-        triq_core::session::start(&broker);
         let spec = QueueSpec { topic_filter: Some("t/#".into()), ..QueueSpec::default() };
-        broker.declare_queue("/", "q", spec).await.unwrap();
+        broker.queues().declare("/", "q", spec).await.unwrap();
         broker
     });
     let mut heard = 0;

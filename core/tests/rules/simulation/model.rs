@@ -80,7 +80,7 @@ impl Simulation {
         let mut user = User::new(&broker);
         let (mut counters, mut left, mut left_ids) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
         for (queue, name) in QUEUES.into_iter().enumerate() {
-            let (spec, before) = (&self.specs[queue], broker.inspect(self.ids[queue]).await.unwrap());
+            let (spec, before) = (&self.specs[queue], broker.queues().inspect(self.ids[queue]).await.unwrap());
             assert_eq!((before.unacked.count, before.delayed.count, before.consumers), (0, 0, 0), "{name} is stuck");
             check_limits(name, spec, before.ready);
             let mut order = Vec::new();
@@ -91,7 +91,7 @@ impl Simulation {
                 order.push((Reverse(delivery.parts().priority.min(spec.max_priority)), delivery.id));
             }
             assert!(order.is_sorted(), "{name} is out of order");
-            let after = broker.inspect(self.ids[queue]).await.unwrap();
+            let after = broker.queues().inspect(self.ids[queue]).await.unwrap();
             assert_eq!(after.total(), Tally::default(), "{name} does not drain");
             check_counters(name, &after);
             counters.push(after.counters);
@@ -101,8 +101,8 @@ impl Simulation {
         self.check_acknowledgements(&left_ids);
 
         let others = sole_queues.iter().map(String::as_str).chain([PASSING]);
-        for other in others.filter_map(|name| broker.queue(DEFAULT_VHOST, name)) {
-            let deleted = broker.delete_queue(other.id, DeleteIf::default()).await;
+        for other in others.filter_map(|name| broker.queues().get(DEFAULT_VHOST, name)) {
+            let deleted = broker.queues().delete(other.id, DeleteIf::default()).await;
             assert!(matches!(deleted, Ok(_) | Err(QueueError::Gone)), "{deleted:?}");
         }
         pass(40_000).await;

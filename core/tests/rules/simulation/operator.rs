@@ -17,34 +17,36 @@ impl Simulation {
         let (broker, queue) = (self.any_node().0, self.pick(0..QUEUES.len() as u64) as usize);
         let (id, everything) = (self.ids[queue], MessageId::MIN..=MessageId::MAX);
         match (self.pick(0..14), self.tidied) {
-            (0..3, _) => broker.peek(id, everything, 300).await.ok()?.iter().for_each(|found| {
+            (0..3, _) => broker.queues().peek(id, everything, 300).await.ok()?.iter().for_each(|found| {
                 // It shows the attempts that are spent, and no further one is begun.
                 self.observe(queue, &Delivery { earlier_attempts: 0, ..found.clone() });
             }),
-            (3, _) => drop(broker.redrive(&*broker.queue(DEFAULT_VHOST, "dead")?, self.pick(1..60)).await),
+            (3, _) => {
+                let _ = broker.queues().redrive(&*broker.queues().get(DEFAULT_VHOST, "dead")?, self.pick(1..60)).await;
+            }
             (4, _) => {
                 let filter = ClaimFilter { ids: everything, max: 10, claimant: None, idle_ms: 0 };
-                let ids = broker.claims(id, filter).await.ok()?.iter().map(|claim| claim.id).collect();
+                let ids = broker.queues().claims(id, filter).await.ok()?.iter().map(|claim| claim.id).collect();
                 if self.one_in(2) {
-                    return broker.extend_claims(id, ids, None).await.ok().map(drop);
+                    return broker.queues().extend_claims(id, ids, None).await.ok().map(drop);
                 }
                 let (claimant, spends_attempt) = ("operator".into(), self.one_in(2));
                 let reclaim = Reclaim { ids, idle_ms: 0, claimant, timeout_ms: None, spends_attempt };
-                for delivery in broker.reclaim(id, reclaim).await.ok()? {
+                for delivery in broker.queues().reclaim(id, reclaim).await.ok()? {
                     self.observe(queue, &delivery);
                 }
             }
-            (5, _) if self.one_in(2) => drop(broker.delete_policy(DEFAULT_VHOST, "random").await),
-            (5, _) => drop(broker.set_policy(self.random_policy()).await),
+            (5, _) if self.one_in(2) => drop(broker.topology().delete_policy(DEFAULT_VHOST, "random").await),
+            (5, _) => drop(broker.topology().set_policy(self.random_policy()).await),
             (6..8, _) => self.use_passing_queue(&broker).await?,
-            (8, Some(tidied)) => drop(broker.purge(self.ids[tidied]).await),
-            (9, Some(tidied)) => drop(broker.trim(self.ids[tidied], self.pick(0..100), MessageId::MIN).await),
+            (8, Some(tidied)) => drop(broker.queues().purge(self.ids[tidied]).await),
+            (9, Some(tidied)) => drop(broker.queues().trim(self.ids[tidied], self.pick(0..100), MessageId::MIN).await),
             (10, Some(tidied)) => {
-                let found = broker.peek(self.ids[tidied], everything, 100).await.ok()?;
+                let found = broker.queues().peek(self.ids[tidied], everything, 100).await.ok()?;
                 let ids = found.iter().map(|delivery| delivery.id).filter(|_| self.one_in(3)).collect();
-                broker.delete_messages(self.ids[tidied], ids).await.ok()?;
+                broker.queues().delete_messages(self.ids[tidied], ids).await.ok()?;
             }
-            _ => model::check_counters(QUEUES[queue], &broker.inspect(id).await.ok()?),
+            _ => model::check_counters(QUEUES[queue], &broker.queues().inspect(id).await.ok()?),
         }
         Some(())
     }
@@ -78,14 +80,14 @@ impl Simulation {
             topic_filter: Some("jobs/#".into()),
             ..QueueSpec::default()
         };
-        let queue = broker.declare_queue(DEFAULT_VHOST, PASSING, spec).await.ok()?.queue.id;
+        let queue = broker.queues().declare(DEFAULT_VHOST, PASSING, spec).await.ok()?.queue.id;
         let options = ConsumeOptions { limit: Some(10), exclusive: self.one_in(4), ..ConsumeOptions::default() };
         user.client.consume(queue, options).await.ok()?;
         user.client.flush().await;
         pass(self.pick(0..2000)).await;
-        model::check_counters(PASSING, &broker.inspect(queue).await.ok()?);
+        model::check_counters(PASSING, &broker.queues().inspect(queue).await.ok()?);
         if self.one_in(5) {
-            broker.delete_queue(queue, DeleteIf::default()).await.ok()?;
+            broker.queues().delete(queue, DeleteIf::default()).await.ok()?;
         }
         Some(())
     }

@@ -23,7 +23,7 @@ pub(super) async fn run(simulation: Rc<Simulation>) -> Vec<String> {
 
 async fn work(simulation: &Simulation, user: &mut User, name: &str) -> Option<()> {
     let spec = spec(|spec| spec.max_priority = PRIORITIES as u8 - 1);
-    let queue = user.broker.declare_queue(DEFAULT_VHOST, name, spec).await.ok()?.queue.id;
+    let queue = user.broker.queues().declare(DEFAULT_VHOST, name, spec).await.ok()?.queue.id;
     let limit = simulation.one_in(2).then(|| simulation.pick(1..30) as u32);
     let client = &mut user.client;
     let consumer = client.consume(queue, ConsumeOptions { limit, ..ConsumeOptions::default() }).await.ok()?;

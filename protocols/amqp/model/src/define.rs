@@ -32,7 +32,7 @@ fn locked(queue: Named<'_>) -> Exception {
 
 /// A queue that `client` may use: one that is not exclusive to another.
 pub fn find_queue(broker: &Broker, queue: Named<'_>, client: Option<ClientId>) -> Result<Arc<QueueInfo>, Exception> {
-    match broker.queue(queue.vhost, queue.name) {
+    match broker.queues().get(queue.vhost, queue.name) {
         None => Err(queue.not_found()),
         Some(found) if found.is_locked_against(client) => Err(locked(queue)),
         Some(found) => Ok(found),
@@ -41,15 +41,18 @@ pub fn find_queue(broker: &Broker, queue: Named<'_>, client: Option<ClientId>) -
 
 /// Makes the queue, or checks that the one that exists is equivalent.
 pub async fn declare_queue(broker: &Broker, queue: Named<'_>, spec: QueueSpec) -> Result<Declared, Exception> {
-    let declared =
-        match broker.queue(queue.vhost, queue.name).filter(|_| broker.may_see(queue.vhost, queue.name.as_bytes())) {
-            Some(queue) => Declared { queue, created: false },
-            None => {
-                check_not_reserved(queue)?;
-                let declared = broker.declare_queue(queue.vhost, queue.name, spec.clone()).await;
-                declared.map_err(|error| queue.define_error(error))?
-            }
-        };
+    let declared = match broker
+        .queues()
+        .get(queue.vhost, queue.name)
+        .filter(|_| broker.may_see(queue.vhost, queue.name.as_bytes()))
+    {
+        Some(queue) => Declared { queue, created: false },
+        None => {
+            check_not_reserved(queue)?;
+            let declared = broker.queues().declare(queue.vhost, queue.name, spec.clone()).await;
+            declared.map_err(|error| queue.define_error(error))?
+        }
+    };
     if declared.queue.spec.exclusive_to != spec.exclusive_to {
         return Err(locked(queue));
     }
@@ -71,12 +74,12 @@ pub fn exchange(named: Named<'_>, kind: &str, arguments: Arguments) -> Result<Ex
 pub async fn declare_exchange(broker: &Broker, exchange: &Exchange) -> Result<bool, Exception> {
     let named = Named::exchange(&exchange.vhost, &exchange.name);
     loop {
-        let current = broker.definitions().exchange(named.vhost, named.name).cloned();
+        let current = broker.topology().exchange(named.vhost, named.name);
         if let Some(current) = current {
             return check_exchanges_equivalent(exchange, &current).map(|()| false);
         }
         check_not_reserved(named)?;
-        if broker.declare_exchange(exchange.clone()).await.map_err(|error| named.define_error(error))? {
+        if broker.topology().declare_exchange(exchange.clone()).await.map_err(|error| named.define_error(error))? {
             return Ok(true);
         }
     }
@@ -98,7 +101,11 @@ pub async fn delete_exchange(broker: &Broker, exchange: Named<'_>, if_unused: bo
     if exchange.name.starts_with(RESERVED_PREFIX) {
         return Err(Code::AccessRefused.because(format_args!("deletion of system {exchange} not allowed")));
     }
-    broker.delete_exchange(exchange.vhost, exchange.name, if_unused).await.map_err(|error| exchange.define_error(error))
+    broker
+        .topology()
+        .delete_exchange(exchange.vhost, exchange.name, if_unused)
+        .await
+        .map_err(|error| exchange.define_error(error))
 }
 
 pub fn binding(source: Named<'_>, target: Target, key: &str, arguments: Arguments) -> Result<Binding, Exception> {
@@ -123,13 +130,13 @@ pub fn check_binding(binding: &Binding, source: ExchangeKind) -> Result<(), Exce
 
 pub async fn bind(broker: &Broker, binding: &Binding) -> Result<(), Exception> {
     let source = Named::exchange(&binding.vhost, &binding.source);
-    let kind = broker.definitions().exchange(source.vhost, source.name).map(|exchange| exchange.kind);
+    let kind = broker.topology().exchange(source.vhost, source.name).map(|exchange| exchange.kind);
     check_binding(binding, kind.ok_or_else(|| source.not_found())?)?;
-    broker.bind(binding.clone()).await.map_err(|error| source.define_error(error))
+    broker.topology().bind(binding.clone()).await.map_err(|error| source.define_error(error))
 }
 
 /// `false` if there was no such binding.
 pub async fn unbind(broker: &Broker, binding: &Binding) -> Result<bool, Exception> {
     let source = Named::exchange(&binding.vhost, &binding.source);
-    broker.unbind(binding.clone()).await.map_err(|error| source.define_error(error))
+    broker.topology().unbind(binding.clone()).await.map_err(|error| source.define_error(error))
 }

@@ -21,6 +21,7 @@ pub const DIRECT_REPLY_TO: &str = "amq.rabbitmq.reply-to";
 
 /// The call by which a node lists what its AMQP clients have open. The request is `connections`, `channels` or
 /// `consumers`, and the answer a JSON array in the management API's shape.
+#[deprecated = "use `triq_core::Monitor::reports`"]
 pub const REPORT_CALL: &str = "amqp.report";
 
 pub fn is_reply_queue(name: &str) -> bool {

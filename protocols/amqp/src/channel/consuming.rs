@@ -61,19 +61,9 @@ fn limit(prefetch: u16) -> Option<u32> {
     (prefetch > 0).then_some(prefetch.into())
 }
 
-fn ack_timeout(broker: &Broker, queue: &QueueInfo, asked_ms: Option<u64>) -> Duration {
-    let default_ms = || broker.settings().amqp.consumer_timeout.ms();
-    // Ten years stand for no limit, and keep the sum with any instant in range.
-    const LONGEST: Duration = Duration::from_secs(315_360_000);
-    match asked_ms.or(queue.rules.consumer_timeout_ms).unwrap_or_else(default_ms) {
-        0 => LONGEST,
-        ms => Duration::from_millis(ms).min(LONGEST),
-    }
-}
-
 /// Rules only matter to a redelivery, and may have changed since the consumer began.
 fn outgoing<'a>(broker: &Broker, out: &Output, queue: QueueId, delivery: &'a Delivery) -> Outgoing<'a> {
-    let queue = (delivery.earlier_attempts > 0).then(|| broker.definitions().queue_by_id(queue).cloned()).flatten();
+    let queue = (delivery.earlier_attempts > 0).then(|| broker.queues().by_id(queue)).flatten();
     Outgoing::new(delivery, queue.as_deref(), out.properties_bytes_max())
 }
 
@@ -144,7 +134,7 @@ impl Channel {
             self.replies = Some((id, queue.clone()));
         }
         self.consumers.insert(tag.clone(), id);
-        let timeout = (!consume.no_ack).then(|| ack_timeout(&state.broker, &queue, asked_ms));
+        let timeout = (!consume.no_ack).then(|| queue.rules.consumer_timeout(asked_ms, &state.broker.settings()));
         state.consumers.insert(id, Consumer { channel: self.number, tag, queue, timeout, options, arguments });
         Ok(())
     }
@@ -159,14 +149,14 @@ impl Channel {
         }
         let name = generated_name(triq_core::access::REPLY_QUEUE_PREFIX)?;
         let spec = QueueSpec { durable: false, exclusive_to: Some(state.client.id()), ..QueueSpec::default() };
-        let declared = state.broker.declare_queue(state.vhost(), &name, spec).await;
+        let declared = state.broker.queues().declare(state.vhost(), &name, spec).await;
         Ok(declared.map_err(|error| state.queue(&name).define_error(error))?.queue)
     }
 
     pub(super) async fn end_replies(&mut self, state: &ConnectionState) {
         if let Some((_, queue)) = self.replies.take() {
             // If this fails, the reply queue is still deleted with the connection, since it is exclusive.
-            if let Err(error) = state.broker.delete_queue(queue.id, DeleteIf::default()).await {
+            if let Err(error) = state.broker.queues().delete(queue.id, DeleteIf::default()).await {
                 tracing::debug!(queue = queue.name, %error, "cannot delete a reply queue yet");
             }
         }
@@ -267,7 +257,7 @@ impl Channel {
             state.out.control(self.number, AMQPClass::Basic(basic::AMQPMethod::GetEmpty(basic::GetEmpty {})));
             return Ok(());
         };
-        let timeout = (!get.no_ack).then(|| ack_timeout(&state.broker, &get.queue, None));
+        let timeout = (!get.no_ack).then(|| get.queue.rules.consumer_timeout(None, &state.broker.settings()));
         let tag = self.hold(state, get.holder, delivery, timeout);
         let message = outgoing(&state.broker, &state.out, get.queue.id, delivery);
         state.out.method(self.number, GET_OK, |out| {

@@ -49,7 +49,7 @@ impl Channel {
             }
             Purge(purge) => {
                 let queue = state.find_queue(self.queue_name(purge.queue.as_str())?)?;
-                let purged = state.broker.purge(queue.id).await;
+                let purged = state.broker.queues().purge(queue.id).await;
                 let purged = purged.map_err(|error| state.queue(&queue.name).queue_error(error))?;
                 (PurgeOk(queue::PurgeOk { message_count: count(purged) }), purge.nowait)
             }
@@ -89,7 +89,7 @@ impl Channel {
         };
         let (messages, consumers) = if name == DIRECT_REPLY_TO || is_reply_queue(&name) {
             // This is how a responder asks whether the requester is still there.
-            let is_there = name == DIRECT_REPLY_TO || state.broker.queue(state.vhost(), &name).is_some();
+            let is_there = name == DIRECT_REPLY_TO || state.broker.queues().get(state.vhost(), &name).is_some();
             is_there.then_some((0, 1)).ok_or_else(|| state.queue(&name).not_found())?
         } else {
             declare_and_count(state, &name, &declare).await?
@@ -107,7 +107,7 @@ impl Channel {
 }
 
 fn check_exists(state: &ConnectionState, exchange: &str) -> Result<(), Exception> {
-    let exists = state.broker.definitions().exchange(state.vhost(), exchange).is_some();
+    let exists = state.broker.topology().exchange(state.vhost(), exchange).is_some();
     exists.then_some(()).ok_or_else(|| state.exchange(exchange).not_found())
 }
 
@@ -120,7 +120,7 @@ fn present<T>(outcome: Result<T, Exception>) -> Result<Option<T>, Exception> {
 }
 
 async fn delete_queue(state: &ConnectionState, name: &str, conditions: DeleteIf) -> Result<u64, Exception> {
-    let deleted = state.broker.delete_queue(state.find_queue(name)?.id, conditions).await;
+    let deleted = state.broker.queues().delete(state.find_queue(name)?.id, conditions).await;
     deleted.map_err(|error| state.queue(name).queue_error(error))
 }
 
@@ -145,7 +145,7 @@ async fn declare_and_count(
             let durable = spec.durable && !declare.exclusive;
             let spec = QueueSpec { durable, exclusive_to: declare.exclusive.then(|| state.client.id()), ..spec };
             if declare.queue.is_empty() {
-                broker.declare_queue(named.vhost, name, spec).await.map_err(|error| named.define_error(error))?
+                broker.queues().declare(named.vhost, name, spec).await.map_err(|error| named.define_error(error))?
             } else {
                 define::declare_queue(broker, named, spec).await?
             }
@@ -153,7 +153,7 @@ async fn declare_and_count(
         if declared.created {
             return Ok((0, 0));
         }
-        match broker.touch(declared.queue.id).await {
+        match broker.queues().touch(declared.queue.id).await {
             Ok(stats) => return Ok((count(stats.ready.count), stats.consumers)),
             // The queue expired or was deleted just now. Once it is gone, the declaration makes a new one.
             Err(QueueError::Gone) if !declare.passive => tokio::time::sleep(std::time::Duration::from_millis(5)).await,

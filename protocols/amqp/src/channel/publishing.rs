@@ -145,8 +145,7 @@ impl Channel {
             Incoming { exchange, key, properties, body, from, user, reply_queue }.to_parts(&mut scratch)?;
         if let Mode::Transactional(pending) = &mut self.mode {
             let allowed = state.client.check_publish(&parts, &blind_keys).map_err(Into::into);
-            let checked =
-                allowed.and_then(|()| state.broker.definitions().check_address(state.vhost(), &parts.address));
+            let checked = allowed.and_then(|()| state.broker.topology().check_address(state.vhost(), &parts.address));
             checked.map_err(|error| state.exchange(exchange).route_error(error))?;
             return pending.publish(&state.client, &parts, &blind_keys, mandatory);
         }

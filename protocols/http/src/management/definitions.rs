@@ -25,7 +25,7 @@ pub(super) fn export(call: &Call, only: Option<&str>) -> CallResult {
     let is_lasting = |binding: &Binding| match &binding.target {
         _ if binding.source.is_empty() || binding.matching == Matching::Filter => false,
         Target::Queue(name) => {
-            broker.queue(&binding.vhost, name).is_some_and(|queue| queue.spec.exclusive_to.is_none())
+            broker.queues().get(&binding.vhost, name).is_some_and(|queue| queue.spec.exclusive_to.is_none())
         }
         Target::Exchange(_) => true,
     };
@@ -179,7 +179,7 @@ pub(super) async fn import(call: &Call, only: Option<&str>) -> CallResult {
     if !problems.is_empty() {
         return Err(Failure::bad(format_args!("nothing was imported: {}", problems.join("; "))));
     }
-    call.broker.import(import).await?;
+    call.broker.topology().import(import).await?;
     if !(skipped.is_empty() && conflicts.is_empty()) {
         tracing::warn!(?skipped, ?conflicts, "definitions were imported, but for these");
     }

@@ -17,14 +17,15 @@ mod users;
 use std::collections::BTreeSet;
 
 use axum::Router;
-use axum::extract::Request;
+use axum::extract::{Request, State};
 use axum::response::Response;
 use axum::routing::any;
 use triq_core::Role;
 
+pub(crate) use self::rates::Rates;
 use self::request::{Call, CallResult, Failure};
-use crate::guard;
 use crate::openapi::Api;
+use crate::{Shared, guard};
 
 /// Paths are matched in [`dispatch`], because clients rely on empty segments and trailing slashes.
 pub(crate) fn api() -> Api {
@@ -45,12 +46,12 @@ pub(crate) fn api() -> Api {
     api
 }
 
-async fn answer(request: Request) -> axum::response::Result<Response> {
+async fn answer(State(shared): State<Shared>, request: Request) -> axum::response::Result<Response> {
     let (head, body) = request.into_parts();
     let (method, path) = (head.method.clone(), request::segments(head.uri.path())?);
     let path: Vec<&str> = path.iter().map(String::as_str).collect();
     let role = routes::find(method.as_str(), &path).map_or(Role::Viewer, |about| about.role(&method));
-    let call = Call::read(guard::sender(&head, role).await?, head, body).await?;
+    let call = Call::read(guard::sender(&head, role).await?, shared.rates, head, body).await?;
     Ok(dispatch(&call, method.as_str(), &path).await?)
 }
 
@@ -58,7 +59,7 @@ async fn dispatch(call: &Call, method: &str, path: &[&str]) -> CallResult {
     let vhost = path.get(1).copied();
     let names_a_vhost =
         !matches!((method, path[0]), (_, "connections" | "channels" | "nodes" | "users") | ("PUT", "vhosts"));
-    if names_a_vhost && vhost.is_some_and(|vhost| !call.broker.definitions().has_vhost(vhost)) {
+    if names_a_vhost && vhost.is_some_and(|vhost| !call.broker.topology().has_vhost(vhost)) {
         return Err(Failure::not_found());
     }
     routes::follow(call, method, path).await

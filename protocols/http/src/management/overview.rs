@@ -1,6 +1,7 @@
 //! `/api/overview`, `/api/nodes` and `/api/vhosts`
 
 use serde_json::{Value, json};
+use triq_core::ReportSubject;
 
 use super::listing::{self, merged};
 use super::queues::{self, Inspected, node_name};
@@ -23,7 +24,8 @@ fn totals(inspected: &[Inspected]) -> Value {
 }
 
 pub(super) async fn overview(call: &Call) -> CallResult {
-    let (inspected, connections) = tokio::join!(inspect(call, None), clients::all(&call.broker, "connections", None));
+    let (inspected, connections) =
+        tokio::join!(inspect(call, None), clients::all(&call.broker, ReportSubject::Connections, None));
     let exchanges = call.vhosts(None).into_iter().map(|vhost| exchanges::all(&call.broker.definitions(), &vhost).len());
     let overview = json!({
         "management_version": RABBITMQ_VERSION,

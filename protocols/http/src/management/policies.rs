@@ -47,5 +47,5 @@ pub(super) fn read(vhost: &str, name: &str, fields: Fields<'_>) -> Result<Policy
 }
 
 pub(super) async fn set(call: &Call, vhost: &str, name: &str) -> CallResult {
-    Ok(created(call.broker.set_policy(read(vhost, name, call.body())?).await?))
+    Ok(created(call.broker.topology().set_policy(read(vhost, name, call.body())?).await?))
 }

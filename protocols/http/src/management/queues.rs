@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 use triq_amqp_model::{Named, arguments, define, is_reply_queue};
-use triq_core::{Broker, DeleteIf, NodeId, QueueError, QueueInfo, QueueSpec, QueueStats};
+use triq_core::{Broker, DeleteIf, NodeId, QueueError, QueueInfo, QueueSpec, QueueStats, ReportSubject};
 
 use super::listing::{self, Selection, merged};
 use super::request::{Call, CallResult, Failure, Fields, created, deleted};
@@ -31,7 +31,7 @@ pub(super) fn all(broker: &Broker, vhost: Option<&str>) -> Vec<Arc<QueueInfo>> {
 /// Asks each queue for its counts. Those that were deleted meanwhile are left out.
 pub(super) async fn inspect(broker: &Broker, queues: Vec<Arc<QueueInfo>>) -> Vec<Inspected> {
     let ask = |queue: Arc<QueueInfo>| async move {
-        let stats = broker.inspect(queue.id).await;
+        let stats = broker.queues().inspect(queue.id).await;
         (queue, stats)
     };
     let mut all: Vec<Inspected> = stream::iter(queues).map(ask).buffered(ASKED_AT_ONCE).collect().await;
@@ -54,10 +54,10 @@ pub(super) fn definition(queue: &QueueInfo) -> Value {
     })
 }
 
-fn row(broker: &Broker, (queue, stats): &Inspected) -> Value {
+fn row(call: &Call, (queue, stats): &Inspected) -> Value {
     let facts = json!({
         "exclusive": queue.spec.exclusive_to.is_some(),
-        "node": broker.definitions().owner_of(queue).map(node_name),
+        "node": call.broker.definitions().owner_of(queue).map(node_name),
         "state": if stats.is_ok() { "running" } else { "down" },
     });
     let row = merged(merged(definition(queue), facts), policies::applied(queue.policy.as_deref()));
@@ -67,7 +67,7 @@ fn row(broker: &Broker, (queue, stats): &Inspected) -> Value {
         "message_bytes": stats.total().bytes,
         "message_bytes_ready": stats.total().bytes - stats.unacked.bytes,
         "message_bytes_unacknowledged": stats.unacked.bytes,
-        "message_stats": rates::message_stats(broker, queue.id, &stats.counters),
+        "message_stats": rates::message_stats(call, queue.id, &stats.counters),
     });
     merged(merged(row, counts([stats].into_iter())), more)
 }
@@ -75,23 +75,23 @@ fn row(broker: &Broker, (queue, stats): &Inspected) -> Value {
 pub(super) async fn list(call: &Call, vhost: Option<&str>) -> CallResult {
     let mut selection = Selection::new(call, all(&call.broker, vhost), |queue| &queue.name)?;
     let inspected = inspect(&call.broker, std::mem::take(&mut selection.items)).await;
-    selection.answer(call, inspected.iter().map(|queue| row(&call.broker, queue)).collect())
+    selection.answer(call, inspected.iter().map(|queue| row(call, queue)).collect())
 }
 
 pub(super) fn find(call: &Call, vhost: &str, name: &str) -> Result<Arc<QueueInfo>, Failure> {
     call.broker.check_sight(vhost, name)?;
-    call.broker.queue(vhost, name).ok_or_else(Failure::not_found)
+    call.broker.queues().get(vhost, name).ok_or_else(Failure::not_found)
 }
 
 pub(super) async fn show(call: &Call, vhost: &str, name: &str) -> CallResult {
     let inspected = inspect(&call.broker, vec![find(call, vhost, name)?]).await;
-    let row = inspected.first().map(|queue| row(&call.broker, queue));
+    let row = inspected.first().map(|queue| row(call, queue));
     // Autoscalers poll this, and the details would ask every connection each time.
     let wants_consumers = call.parameter("columns").is_some_and(|columns| columns.contains("consumer_details"));
     let mut details = json!({});
     if wants_consumers {
         call.broker.check_role(triq_core::Role::Viewer)?;
-        let mut consumers = clients::all(&call.broker, "consumers", Some(vhost)).await;
+        let mut consumers = clients::all(&call.broker, ReportSubject::Consumers, Some(vhost)).await;
         consumers.retain(|consumer| consumer["queue"]["name"] == name);
         details["consumer_details"] = consumers.into();
     }
@@ -110,20 +110,21 @@ pub(super) async fn declare(call: &Call, vhost: &str, name: &str) -> CallResult 
     let queue = Named::queue(vhost, name);
     let declared = define::declare_queue(&call.broker, queue, read(queue, call.body())?).await?;
     if !declared.created {
-        call.broker.touch(declared.queue.id).await.map_err(|error| queue.queue_error(error))?;
+        call.broker.queues().touch(declared.queue.id).await.map_err(|error| queue.queue_error(error))?;
     }
     Ok(created(declared.created))
 }
 
 pub(super) async fn delete(call: &Call, vhost: &str, name: &str) -> CallResult {
     let conditions = DeleteIf { unused: call.is_set("if-unused"), empty: call.is_set("if-empty") };
-    let outcome = call.broker.delete_queue(find(call, vhost, name)?.id, conditions).await;
+    let outcome = call.broker.queues().delete(find(call, vhost, name)?.id, conditions).await;
     outcome.map_err(|error| Named::queue(vhost, name).queue_error(error))?;
     deleted(true)
 }
 
 pub(super) async fn purge(call: &Call, vhost: &str, name: &str) -> CallResult {
     call.broker
+        .queues()
         .purge(find(call, vhost, name)?.id)
         .await
         .map_err(|error| Named::queue(vhost, name).queue_error(error))?;

@@ -1,10 +1,11 @@
-//! [`Rates`]: how fast a queue's counters rise, worked out from what earlier requests to this node saw.
+//! [`Rates`]: how fast a queue's counters rise, worked out from what earlier requests to this service saw.
 
 use std::collections::HashMap;
 
-use parking_lot::Mutex;
 use serde_json::{Value, json};
-use triq_core::{Broker, Counters, QueueId, Timestamp};
+use triq_core::{Counters, QueueId, Timestamp};
+
+use super::request::Call;
 
 /// Once there is a sample this old, no rate is taken over a shorter time.
 const WINDOW_MS: u64 = 5000;
@@ -18,7 +19,7 @@ struct Sample {
 }
 
 #[derive(Default)]
-struct Rates {
+pub(crate) struct Rates {
     /// The sample that rates are taken from, and the one that replaces it when it is old enough.
     samples: HashMap<QueueId, [Sample; 2]>,
     /// How many there were when those of deleted queues were last removed.
@@ -38,13 +39,12 @@ impl Rates {
 }
 
 /// A queue's `message_stats`.
-pub(super) fn message_stats(broker: &Broker, queue: QueueId, counters: &Counters) -> Value {
+pub(super) fn message_stats(call: &Call, queue: QueueId, counters: &Counters) -> Value {
+    let broker = &call.broker;
     let sample = Sample { at: broker.now(), counts: [counters.arrived, counters.delivered, counters.acknowledged] };
-    let shared = broker.extension(Mutex::<Rates>::default);
-    let mut rates = shared.lock();
+    let mut rates = call.rates.lock();
     if rates.samples.len() > SWEEP_FROM.max(2 * rates.after_sweep) {
-        let definitions = broker.definitions();
-        rates.samples.retain(|queue, _| definitions.queue_by_id(*queue).is_some());
+        rates.samples.retain(|queue, _| broker.queues().by_id(*queue).is_some());
         rates.after_sweep = rates.samples.len();
     }
     let each = NAMES.into_iter().zip(sample.counts).zip(rates.observe(queue, sample));

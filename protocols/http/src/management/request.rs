@@ -1,6 +1,7 @@
 //! Reading a request as leniently as RabbitMQ's tools need, and the forms of an answer.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use axum::Json;
 use axum::body::Body;
@@ -8,12 +9,14 @@ use axum::extract::Query;
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
+use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
 use serde_json::{Map, Value, json};
 use triq_amqp_model::arguments::Arguments;
 use triq_amqp_model::{Code, Exception};
 use triq_core::{Broker, DefineError, Denied, decode_text};
 
+use super::rates::Rates;
 use crate::body;
 
 const DEFINITIONS_BYTES_MAX: usize = 64 << 20;
@@ -110,12 +113,18 @@ fn is_deeper_than(value: &Value, depth: usize) -> bool {
 
 pub(super) struct Call {
     pub broker: Broker,
+    pub rates: Arc<Mutex<Rates>>,
     query: HashMap<String, String>,
     body: Map<String, Value>,
 }
 
 impl Call {
-    pub(super) async fn read(broker: Broker, head: Parts, body: Body) -> Result<Self, Failure> {
+    pub(super) async fn read(
+        broker: Broker,
+        rates: Arc<Mutex<Rates>>,
+        head: Parts,
+        body: Body,
+    ) -> Result<Self, Failure> {
         let Query(query) = Query::try_from_uri(&head.uri).map_err(Failure::bad)?;
         let most = match head.uri.path() {
             path if path.starts_with("/api/definitions") => DEFINITIONS_BYTES_MAX,
@@ -125,15 +134,16 @@ impl Call {
         let body = match &body::read(body, most).await.map_err(|unread| Failure::new(unread.status(), unread))?[..] {
             [] => Map::new(),
             bytes => {
-                let text =
-                    decode_text(bytes).ok_or_else(|| Failure::bad("not_json: the body is not UTF-8 or UTF-16 text"))?;
+                let text = decode_text(bytes).ok_or_else(|| {
+                    Failure::bad("not_json: the body is not UTF-8 text, nor UTF-16 with a byte-order mark")
+                })?;
                 serde_json::from_str(&text).map_err(|error| Failure::bad(format_args!("not_json: {error}")))?
             }
         };
         if body.values().any(|value| is_deeper_than(value, DEPTH_MAX)) {
             return Err(Failure::bad(format_args!("a body may be nested {DEPTH_MAX} levels deep")));
         }
-        Ok(Self { broker, query, body })
+        Ok(Self { broker, rates, query, body })
     }
 
     pub(super) fn parameter(&self, name: &str) -> Option<&str> {

@@ -1,6 +1,7 @@
 //! Every route under `/api`: one table, from which come both the matching and the OpenAPI document.
 
 use axum::http::StatusCode;
+use triq_core::ReportSubject;
 
 use super::bindings::{self, Ends};
 use super::request::{Call, CallResult, Failure, created, deleted};
@@ -52,9 +53,9 @@ routes! { call;
 
     "GET" ["vhosts"] list("List virtual hosts") => overview::vhosts(call).await,
     "GET" ["vhosts", vhost] show("Show a virtual host") => overview::vhost(call, vhost).await,
-    "PUT" ["vhosts", vhost] put("Add a virtual host") => Ok(created(call.broker.add_vhost(vhost).await?)),
+    "PUT" ["vhosts", vhost] put("Add a virtual host") => Ok(created(call.broker.topology().add_vhost(vhost).await?)),
     "DELETE" ["vhosts", vhost] about("Delete a virtual host with all in it")
-        => deleted(call.broker.delete_vhost(vhost).await?),
+        => deleted(call.broker.topology().delete_vhost(vhost).await?),
 
     "GET" ["queues"] list("List queues") => queues::list(call, None).await,
     "GET" ["queues", vhost] list("List a virtual host's queues") => queues::list(call, Some(vhost)).await,
@@ -100,28 +101,28 @@ routes! { call;
     "GET" ["policies", vhost, name] show("Show a policy") => policies::show(call, vhost, name),
     "PUT" ["policies", vhost, name] put("Set a policy").takes("Policy") => policies::set(call, vhost, name).await,
     "DELETE" ["policies", vhost, name] about("Delete a policy")
-        => deleted(call.broker.delete_policy(vhost, name).await?),
+        => deleted(call.broker.topology().delete_policy(vhost, name).await?),
 
-    "GET" ["connections"] list("List AMQP connections") => clients::list(call, "connections", None).await,
+    "GET" ["connections"] list("List AMQP connections") => clients::list(call, ReportSubject::Connections, None).await,
     "GET" ["vhosts", vhost, "connections"] list("List a virtual host's AMQP connections")
-        => clients::list(call, "connections", Some(vhost)).await,
-    "GET" ["connections", name] show("Show a connection") => clients::show(call, "connections", name).await,
+        => clients::list(call, ReportSubject::Connections, Some(vhost)).await,
+    "GET" ["connections", name] show("Show a connection") => clients::show(call, ReportSubject::Connections, name).await,
     "DELETE" ["connections", name] about("Close a connection") => clients::close(call, name).await,
     "GET" ["connections", name, "channels"] list("List a connection's channels")
         => clients::channels_of(call, name).await,
-    "GET" ["channels"] list("List channels") => clients::list(call, "channels", None).await,
+    "GET" ["channels"] list("List channels") => clients::list(call, ReportSubject::Channels, None).await,
     "GET" ["vhosts", vhost, "channels"] list("List a virtual host's channels")
-        => clients::list(call, "channels", Some(vhost)).await,
-    "GET" ["channels", name] show("Show a channel") => clients::show(call, "channels", name).await,
-    "GET" ["consumers"] list("List AMQP consumers") => clients::list(call, "consumers", None).await,
+        => clients::list(call, ReportSubject::Channels, Some(vhost)).await,
+    "GET" ["channels", name] show("Show a channel") => clients::show(call, ReportSubject::Channels, name).await,
+    "GET" ["consumers"] list("List AMQP consumers") => clients::list(call, ReportSubject::Consumers, None).await,
     "GET" ["consumers", vhost] list("List a virtual host's AMQP consumers")
-        => clients::list(call, "consumers", Some(vhost)).await,
+        => clients::list(call, ReportSubject::Consumers, Some(vhost)).await,
 
     "GET" ["whoami"] show("Show who is signed in").by_permission().gives("Me") => users::whoami(call),
     "GET" ["users"] list("List users").for_administrators() => users::list(call),
     "GET" ["users", user] show("Show a user").for_administrators() => users::show(call, user),
     "PUT" ["users", user] put("Add or change a user").takes("User") => users::set(call, user).await,
-    "DELETE" ["users", user] about("Delete a user") => deleted(call.broker.delete_user(user).await?),
+    "DELETE" ["users", user] about("Delete a user") => deleted(call.broker.users().delete(user).await?),
     "GET" ["permissions"] list("List permissions").for_administrators()
         => listing::many(call, users::permissions(call, None, None)),
     "GET" ["users", user, "permissions"] list("List a user's permissions").for_administrators()

@@ -90,7 +90,7 @@ impl UserFields {
 
 pub(super) async fn set(call: &Call, name: &str) -> CallResult {
     let fields = UserFields::read(call.body()).await?;
-    Ok(created(call.broker.set_user(name, move |user| fields.apply(user)).await?))
+    Ok(created(call.broker.users().set(name, move |user| fields.apply(user)).await?))
 }
 
 /// The permissions of one virtual host or one user, if given, each with the fields that name it.
@@ -141,7 +141,7 @@ fn read_topic_permission(fields: Fields<'_>) -> Result<Edit, Failure> {
 
 async fn grant(call: &Call, vhost: &str, name: &str, edit: Edit) -> CallResult {
     let (vhost, is_new) = (vhost.to_owned(), permissions(call, Some(vhost), Some(name)).is_empty());
-    call.broker.edit_user(name, move |user| edit(user.permissions.entry(vhost.clone()).or_default())).await?;
+    call.broker.users().edit(name, move |user| edit(user.permissions.entry(vhost.clone()).or_default())).await?;
     Ok(created(is_new))
 }
 
@@ -155,7 +155,7 @@ pub(super) async fn set_topic_permission(call: &Call, vhost: &str, name: &str) -
 
 pub(super) async fn delete_permission(call: &Call, vhost: &str, name: &str) -> CallResult {
     let (vhost, existed) = (vhost.to_owned(), !permissions(call, Some(vhost), Some(name)).is_empty());
-    call.broker.edit_user(name, move |user| drop(user.permissions.remove(&vhost))).await?;
+    call.broker.users().edit(name, move |user| drop(user.permissions.remove(&vhost))).await?;
     deleted(existed)
 }
 
@@ -163,7 +163,7 @@ pub(super) async fn delete_topic_permissions(call: &Call, vhost: &str, name: &st
     let (vhost, existed) = (vhost.to_owned(), !topic_permissions(call, Some(vhost), Some(name)).is_empty());
     let clear =
         move |user: &mut User| user.permissions.get_mut(&vhost).into_iter().for_each(|it| it.routing_keys.clear());
-    call.broker.edit_user(name, clear).await?;
+    call.broker.users().edit(name, clear).await?;
     deleted(existed)
 }
 

@@ -52,7 +52,7 @@ pub(crate) async fn scrape(State(shared): State<Shared>) -> Result<impl IntoResp
 }
 
 fn write_node(page: &mut Page, broker: &Broker) {
-    let (reach, resources) = (broker.reach(), broker.resources());
+    let (reach, resources) = (broker.monitor().reach(), broker.resources());
     let is_ready = broker.unready_reason().is_none();
     let version = concat!("{version=\"", env!("CARGO_PKG_VERSION"), "\"}");
     page.family("triq_build_info", "Always 1. Its label has the version.", [(version, 1.0)]);

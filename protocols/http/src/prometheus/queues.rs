@@ -59,7 +59,7 @@ const COUNTERS: [(&str, &str, ReadCounter); 3] = [
 ];
 
 pub(super) fn write(page: &mut Page, broker: &Broker) {
-    let (now, settings, mut owned) = (broker.now(), broker.settings(), broker.owned_queues());
+    let (now, settings, mut owned) = (broker.now(), broker.settings(), broker.queues().owned());
     owned.retain(|(queue, _)| !queue.spec.internal);
     // By age, so that a queue does not lose its series to a newer one.
     owned.sort_unstable_by_key(|(queue, _)| queue.id);

@@ -26,8 +26,8 @@ fn passes<T>(filter: &Option<T>, test: impl FnOnce(&T) -> bool) -> bool {
 }
 
 async fn describe(broker: &Broker, vhost: &str, session: SessionInfo) -> Value {
-    let stats = match broker.session_queue(vhost, &session) {
-        Some(queue) => broker.inspect(queue).await.ok(),
+    let stats = match broker.mqtt_sessions().queue_of(vhost, &session) {
+        Some(queue) => broker.queues().inspect(queue).await.ok(),
         None => Some(Default::default()),
     };
     json!({
@@ -72,8 +72,8 @@ enum ConnectionState {
 /// All sessions, or the one with this client id.
 async fn sessions(broker: &Broker, vhost: &str, client_id: Option<&str>) -> Result<Vec<SessionInfo>, Error> {
     Ok(match client_id {
-        Some(client_id) => broker.session(vhost, client_id).await?.into_iter().collect(),
-        None => broker.sessions(vhost).await?,
+        Some(client_id) => broker.mqtt_sessions().get(vhost, client_id).await?.into_iter().collect(),
+        None => broker.mqtt_sessions().list(vhost).await?,
     })
 }
 
@@ -103,12 +103,12 @@ pub(super) async fn list(
 }
 
 pub(super) async fn show(Running(broker): Running, Vhost(vhost): Vhost, Name(id): Name) -> Result<Json<Value>, Error> {
-    let session = broker.session(&vhost, &id).await?.ok_or_else(no_client)?;
+    let session = broker.mqtt_sessions().get(&vhost, &id).await?.ok_or_else(no_client)?;
     Ok(Json(describe(&broker, &vhost, session).await))
 }
 
 pub(super) async fn kick(Running(broker): Running, Vhost(vhost): Vhost, Name(id): Name) -> Result<StatusCode, Error> {
-    broker.end_session(&vhost, &id).await?.then_some(StatusCode::NO_CONTENT).ok_or_else(no_client)
+    broker.mqtt_sessions().end(&vhost, &id).await?.then_some(StatusCode::NO_CONTENT).ok_or_else(no_client)
 }
 
 fn describe_subscription(session: &SessionInfo, text: &str, subscription: &SubscriptionInfo) -> Value {
@@ -131,7 +131,7 @@ pub(super) async fn subscriptions_of(
     Vhost(vhost): Vhost,
     Name(id): Name,
 ) -> Result<Json<Vec<Value>>, Error> {
-    let session = broker.session(&vhost, &id).await?.ok_or_else(no_client)?;
+    let session = broker.mqtt_sessions().get(&vhost, &id).await?.ok_or_else(no_client)?;
     Ok(Json(session.subscriptions.iter().map(|(text, it)| describe_subscription(&session, text, it)).collect()))
 }
 
@@ -178,7 +178,7 @@ async fn change(
     topic: &str,
     options: Option<SubscriptionOptions>,
 ) -> Result<(), Error> {
-    let outcome = broker.change_subscription(vhost, id, topic, options).await.ok_or_else(no_client)?;
+    let outcome = broker.mqtt_sessions().change_subscription(vhost, id, topic, options).await.ok_or_else(no_client)?;
     outcome.map_err(|problem| Error::field("topic", problem))
 }
 
@@ -189,7 +189,7 @@ pub(super) async fn subscribe(
     Body(wanted): Body<AutoSubscription>,
 ) -> Result<Json<Value>, Error> {
     change(&broker, &vhost, &id, &wanted.topic, Some(wanted.options()?)).await?;
-    let session = broker.session(&vhost, &id).await?.ok_or_else(no_client)?;
+    let session = broker.mqtt_sessions().get(&vhost, &id).await?.ok_or_else(no_client)?;
     let made = session.subscriptions.get(&wanted.topic).ok_or_else(no_client)?;
     Ok(Json(describe_subscription(&session, &wanted.topic, made)))
 }

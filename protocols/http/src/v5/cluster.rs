@@ -47,15 +47,15 @@ fn describe_node(broker: &Broker, (id, status): &(NodeId, Option<NodeStatus>)) -
 }
 
 pub(super) async fn nodes(Running(broker): Running) -> Json<Value> {
-    Json(broker.node_statuses().await.iter().map(|node| describe_node(&broker, node)).collect())
+    Json(broker.monitor().node_statuses().await.iter().map(|node| describe_node(&broker, node)).collect())
 }
 
 pub(super) async fn overview(Running(broker): Running) -> Json<Value> {
-    let nodes = broker.node_statuses().await;
+    let nodes = broker.monitor().node_statuses().await;
     let statuses = || nodes.iter().flat_map(|(_, status)| status);
     let traffic = |protocol| json!(statuses().map(|status| status.traffic[protocol as usize]).sum::<Traffic>());
     let stalled = statuses().flat_map(|status| &status.stalled).filter_map(|&(since, queue, cause, depth)| {
-        let queue = broker.definitions().queue_by_id(queue)?.clone();
+        let queue = broker.queues().by_id(queue)?;
         let stall = describe_stall(Standstill { since, cause });
         Some(json!({"vhost": queue.vhost, "name": queue.name, "depth": depth, "stall": stall}))
     });
@@ -115,7 +115,7 @@ pub(super) async fn connections(
         search: wanted.search,
         max: range.end,
     };
-    let (found, count) = broker.connections(filter).await;
+    let (found, count) = broker.monitor().connections(filter).await;
     Ok(paging.reply(found.iter().skip(range.start).map(describe_connection).collect(), count))
 }
 
@@ -125,8 +125,10 @@ pub(super) async fn close_connection(Running(broker): Running, Name(id): Name) -
         Some(ClientId { node: NodeId(u64::from_str_radix(node, 16).ok()?), serial: serial.parse().ok()? })
     };
     let id = id.split_once('.').and_then(read).ok_or_else(missing)?;
-    let (found, _) =
-        broker.connections(ConnectionFilter { id: Some(id), vhost: None, protocol: None, search: None, max: 1 }).await;
+    let (found, _) = broker
+        .monitor()
+        .connections(ConnectionFilter { id: Some(id), vhost: None, protocol: None, search: None, max: 1 })
+        .await;
     broker.kick(found.first().ok_or_else(missing)?.id);
     Ok(StatusCode::NO_CONTENT)
 }

@@ -29,7 +29,7 @@ fn describe_consumer(consumer: &ConsumerInfo) -> Value {
 }
 
 pub(super) async fn show(Running(broker): Running, Queue(queue): Queue) -> Json<Value> {
-    let (described, consumers) = tokio::join!(describe(&broker, queue.clone()), broker.consumers(queue.id));
+    let (described, consumers) = tokio::join!(describe(&broker, queue.clone()), broker.monitor().consumers(queue.id));
     let count = |protocol: Protocol| consumers.iter().filter(|it| it.connection.protocol == protocol).count().into();
     let (definitions, rules) = (broker.definitions(), &queue.rules);
     let bindings = definitions.bindings_to(&queue.vhost, &Target::Queue(queue.name.clone()));

@@ -51,7 +51,7 @@ impl FromRequestParts<Shared> for Vhost {
         let Query(Named { vhost }) = Query::from_request_parts(parts, shared).await?;
         let Running(broker) = Running::from_request_parts(parts, shared).await?;
         let vhost = vhost.unwrap_or_else(|| broker.default_vhost().into());
-        let exists = broker.definitions().has_vhost(&vhost);
+        let exists = broker.topology().has_vhost(&vhost);
         exists.then_some(Self(vhost)).ok_or_else(|| Error::not_found("Virtual host not found"))
     }
 }
@@ -67,7 +67,7 @@ impl FromRequestParts<Shared> for Queue {
         let Vhost(vhost) = Vhost::from_request_parts(parts, shared).await?;
         let Name(name) = Name::from_request_parts(parts, shared).await?;
         broker.check_sight(&vhost, &name)?;
-        broker.queue(&vhost, &name).map(Self).ok_or_else(Error::no_queue)
+        broker.queues().get(&vhost, &name).map(Self).ok_or_else(Error::no_queue)
     }
 }
 

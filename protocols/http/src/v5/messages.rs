@@ -86,8 +86,8 @@ pub(super) async fn peek(
     let after = asked.cursor.as_deref().map_or(Some(MessageId::MIN), read_id);
     let after = after.ok_or_else(|| Error::field("cursor", "must be a message's id"))?;
     let page = async |after: MessageId, max| match asked.ready {
-        true => broker.peek_ready(queue.id, after.next()..=MessageId::MAX, max).await,
-        false => broker.peek(queue.id, after.next()..=MessageId::MAX, max).await,
+        true => broker.queues().peek_ready(queue.id, after.next()..=MessageId::MAX, max).await,
+        false => broker.queues().peek(queue.id, after.next()..=MessageId::MAX, max).await,
     };
     let found = page(after, asked.limit).await?;
     let mut meta = json!({"hasnext": false});
@@ -101,7 +101,7 @@ pub(super) async fn peek(
 }
 
 pub(super) async fn purge(Running(broker): Running, Queue(queue): Queue) -> Result<Json<Value>, Error> {
-    Ok(Json(json!({"purged": broker.purge(queue.id).await?})))
+    Ok(Json(json!({"purged": broker.queues().purge(queue.id).await?})))
 }
 
 #[derive(Deserialize)]
@@ -115,6 +115,6 @@ pub(super) async fn redrive(
     Queue(queue): Queue,
     Body(asked): Body<Redrive>,
 ) -> Result<Json<Value>, Error> {
-    let moved = broker.redrive(&queue, asked.limit.map_or(u64::MAX, u64::from)).await?;
-    Ok(Json(json!({"moved": moved, "remaining": broker.inspect(queue.id).await?.total().count})))
+    let moved = broker.queues().redrive(&queue, asked.limit.map_or(u64::MAX, u64::from)).await?;
+    Ok(Json(json!({"moved": moved, "remaining": broker.queues().inspect(queue.id).await?.total().count})))
 }

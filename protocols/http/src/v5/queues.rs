@@ -62,7 +62,7 @@ impl Request {
 
 /// A queue whose owner does not answer is shown without its figures.
 pub(super) async fn describe(broker: &Broker, queue: Arc<QueueInfo>) -> Value {
-    let stats = broker.inspect(queue.id).await;
+    let stats = broker.queues().inspect(queue.id).await;
     let stats = stats.inspect_err(|error| tracing::debug!(queue = queue.name, %error, "a queue gave no figures")).ok();
     let mut shown = json!(QueueFields::of(&queue.spec));
     shown["name"] = json!(queue.name);
@@ -107,7 +107,7 @@ pub(super) async fn create(
     }
     let filter = request.topic_filter.ok_or_else(|| Error::field("topic_filter", "is required, but may be null"))?;
     let spec = request.fields.new_spec(filter.as_deref(), request.is_lastvalue.unwrap_or(true))?;
-    let declared = broker.declare_queue(&vhost, &name, spec).await?;
+    let declared = broker.queues().declare(&vhost, &name, spec).await?;
     if !declared.created {
         return Err(Error::new(StatusCode::BAD_REQUEST, "ALREADY_EXISTS", "Message queue already exists"));
     }
@@ -165,11 +165,11 @@ pub(super) async fn update(
     }
     request.apply(&mut queue.spec.clone())?;
     // The broker checks the outcome again, in case the queue has changed meanwhile.
-    let queue = broker.update_queue(&queue, move |spec| drop(request.apply(spec))).await?;
+    let queue = broker.queues().update(&queue, move |spec| drop(request.apply(spec))).await?;
     Ok(Json(describe(&broker, queue).await))
 }
 
 pub(super) async fn delete(Running(broker): Running, Queue(queue): Queue) -> Result<StatusCode, Error> {
-    broker.delete_queue(queue.id, DeleteIf::default()).await?;
+    broker.queues().delete(queue.id, DeleteIf::default()).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -43,7 +43,7 @@ pub(super) async fn list(
     topic.as_deref().map(Pattern::from_filter).transpose().map_err(|error| Error::field("topic", error))?;
     let (mut data, mut count, mut after) = (Vec::new(), 0, None);
     loop {
-        let (found, next) = broker.retained_page(&vhost, topic.as_deref(), after.as_deref()).await?;
+        let (found, next) = broker.retained_messages().page(&vhost, topic.as_deref(), after.as_deref()).await?;
         data.extend(found.iter().zip(count..).filter(|(_, at)| range.contains(at)).map(|(it, _)| describe(it)));
         (count, after) = (count + found.len(), next);
         if after.is_none() {
@@ -57,7 +57,7 @@ pub(super) async fn show(
     Vhost(vhost): Vhost,
     Name(topic): Name,
 ) -> Result<Json<Value>, Error> {
-    let retained = broker.retained(&vhost, &topic).await?.ok_or_else(no_message)?;
+    let retained = broker.retained_messages().get(&vhost, &topic).await?.ok_or_else(no_message)?;
     let mut shown = describe(&retained);
     shown["payload"] = BASE64_STANDARD.encode(retained.message.parts().body).into();
     Ok(Json(shown))
@@ -68,10 +68,10 @@ pub(super) async fn delete(
     Vhost(vhost): Vhost,
     Name(topic): Name,
 ) -> Result<StatusCode, Error> {
-    broker.delete_retained(&vhost, &topic).await?.then_some(StatusCode::NO_CONTENT).ok_or_else(no_message)
+    broker.retained_messages().delete(&vhost, &topic).await?.then_some(StatusCode::NO_CONTENT).ok_or_else(no_message)
 }
 
 pub(super) async fn delete_all(Running(broker): Running, Vhost(vhost): Vhost) -> Result<StatusCode, Error> {
-    broker.clear_retained(&vhost).await?;
+    broker.retained_messages().clear(&vhost).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -22,7 +22,7 @@ async fn update(broker: &Broker, name: &str, sent: Map<String, Value>) -> Result
     // A form sends back all that it was shown, and what it has not changed must not start to override the file.
     let changed = sent.into_iter().filter(|(key, value)| current[key] != *value);
     let changes = changed.map(|(key, value)| (format!("{name}.{key}"), Some(value).filter(|value| !value.is_null())));
-    Ok(broker.set_settings(changes.collect()).await?)
+    Ok(broker.topology().set_settings(changes.collect()).await?)
 }
 
 pub(super) async fn show_mq(Running(broker): Running) -> Json<Value> {

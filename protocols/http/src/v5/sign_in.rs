@@ -31,12 +31,13 @@ pub(super) async fn login(
     if broker.key_id().is_some() {
         return Err(Refusal::SignIn { error: SignInError::Wrong, may_prompt: false }.into());
     }
-    let token = broker.add_token().await.map_err(Error::from)?.map_or(ANY_TOKEN.into(), |secret| secret.token());
+    let token =
+        broker.users().add_token().await.map_err(Error::from)?.map_or(ANY_TOKEN.into(), |secret| secret.token());
     Ok(Json(json!({"token": token, "role": broker.role(), "version": env!("CARGO_PKG_VERSION")})))
 }
 
 pub(super) async fn logout(Running(broker): Running) -> Result<StatusCode, Error> {
-    broker.delete_own_token().await?;
+    broker.users().delete_own_token().await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -100,7 +101,7 @@ pub(super) async fn create_key(Running(broker): Running, Body(asked): Body<KeyRe
         return Err(Error::field("enable", "a key works until it expires or is deleted"));
     }
     let expires_at = asked.expired_at.filter(|text| text != "infinity").map(|text| read_time(&text)).transpose()?;
-    let made = broker.add_key(NewKey { name: asked.name.clone(), user, expires_at, read_only }).await?;
+    let made = broker.users().add_key(NewKey { name: asked.name.clone(), user, expires_at, read_only }).await?;
     Ok(Json(crate::merged(find_key(&broker, &asked.name)?, json!({"api_secret": made.secret, "token": made.token()}))))
 }
 
@@ -111,5 +112,5 @@ fn read_time(text: &str) -> Result<Timestamp, Error> {
 }
 
 pub(super) async fn delete_key(Running(broker): Running, Name(name): Name) -> Result<StatusCode, Error> {
-    broker.delete_key(&name).await?.then_some(StatusCode::NO_CONTENT).ok_or_else(no_key)
+    broker.users().delete_key(&name).await?.then_some(StatusCode::NO_CONTENT).ok_or_else(no_key)
 }

@@ -111,9 +111,9 @@ pub(super) async fn create(state: &mut ConnectionState, args: Args<'_>) -> Comma
     let mut spec = default_spec();
     edit(&mut spec);
     let declared =
-        state.broker.declare_queue(&state.client.identity().vhost, name, spec).await.map_err(in_option_terms)?;
+        state.broker.queues().declare(&state.client.identity().vhost, name, spec).await.map_err(in_option_terms)?;
     if !declared.created {
-        state.broker.update_queue(&declared.queue, edit).await.map_err(in_option_terms)?;
+        state.broker.queues().update(&declared.queue, edit).await.map_err(in_option_terms)?;
     }
     ok(state)
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use triq_core::{
-    Answer, CLAIMANT_BYTES_MAX, Claim, ClaimFilter, Delivery, Hold, MessageId, QueueInfo, QueueSpec, Reclaim, Right,
+    Answer, CLAIMANT_BYTES_MAX, Claim, ClaimFilter, Delivery, Hold, MessageId, QueueInfo, QueueSpec, Reclaim,
     Settlement, TAKE_MAX, Take,
 };
 
@@ -13,8 +13,6 @@ use crate::reply::{Error, Writer, echo};
 use crate::request::Args;
 use crate::state::ConnectionState;
 
-/// In `QueueSpec::arguments`.
-const GROUP: &str = "x-stream-group";
 /// As in Redis, a group's claim stays until someone settles it or takes it over.
 const NEVER_LAPSES: Option<u64> = Some(u64::MAX);
 
@@ -32,12 +30,8 @@ pub(super) const COMMANDS: &[Command] = &[
     Command::alone("xautoclaim", -6, |state, args| Box::pin(auto_claim(state, args))),
 ];
 
-pub(super) fn group_of(queue: &QueueInfo) -> Option<&str> {
-    queue.spec.arguments.get(GROUP)?.as_str()
-}
-
 fn has_group(queue: &QueueInfo, group: &[u8]) -> bool {
-    group_of(queue).is_some_and(|own| own.as_bytes() == group)
+    queue.spec.group().is_some_and(|own| own.as_bytes() == group)
 }
 
 /// `context` ends the error's text.
@@ -59,11 +53,8 @@ pub(super) fn consumer_name(word: &[u8]) -> Result<Arc<str>, Error> {
 
 /// `XGROUP CREATE key group id [MKSTREAM]`
 async fn create(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
-    let group = str::from_utf8(&args[1])
-        .ok()
-        .filter(|name| name.len() <= 255)
-        .ok_or(Error::fixed("ERR invalid group name"))?
-        .to_owned();
+    let group =
+        str::from_utf8(&args[1]).ok().filter(|name| name.len() <= 255).ok_or(Error::fixed("ERR invalid group name"))?;
     let after = if args[2] == *b"$" { MessageId::MAX } else { streams::id(&args[2])? };
     let queue = match (keys::queue_to_read(state, &args[0]).await?, args.get(3)) {
         (_, Some(option)) if !is(option, "mkstream") || args.len() > 4 => return Err(Error::SYNTAX),
@@ -75,40 +66,26 @@ async fn create(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
             return Err(Error::because(format_args!("The XGROUP subcommand requires the key to exist. {advice}")));
         }
     };
-    let check = |queue: &QueueInfo| match group_of(queue) {
-        Some(own) if own != group => {
-            Err(Error::because(format_args!("a queue has one group, and this one has '{own}'")))
-        }
-        own => Ok(own.is_some()),
-    };
-    if check(&queue)? {
-        return Err(Error::fixed("BUSYGROUP Consumer Group name already exists"));
-    } else if !streams::entries(state, &queue, MessageId::MIN..=after, 1).await?.is_empty() {
-        return Err(Error::fixed(
-            "ERR a group gets every entry of its queue, and cannot skip those there now: start it at 0",
-        ));
-    }
-    let name = group.clone();
-    // The first to name one wins.
-    let noted = state.broker.note_use(&queue, Right::Read, move |arguments| {
-        _ = arguments.entry(GROUP.into()).or_insert(name.as_str().into())
-    });
-    check(&*noted.await?)?;
+    state.broker.queues().create_group(&queue, group, after).await?;
     ok(state)
 }
 
 /// `XGROUP DESTROY key group`. What was pending becomes ready again.
 async fn destroy(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let queue = keys::queue_to_read(state, &args[0]).await?.filter(|queue| has_group(queue, &args[1]));
-    if let Some(queue) = &queue {
-        state.broker.note_use(queue, Right::Read, |arguments| drop(arguments.remove(GROUP))).await?;
+    let group = queue.as_ref().and_then(|queue| Some((queue, queue.spec.group()?)));
+    let mut was_removed = false;
+    if let Some((queue, group)) = group
+        && state.broker.queues().remove_group(queue, group).await?
+    {
+        was_removed = true;
         let mut pages = pending::Pages::all(queue);
         while let Some(page) = pages.next(state).await? {
             let ids = page.iter().filter(|claim| claim.claimant.is_some()).map(|claim| claim.id).collect();
             state.pipeline.ignore(state.client.settle_claims(queue.id, ids, Settlement::Interrupted));
         }
     }
-    state.pipeline.reply().count(queue.is_some().into());
+    state.pipeline.reply().count(was_removed.into());
     Ok(())
 }
 
@@ -167,7 +144,7 @@ async fn read_pending(
 ) -> Result<Vec<Delivery>, Error> {
     state.client.flush().await;
     let filter = ClaimFilter { ids: from..=MessageId::MAX, max, claimant: Some(consumer.clone()), idle_ms: 0 };
-    let claims = state.broker.claims(queue.id, filter).await?;
+    let claims = state.broker.queues().claims(queue.id, filter).await?;
     reclaim(state, queue, ids_of(&claims), 0, consumer.clone(), false).await
 }
 
@@ -184,7 +161,7 @@ async fn reclaim(
     just_ids: bool,
 ) -> Result<Vec<Delivery>, Error> {
     let reclaim = Reclaim { ids, idle_ms, claimant, timeout_ms: NEVER_LAPSES, spends_attempt: !just_ids };
-    Ok(state.broker.reclaim(queue.id, reclaim).await?)
+    Ok(state.broker.queues().reclaim(queue.id, reclaim).await?)
 }
 
 /// `XACK key group id …`
@@ -239,7 +216,7 @@ async fn auto_claim(state: &mut ConnectionState, args: Args<'_>) -> CommandResul
     }
     let queue = queue_of_group(state, &args[0], &args[1], "").await?;
     let filter = ClaimFilter { ids: from..=MessageId::MAX, max: max as u32 + 1, claimant: None, idle_ms };
-    let mut ids = ids_of(&state.broker.claims(queue.id, filter).await?);
+    let mut ids = ids_of(&state.broker.queues().claims(queue.id, filter).await?);
     let next = if ids.len() > max { ids.pop() } else { None };
     let entries = reclaim(state, &queue, ids, idle_ms, consumer_name(&args[2])?, just_ids).await?;
     let out = state.pipeline.reply();

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use triq_core::{Alarm, DeleteIf, QueueError, QueueInfo, QueueSpec, StoredString, string_position};
+use triq_core::{DeleteIf, QueueError, QueueInfo, QueueSpec, StoredString, string_position};
 
 use super::strings::{self, Edit};
-use super::{Command, CommandResult, is, lists};
+use super::{Command, CommandResult, is};
 use crate::glob;
 use crate::reply::Error;
 use crate::request::{Args, number};
@@ -49,14 +49,14 @@ pub(super) async fn queue_to_write(
     }
     queue_to_read(state, key).await?;
     let (name, vhost) = (str::from_utf8(key).map_err(|_| Error::BAD_NAME)?, &state.client.identity().vhost);
-    Ok(state.broker.declare_queue(vhost, name, spec).await?.queue)
+    Ok(state.broker.queues().declare(vhost, name, spec).await?.queue)
 }
 
 /// As in Redis, a list with nothing in it is no key.
 pub(super) async fn visible_queue(state: &mut ConnectionState, key: &[u8]) -> Result<Option<Arc<QueueInfo>>, Error> {
     let Some(queue) = state.queue(key) else { return Ok(None) };
     let is_hidden =
-        lists::was_made_as_list(&queue) && or_empty(state.broker.inspect(queue.id).await)?.total().count == 0;
+        queue.spec.was_made_as_list() && or_empty(state.broker.queues().inspect(queue.id).await)?.total().count == 0;
     Ok((!is_hidden).then_some(queue))
 }
 
@@ -67,15 +67,14 @@ pub(super) fn or_empty<T: Default>(outcome: Result<T, QueueError>) -> Result<T, 
 
 /// Redis lets a string replace anything. Here that could destroy messages, so only an empty list gives way.
 pub(super) async fn make_way_for_string(state: &mut ConnectionState, key: &[u8]) -> CommandResult {
-    // It is refused and not held back, since the connection may be a consumer's.
-    if state.broker.alarm() == Some(Alarm::Disk) {
+    if state.broker.strings().check_room().is_err() {
         return Err(Error::fixed("OOM command not allowed when free disk < 'limits.free_disk'."));
     }
     let Some(queue) = state.queue(key) else { return Ok(()) };
     let conditions = DeleteIf { unused: true, empty: true };
-    match lists::was_made_as_list(&queue)
+    match queue.spec.was_made_as_list()
         && state.txn.is_none()
-        && state.broker.delete_queue(queue.id, conditions).await.is_ok()
+        && state.broker.queues().delete(queue.id, conditions).await.is_ok()
     {
         true => Ok(()),
         false => Err(Error::WRONG_TYPE),
@@ -90,7 +89,7 @@ async fn delete(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     for key in args.iter() {
         let mut existed = visible_queue(state, key).await?.is_some();
         if let Some(queue) = state.unlocked_queue(key)? {
-            or_empty(state.broker.delete_queue(queue.id, DeleteIf::default()).await)?;
+            or_empty(state.broker.queues().delete(queue.id, DeleteIf::default()).await)?;
         }
         // Another protocol may have made a queue under a string's name.
         existed |=
@@ -102,7 +101,7 @@ async fn delete(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
 }
 
 fn queue_type(queue: &QueueInfo) -> &'static str {
-    if lists::was_made_as_list(queue) { "list" } else { "stream" }
+    if queue.spec.was_made_as_list() { "list" } else { "stream" }
 }
 
 async fn type_name(state: &mut ConnectionState, key: &[u8]) -> Result<Option<&'static str>, Error> {
@@ -172,7 +171,7 @@ async fn scan(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
         return Err(Error::SYNTAX);
     }
     let vhost = &state.client.identity().vhost;
-    let (mut names, next) = state.broker.string_names(vhost, from, count as usize).await?;
+    let (mut names, next) = state.broker.strings().names(vhost, from, count as usize).await?;
     names.retain(|_| kind.is_none_or(|kind| is(kind, "string")));
     let in_page = |name: &str| {
         string_position(name.as_bytes()) >= from && next.is_none_or(|next| string_position(name.as_bytes()) < next)

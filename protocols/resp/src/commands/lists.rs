@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use triq_core::{
-    Address, Answer, Hold, MessageId, Parts, Protocol, PublishOptions, QueueInfo, QueueSpec, Right, Settlement,
+    Address, Answer, Hold, ListEnd, MessageId, Parts, Protocol, PublishOptions, QueueInfo, QueueSpec, Settlement,
     TAKE_MAX, Take,
 };
 
@@ -14,65 +14,34 @@ use crate::reply::Error;
 use crate::request::{Args, number};
 use crate::state::{ConnectionState, Deadline};
 
-/// In `QueueSpec::arguments`: the end that is pushed to, and whether a push made the queue.
-const PUSH_END: &str = "x-list-push-end";
-const MADE_AS_LIST: &str = "x-list";
 const KEYS_MAX: usize = 1024;
 const NOT_A_QUEUE: Error = Error::fixed("ERR a list here is first-in, first-out: push at one end and pop at the other");
 
 pub(super) const COMMANDS: &[Command] = &[
-    Command::in_turn("lpush", -3, |state, args| Box::pin(push(state, args, End::Left))),
-    Command::in_turn("rpush", -3, |state, args| Box::pin(push(state, args, End::Right))),
-    Command::in_turn("lpop", -2, |state, args| Box::pin(pop(state, args, End::Left))),
-    Command::in_turn("rpop", -2, |state, args| Box::pin(pop(state, args, End::Right))),
-    Command::in_turn("blpop", -3, |state, args| Box::pin(pop_blocking(state, args, End::Left))),
-    Command::in_turn("brpop", -3, |state, args| Box::pin(pop_blocking(state, args, End::Right))),
+    Command::in_turn("lpush", -3, |state, args| Box::pin(push(state, args, ListEnd::Left))),
+    Command::in_turn("rpush", -3, |state, args| Box::pin(push(state, args, ListEnd::Right))),
+    Command::in_turn("lpop", -2, |state, args| Box::pin(pop(state, args, ListEnd::Left))),
+    Command::in_turn("rpop", -2, |state, args| Box::pin(pop(state, args, ListEnd::Right))),
+    Command::in_turn("blpop", -3, |state, args| Box::pin(pop_blocking(state, args, ListEnd::Left))),
+    Command::in_turn("brpop", -3, |state, args| Box::pin(pop_blocking(state, args, ListEnd::Right))),
     Command::alone("llen", 2, |state, args| Box::pin(length(state, args))),
     Command::alone("lrange", 4, |state, args| Box::pin(range(state, args))),
 ];
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum End {
-    Left,
-    Right,
-}
-
-impl End {
-    fn name(self) -> &'static str {
-        if self == Self::Left { "left" } else { "right" }
-    }
-
-    fn is_pushed_in(self, queue: &QueueInfo) -> bool {
-        queue.spec.arguments.get(PUSH_END).is_some_and(|end| end == self.name())
-    }
-}
-
-pub(super) fn was_made_as_list(queue: &QueueInfo) -> bool {
-    queue.spec.arguments.contains_key(MADE_AS_LIST)
-}
-
 async fn ready(state: &mut ConnectionState, queue: &QueueInfo) -> Result<u64, Error> {
     state.client.flush().await;
-    Ok(keys::or_empty(state.broker.inspect(queue.id).await)?.ready.count)
+    Ok(keys::or_empty(state.broker.queues().inspect(queue.id).await)?.ready.count)
 }
 
 /// `LPUSH key element …` and `RPUSH key element …`
-async fn push(state: &mut ConnectionState, args: Args<'_>, end: End) -> CommandResult {
-    let arguments = || [(PUSH_END.into(), end.name().into()), (MADE_AS_LIST.into(), true.into())].into();
+async fn push(state: &mut ConnectionState, args: Args<'_>, end: ListEnd) -> CommandResult {
     let queue = match state.queue(&args[0]) {
         Some(queue) => queue,
-        None => {
-            keys::queue_to_write(state, &args[0], QueueSpec { arguments: arguments(), ..QueueSpec::default() }).await?
-        }
+        None => keys::queue_to_write(state, &args[0], QueueSpec::list(end)).await?,
     };
-    if !end.is_pushed_in(&queue) {
-        if queue.spec.arguments.contains_key(PUSH_END) && ready(state, &queue).await? > 0 {
-            return Err(NOT_A_QUEUE);
-        }
-        state
-            .broker
-            .note_use(&queue, Right::Write, move |arguments| drop(arguments.insert(PUSH_END.into(), end.name().into())))
-            .await?;
+    if queue.spec.push_end() != Some(end) {
+        state.client.flush().await;
+        state.broker.queues().set_push_end(&queue, end).await?;
     }
     for element in args.skip(1).iter() {
         let parts = Parts::new(Protocol::Resp, Address::Queue(&queue.name), &state.from, element);
@@ -89,9 +58,9 @@ async fn push(state: &mut ConnectionState, args: Args<'_>, end: End) -> CommandR
 }
 
 /// `None` for a missing key. An empty list may be popped at either end.
-async fn queue_to_pop(state: &mut ConnectionState, key: &[u8], end: End) -> Result<Option<Arc<QueueInfo>>, Error> {
+async fn queue_to_pop(state: &mut ConnectionState, key: &[u8], end: ListEnd) -> Result<Option<Arc<QueueInfo>>, Error> {
     match keys::queue_to_read(state, key).await? {
-        Some(queue) if end.is_pushed_in(&queue) => {
+        Some(queue) if queue.spec.push_end() == Some(end) => {
             if ready(state, &queue).await? > 0 {
                 Err(NOT_A_QUEUE)
             } else {
@@ -109,9 +78,9 @@ fn popping(max: u32) -> Take {
 }
 
 /// `LPOP key [count]` and `RPOP key [count]`
-async fn pop(state: &mut ConnectionState, args: Args<'_>, end: End) -> CommandResult {
+async fn pop(state: &mut ConnectionState, args: Args<'_>, end: ListEnd) -> CommandResult {
     if args.len() > 2 {
-        return Err(Error::arity(if end == End::Left { "lpop" } else { "rpop" }));
+        return Err(Error::arity(if end == ListEnd::Left { "lpop" } else { "rpop" }));
     }
     let count = args
         .get(1)
@@ -141,7 +110,7 @@ async fn pop(state: &mut ConnectionState, args: Args<'_>, end: End) -> CommandRe
 }
 
 /// `BLPOP key … seconds` and `BRPOP key … seconds`
-async fn pop_blocking(state: &mut ConnectionState, args: Args<'_>, end: End) -> CommandResult {
+async fn pop_blocking(state: &mut ConnectionState, args: Args<'_>, end: ListEnd) -> CommandResult {
     let seconds = number::<f64>(&args[args.len() - 1]).filter(|seconds| seconds.is_finite());
     let seconds = seconds.ok_or(Error::fixed("ERR timeout is not a float or out of range"))?;
     if seconds < 0.0 {
@@ -196,12 +165,13 @@ async fn range(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     if let Some(queue) = keys::queue_to_read(state, &args[0]).await? {
         let length = ready(state, &queue).await? as i64;
         let [start, stop] = bounds.map(|index| if index < 0 { index + length } else { index });
-        let (start, stop, newest_first) = (start.max(0), stop.min(length - 1), End::Left.is_pushed_in(&queue));
+        let (start, stop, newest_first) =
+            (start.max(0), stop.min(length - 1), queue.spec.push_end() == Some(ListEnd::Left));
         let (first, last) = if newest_first { (length - 1 - stop, length - 1 - start) } else { (start, stop) };
         let (mut from, mut place, mut bytes) = (MessageId::MIN, 0, 0);
         while first <= last && place <= last {
             let max = (last + 1 - place).min(TAKE_MAX.into()) as u32;
-            let page = keys::or_empty(state.broker.peek_ready(queue.id, from..=MessageId::MAX, max).await)?;
+            let page = keys::or_empty(state.broker.queues().peek_ready(queue.id, from..=MessageId::MAX, max).await)?;
             let Some(newest) = page.last() else { break };
             from = newest.id.next();
             for delivery in page {

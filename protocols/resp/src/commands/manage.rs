@@ -49,7 +49,7 @@ fn count_option(args: Args<'_>, subcommand: &str) -> Result<Option<u64>, Error> 
 pub(super) async fn peek(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let max = count_option(args, "peek")?.unwrap_or(1).try_into().unwrap_or(u32::MAX);
     let queue = existing(state, &args[0]).await?;
-    let found = state.broker.peek_ready(queue.id, MessageId::MIN..=MessageId::MAX, max).await?;
+    let found = state.broker.queues().peek_ready(queue.id, MessageId::MIN..=MessageId::MAX, max).await?;
     streams::write_entries(state.pipeline.reply(), &found);
     Ok(())
 }
@@ -62,7 +62,7 @@ pub(super) async fn extend(state: &mut ConnectionState, args: Args<'_>) -> Comma
     let timeout_ms = has_timeout.then(timeout).transpose()?;
     let ids = mq::message_ids(args.skip(1).iter().take(args.len() - if has_timeout { 3 } else { 1 }))?;
     let extended = match state.unlocked_queue(&args[0])? {
-        Some(queue) => keys::or_empty(state.broker.extend_claims(queue.id, ids, timeout_ms).await)?,
+        Some(queue) => keys::or_empty(state.broker.queues().extend_claims(queue.id, ids, timeout_ms).await)?,
         None => 0,
     };
     state.pipeline.reply().count(extended);
@@ -75,7 +75,7 @@ fn dead_letter_queue(state: &ConnectionState, key: &[u8]) -> Option<Arc<QueueInf
 
 async fn count_dead_letters(state: &mut ConnectionState, key: &[u8]) -> Result<u64, Error> {
     let Some(queue) = dead_letter_queue(state, key) else { return Ok(0) };
-    Ok(keys::or_empty(state.broker.inspect(queue.id).await)?.total().count)
+    Ok(keys::or_empty(state.broker.queues().inspect(queue.id).await)?.total().count)
 }
 
 /// `MQ DLQLEN key`
@@ -93,7 +93,7 @@ pub(super) async fn redrive(state: &mut ConnectionState, args: Args<'_>) -> Comm
         None if named.spec.max_deliveries.is_none() => Some(named),
         own => own,
     };
-    let moved = if let Some(source) = source { state.broker.redrive(&source, max).await? } else { 0 };
+    let moved = if let Some(source) = source { state.broker.queues().redrive(&source, max).await? } else { 0 };
     state.pipeline.reply().count(moved);
     Ok(())
 }
@@ -101,7 +101,7 @@ pub(super) async fn redrive(state: &mut ConnectionState, args: Args<'_>) -> Comm
 /// `MQ INFO key`. An option that is not set is nil.
 pub(super) async fn info(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let queue = existing(state, &args[0]).await?;
-    let (stats, rules, spec) = (state.broker.inspect(queue.id).await?, &queue.rules, &queue.spec);
+    let (stats, rules, spec) = (state.broker.queues().inspect(queue.id).await?, &queue.rules, &queue.spec);
     let numbers = [
         ("ready", Some(stats.ready.count)),
         ("claimed", Some(stats.unacked.count)),

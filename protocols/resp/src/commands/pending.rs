@@ -35,7 +35,7 @@ impl Pages {
     }
 
     pub(super) async fn next(&mut self, state: &mut ConnectionState) -> Result<Option<Vec<Claim>>, Error> {
-        let page = state.broker.claims(self.0, self.1.clone()).await?;
+        let page = state.broker.queues().claims(self.0, self.1.clone()).await?;
         let Some(last) = page.last() else { return Ok(None) };
         self.1.ids = last.id.next()..=*self.1.ids.end();
         Ok(Some(page))
@@ -127,12 +127,12 @@ async fn existing(state: &mut ConnectionState, key: &[u8]) -> Result<Arc<QueueIn
 /// `XINFO STREAM key`
 async fn stream_info(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let queue = existing(state, &args[0]).await?;
-    let stats = state.broker.inspect(queue.id).await?;
+    let stats = state.broker.queues().inspect(queue.id).await?;
     let first = streams::entries(state, &queue, MessageId::MIN..=MessageId::MAX, 1).await?.pop();
     let last = streams::entries(state, &queue, stats.last_id..=MessageId::MAX, 1).await?.pop();
     let out = state.pipeline.reply();
     out.map(7);
-    let groups = groups::group_of(&queue).is_some().into();
+    let groups = queue.spec.group().is_some().into();
     for (name, count) in
         [("length", stats.total().count), ("entries-added", stats.counters.arrived), ("groups", groups)]
     {
@@ -159,9 +159,9 @@ async fn stream_info(state: &mut ConnectionState, args: Args<'_>) -> CommandResu
 /// `XINFO GROUPS key`
 async fn groups_info(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let queue = existing(state, &args[0]).await?;
-    let (stats, summary) = (state.broker.inspect(queue.id).await?, summarise(state, &queue).await?);
-    let next = state.broker.peek_ready(queue.id, MessageId::MIN..=MessageId::MAX, 1).await?.pop();
-    let (out, group) = (state.pipeline.reply(), groups::group_of(&queue));
+    let (stats, summary) = (state.broker.queues().inspect(queue.id).await?, summarise(state, &queue).await?);
+    let next = state.broker.queues().peek_ready(queue.id, MessageId::MIN..=MessageId::MAX, 1).await?.pop();
+    let (out, group) = (state.pipeline.reply(), queue.spec.group());
     out.array(group.is_some().into());
     let Some(group) = group else { return Ok(()) };
     out.map(6);

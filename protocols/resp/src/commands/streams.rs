@@ -134,7 +134,7 @@ async fn add(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
 
 async fn length(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let length = match keys::queue_to_read(state, &args[0]).await? {
-        Some(queue) => keys::or_empty(state.broker.inspect(queue.id).await)?.total().count,
+        Some(queue) => keys::or_empty(state.broker.queues().inspect(queue.id).await)?.total().count,
         None => 0,
     };
     state.pipeline.reply().count(length);
@@ -150,7 +150,7 @@ pub(super) async fn entries(
     let (mut all, mut from, mut bytes) = (Vec::<Delivery>::new(), *ids.start(), 0);
     while (all.len() as u64) < max && from <= *ids.end() {
         let wanted = (max - all.len() as u64).min(TAKE_MAX.into()) as u32;
-        let page = keys::or_empty(state.broker.peek(queue.id, from..=*ids.end(), wanted).await)?;
+        let page = keys::or_empty(state.broker.queues().peek(queue.id, from..=*ids.end(), wanted).await)?;
         let Some(last) = page.last() else { break };
         from = last.id.next();
         bytes += reply_bytes(&page);
@@ -228,7 +228,7 @@ async fn read(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let mut starts = Vec::new();
     for (key, after) in &reading.streams {
         let last = match (keys::queue_to_read(state, key).await?, *after) {
-            (Some(queue), b"$") => keys::or_empty(state.broker.inspect(queue.id).await)?.last_id,
+            (Some(queue), b"$") => keys::or_empty(state.broker.queues().inspect(queue.id).await)?.last_id,
             (None, b"$") => MessageId::MIN,
             (_, after) => id(after)?,
         };
@@ -256,7 +256,7 @@ async fn read(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
 /// `XDEL key id …`
 async fn delete(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let deleted = match keys::queue_to_read(state, &args[0]).await? {
-        Some(queue) => keys::or_empty(state.broker.delete_messages(queue.id, ids(args.skip(1))?).await)?,
+        Some(queue) => keys::or_empty(state.broker.queues().delete_messages(queue.id, ids(args.skip(1))?).await)?,
         None => 0,
     };
     state.pipeline.reply().count(deleted);
@@ -267,7 +267,7 @@ async fn delete(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
 async fn trim(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let (keep, below, _) = parse_trim(args.skip(1))?.filter(|(.., rest)| rest.len() == 0).ok_or(Error::SYNTAX)?;
     let trimmed = match keys::queue_to_read(state, &args[0]).await? {
-        Some(queue) => keys::or_empty(state.broker.trim(queue.id, keep, below).await)?,
+        Some(queue) => keys::or_empty(state.broker.queues().trim(queue.id, keep, below).await)?,
         None => 0,
     };
     state.pipeline.reply().count(trimmed);

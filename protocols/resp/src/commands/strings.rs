@@ -39,7 +39,7 @@ pub(super) async fn read(state: &mut ConnectionState, key: &[u8]) -> Result<Opti
     let vhost = &state.client.identity().vhost;
     match state.txn.as_ref().and_then(|txn| txn.writes.seen(vhost, key)) {
         Some(seen) => Ok(seen),
-        None => Ok(state.broker.string(vhost, key).await?),
+        None => Ok(state.broker.strings().get(vhost, key).await?),
     }
 }
 
@@ -53,7 +53,7 @@ pub(super) async fn edit<T>(
     for _ in 0..TRIES {
         let mut own = StringTransaction::default();
         let writes = state.txn.as_mut().map_or(&mut own, |txn| &mut txn.writes);
-        let (edit, result) = decide(writes.read(broker, vhost, key).await?)?;
+        let (edit, result) = decide(broker.strings().get_in(writes, vhost, key).await?)?;
         if let Edit::Write(string) = edit {
             writes.write(vhost, key, string)?;
         }

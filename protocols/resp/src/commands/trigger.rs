@@ -25,7 +25,7 @@ pub(super) async fn trigger(state: &mut ConnectionState, args: Args<'_>) -> Comm
         None if trigger.is_none() => return ok(state),
         _ => keys::queue_to_write(state, key, create::default_spec()).await?,
     };
-    state.broker.update_queue(&queue, move |spec| spec.trigger.clone_from(&trigger)).await?;
+    state.broker.queues().update(&queue, move |spec| spec.trigger.clone_from(&trigger)).await?;
     ok(state)
 }
 

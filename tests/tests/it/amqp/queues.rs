@@ -96,7 +96,7 @@ async fn queues_go_when_abandoned_or_unused() {
     }
 
     amqp.declare("unused", json!({ "x-expires": 50 })).await;
-    eventually(true, async || cluster.broker(1).queue("/", "unused").is_none()).await;
+    eventually(true, async || cluster.broker(1).queues().get("/", "unused").is_none()).await;
 }
 
 #[tokio::test]

@@ -54,14 +54,14 @@ async fn broker() -> Broker {
     let clock = Clock::virtual_from(Timestamp(1_000_000));
     let broker =
         Broker::start(BrokerOptions { clock, ..BrokerOptions::new(Arc::new(MemoryStore::default())) }).await.unwrap();
-    broker.declare_queue("/", "q", QueueSpec::default()).await.unwrap();
+    broker.queues().declare("/", "q", QueueSpec::default()).await.unwrap();
     broker
 }
 
 async fn ready(broker: &Broker) -> u64 {
     // On virtual time, this returns once all else is idle.
     tokio::time::sleep(Duration::from_secs(1)).await;
-    broker.inspect(broker.queue("/", "q").unwrap().id).await.unwrap().ready.count
+    broker.queues().inspect(broker.queues().get("/", "q").unwrap().id).await.unwrap().ready.count
 }
 
 struct Raw(DuplexStream);
@@ -270,8 +270,8 @@ async fn a_shutdown_confirms_what_it_has_read_and_then_says_why_it_closes() {
 #[tokio::test(start_paused = true)]
 async fn a_delivery_that_was_never_written_spends_no_attempt() {
     let broker = broker().await;
-    let queue = broker.queue("/", "q").unwrap();
-    broker.update_queue(&queue, |spec| spec.max_deliveries = Some(1)).await.unwrap();
+    let queue = broker.queues().get("/", "q").unwrap();
+    broker.queues().update(&queue, |spec| spec.max_deliveries = Some(1)).await.unwrap();
     let mut deaf = Raw::open(&broker, 0, "").await;
     deaf.write(&[publish(8000, b"\0\0"), frame(3, 1, &[0; 8000])].concat().repeat(30)).await;
     deaf.write(&consume(0)).await;

@@ -150,8 +150,8 @@ async fn check_messages(node: &Endpoints) {
 async fn check_definitions(cluster: &Cluster) {
     let broker = cluster.broker(0);
     assert!(broker.settings().mqtt.exclusive_subscription && broker.definitions().has_vhost("other"));
-    assert_eq!(broker.queue(DEFAULT_VHOST, "ranked").unwrap().rules.max_length, Some(99));
-    assert!(broker.queue(DEFAULT_VHOST, "deleted").is_none());
+    assert_eq!(broker.queues().get(DEFAULT_VHOST, "ranked").unwrap().rules.max_length, Some(99));
+    assert!(broker.queues().get(DEFAULT_VHOST, "deleted").is_none());
     let amqp = Amqp::connect(&cluster[0]).await;
     amqp.publish("orders", "eu.paid", b"routed", Default::default()).await.unwrap();
     assert_eq!(amqp.drain("plain").await, ["routed"]);

@@ -51,7 +51,7 @@ impl Store for Preserving {
 async fn declare(broker: &Broker, name: &str, edit: impl FnOnce(&mut QueueSpec)) -> QueueId {
     let mut spec = QueueSpec::default();
     edit(&mut spec);
-    broker.declare_queue(DEFAULT_VHOST, name, spec).await.unwrap().queue.id
+    broker.queues().declare(DEFAULT_VHOST, name, spec).await.unwrap().queue.id
 }
 
 fn to_queue<'a>(queue: &'a str, body: &'a str) -> Parts<'a> {
@@ -68,7 +68,7 @@ async fn hand_over(cluster: &Cluster) {
     while let queue = declare(broker, "in-memory", |spec| spec.durable = false).await
         && cluster.owner_of("in-memory") != 2
     {
-        broker.delete_queue(queue, DeleteIf::default()).await.unwrap();
+        broker.queues().delete(queue, DeleteIf::default()).await.unwrap();
     }
     send(Via::Resp, &cluster[0], "in-memory", &["handed over".into()], "").await.unwrap();
     cluster.shut_down(2).await;
@@ -84,8 +84,8 @@ async fn define(broker: &Broker, node: &Endpoints) {
     declare(broker, "latest", |spec| spec.last_value = Some("message.topic".into())).await;
     declare(broker, "ranked", |spec| spec.max_priority = 3).await;
     declare(broker, "timed", |spec| spec.ack_timeout_ms = HOUR_MS as u64).await;
-    broker.delete_queue(declare(broker, "deleted", |_| {}).await, DeleteIf::default()).await.unwrap();
-    broker.set_settings(vec![("mqtt.exclusive_subscription".into(), Some(true.into()))]).await.unwrap();
+    broker.queues().delete(declare(broker, "deleted", |_| {}).await, DeleteIf::default()).await.unwrap();
+    broker.topology().set_settings(vec![("mqtt.exclusive_subscription".into(), Some(true.into()))]).await.unwrap();
     for (method, path, body) in [
         ("PUT", "/api/vhosts/other", json!({})),
         ("PUT", "/api/policies/%2F/short", json!({"pattern": "^ranked$", "definition": {"max-length": 99}})),

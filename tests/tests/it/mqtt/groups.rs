@@ -15,7 +15,7 @@ async fn members(cluster: &Cluster, text: &str) -> Vec<Mqtt> {
         member.subscribe(text, 1).await;
         // Its credit has reached the queue once the queue has answered something later.
         let queue = cluster.broker(node).definitions().all_queues().map(|queue| queue.id).max().unwrap();
-        cluster.broker(node).inspect(queue).await.unwrap();
+        cluster.broker(node).queues().inspect(queue).await.unwrap();
         members.push(member);
     }
     members

@@ -27,7 +27,6 @@ impl Node {
 
     async fn broker(options: &BrokerOptions) -> Broker {
         let broker = Broker::start(options.clone()).await.unwrap();
-        triq_core::session::start(&broker);
         broker
     }
 
@@ -130,9 +129,9 @@ async fn an_expired_session_leaves_nothing_behind_even_after_a_crash() {
     node.crash().await;
 
     pass(99).await;
-    assert_eq!((node.queues(), node.broker.sessions(DEFAULT_VHOST).await.unwrap().len()), (2, 1));
+    assert_eq!((node.queues(), node.broker.mqtt_sessions().list(DEFAULT_VHOST).await.unwrap().len()), (2, 1));
     pass(2).await;
-    assert_eq!((node.queues(), node.broker.sessions(DEFAULT_VHOST).await.unwrap().len()), (0, 0));
+    assert_eq!((node.queues(), node.broker.mqtt_sessions().list(DEFAULT_VHOST).await.unwrap().len()), (0, 0));
     pass(600).await;
     let traces = node
         .store
@@ -150,7 +149,7 @@ async fn a_disconnect_can_change_the_expiry_and_3_1_1_takes_it_from_the_settings
     node.dial().write(b"\x10\x0F\0\x04MQTT\x04\0\0\0\0\x03old\xE0\0").await;
     for (seconds, sessions) in [(8, 2), (2, 1), (7189, 1), (2, 0)] {
         pass(seconds).await;
-        assert_eq!(node.broker.sessions(DEFAULT_VHOST).await.unwrap().len(), sessions);
+        assert_eq!(node.broker.mqtt_sessions().list(DEFAULT_VHOST).await.unwrap().len(), sessions);
     }
 }
 
@@ -186,7 +185,7 @@ async fn delayed_messages_come_on_time_in_order_and_are_retained_only_then() {
     client.publish(retained("$delayed/20/t", "late")).await;
     client.send_all("$delayed/5/t", &numbers(0..300)).await;
     assert_eq!(timed(client.bodies(300)).await, (numbers(0..300), 5));
-    assert!(node.broker.retained(DEFAULT_VHOST, "t").await.unwrap().is_none());
+    assert!(node.broker.retained_messages().get(DEFAULT_VHOST, "t").await.unwrap().is_none());
     assert_eq!(timed(client.bodies(1)).await, (vec!["late".into()], 15));
     assert_eq!(node.subscriber("t").await.bodies(1).await, ["late"]);
 }
@@ -239,14 +238,14 @@ async fn delayed_messages_meet_a_length_limit_one_by_one() {
     let node = Node::start(|_| {}).await;
     let overflow = Some(triq_core::Overflow::RejectPublish);
     let spec = triq_core::QueueSpec { max_length: Some(10), overflow, ..Default::default() };
-    let queue = node.broker.declare_queue(DEFAULT_VHOST, "q", spec).await.unwrap().queue.id;
+    let queue = node.broker.queues().declare(DEFAULT_VHOST, "q", spec).await.unwrap().queue.id;
     let mut client = node.connect(clean("")).await;
     client.send_all("$delayed/1/$queue/q", &numbers(0..25)).await;
     client.send_all("$delayed/1/$queue/missing", &["m"]).await;
     pass(2).await;
-    let stats = node.broker.inspect(queue).await.unwrap();
+    let stats = node.broker.queues().inspect(queue).await.unwrap();
     assert_eq!((stats.ready.count, stats.counters.removed(triq_core::Reason::Refused)), (10, 15));
-    let status = node.broker.node_statuses().await.remove(0).1.unwrap();
+    let status = node.broker.monitor().node_statuses().await.remove(0).1.unwrap();
     assert_eq!(status.traffic.iter().map(|traffic| traffic.unrouted).sum::<u64>(), 1);
 }
 

@@ -1,0 +1,147 @@
+//! [`Users`]: making, changing and deleting users and their keys.
+
+use super::administer;
+use crate::catalog::access::{Access, NewKey, PasswordHash, Secret, User};
+use crate::catalog::definitions::{Change, DefineError, Definition};
+use crate::model::rights::{Denied, Role};
+use crate::model::spec::{SpecError, check_name};
+use crate::runtime::services::Services;
+
+/// A user's keys are part of its record, which must fit in one stored value.
+const KEYS_MAX: usize = 100;
+const TOKENS_MAX: usize = 50;
+const TOKEN_LIFE_MS: u64 = 12 * 3_600_000;
+
+/// Works on users and their keys, with the rights of a [`crate::Broker`] handle.
+#[derive(Clone, Copy)]
+pub struct Users<'a> {
+    services: &'a Services,
+    access: &'a Access,
+}
+
+impl<'a> Users<'a> {
+    pub(crate) fn new(services: &'a Services, access: &'a Access) -> Self {
+        Self { services, access }
+    }
+
+    /// Makes the user if it is missing, and returns whether it was. `edit` may be called more than once.
+    pub async fn set(self, name: &str, edit: impl Fn(&mut User) + Send + Sync + 'static) -> Result<bool, DefineError> {
+        let name = name.to_owned();
+        administer(self.services, self.access, move |draft| {
+            let old = draft.current.user(&name);
+            let mut user = old.cloned().unwrap_or_else(|| User::new(&name, Role::Client));
+            edit(&mut user);
+            draft.put_user(user)?;
+            draft.check_an_administrator_remains().map(|()| old.is_none())
+        })
+        .await
+    }
+
+    /// As [`Self::set`], for one that must exist. Its connections are closed if their rights change.
+    pub async fn edit(self, name: &str, edit: impl Fn(&mut User) + Send + Sync + 'static) -> Result<(), DefineError> {
+        let name = name.to_owned();
+        administer(self.services, self.access, move |draft| {
+            draft.edit_user(&name, |user| {
+                edit(user);
+                Ok(())
+            })
+        })
+        .await
+    }
+
+    /// Makes an administrator unless some user exists, and returns whether it did.
+    pub async fn add_first(self, name: &str, password: PasswordHash) -> Result<bool, DefineError> {
+        let user = User { password: Some(password), ..User::new(name, Role::Administrator) };
+        administer(self.services, self.access, move |draft| match draft.current.has_users() {
+            true => Ok(false),
+            false => draft.put_user(user.clone()).map(|()| true),
+        })
+        .await
+    }
+
+    /// `false` if there was none.
+    pub async fn delete(self, name: &str) -> Result<bool, DefineError> {
+        let name = name.to_owned();
+        administer(self.services, self.access, move |draft| {
+            let Some(user) = draft.current.user(&name) else { return Ok(false) };
+            draft.changes.push(Change::Remove(Definition::User(Box::new(User::new(&user.name, user.role)))));
+            draft.check_an_administrator_remains().map(|()| true)
+        })
+        .await
+    }
+
+    pub async fn add_key(self, new: NewKey) -> Result<Secret, DefineError> {
+        check_name(&new.name)?;
+        let secret = Secret::new(Some(new.name), self.services.local.now(), new.expires_at, new.read_only)?;
+        let key = secret.key.clone();
+        administer(self.services, self.access, move |draft| {
+            if draft.current.users().flat_map(|user| &user.keys).any(|other| other.name == key.name) {
+                return Err(SpecError::new("name", "another key has this name").into());
+            }
+            draft.edit_user(&new.user, |user| {
+                user.keys.push(key.clone());
+                match user.keys.iter().filter(|key| key.name.is_some()).count() {
+                    ..=KEYS_MAX => Ok(()),
+                    _ => Err(SpecError::new("user", format_args!("may have at most {KEYS_MAX} keys")).into()),
+                }
+            })
+        })
+        .await?;
+        Ok(secret)
+    }
+
+    /// `false` if there was none.
+    pub async fn delete_key(self, name: &str) -> Result<bool, DefineError> {
+        let name = Some(name.to_owned());
+        administer(self.services, self.access, move |draft| {
+            let mut users = draft.current.users();
+            let Some(owner) = users.find(|user| user.keys.iter().any(|key| key.name == name)) else { return Ok(false) };
+            let keys = owner.keys.iter().filter(|key| key.name != name).cloned().collect();
+            draft.put_user(User { keys, ..owner.clone() }).map(|()| true)
+        })
+        .await
+    }
+
+    /// A key for this handle's own user that lasts twelve hours, or until its password changes. `None` if it has no user.
+    pub async fn add_token(self) -> Result<Option<Secret>, DefineError> {
+        let (Some(user), now) = (self.access.user().cloned(), self.services.local.now()) else { return Ok(None) };
+        // A token would outlive a key, and might do more.
+        if self.access.key_id().is_some() {
+            return Err(Denied::Role(Role::Administrator).into());
+        }
+        let secret = Secret::new(None, now, Some(now.plus(TOKEN_LIFE_MS)), false)?;
+        let token = secret.key.clone();
+        let add = move |now_is: &mut User| {
+            if now_is.password != user.password {
+                return Err(DefineError::NoUser(user.name.clone()));
+            }
+            let mut over = (now_is.keys.iter().filter(|key| key.name.is_none()).count() + 1).saturating_sub(TOKENS_MAX);
+            now_is.keys.retain(|key| {
+                let goes = key.name.is_none() && (over > 0 || key.has_expired(now));
+                over = over.saturating_sub(goes.into());
+                !goes
+            });
+            now_is.keys.push(token.clone());
+            Ok(())
+        };
+        self.change_own_user(add).await.map(|()| Some(secret))
+    }
+
+    /// Ends the token that this handle signed in with, if it did.
+    pub async fn delete_own_token(self) -> Result<(), DefineError> {
+        let id = self.access.key_id().map(String::from);
+        self.change_own_user(move |user| {
+            user.keys.retain(|key| key.name.is_some() || Some(&key.id) != id.as_ref());
+            Ok(())
+        })
+        .await
+    }
+
+    async fn change_own_user(
+        self,
+        edit: impl Fn(&mut User) -> Result<(), DefineError> + Send + Sync + 'static,
+    ) -> Result<(), DefineError> {
+        let Some(name) = self.access.user().map(|user| user.name.clone()) else { return Ok(()) };
+        self.services.catalog.change(move |draft| draft.edit_user(&name, &edit)).await
+    }
+}

@@ -1,0 +1,56 @@
+//! [`Accounts`]: a node's copy of the users, indexed for signing in.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+
+use super::password::Fingerprint;
+use super::rights::Rights;
+use super::user::{ApiKey, User};
+
+pub(crate) struct Account {
+    pub user: User,
+    /// By virtual host, for a connection without a client id.
+    pub(super) rights: BTreeMap<String, Rights>,
+    /// Of the password, once it has been verified, so that a fleet which reconnects at once costs one hash.
+    pub(super) verified: Mutex<Option<Fingerprint>>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Accounts {
+    by_name: BTreeMap<String, Arc<Account>>,
+    by_key: HashMap<String, Arc<Account>>,
+}
+
+impl Accounts {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &User> {
+        self.by_name.values().map(|account| &account.user)
+    }
+
+    pub(crate) fn named(&self, name: &str) -> Option<&Arc<Account>> {
+        self.by_name.get(name)
+    }
+
+    pub(super) fn with_key(&self, id: &str) -> Option<(&Arc<Account>, &ApiKey)> {
+        let account = self.by_key.get(id)?;
+        Some((account, account.user.keys.iter().find(|key| key.id == id)?))
+    }
+
+    pub(crate) fn put(&mut self, user: User) {
+        // A fingerprint covers the stored hash, so one from before a change of password matches nothing.
+        let verified = Mutex::new(self.remove(&user.name).and_then(|old| *old.verified.lock()));
+        let rights =
+            user.permissions.iter().map(|(vhost, it)| (vhost.clone(), Rights::new(it, &user.name, vhost, None)));
+        let account = Arc::new(Account { rights: rights.collect(), verified, user });
+        self.by_key.extend(account.user.keys.iter().map(|key| (key.id.clone(), account.clone())));
+        self.by_name.insert(account.user.name.clone(), account);
+    }
+
+    pub(crate) fn remove(&mut self, name: &str) -> Option<Arc<Account>> {
+        let account = self.by_name.remove(name)?;
+        account.user.keys.iter().for_each(|key| drop(self.by_key.remove(&key.id)));
+        Some(account)
+    }
+}

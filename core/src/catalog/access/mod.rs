@@ -1,0 +1,165 @@
+//! Who may do what. Every permission is enforced here, whichever protocol asks.
+//!
+//! A broker handle acts for someone, and so does each client that it makes: that is its [`Access`]. The handle that
+//! starting the broker gives is the broker's own, and may do anything. An adapter is given an unauthenticated one, which
+//! may do nothing, and trades it for a user's by signing in.
+//!
+//! What sets up a later flow of messages (a binding, a topic filter, a dead-letter target, a trigger, a will) needs the
+//! rights that sending or reading those messages would. After that the flow is the broker's own.
+
+mod accounts;
+mod attempts;
+mod checks;
+mod manage;
+mod password;
+mod rights;
+mod sign_in;
+mod user;
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+pub(crate) use accounts::{Account, Accounts};
+pub use checks::REPLY_QUEUE_PREFIX;
+pub use manage::{NewKey, Secret};
+pub use password::PasswordHash;
+pub(crate) use sign_in::Authenticator;
+pub use sign_in::{Anonymous, Credentials, ListenerInfo, SignInError, is_local_host};
+pub use user::{ApiKey, KeyPermission, Permission, TopicPermission, User};
+
+use super::definitions::Definitions;
+use crate::model::ids::ClientId;
+use crate::model::rights::{Denied, Role};
+use rights::Rights;
+
+/// Whom a handle acts for.
+#[derive(Clone)]
+pub(crate) enum Access {
+    /// The broker itself.
+    Own,
+    Unauthenticated(Arc<ListenerInfo>),
+    /// Someone who came in while no user existed.
+    Anonymous,
+    User(Arc<Principal>),
+}
+
+/// A user, as it was when it signed in.
+pub(crate) struct Principal {
+    account: Arc<Account>,
+    /// The API key that it signed in with.
+    key: Option<String>,
+    is_read_only: bool,
+    /// A connection's virtual host, and its rights there if they depend on its client id.
+    entered: Option<(String, Option<Rights>)>,
+    /// The open clients that act for it, which are mostly one.
+    clients: Mutex<Vec<ClientId>>,
+}
+
+impl Principal {
+    fn of(account: &Arc<Account>, key: Option<&ApiKey>) -> Self {
+        let is_read_only = key.is_some_and(|key| key.read_only);
+        Self {
+            account: account.clone(),
+            key: key.map(|key| key.id.clone()),
+            is_read_only,
+            entered: None,
+            clients: Mutex::default(),
+        }
+    }
+
+    fn role(&self) -> Role {
+        self.account.user.role.min(if self.is_read_only { Role::Viewer } else { Role::Administrator })
+    }
+
+    fn rights(&self, vhost: &str) -> Option<&Rights> {
+        match &self.entered {
+            _ if self.is_read_only => None,
+            Some((entered, _)) if entered != vhost => None,
+            Some((_, Some(own))) => Some(own),
+            _ => self.account.rights.get(vhost),
+        }
+    }
+}
+
+impl Access {
+    pub(crate) fn role(&self) -> Option<Role> {
+        match self {
+            Self::Own | Self::Anonymous => Some(Role::Administrator),
+            Self::Unauthenticated(_) => None,
+            Self::User(principal) => Some(principal.role()),
+        }
+    }
+
+    pub(crate) fn is_unlimited(&self) -> bool {
+        self.role() == Some(Role::Administrator)
+    }
+
+    pub(crate) fn user(&self) -> Option<&User> {
+        if let Self::User(principal) = self { Some(&principal.account.user) } else { None }
+    }
+
+    /// The id of the API key or token that the holder signed in with.
+    pub(crate) fn key_id(&self) -> Option<&str> {
+        if let Self::User(principal) = self { principal.key.as_deref() } else { None }
+    }
+
+    /// For what a connection left to be done later, with the rights that its user has by then.
+    pub(crate) fn on_behalf_of(
+        definitions: &Definitions,
+        username: Option<&str>,
+        vhost: &str,
+        client_id: &str,
+    ) -> Option<Self> {
+        let access = match definitions.has_users() {
+            true => Self::User(Arc::new(Principal::of(definitions.accounts().named(username?)?, None))),
+            false => Self::Anonymous,
+        };
+        access.enter(definitions.has_vhost(vhost), vhost, Some(client_id)).ok()
+    }
+
+    /// The access of a connection to one virtual host. `client_id` is what `${clientid}` stands for.
+    pub(crate) fn enter(&self, exists: bool, vhost: &str, client_id: Option<&str>) -> Result<Self, Denied> {
+        self.require(Denied::Vhost, vhost, vhost.as_bytes(), |_| exists)?;
+        let Self::User(principal) = self else { return Ok(self.clone()) };
+        let user = &principal.account.user;
+        let permission = user.permissions.get(vhost).filter(|permission| permission.names_the_client());
+        let own = permission.map(|permission| Rights::new(permission, &user.name, vhost, client_id));
+        Ok(Self::User(Arc::new(Principal {
+            account: principal.account.clone(),
+            key: principal.key.clone(),
+            is_read_only: principal.is_read_only,
+            entered: Some((vhost.into(), own)),
+            clients: Mutex::default(),
+        })))
+    }
+
+    pub(crate) fn add_client(&self, client: ClientId) {
+        if let Self::User(principal) = self {
+            principal.clients.lock().push(client);
+        }
+    }
+
+    pub(crate) fn remove_client(&self, client: ClientId) {
+        if let Self::User(principal) = self {
+            principal.clients.lock().retain(|open| *open != client);
+        }
+    }
+
+    /// Whether signing in again would give the same rights. A connection for which it would not is closed.
+    pub(crate) fn is_current(&self, definitions: &Definitions) -> bool {
+        let principal = match self {
+            Self::Own | Self::Unauthenticated(_) => return true,
+            Self::Anonymous => return !definitions.has_users(),
+            Self::User(principal) => principal,
+        };
+        let then = &principal.account.user;
+        let Some(now) = definitions.user(&then.name) else { return false };
+        let same_rights = || match &principal.entered {
+            Some((vhost, _)) => now.permissions.get(vhost) == then.permissions.get(vhost),
+            None => now.permissions == then.permissions,
+        };
+        let has_key = principal.key.as_ref().is_none_or(|id| now.keys.iter().any(|key| key.id == *id));
+        now.role == then.role && has_key && (self.is_unlimited() || same_rights())
+    }
+}

@@ -1,0 +1,268 @@
+//! [`Rights`]: a [`Permission`] with its placeholders filled in, ready to be matched.
+
+use std::collections::BTreeMap;
+use std::sync::OnceLock;
+
+use fancy_regex::{Regex, RegexBuilder};
+
+use super::user::Permission;
+use crate::model::message::TOPIC_EXCHANGE;
+use crate::model::rights::Right;
+use crate::model::rules::dead_letter_queue_name;
+use crate::model::spec::SpecError;
+use crate::model::topic::{Level, Pattern};
+
+const BACKTRACKS_MAX: usize = 100_000;
+const COMPILED_BYTES_MAX: usize = 1 << 20;
+/// Stands for a client id where there is none.
+const MATCHES_NOTHING: &str = r"[^\s\S]";
+
+/// What the placeholders stand for.
+#[derive(Clone, Copy)]
+struct Values<'a> {
+    username: &'a str,
+    vhost: &'a str,
+    client_id: Option<&'a str>,
+}
+
+impl Values<'_> {
+    /// In one pass, so that a value which looks like a placeholder stays as it is.
+    fn fill(self, mut text: &str, write: impl Fn(Option<&str>) -> Option<String>) -> Option<String> {
+        let (username, vhost) = (Some(self.username), Some(self.vhost));
+        // The last three are RabbitMQ's spellings.
+        let placeholders = [
+            ("${clientid}", self.client_id),
+            ("${username}", username),
+            ("{client_id}", self.client_id),
+            ("{username}", username),
+            ("{vhost}", vhost),
+        ];
+        let mut filled = String::new();
+        while let Some(next) = text.chars().next() {
+            match placeholders.iter().find_map(|(name, value)| Some((text.strip_prefix(name)?, *value))) {
+                Some((rest, value)) => (filled, text) = (filled + &write(value)?, rest),
+                None => {
+                    filled.push(next);
+                    text = &text[next.len_utf8()..];
+                }
+            }
+        }
+        Some(filled)
+    }
+
+    fn expression(self, text: &str) -> String {
+        let quoted = |value: Option<&str>| {
+            Some(value.map_or(MATCHES_NOTHING.into(), |value| format!("(?:{})", fancy_regex::escape(value))))
+        };
+        self.fill(text, quoted).unwrap_or_default()
+    }
+
+    /// A value is only ever part of one level, and never a wildcard. Otherwise the client `a/b` would pass for `a`.
+    fn filter(self, text: &str) -> Option<Pattern> {
+        let plain =
+            |value: Option<&str>| value.filter(|it| !it.is_empty() && !it.contains(['/', '+', '#'])).map(String::from);
+        let pattern = Pattern::from_filter(&self.fill(text, plain)?).ok()?;
+        Some(Pattern { skips_system_topics: false, ..pattern })
+    }
+}
+
+/// Compiled when it is first needed, since most of a fleet's connections never name a queue.
+struct Expression {
+    text: String,
+    compiled: OnceLock<Option<Box<Regex>>>,
+}
+
+fn compile(text: &str) -> Result<Regex, String> {
+    RegexBuilder::new(text)
+        .backtrack_limit(BACKTRACKS_MAX)
+        .delegate_size_limit(COMPILED_BYTES_MAX)
+        .build()
+        .map_err(|error| error.to_string())
+}
+
+impl Expression {
+    fn new(text: &str, values: Values<'_>) -> Self {
+        Self { text: values.expression(text), compiled: OnceLock::new() }
+    }
+
+    fn matches_all(&self) -> bool {
+        matches!(self.text.as_str(), ".*" | "^.*" | "^.*$" | ".*$")
+    }
+
+    fn matches(&self, name: &[u8]) -> bool {
+        if self.text.is_empty() || self.matches_all() {
+            return !self.text.is_empty();
+        }
+        let regex = self.compiled.get_or_init(|| compile(&self.text).ok().map(Box::new));
+        regex.as_ref().is_some_and(|regex| regex.is_match(&String::from_utf8_lossy(name)).unwrap_or(false))
+    }
+}
+
+struct ToWriteAndRead<T>(T, T);
+
+impl<T> ToWriteAndRead<T> {
+    fn to(&self, right: Right) -> &T {
+        if right == Right::Read { &self.1 } else { &self.0 }
+    }
+}
+
+pub(super) struct Rights {
+    configure: Expression,
+    names: ToWriteAndRead<Expression>,
+    topics: Option<ToWriteAndRead<Vec<Pattern>>>,
+    routing_keys: BTreeMap<String, ToWriteAndRead<Expression>>,
+}
+
+impl Rights {
+    pub(super) fn new(permission: &Permission, username: &str, vhost: &str, client_id: Option<&str>) -> Self {
+        let values = Values { username, vhost, client_id };
+        let both =
+            |write: &str, read: &str| ToWriteAndRead(Expression::new(write, values), Expression::new(read, values));
+        let filters = |texts: &[String]| texts.iter().filter_map(|text| values.filter(text)).collect();
+        let routing_keys = permission.routing_keys.iter();
+        Self {
+            configure: Expression::new(&permission.configure, values),
+            names: both(&permission.write, &permission.read),
+            topics: permission.topics.as_ref().map(|it| ToWriteAndRead(filters(&it.write), filters(&it.read))),
+            routing_keys: routing_keys
+                .map(|(exchange, keys)| (exchange.clone(), both(&keys.write, &keys.read)))
+                .collect(),
+        }
+    }
+
+    fn names(&self, right: Right) -> &Expression {
+        if right == Right::Configure { &self.configure } else { self.names.to(right) }
+    }
+
+    pub(super) fn on_name(&self, right: Right, name: &[u8]) -> bool {
+        self.names(right).matches(name)
+    }
+
+    pub(super) fn on_every_name(&self, right: Right) -> bool {
+        self.names(right).matches_all()
+    }
+
+    /// A queue's own dead-letter queue goes with it.
+    pub(super) fn on_queue(&self, right: Right, name: &[u8]) -> bool {
+        let origin = || name.strip_suffix(dead_letter_queue_name("").as_bytes());
+        self.on_name(right, name) || origin().is_some_and(|origin| self.on_name(right, origin))
+    }
+
+    /// `None` is every key.
+    pub(super) fn on_routing_key(&self, right: Right, exchange: &str, key: Option<&[u8]>) -> bool {
+        let keys = self.routing_keys.get(exchange).map(|keys| keys.to(right));
+        keys.is_none_or(|keys| key.map_or(keys.matches_all(), |key| keys.matches(key)))
+    }
+
+    /// Whether some topics are told from others.
+    pub(super) fn narrows_topics(&self) -> bool {
+        self.topics.is_some() || self.routing_keys.contains_key(TOPIC_EXCHANGE)
+    }
+
+    /// On all that the pattern matches.
+    pub(super) fn on_topics(&self, right: Right, pattern: &Pattern) -> bool {
+        let by_filters = match &self.topics {
+            Some(topics) => topics.to(right).iter().any(|allowed| covers(allowed, pattern)),
+            None => self.on_name(right, TOPIC_EXCHANGE.as_bytes()),
+        };
+        // Whoever reads names a binding key. Whoever writes names routing keys, of which a wildcard stands for any.
+        let key = || (right == Right::Read || pattern.is_one_topic()).then(|| pattern.binding_key());
+        by_filters && (self.routing_keys.is_empty() || self.on_routing_key(right, TOPIC_EXCHANGE, key().as_deref()))
+    }
+}
+
+/// Whether a topic filter matches every topic that `asked` does.
+fn covers(filter: &Pattern, asked: &Pattern) -> bool {
+    let mut asked = asked.levels.iter();
+    for level in &filter.levels {
+        match (level, asked.next()) {
+            (Level::Many, _) => return true,
+            (Level::One, Some(Level::One | Level::Word(_))) => {}
+            (Level::Word(_), Some(word)) if word == level => {}
+            _ => return false,
+        }
+    }
+    asked.next().is_none()
+}
+
+impl Permission {
+    fn expressions(&self) -> impl Iterator<Item = (&'static str, &String)> {
+        let keys = self.routing_keys.values().flat_map(|keys| [("write", &keys.write), ("read", &keys.read)]);
+        [("configure", &self.configure), ("write", &self.write), ("read", &self.read)].into_iter().chain(keys)
+    }
+
+    fn filters(&self) -> impl Iterator<Item = &String> {
+        self.topics.iter().flat_map(|topics| topics.write.iter().chain(&topics.read))
+    }
+
+    pub(super) fn names_the_client(&self) -> bool {
+        let mut texts = self.expressions().map(|(_, text)| text).chain(self.filters());
+        texts.any(|text| text.contains("${clientid}") || text.contains("{client_id}"))
+    }
+}
+
+pub(super) fn check(permission: &Permission) -> Result<(), SpecError> {
+    let values = Values { username: "u", vhost: "v", client_id: Some("c") };
+    let misspelt = |field, text: &str| {
+        SpecError::new(field, format_args!("{text:?} has a placeholder other than ${{clientid}} and ${{username}}"))
+    };
+    for (field, text) in permission.expressions().filter(|(_, text)| !matches!(text.as_str(), "" | ".*")) {
+        match values.expression(text) {
+            filled if filled.contains("${") => return Err(misspelt(field, text)),
+            filled => drop(compile(&filled).map_err(|error| SpecError::new(field, format_args!("{text:?}: {error}")))?),
+        }
+    }
+    permission.filters().try_for_each(|text| {
+        match values.fill(text, |value| value.map(String::from)).unwrap_or_default() {
+            filled if filled.contains("${") => Err(misspelt("topics", text)),
+            filled => Pattern::from_filter(&filled)
+                .map(drop)
+                .map_err(|error| SpecError::new("topics", format_args!("{text:?}: {error}"))),
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::catalog::access::user::TopicPermission;
+
+    fn device(client_id: Option<&str>) -> Rights {
+        let topics =
+            Some(TopicPermission { write: vec!["d/${clientid}/#".into()], read: vec!["u/${username}".into()] });
+        let permission = Permission { write: "^(all|in-${clientid})$".into(), topics, ..Permission::default() };
+        Rights::new(&permission, "${clientid}", "/", client_id)
+    }
+
+    #[test]
+    fn a_value_is_never_read_as_a_pattern() {
+        let may_write =
+            |client_id, topic: &str| device(client_id).on_topics(Right::Write, &Pattern::exactly(topic.as_bytes()));
+        assert!(may_write(Some("a"), "d/a/t") && !may_write(Some("a"), "d/b/t"));
+        for client_id in [Some("+"), Some("#"), Some("a/t"), Some(""), None] {
+            assert!(!may_write(client_id, "d/a/t") && !may_write(client_id, "d//t"), "{client_id:?}");
+        }
+        assert!(device(Some("a")).on_topics(Right::Read, &Pattern::exactly(b"u/${clientid}")));
+        assert!(
+            device(Some(".*")).on_queue(Right::Write, b"in-.*") && !device(Some(".*")).on_queue(Right::Write, b"in-a")
+        );
+        assert!(device(None).on_queue(Right::Write, b"all") && !device(None).on_queue(Right::Write, b"in-"));
+    }
+
+    proptest! {
+        #[test]
+        fn what_is_covered_matches_no_topic_that_the_filter_does_not(
+            filter in "([ab+]/){0,2}[ab+#]",
+            key in r"([ab*#]\.){0,2}[ab*#]",
+            topics in proptest::collection::vec("([abc]/){0,3}[abc]", 50),
+        ) {
+            let (filter, asked) = (Pattern::from_filter(&filter).unwrap(), Pattern::from_binding_key(key.as_bytes()));
+            prop_assert!(covers(&filter, &filter));
+            for topic in topics.iter().map(String::as_bytes).filter(|topic| asked.matches(topic)) {
+                prop_assert!(!covers(&filter, &asked) || filter.matches(topic));
+            }
+        }
+    }
+}

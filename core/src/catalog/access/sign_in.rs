@@ -1,0 +1,211 @@
+//! [`Authenticator`]: from a connection's credentials to the user that it acts for.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use subtle::ConstantTimeEq;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::attempts::{Attempt, Attempts, Source, Standing};
+use super::password::{self, Hasher, PASSWORD_BYTES_MAX, PasswordHash};
+use super::{Access, Principal};
+use crate::catalog::Catalog;
+use crate::model::message::Protocol;
+use crate::model::spec::NAME_BYTES_MAX;
+use crate::model::throttle::Throttle;
+use crate::system::local::LocalNode;
+
+/// Who gets in without an account while no user exists.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Anonymous {
+    Nobody,
+    /// Programs on this machine, but no web page from elsewhere that a browser here has open.
+    #[default]
+    Local,
+    Anyone,
+}
+
+/// What a listener knows of a connection before the client has said anything.
+#[derive(Clone, Debug, Default)]
+pub struct ListenerInfo {
+    pub anonymous: Anonymous,
+    /// The user that the client's certificate names, if that was verified and may be used to sign in.
+    pub certified: Option<String>,
+    /// The limit on connections that this one is over. The adapter tells the client so, and closes the connection.
+    pub refusal: Option<&'static str>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Credentials<'a> {
+    /// A user's name, or an API key's id.
+    pub username: Option<&'a str>,
+    /// Without one, the certificate is used.
+    pub password: Option<&'a [u8]>,
+}
+
+impl<'a> Credentials<'a> {
+    /// From a [`super::Secret::token`].
+    pub fn from_token(token: &'a str) -> Self {
+        let (id, secret) = token.split_once('.').unwrap_or(("", token));
+        Self { username: Some(id), password: Some(secret.as_bytes()) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SignInError {
+    #[error("credentials are needed")]
+    Missing,
+    #[error("the user name or the password is wrong")]
+    Wrong,
+    #[error("too many sign-ins have failed; try again in a minute")]
+    Barred,
+}
+
+/// Whether the `host[:port]` of a URL can only mean this machine. Any other name could be made to resolve to it.
+pub fn is_local_host(authority: &str) -> bool {
+    let host = match authority.rsplit_once(':') {
+        Some((host, port)) if port.bytes().all(|byte| byte.is_ascii_digit()) => host,
+        _ => authority,
+    };
+    let address = host.trim_start_matches('[').trim_end_matches(']').parse::<IpAddr>();
+    let name = host.strip_suffix('.').unwrap_or(host).to_ascii_lowercase();
+    address.is_ok_and(|address| address.is_loopback()) || name == "localhost" || name.ends_with(".localhost")
+}
+
+pub(crate) struct Authenticator {
+    local: Arc<LocalNode>,
+    catalog: Arc<Catalog>,
+    attempts: Mutex<Attempts>,
+}
+
+impl Authenticator {
+    pub(crate) fn new(local: Arc<LocalNode>, catalog: Arc<Catalog>) -> Self {
+        Self { local, catalog, attempts: Mutex::default() }
+    }
+
+    pub(crate) async fn sign_in(
+        &self,
+        listener: ListenerInfo,
+        credentials: Credentials<'_>,
+        protocol: Protocol,
+        peer: SocketAddr,
+    ) -> Result<Access, SignInError> {
+        static LOG: Throttle = Throttle::new();
+        let outcome = self.identify(listener, credentials, peer).await;
+        if let Err(error @ (SignInError::Wrong | SignInError::Barred)) = outcome {
+            metrics::counter!("triq_sign_in_failures_total", "protocol" => protocol.name()).increment(1);
+            if let Some(held_back) = LOG.allow(self.local.now()) {
+                // A name that is nobody's may be a password that was typed in the wrong place.
+                let user = credentials.username.filter(|name| self.catalog.read().user(name).is_some());
+                tracing::warn!(%peer, protocol = protocol.name(), user, held_back, "sign_in_failed: {error}");
+            }
+        }
+        outcome
+    }
+
+    async fn identify(
+        &self,
+        listener: ListenerInfo,
+        credentials: Credentials<'_>,
+        peer: SocketAddr,
+    ) -> Result<Access, SignInError> {
+        let now = self.local.now();
+        let (name, password) =
+            (credentials.username.unwrap_or_default(), credentials.password.filter(|it| !it.is_empty()));
+        let (principal, hash) = {
+            let definitions = self.catalog.read();
+            let accounts = definitions.accounts();
+            match (password, accounts.named(name), accounts.with_key(name)) {
+                _ if !definitions.has_users() => return admit_anonymous(listener.anonymous, peer),
+                (None, ..) => {
+                    let certified = listener.certified.ok_or(SignInError::Missing)?;
+                    let account = accounts.named(&certified).filter(|_| name.is_empty() || name == certified);
+                    return Ok(Access::User(Arc::new(Principal::of(account.ok_or(SignInError::Wrong)?, None))));
+                }
+                (_, Some(account), _) => (Some(Principal::of(account, None)), account.user.password.clone()),
+                (_, _, Some((account, key))) if !key.has_expired(now) => {
+                    (Some(Principal::of(account, Some(key))), Some(key.secret.clone()))
+                }
+                _ => (None, None),
+            }
+        };
+        let password = password.filter(|it| it.len() <= PASSWORD_BYTES_MAX && name.len() <= NAME_BYTES_MAX);
+        self.verify(name, password.ok_or(SignInError::Wrong)?, hash, principal.as_ref(), peer).await?;
+        principal.map(|principal| Access::User(Arc::new(principal))).ok_or(SignInError::Wrong)
+    }
+
+    async fn verify(
+        &self,
+        name: &str,
+        password: &[u8],
+        hash: Option<PasswordHash>,
+        principal: Option<&Principal>,
+        peer: SocketAddr,
+    ) -> Result<(), SignInError> {
+        let attempts = &self.attempts;
+        let fingerprint = password::fingerprint(hash.as_ref(), password);
+        let attempt =
+            Attempt { source: Source::of(Some(peer.ip())), name: xxh3_64(name.as_bytes()), password: fingerprint };
+        let verified = principal.map(|principal| &principal.account.verified);
+        let without_hashing = || {
+            let is_right = match &hash {
+                Some(hash) if !hash.is_slow() => Some(hash.matches(password)),
+                _ => verified.and_then(|it| *it.lock()).filter(|it| it.ct_eq(&fingerprint).into()).map(|_| true),
+            };
+            let (mut attempts, now) = (attempts.lock(), self.local.now());
+            let error = match (attempts.standing(&attempt, now), is_right) {
+                (Standing::NameBarred, _) => return Some(Err(SignInError::Barred)),
+                (Standing::KnownWrong, _) => return Some(Err(SignInError::Wrong)),
+                (_, Some(true)) => return Some(Ok(())),
+                (Standing::Unknown, None) => return None,
+                (Standing::Unknown, Some(false)) => SignInError::Wrong,
+                // Names that are nobody's must not use up what keeps its other users signing in.
+                (Standing::SourceBarred, _) if hash.is_none() => return Some(Err(SignInError::Barred)),
+                (Standing::SourceBarred, _) => SignInError::Barred,
+            };
+            attempts.failed(&attempt, now);
+            Some(Err(error))
+        };
+        if let Some(outcome) = without_hashing() {
+            return outcome;
+        }
+        let hasher = Hasher::wait().await;
+        // Those before it in the line may have settled it.
+        if let Some(outcome) = without_hashing() {
+            return outcome;
+        }
+        let (_hasher, is_right) = hasher.verify(hash.clone(), password.into()).await.ok_or(SignInError::Wrong)?;
+        match verified.filter(|_| is_right) {
+            Some(verified) => *verified.lock() = Some(fingerprint),
+            None => attempts.lock().failed(&attempt, self.local.now()),
+        }
+        is_right.then_some(()).ok_or(SignInError::Wrong)
+    }
+}
+
+fn admit_anonymous(anonymous: Anonymous, peer: SocketAddr) -> Result<Access, SignInError> {
+    match anonymous {
+        // Behind a proxy, a listener on loopback has clients that are not.
+        Anonymous::Local if peer.ip().to_canonical().is_loopback() => Ok(Access::Anonymous),
+        Anonymous::Anyone => Ok(Access::Anonymous),
+        Anonymous::Local | Anonymous::Nobody => Err(SignInError::Missing),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_local_host;
+
+    #[test]
+    fn only_names_of_this_machine_are_local() {
+        for local in
+            ["localhost", "LOCALHOST:18083", "a.localhost:1", "localhost.", "127.0.0.1:80", "[::1]", "[::1]:80"]
+        {
+            assert!(is_local_host(local), "{local}");
+        }
+        for foreign in ["", "null", "localhost.example.com", "127.0.0.1.example.com:80", "192.0.2.1", "notlocalhost"] {
+            assert!(!is_local_host(foreign), "{foreign}");
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! [`User`]: an account with its permissions and keys, as it is stored.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::password::PasswordHash;
+use super::rights;
+use crate::model::rights::Role;
+use crate::model::spec::{SpecError, check_name};
+use crate::model::time::Timestamp;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct User {
+    pub name: String,
+    pub role: Role,
+    /// Without one it signs in only by certificate or API key.
+    pub password: Option<PasswordHash>,
+    /// For protocols that name none, in place of `/`.
+    pub default_vhost: Option<String>,
+    /// By virtual host.
+    pub permissions: BTreeMap<String, Permission>,
+    pub keys: Vec<ApiKey>,
+}
+
+/// The three are regular expressions, sought in the names of queues, exchanges and strings. An empty one matches none.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Permission {
+    pub configure: String,
+    pub write: String,
+    pub read: String,
+    /// Without it, a right on the exchange `amq.topic` is that right on every topic.
+    pub topics: Option<TopicPermission>,
+    /// Narrows what may be done with an exchange, by its name.
+    pub routing_keys: BTreeMap<String, KeyPermission>,
+}
+
+/// Topic filters.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct TopicPermission {
+    pub write: Vec<String>,
+    pub read: Vec<String>,
+}
+
+/// Regular expressions, for the routing key of a publish and for the key of a binding.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct KeyPermission {
+    pub write: String,
+    pub read: String,
+}
+
+/// Signs in as its user, with the id as the name and a secret as the password.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ApiKey {
+    pub id: String,
+    /// `None` for a token, which stands for one sign-in to the dashboard.
+    pub name: Option<String>,
+    pub(super) secret: PasswordHash,
+    pub created_at: Timestamp,
+    pub expires_at: Option<Timestamp>,
+    /// It is at most a viewer, and has none of its user's permissions.
+    pub read_only: bool,
+}
+
+impl ApiKey {
+    pub fn has_expired(&self, now: Timestamp) -> bool {
+        self.expires_at.is_some_and(|at| at <= now)
+    }
+}
+
+impl User {
+    pub fn new(name: &str, role: Role) -> Self {
+        Self { name: name.into(), role, ..Self::default() }
+    }
+
+    /// Whether the user is an administrator with a password, who could let the others back in.
+    pub(crate) fn can_administer(&self) -> bool {
+        self.role == Role::Administrator && self.password.is_some()
+    }
+
+    pub(crate) fn check(&self) -> Result<(), SpecError> {
+        check_name(&self.name)?;
+        if self.name.contains(|c: char| c == ':' || c.is_control()) {
+            // HTTP's Basic scheme ends a name at its first colon.
+            return Err(SpecError::new("name", "cannot hold a colon or a control character"));
+        }
+        self.permissions.values().try_for_each(rights::check)
+    }
+}

@@ -1,0 +1,322 @@
+//! [`Draft`]: the next version of the definitions. It checks each change and adds what must go with it.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use foldhash::{HashMap, HashSet};
+use serde_json::Value;
+use triq_storage::Batch;
+
+use super::policy::Policy;
+use super::records::{Binding, Change, Definition, Exchange, ExchangeKind, Matching, NodeRecord, QueueRecord, Target};
+use super::{Definitions, QueueInfo};
+use crate::catalog::access::User;
+use crate::model::identity::DEFAULT_VHOST;
+use crate::model::ids::{NodeId, QueueId};
+use crate::model::message::TOPIC_EXCHANGE;
+use crate::model::rights::Denied;
+use crate::model::spec::{QueueSpec, SpecError, check_name};
+use crate::store::layout::{self, NodeKeys, QueueKeys};
+
+/// A queue's id is the version that made it, and its place among that version's queues.
+const QUEUES_PER_VERSION_BITS: u32 = 20;
+
+/// How many definitions of a virtual host one change removes, bindings aside.
+const REMOVALS_AT_ONCE: usize = 100;
+
+pub(super) const PREDECLARED: [(&str, ExchangeKind); 5] = [
+    ("amq.direct", ExchangeKind::Direct),
+    ("amq.fanout", ExchangeKind::Fanout),
+    ("amq.headers", ExchangeKind::Headers),
+    ("amq.match", ExchangeKind::Headers),
+    (TOPIC_EXCHANGE, ExchangeKind::Topic),
+];
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum DefineError {
+    #[error(transparent)]
+    Invalid(#[from] SpecError),
+    #[error("no virtual host '{0}'")]
+    NoVhost(String),
+    #[error("no queue '{0}'")]
+    NoQueue(String),
+    #[error("no exchange '{0}'")]
+    NoExchange(String),
+    #[error("no user '{0}'")]
+    NoUser(String),
+    #[error("an administrator with a password must exist for as long as any user does")]
+    NoAdministrator,
+    #[error(transparent)]
+    Denied(#[from] Denied),
+    #[error("the exchange is in use")]
+    ExchangeInUse,
+    #[error("the limit of {0} queues is reached (mq.max_queue_count)")]
+    TooManyQueues(u64),
+    #[error("the definition is too large to store")]
+    TooLarge,
+    /// The change may take effect all the same.
+    #[error("the store is unavailable")]
+    Unavailable,
+}
+
+/// Its methods check against `current`, and do not see the draft's own changes.
+pub(crate) struct Draft<'a> {
+    pub current: &'a Definitions,
+    pub changes: Vec<Change>,
+    /// Other guards and writes, which commit with the changes.
+    pub batch: Batch,
+    queues_added: u64,
+    unbound: HashSet<Arc<Binding>>,
+    /// How many of `unbound` each exchange is the source of.
+    unbound_from: HashMap<(String, String), usize>,
+}
+
+impl<'a> Draft<'a> {
+    pub(crate) fn new(current: &'a Definitions) -> Self {
+        Self {
+            current,
+            changes: Vec::new(),
+            batch: Batch::default(),
+            queues_added: 0,
+            unbound: HashSet::default(),
+            unbound_from: HashMap::default(),
+        }
+    }
+
+    pub(crate) fn version(&self) -> u64 {
+        self.current.version + 1
+    }
+
+    pub(crate) fn check_vhost(&self, vhost: &str) -> Result<(), DefineError> {
+        self.current.has_vhost(vhost).then_some(()).ok_or_else(|| DefineError::NoVhost(vhost.into()))
+    }
+
+    /// `false` if it exists.
+    pub(crate) fn add_vhost(&mut self, name: &str) -> Result<bool, DefineError> {
+        check_name(name)?;
+        if self.current.has_vhost(name) {
+            return Ok(false);
+        }
+        self.changes.push(Change::Put(Definition::Vhost(name.into())));
+        let exchanges = PREDECLARED.map(|(exchange, kind)| Exchange::new(name, exchange, kind));
+        self.changes.extend(exchanges.map(|exchange| Change::Put(Definition::Exchange(exchange))));
+        Ok(true)
+    }
+
+    /// Removes some of what a virtual host holds or, once it is empty, the host itself. `false` if there is none.
+    pub(crate) fn shrink_vhost(&mut self, name: &str) -> Result<bool, DefineError> {
+        if name == DEFAULT_VHOST {
+            return Err(SpecError::new("name", "the default virtual host cannot be deleted").into());
+        }
+        let Some(vhost) = self.current.vhosts.get(name) else { return Ok(false) };
+        let is_declared = |exchange: &&Exchange| !PREDECLARED.iter().any(|(name, _)| *name == exchange.name);
+        let mut declared = vhost.exchanges.values().filter(is_declared).peekable();
+        let is_member =
+            |user: &&User| user.permissions.contains_key(name) || user.default_vhost.as_deref() == Some(name);
+        let mut members = self.current.users().filter(is_member).peekable();
+        if members.peek().is_some() {
+            // A user's record can be large.
+            for mut user in members.take(REMOVALS_AT_ONCE / 10).cloned() {
+                user.permissions.remove(name);
+                user.default_vhost.take_if(|default| default == name);
+                self.put_user(user)?;
+            }
+        } else if !vhost.by_target.is_empty() {
+            vhost.by_target.values().flatten().take(REMOVALS_AT_ONCE).for_each(|binding| self.unbind(binding));
+        } else if !vhost.queues.is_empty() {
+            vhost.queues.values().take(REMOVALS_AT_ONCE).for_each(|queue| self.remove_queue(queue.id));
+        } else if declared.peek().is_some() {
+            declared.take(REMOVALS_AT_ONCE).for_each(|exchange| self.remove_exchange(exchange));
+        } else if let Some(policy) = vhost.policies.iter().next() {
+            self.remove_policy(name, &policy.name);
+        } else {
+            vhost.exchanges.values().for_each(|exchange| self.remove_exchange(exchange));
+            self.changes.push(Change::Remove(Definition::Vhost(name.into())));
+        }
+        Ok(true)
+    }
+
+    /// `false` if it replaces one of that name.
+    pub(crate) fn set_policy(&mut self, policy: &Policy) -> Result<bool, DefineError> {
+        self.check_vhost(&policy.vhost)?;
+        policy.check()?;
+        let old = self.current.policy(&policy.vhost, &policy.name);
+        if old.map(Arc::as_ref) != Some(policy) {
+            self.changes.push(Change::Put(Definition::Policy(policy.clone())));
+        }
+        Ok(old.is_none())
+    }
+
+    /// `false` if there is none.
+    pub(crate) fn remove_policy(&mut self, vhost: &str, name: &str) -> bool {
+        let policy = self.current.policy(vhost, name);
+        self.changes.extend(policy.map(|policy| Change::Remove(Definition::Policy(Policy::clone(policy)))));
+        policy.is_some()
+    }
+
+    /// For a name that no queue has.
+    pub(crate) fn add_queue(&mut self, vhost: &str, name: &str, spec: &QueueSpec) -> Result<QueueId, DefineError> {
+        let most = self.current.settings.mq.max_queue_count;
+        if !spec.internal && self.current.visible_queues + self.queues_added >= most {
+            return Err(DefineError::TooManyQueues(most));
+        }
+        self.add_queue_past_limit(vhost, name, spec)
+    }
+
+    pub(crate) fn add_queue_past_limit(
+        &mut self,
+        vhost: &str,
+        name: &str,
+        spec: &QueueSpec,
+    ) -> Result<QueueId, DefineError> {
+        self.check_vhost(vhost)?;
+        spec.check()?;
+        // It could only live on a node that has just left, whose exclusive queues have been removed for the last time.
+        if spec.exclusive_to.is_some_and(|client| self.current.node(client.node).is_none()) {
+            return Err(DefineError::Unavailable);
+        }
+        let id = QueueId(self.version() << QUEUES_PER_VERSION_BITS | self.queues_added);
+        self.queues_added += 1;
+        self.changes.push(Change::Put(queue_definition(id, vhost, name, spec)));
+        let binding = spec.topic_filter.as_ref().map(|filter| Binding::filter(vhost, name, filter));
+        self.changes.extend(binding.map(|binding| Change::Put(Definition::Binding(binding))));
+        // An empty fence is one that nobody has claimed. Without one, the queue is gone.
+        self.batch.put(QueueKeys(id).fence(), Bytes::new());
+        Ok(id)
+    }
+
+    pub(crate) fn update_queue(&mut self, queue: &QueueInfo, spec: &QueueSpec) -> Result<(), DefineError> {
+        queue.spec.check_change(spec)?;
+        if queue.spec != *spec {
+            self.changes.push(Change::Put(queue_definition(queue.id, &queue.vhost, &queue.name, spec)));
+        }
+        if queue.spec.topic_filter != spec.topic_filter {
+            let binding = |filter: &String| Definition::Binding(Binding::filter(&queue.vhost, &queue.name, filter));
+            self.changes.extend(queue.spec.topic_filter.iter().map(binding).map(Change::Remove));
+            self.changes.extend(spec.topic_filter.iter().map(binding).map(Change::Put));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn remove_queue(&mut self, id: QueueId) {
+        let Some(queue) = self.current.queue_by_id(id) else { return };
+        for binding in self.current.bindings_to(&queue.vhost, &Target::Queue(queue.name.clone())) {
+            self.unbind(binding);
+        }
+        self.changes.push(Change::Remove(queue_definition(id, &queue.vhost, &queue.name, &queue.spec)));
+        let keys = QueueKeys(id);
+        self.batch.delete(keys.fence()).put(layout::tombstones().bytes(&keys.prefix()), Bytes::new());
+    }
+
+    /// `false` if one of that name exists, which is left as it is.
+    pub(crate) fn add_exchange(&mut self, exchange: &Exchange) -> Result<bool, DefineError> {
+        self.check_vhost(&exchange.vhost)?;
+        check_name(&exchange.name)?;
+        let is_new = self.current.exchange(&exchange.vhost, &exchange.name).is_none();
+        self.changes.extend(is_new.then(|| Change::Put(Definition::Exchange(exchange.clone()))));
+        Ok(is_new)
+    }
+
+    pub(crate) fn remove_exchange(&mut self, exchange: &Exchange) {
+        self.changes.push(Change::Remove(Definition::Exchange(exchange.clone())));
+        let from = self.current.bindings_from(&exchange.vhost, &exchange.name);
+        let to = self.current.bindings_to(&exchange.vhost, &Target::Exchange(exchange.name.clone()));
+        from.chain(to).for_each(|binding| self.unbind(binding));
+    }
+
+    /// Gives the binding its source's way of matching, unless it is a filter.
+    fn as_stored(&self, binding: &Binding) -> Result<Binding, DefineError> {
+        let source = self.current.exchange(&binding.vhost, &binding.source);
+        let source = source.ok_or_else(|| DefineError::NoExchange(binding.source.clone()))?;
+        let matching = if binding.matching == Matching::Filter { Matching::Filter } else { Matching::Key(source.kind) };
+        Ok(Binding { matching, ..binding.clone() })
+    }
+
+    fn find(&self, binding: &Binding) -> Option<&'a Arc<Binding>> {
+        self.current.vhosts.get(&binding.vhost)?.by_target.get(&binding.target)?.get(binding)
+    }
+
+    pub(crate) fn add_binding(&mut self, binding: &Binding) -> Result<(), DefineError> {
+        let binding = self.as_stored(binding)?;
+        match &binding.target {
+            Target::Queue(name) if self.current.queue(&binding.vhost, name).is_none() => {
+                return Err(DefineError::NoQueue(name.clone()));
+            }
+            Target::Exchange(name) if self.current.exchange(&binding.vhost, name).is_none() => {
+                return Err(DefineError::NoExchange(name.clone()));
+            }
+            _ => {}
+        }
+        binding.check_key()?;
+        if self.find(&binding).is_none() {
+            self.changes.push(Change::Put(Definition::Binding(binding)));
+        }
+        Ok(())
+    }
+
+    /// `false` if there is no such binding.
+    pub(crate) fn remove_binding(&mut self, binding: &Binding) -> bool {
+        let found = self.as_stored(binding).ok().and_then(|binding| self.find(&binding));
+        found.inspect(|binding| self.unbind(binding)).is_some()
+    }
+
+    fn unbind(&mut self, binding: &Arc<Binding>) {
+        if !self.unbound.insert(binding.clone()) {
+            return;
+        }
+        self.changes.push(Change::Remove(Definition::Binding(Binding::clone(binding))));
+        let Some(source) = self.current.exchange(&binding.vhost, &binding.source).filter(|source| source.auto_delete)
+        else {
+            return;
+        };
+        let unbound = self.unbound_from.entry((binding.vhost.clone(), binding.source.clone())).or_default();
+        *unbound += 1;
+        if *unbound == self.current.vhosts[&binding.vhost].by_source[&binding.source].all.len() {
+            self.remove_exchange(source);
+        }
+    }
+
+    /// `None` resets a setting to what each node was started with.
+    pub(crate) fn set_settings(&mut self, settings: &[(String, Option<Value>)]) -> Result<(), DefineError> {
+        let mut overrides = self.current.overrides.clone();
+        for (key, value) in settings.iter().cloned() {
+            match value {
+                Some(value) if overrides.insert(key.clone(), value.clone()).as_ref() != Some(&value) => {
+                    self.changes.push(Change::Put(Definition::Setting { key, value }));
+                }
+                Some(_) => {}
+                None => self
+                    .changes
+                    .extend(overrides.remove(&key).map(|value| Change::Remove(Definition::Setting { key, value }))),
+            }
+        }
+        self.current.base_settings.overridden(&overrides)?;
+        Ok(())
+    }
+
+    pub(crate) fn add_node(&mut self, id: NodeId, address: &str) {
+        let node = NodeRecord { id, address: address.into(), joined: self.version(), draining: false };
+        self.changes.push(Change::Put(Definition::Node(node)));
+        self.batch.put(NodeKeys(id).alive(), Bytes::new());
+    }
+
+    pub(crate) fn drain_node(&mut self, id: NodeId) {
+        let node = self.current.node(id).map(|node| NodeRecord { draining: true, ..node.clone() });
+        self.changes.extend(node.map(|node| Change::Put(Definition::Node(node))));
+    }
+
+    pub(crate) fn remove_node(&mut self, id: NodeId) {
+        let Some(node) = self.current.node(id) else { return };
+        for (_, queue) in self.current.exclusive.iter().filter(|(client, _)| client.node == id) {
+            self.remove_queue(*queue);
+        }
+        self.changes.push(Change::Remove(Definition::Node(node.clone())));
+        let keys = NodeKeys(id);
+        self.batch.delete(keys.alive()).delete(keys.heartbeat());
+        self.batch.put(layout::tombstones().bytes(&keys.prefix()), Bytes::new());
+    }
+}
+
+fn queue_definition(id: QueueId, vhost: &str, name: &str, spec: &QueueSpec) -> Definition {
+    Definition::Queue(Box::new(QueueRecord { id, vhost: vhost.into(), name: name.into(), spec: spec.clone() }))
+}

@@ -1,0 +1,123 @@
+//! [`Import`]: many definitions at once, checked whole and then stored in a few large changes.
+
+use foldhash::{HashMap, HashSet};
+
+use super::Definitions;
+use super::draft::{DefineError, Draft, PREDECLARED};
+use super::policy::Policy;
+use super::records::{Binding, Change, Definition, Exchange, ExchangeKind, Matching, Target, to_json};
+use crate::catalog::access::User;
+use crate::model::spec::{QueueSpec, SpecError, check_name, check_queue_name};
+
+/// One definition must fit in a stored value.
+const DEFINITION_BYTES_MAX: usize = 64 << 10;
+
+/// Queues and exchanges that exist are left as they are. Policies are replaced, and so are users, but for their keys.
+#[derive(Clone, Debug, Default)]
+pub struct Import {
+    pub vhosts: Vec<String>,
+    pub policies: Vec<Policy>,
+    pub exchanges: Vec<Exchange>,
+    /// Each with its virtual host and name.
+    pub queues: Vec<(String, String, QueueSpec)>,
+    pub bindings: Vec<Binding>,
+    pub users: Vec<User>,
+}
+
+fn check_size(definition: &impl serde::Serialize) -> Result<(), DefineError> {
+    (to_json(definition).len() <= DEFINITION_BYTES_MAX).then_some(()).ok_or(DefineError::TooLarge)
+}
+
+impl Import {
+    /// Tells the kind that an exchange has, or will have after the import, by its virtual host and name.
+    pub fn exchange_kinds<'a>(&'a self, current: &'a Definitions) -> impl Fn(&str, &str) -> Option<ExchangeKind> + 'a {
+        let mut imported: HashMap<&str, HashMap<&str, ExchangeKind>> = HashMap::default();
+        for exchange in &self.exchanges {
+            imported.entry(&exchange.vhost).or_default().insert(&exchange.name, exchange.kind);
+        }
+        move |vhost, name| {
+            let predeclared = PREDECLARED.iter().find(|(known, _)| *known == name).map(|(_, kind)| *kind);
+            let existing = current.exchange(vhost, name).map(|exchange| exchange.kind);
+            predeclared.or(existing).or_else(|| imported.get(vhost)?.get(name).copied())
+        }
+    }
+
+    /// All that would be refused, each with the name of the definition at fault.
+    pub fn problems(&self, current: &Definitions) -> Vec<String> {
+        let mut problems = Vec::new();
+        let vhosts: HashSet<&str> = current.vhosts().chain(self.vhosts.iter().map(String::as_str)).collect();
+        let mut seen = HashSet::default();
+        let mut check = |kind: &'static str, vhost: &str, name: &str, rest: Result<(), DefineError>| {
+            let outcome = match vhosts.contains(vhost) {
+                false => Err(DefineError::NoVhost(vhost.into())),
+                true if kind == "binding from" => rest,
+                true if !seen.insert((kind, vhost.to_owned(), name.to_owned())) => {
+                    Err(SpecError::new("name", "is listed twice").into())
+                }
+                true => check_name(name).map_err(DefineError::from).and(rest),
+            };
+            problems.extend(outcome.err().map(|error| format!("{kind} '{name}' in vhost '{vhost}': {error}")));
+        };
+        self.vhosts.iter().for_each(|vhost| check("vhost", vhost, vhost, Ok(())));
+        for policy in &self.policies {
+            check("policy", &policy.vhost, &policy.name, check_size(policy).and(policy.check().map_err(Into::into)));
+        }
+        self.exchanges
+            .iter()
+            .for_each(|exchange| check("exchange", &exchange.vhost, &exchange.name, check_size(exchange)));
+        for (vhost, name, spec) in &self.queues {
+            check(
+                "queue",
+                vhost,
+                name,
+                check_size(spec).and(check_queue_name(name).and(spec.check()).map_err(Into::into)),
+            );
+        }
+        let queues: HashSet<(&str, &str)> = self.queues.iter().map(|(vhost, name, _)| (&**vhost, &**name)).collect();
+        let has_queue =
+            |vhost: &str, name: &str| queues.contains(&(vhost, name)) || current.queue(vhost, name).is_some();
+        let kinds = self.exchange_kinds(current);
+        for binding in &self.bindings {
+            check("binding from", &binding.vhost, &binding.source, check_binding(binding, &kinds, has_queue));
+        }
+        let added = queues.iter().filter(|(vhost, name)| current.queue(vhost, name).is_none()).count() as u64;
+        let most = current.settings.mq.max_queue_count;
+        if added > 0 && current.visible_queues + added > most {
+            problems.push(DefineError::TooManyQueues(most).to_string());
+        }
+        problems.extend(self.user_problems(current, &vhosts));
+        problems
+    }
+
+    fn user_problems(&self, current: &Definitions, vhosts: &HashSet<&str>) -> Vec<String> {
+        let problem = |user: &User| {
+            let missing = user.permissions.keys().chain(&user.default_vhost).find(|it| !vhosts.contains(it.as_str()));
+            let has_vhosts = missing.map_or(Ok(()), |vhost| Err(DefineError::NoVhost(vhost.clone())));
+            let error = has_vhosts.and(check_size(user)).and(user.check().map_err(Into::into)).err()?;
+            Some(format!("user '{}': {error}", user.name))
+        };
+        let mut draft = Draft::new(current);
+        draft.changes.extend(self.users.iter().map(|user| Change::Put(Definition::User(Box::new(user.clone())))));
+        self.users
+            .iter()
+            .filter_map(problem)
+            .chain(draft.check_an_administrator_remains().err().map(|error| error.to_string()))
+            .collect()
+    }
+}
+
+fn check_binding(
+    binding: &Binding,
+    kinds: impl Fn(&str, &str) -> Option<ExchangeKind>,
+    has_queue: impl Fn(&str, &str) -> bool,
+) -> Result<(), DefineError> {
+    let kind_of = |name: &str| kinds(&binding.vhost, name).ok_or_else(|| DefineError::NoExchange(name.into()));
+    let kind = kind_of(&binding.source)?;
+    match &binding.target {
+        Target::Exchange(name) => drop(kind_of(name)?),
+        Target::Queue(name) if has_queue(&binding.vhost, name) => {}
+        Target::Queue(name) => return Err(DefineError::NoQueue(name.clone())),
+    }
+    Binding { matching: Matching::Key(kind), ..binding.clone() }.check_key()?;
+    check_size(binding)
+}

@@ -1,0 +1,378 @@
+//! [`Definitions`]: a node's copy of all that is defined in the cluster, at one version of the stored log.
+
+mod draft;
+mod import;
+mod policy;
+mod records;
+mod routing;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+pub use draft::DefineError;
+pub(crate) use draft::Draft;
+pub use import::Import;
+pub use policy::{ApplyTo, Policy};
+pub use records::{Binding, Exchange, ExchangeKind, Matching, NodeRecord, Target};
+pub(crate) use records::{Change, Definition, to_json};
+pub use routing::RouteError;
+
+use super::access::{Accounts, User};
+use crate::model::ids::{ClientId, NodeId, QueueId};
+use crate::model::message::Parts;
+use crate::model::rules::{PolicyRules, Rules};
+use crate::model::settings::Settings;
+use crate::model::spec::{QueueSpec, StandsFor};
+
+/// A queue's definition at one moment. A change makes a new one.
+#[derive(Debug)]
+pub struct QueueInfo {
+    pub id: QueueId,
+    pub vhost: String,
+    pub name: String,
+    pub spec: QueueSpec,
+    /// The policy that has gone into `rules`.
+    pub policy: Option<Arc<Policy>>,
+    pub rules: Arc<Rules>,
+}
+
+impl QueueInfo {
+    /// Whether it is exclusive to another than this client.
+    pub fn is_locked_against(&self, client: Option<ClientId>) -> bool {
+        self.spec.exclusive_to.is_some_and(|owner| Some(owner) != client)
+    }
+
+    /// Whether the queue wants a copy. A session's queue has none at QoS 0: the session gets those from their topic.
+    pub(crate) fn takes(&self, parts: &Parts<'_>) -> bool {
+        parts.qos > 0 || self.spec.stands_for != Some(StandsFor::Session)
+    }
+}
+
+#[derive(Clone, Default)]
+struct Vhost {
+    queues: HashMap<String, Arc<QueueInfo>>,
+    exchanges: BTreeMap<String, Exchange>,
+    by_source: HashMap<String, routing::Bindings>,
+    by_target: HashMap<Target, HashSet<Arc<Binding>>>,
+    policies: policy::Policies,
+    /// For each exchange that one applies to.
+    exchange_policies: HashMap<String, Arc<policy::Compiled>>,
+}
+
+impl Vhost {
+    fn match_exchange(&mut self, name: String) {
+        match self.policies.for_exchange(&name).filter(|_| self.exchanges.contains_key(&name)) {
+            Some(policy) => self.exchange_policies.insert(name, policy.clone()),
+            None => self.exchange_policies.remove(&name),
+        };
+    }
+}
+
+#[derive(Clone)]
+pub struct Definitions {
+    version: u64,
+    vhosts: BTreeMap<String, Vhost>,
+    queues: BTreeMap<QueueId, Arc<QueueInfo>>,
+    /// How many queues are not internal.
+    visible_queues: u64,
+    exclusive: BTreeSet<(ClientId, QueueId)>,
+    nodes: BTreeMap<NodeId, NodeRecord>,
+    accounts: Accounts,
+    base_settings: Settings,
+    overrides: BTreeMap<String, serde_json::Value>,
+    settings: Arc<Settings>,
+}
+
+/// What a node must look at again after some changes.
+#[derive(Default)]
+pub(crate) struct Affected {
+    pub queues: Vec<QueueId>,
+    pub members: bool,
+    pub users: bool,
+    pub removed_vhosts: Vec<String>,
+    /// Whether settings or policies have changed.
+    rules: bool,
+}
+
+impl Definitions {
+    pub(crate) fn new(settings: Settings) -> Self {
+        Self {
+            version: 0,
+            vhosts: BTreeMap::new(),
+            queues: BTreeMap::new(),
+            visible_queues: 0,
+            exclusive: BTreeSet::new(),
+            nodes: BTreeMap::new(),
+            accounts: Accounts::default(),
+            settings: Arc::new(settings.clone()),
+            base_settings: settings,
+            overrides: BTreeMap::new(),
+        }
+    }
+
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
+    pub fn settings(&self) -> &Arc<Settings> {
+        &self.settings
+    }
+
+    /// The settings that this node started with, before the stored overrides.
+    pub fn base_settings(&self) -> &Settings {
+        &self.base_settings
+    }
+
+    pub fn overrides(&self) -> &BTreeMap<String, serde_json::Value> {
+        &self.overrides
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = &NodeRecord> {
+        self.nodes.values()
+    }
+
+    pub fn node(&self, id: NodeId) -> Option<&NodeRecord> {
+        self.nodes.get(&id)
+    }
+
+    /// By name.
+    pub fn users(&self) -> impl Iterator<Item = &User> {
+        self.accounts.iter()
+    }
+
+    pub fn user(&self, name: &str) -> Option<&User> {
+        self.accounts.named(name).map(|account| &account.user)
+    }
+
+    /// Whether everyone must sign in.
+    pub fn has_users(&self) -> bool {
+        self.users().next().is_some()
+    }
+
+    pub(crate) fn accounts(&self) -> &Accounts {
+        &self.accounts
+    }
+
+    pub fn vhosts(&self) -> impl Iterator<Item = &str> {
+        self.vhosts.keys().map(String::as_str)
+    }
+
+    pub fn has_vhost(&self, name: &str) -> bool {
+        self.vhosts.contains_key(name)
+    }
+
+    /// Oldest first, without the internal ones.
+    pub fn queues(&self) -> impl Iterator<Item = &Arc<QueueInfo>> {
+        self.all_queues().filter(|queue| !queue.spec.internal)
+    }
+
+    pub fn all_queues(&self) -> impl Iterator<Item = &Arc<QueueInfo>> {
+        self.queues.values()
+    }
+
+    pub fn queue(&self, vhost: &str, name: &str) -> Option<&Arc<QueueInfo>> {
+        self.vhosts.get(vhost)?.queues.get(name)
+    }
+
+    pub fn queue_by_id(&self, id: QueueId) -> Option<&Arc<QueueInfo>> {
+        self.queues.get(&id)
+    }
+
+    pub fn exclusive_queues(&self, client: ClientId) -> impl Iterator<Item = QueueId> {
+        self.exclusive.range((client, QueueId(0))..=(client, QueueId(u64::MAX))).map(|(_, queue)| *queue)
+    }
+
+    /// The default exchange, `""`, is not among them.
+    pub fn exchanges(&self, vhost: &str) -> impl Iterator<Item = &Exchange> {
+        self.vhosts.get(vhost).into_iter().flat_map(|vhost| vhost.exchanges.values())
+    }
+
+    pub fn exchange(&self, vhost: &str, name: &str) -> Option<&Exchange> {
+        self.vhosts.get(vhost)?.exchanges.get(name)
+    }
+
+    /// In the order in which they win.
+    pub fn policies(&self, vhost: &str) -> impl Iterator<Item = &Arc<Policy>> + use<'_> {
+        self.vhosts.get(vhost).into_iter().flat_map(|vhost| vhost.policies.iter())
+    }
+
+    pub fn policy(&self, vhost: &str, name: &str) -> Option<&Arc<Policy>> {
+        self.policies(vhost).find(|policy| policy.name == name)
+    }
+
+    /// The policy that applies to an exchange.
+    pub fn exchange_policy(&self, vhost: &str, exchange: &str) -> Option<&Arc<Policy>> {
+        Some(&self.vhosts.get(vhost)?.exchange_policies.get(exchange)?.policy)
+    }
+
+    pub fn bindings_from(&self, vhost: &str, exchange: &str) -> impl Iterator<Item = &Arc<Binding>> + use<'_> {
+        let bindings = self.vhosts.get(vhost).and_then(|vhost| vhost.by_source.get(exchange));
+        bindings.into_iter().flat_map(|bindings| &bindings.all)
+    }
+
+    pub fn bindings_to(&self, vhost: &str, target: &Target) -> impl Iterator<Item = &Arc<Binding>> + use<'_> {
+        self.vhosts.get(vhost).and_then(|vhost| vhost.by_target.get(target)).into_iter().flatten()
+    }
+
+    /// The node that should own a queue. Every node works out the same one, by rendezvous hashing, so a node that joins
+    /// or leaves moves only its own share of the queues.
+    pub fn owner_of(&self, queue: &QueueInfo) -> Option<NodeId> {
+        let rank = |node: &&NodeRecord| (!node.draining, xxh3_64_with_seed(&queue.id.0.to_be_bytes(), node.id.0));
+        queue.spec.exclusive_to.map(|client| client.node).or_else(|| self.nodes().max_by_key(rank).map(|node| node.id))
+    }
+
+    /// Applying a change again, or over a later state, is harmless once the changes after it have been applied too.
+    pub(crate) fn apply(&mut self, version: u64, changes: Vec<Change>) -> Affected {
+        let mut affected = Affected::default();
+        for change in changes {
+            match change {
+                Change::Put(definition) => self.put(definition, &mut affected),
+                Change::Remove(definition) => self.remove(definition, &mut affected),
+            }
+        }
+        if affected.rules {
+            affected.queues.extend(self.resolve_rules());
+        }
+        self.version = version;
+        affected
+    }
+
+    fn put(&mut self, definition: Definition, affected: &mut Affected) {
+        match definition {
+            Definition::Setting { key, value } => {
+                self.overrides.insert(key, value);
+                affected.rules = true;
+            }
+            Definition::Node(node) => {
+                self.nodes.insert(node.id, node);
+                affected.members = true;
+            }
+            Definition::Vhost(name) => drop(self.vhosts.entry(name).or_default()),
+            Definition::Policy(policy) => {
+                self.vhosts.entry(policy.vhost.clone()).or_default().policies.put(policy);
+                affected.rules = true;
+            }
+            Definition::Exchange(exchange) => {
+                let (vhost, name) = (self.vhosts.entry(exchange.vhost.clone()).or_default(), exchange.name.clone());
+                vhost.exchanges.insert(name.clone(), exchange);
+                vhost.match_exchange(name);
+            }
+            Definition::Queue(record) => {
+                let records::QueueRecord { id, vhost, name, spec } = *record;
+                affected.queues.push(id);
+                self.put_queue(id, vhost, name, spec);
+            }
+            Definition::Binding(binding) => {
+                let binding = Arc::new(binding);
+                let vhost = self.vhosts.entry(binding.vhost.clone()).or_default();
+                vhost.by_target.entry(binding.target.clone()).or_default().insert(binding.clone());
+                vhost.by_source.entry(binding.source.clone()).or_default().insert(binding);
+            }
+            Definition::User(user) => {
+                self.accounts.put(*user);
+                affected.users = true;
+            }
+        }
+    }
+
+    /// What a queue of this description is under these definitions.
+    pub(crate) fn queue_info(&self, id: QueueId, vhost: String, name: String, spec: QueueSpec) -> Arc<QueueInfo> {
+        let (policy, rules) = self.resolve(&vhost, &name, &spec);
+        Arc::new(QueueInfo { id, vhost, name, spec, policy, rules: Arc::new(rules) })
+    }
+
+    fn put_queue(&mut self, id: QueueId, vhost: String, name: String, spec: QueueSpec) {
+        let queue = self.queue_info(id, vhost, name, spec);
+        self.exclusive.extend(queue.spec.exclusive_to.map(|client| (client, id)));
+        self.vhosts.entry(queue.vhost.clone()).or_default().queues.insert(queue.name.clone(), queue.clone());
+        let visible = !queue.spec.internal;
+        if self.queues.insert(id, queue).is_none() && visible {
+            self.visible_queues += 1;
+        }
+    }
+
+    fn remove(&mut self, definition: Definition, affected: &mut Affected) {
+        match definition {
+            Definition::Setting { key, .. } => {
+                self.overrides.remove(&key);
+                affected.rules = true;
+            }
+            Definition::Node(node) => {
+                self.nodes.remove(&node.id);
+                affected.members = true;
+            }
+            Definition::Vhost(name) => {
+                self.vhosts.remove(&name);
+                affected.removed_vhosts.push(name);
+            }
+            Definition::Policy(policy) => {
+                self.vhosts.get_mut(&policy.vhost).into_iter().for_each(|vhost| vhost.policies.remove(&policy.name));
+                affected.rules = true;
+            }
+            Definition::Exchange(exchange) => {
+                let Some(vhost) = self.vhosts.get_mut(&exchange.vhost) else { return };
+                vhost.exchanges.remove(&exchange.name);
+                vhost.match_exchange(exchange.name);
+            }
+            Definition::Queue(record) => {
+                let Some(queue) = self.queues.remove(&record.id) else { return };
+                affected.queues.push(queue.id);
+                self.visible_queues -= u64::from(!queue.spec.internal);
+                queue.spec.exclusive_to.map(|client| self.exclusive.remove(&(client, queue.id)));
+                if let Some(vhost) = self.vhosts.get_mut(&queue.vhost)
+                    && vhost.queues.get(&queue.name).is_some_and(|named| named.id == queue.id)
+                {
+                    vhost.queues.remove(&queue.name);
+                }
+            }
+            Definition::Binding(binding) => {
+                let Some(vhost) = self.vhosts.get_mut(&binding.vhost) else { return };
+                let binding = Arc::new(binding);
+                if vhost.by_target.get_mut(&binding.target).is_some_and(|set| set.remove(&binding) && set.is_empty()) {
+                    vhost.by_target.remove(&binding.target);
+                }
+                if vhost
+                    .by_source
+                    .get_mut(&binding.source)
+                    .is_some_and(|from| from.remove(&binding) && from.all.is_empty())
+                {
+                    vhost.by_source.remove(&binding.source);
+                }
+            }
+            Definition::User(user) => {
+                self.accounts.remove(&user.name);
+                affected.users = true;
+            }
+        }
+    }
+
+    /// Returns the queues whose rules or policy have changed.
+    fn resolve_rules(&mut self) -> Vec<QueueId> {
+        match self.base_settings.overridden(&self.overrides) {
+            Ok(settings) => self.settings = Arc::new(settings),
+            Err(error) => tracing::warn!(%error, "a stored setting is not valid for this version, so none is applied"),
+        }
+        for vhost in self.vhosts.values_mut() {
+            vhost.exchanges.keys().cloned().collect::<Vec<_>>().into_iter().for_each(|name| vhost.match_exchange(name));
+        }
+        let is_stale = |queue: &&Arc<QueueInfo>| {
+            let (policy, rules) = self.resolve(&queue.vhost, &queue.name, &queue.spec);
+            policy != queue.policy || rules != *queue.rules
+        };
+        let stale: Vec<_> = self.queues.values().filter(is_stale).cloned().collect();
+        for queue in &stale {
+            self.put_queue(queue.id, queue.vhost.clone(), queue.name.clone(), queue.spec.clone());
+        }
+        stale.iter().map(|queue| queue.id).collect()
+    }
+
+    fn resolve(&self, vhost: &str, name: &str, spec: &QueueSpec) -> (Option<Arc<Policy>>, Rules) {
+        match self.vhosts.get(vhost).and_then(|vhost| vhost.policies.for_queue(name, spec)) {
+            Some(found) => (Some(found.policy.clone()), Rules::resolve(spec, &found.rules, &self.settings)),
+            None => (None, Rules::resolve(spec, &PolicyRules::default(), &self.settings)),
+        }
+    }
+}

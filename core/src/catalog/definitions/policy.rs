@@ -1,0 +1,122 @@
+//! [`Policy`]: limits that an operator lays on every queue whose name matches, whichever protocol made it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use fancy_regex::{Regex, RegexBuilder};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::model::rules::PolicyRules;
+use crate::model::spec::{QueueSpec, SpecError, check_name};
+
+/// Patterns are matched while the definitions are locked, so what one may cost is bounded. One that gives up on a name
+/// does not match it.
+const PATTERN_BYTES_MAX: usize = 1024;
+const COMPILED_BYTES_MAX: usize = 1 << 20;
+const BACKTRACKS_MAX: usize = 10_000;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ApplyTo {
+    #[default]
+    All,
+    Queues,
+    Exchanges,
+    /// These go by the type that a queue was declared with, so that imported policies pick the queues they did before.
+    ClassicQueues,
+    QuorumQueues,
+    Streams,
+}
+
+impl ApplyTo {
+    fn covers_queue(self, spec: &QueueSpec) -> bool {
+        let is_quorum = spec.arguments.get("x-queue-type").is_some_and(|kind| kind == "quorum");
+        match self {
+            Self::All | Self::Queues => true,
+            Self::ClassicQueues => !is_quorum,
+            Self::QuorumQueues => is_quorum,
+            Self::Exchanges | Self::Streams => false,
+        }
+    }
+}
+
+/// Only one applies to a queue or exchange: that of the highest priority, and of those the first by name.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Policy {
+    pub vhost: String,
+    pub name: String,
+    /// A regular expression, which may match anywhere in a name.
+    pub pattern: String,
+    pub apply_to: ApplyTo,
+    pub priority: i64,
+    pub definition: BTreeMap<String, Value>,
+}
+
+/// A policy that has been checked, ready to be matched.
+#[derive(Debug)]
+pub(crate) struct Compiled {
+    pub policy: Arc<Policy>,
+    pub rules: PolicyRules,
+    pattern: Regex,
+}
+
+impl Policy {
+    pub fn check(&self) -> Result<(), SpecError> {
+        self.clone().compile().map(drop)
+    }
+
+    pub(super) fn compile(self) -> Result<Compiled, SpecError> {
+        check_name(&self.name)?;
+        if self.pattern.len() > PATTERN_BYTES_MAX {
+            return Err(SpecError::new("pattern", "is over 1024 bytes"));
+        }
+        if self.definition.is_empty() {
+            return Err(SpecError::new("definition", "is empty"));
+        }
+        let mut builder = RegexBuilder::new(&self.pattern);
+        let pattern = builder.backtrack_limit(BACKTRACKS_MAX).delegate_size_limit(COMPILED_BYTES_MAX).build();
+        let pattern = pattern.map_err(|error| SpecError::new("pattern", error))?;
+        let mut rules = PolicyRules::default();
+        for (key, value) in &self.definition {
+            rules.set(key, value).map_err(|problem| SpecError::new("definition", format!("'{key}' {problem}")))?;
+        }
+        Ok(Compiled { policy: Arc::new(self), rules, pattern })
+    }
+}
+
+/// The policies of one virtual host, in the order in which they win.
+#[derive(Clone, Default)]
+pub(super) struct Policies(Vec<Arc<Compiled>>);
+
+impl Policies {
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Arc<Policy>> {
+        self.0.iter().map(|compiled| &compiled.policy)
+    }
+
+    pub(super) fn put(&mut self, policy: Policy) {
+        self.remove(&policy.name);
+        let name = policy.name.clone();
+        match policy.compile() {
+            Ok(compiled) => self.0.push(Arc::new(compiled)),
+            Err(error) => tracing::warn!(policy = ?name, %error, "a stored policy is not valid for this version"),
+        }
+        self.0.sort_by(|a, b| b.policy.priority.cmp(&a.policy.priority).then(a.policy.name.cmp(&b.policy.name)));
+    }
+
+    pub(super) fn remove(&mut self, name: &str) {
+        self.0.retain(|compiled| compiled.policy.name != name);
+    }
+
+    pub(super) fn for_queue(&self, name: &str, spec: &QueueSpec) -> Option<&Arc<Compiled>> {
+        self.winner(name, |apply_to| !spec.internal && apply_to.covers_queue(spec))
+    }
+
+    pub(super) fn for_exchange(&self, name: &str) -> Option<&Arc<Compiled>> {
+        self.winner(name, |apply_to| matches!(apply_to, ApplyTo::All | ApplyTo::Exchanges))
+    }
+
+    fn winner(&self, name: &str, covers: impl Fn(ApplyTo) -> bool) -> Option<&Arc<Compiled>> {
+        self.0.iter().find(|each| covers(each.policy.apply_to) && each.pattern.is_match(name).unwrap_or(false))
+    }
+}

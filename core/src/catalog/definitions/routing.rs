@@ -1,0 +1,190 @@
+//! Following the bindings from an address to the queues and topics that match it.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use foldhash::HashSet;
+use serde_json::Value;
+
+use super::records::{Binding, ExchangeKind, Matching, Target};
+use super::{Definitions, QueueInfo, Vhost};
+use crate::model::message::{Address, Parts, TOPIC_AS_QUEUE_PREFIX, TOPIC_EXCHANGE};
+use crate::model::rights::Denied;
+use crate::model::spec::{NAME_BYTES_MAX, SpecError};
+use crate::model::topic::{self, Pattern};
+use crate::model::trie::Trie;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum RouteError {
+    #[error("no such exchange")]
+    NoExchange,
+    #[error("the exchange is internal")]
+    InternalExchange,
+    #[error(transparent)]
+    Denied(#[from] Denied),
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Matches {
+    /// Each once.
+    pub queues: Vec<Arc<QueueInfo>>,
+    /// For those who subscribe without a queue.
+    pub topics: Vec<Vec<u8>>,
+    /// Whether another message to the same address could go elsewhere.
+    pub depends_on_headers: bool,
+}
+
+/// The bindings from one exchange.
+#[derive(Clone, Default)]
+pub(super) struct Bindings {
+    pub all: HashSet<Arc<Binding>>,
+    by_key: Trie<Arc<Binding>>,
+}
+
+impl Bindings {
+    pub(super) fn insert(&mut self, binding: Arc<Binding>) {
+        if let Some(pattern) = binding.pattern() {
+            self.by_key.insert(&pattern, binding.clone());
+        }
+        self.all.insert(binding);
+    }
+
+    pub(super) fn remove(&mut self, binding: &Arc<Binding>) -> bool {
+        if let Some(pattern) = binding.pattern() {
+            self.by_key.remove(&pattern, binding.clone());
+        }
+        self.all.remove(binding)
+    }
+}
+
+impl Binding {
+    /// `None` for a binding on headers, or with a filter that is not valid.
+    pub(super) fn pattern(&self) -> Option<Pattern> {
+        let key = self.key.as_bytes();
+        match self.matching {
+            Matching::Key(ExchangeKind::Direct) => Some(Pattern::exactly(&topic::swap_separators(key))),
+            Matching::Key(ExchangeKind::Fanout) => Some(Pattern::everything()),
+            Matching::Key(ExchangeKind::Topic) => Some(Pattern::from_binding_key(key)),
+            Matching::Key(ExchangeKind::Headers) => None,
+            Matching::Filter => Pattern::from_filter(&self.key).ok(),
+        }
+    }
+
+    pub(super) fn check_key(&self) -> Result<(), SpecError> {
+        let is_valid = match self.matching {
+            Matching::Key(ExchangeKind::Direct) if self.key.len() <= NAME_BYTES_MAX => true,
+            Matching::Key(ExchangeKind::Headers) => true,
+            _ => self.pattern().is_some_and(|pattern| pattern.is_within_limits()),
+        };
+        is_valid.then_some(()).ok_or_else(|| SpecError::new("key", "is not a valid pattern of at most 128 levels"))
+    }
+
+    /// Values are compared as text, which is what every protocol's headers have in common.
+    fn matches_headers(&self, parts: &Parts<'_>) -> bool {
+        let mode = self.arguments.get("x-match").and_then(Value::as_str).unwrap_or("all");
+        let counts = |name: &str| name != "x-match" && (mode.ends_with("-with-x") || !name.starts_with("x-"));
+        let mut wanted = self.arguments.iter().filter(|(name, _)| counts(name));
+        let present = |(name, value): (&String, &Value)| {
+            parts.header(name.as_bytes()).is_some_and(|found| match value {
+                Value::Null => true,
+                Value::String(text) => found == text.as_bytes(),
+                other => found == other.to_string().as_bytes(),
+            })
+        };
+        if mode.starts_with("any") { wanted.any(present) } else { wanted.all(present) }
+    }
+}
+
+impl Definitions {
+    /// Refuses an address that a client may not publish to.
+    pub fn check_address(&self, vhost: &str, address: &Address<'_>) -> Result<(), RouteError> {
+        match address {
+            Address::Exchange { exchange, .. } if !exchange.is_empty() => match self.exchange(vhost, exchange) {
+                Some(exchange) if exchange.internal => Err(RouteError::InternalExchange),
+                Some(_) => Ok(()),
+                None => Err(RouteError::NoExchange),
+            },
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn alternate_of(&self, vhost: &str, exchange: &str) -> Option<&str> {
+        self.vhosts.get(vhost)?.alternate_of(exchange)
+    }
+
+    /// `blind_keys` route like the address's own, but are not part of the message.
+    pub(crate) fn route(&self, vhost: &str, parts: &Parts<'_>, blind_keys: &[&str]) -> Matches {
+        let mut route = Matches::default();
+        let Some(vhost) = self.vhosts.get(vhost) else { return route };
+        let (exchange, key) = parts.address.exchange_and_key();
+        let also = if let Address::Exchange { also, .. } = &parts.address { also.as_slice() } else { &[] };
+        let keys = [&*key].into_iter().chain(also.iter().chain(blind_keys).map(|key| key.as_bytes()));
+        match exchange {
+            "" => keys.for_each(|key| vhost.route_by_name(key, parts, &mut route)),
+            _ => {
+                vhost.route_through(exchange, &keys.map(topic::swap_separators).collect::<Vec<_>>(), parts, &mut route)
+            }
+        }
+        route.queues.sort_unstable_by_key(|queue| queue.id);
+        route.queues.dedup_by_key(|queue| queue.id);
+        route.topics.sort_unstable();
+        route.topics.dedup();
+        route
+    }
+}
+
+impl Vhost {
+    fn alternate_of(&self, exchange: &str) -> Option<&str> {
+        let by_policy = || self.exchange_policies.get(exchange)?.rules.alternate_exchange.as_deref();
+        self.exchanges.get(exchange)?.alternate.as_deref().or_else(by_policy)
+    }
+
+    fn route_by_name(&self, name: &[u8], parts: &Parts<'_>, route: &mut Matches) {
+        let queue = str::from_utf8(name).ok().and_then(|name| self.queues.get(name));
+        match (queue, name.strip_prefix(TOPIC_AS_QUEUE_PREFIX.as_bytes())) {
+            (Some(queue), _) if !queue.spec.internal => route.queues.push(queue.clone()),
+            (_, Some(topic)) => self.route_through(TOPIC_EXCHANGE, &[topic.into()], parts, route),
+            _ => {}
+        }
+    }
+
+    /// An exchange falls back on its alternate only if none of `topics` has a binding.
+    fn route_through(&self, exchange: &str, topics: &[Cow<'_, [u8]>], parts: &Parts<'_>, route: &mut Matches) {
+        let mut seen = HashSet::default();
+        let mut pending = vec![exchange];
+        while let Some(name) = pending.pop() {
+            let Some(exchange) = self.exchanges.get(name).filter(|_| seen.insert(name)) else { continue };
+            if name == TOPIC_EXCHANGE {
+                route.topics.extend(topics.iter().map(|topic| topic.to_vec()));
+            }
+            let mut matched: Vec<&Binding> = Vec::new();
+            match (self.by_source.get(name), exchange.kind) {
+                (Some(bindings), ExchangeKind::Headers) => {
+                    route.depends_on_headers = true;
+                    matched
+                        .extend(bindings.all.iter().map(Arc::as_ref).filter(|binding| binding.matches_headers(parts)));
+                }
+                (Some(bindings), _) => {
+                    for topic in topics {
+                        bindings.by_key.find(topic, |binding| matched.push(binding));
+                        // Thousands of keys may each match the same thousands of bindings.
+                        if matched.len() > 2 * bindings.all.len() {
+                            matched.sort_unstable_by_key(|binding| std::ptr::from_ref(*binding));
+                            matched.dedup_by_key(|binding| std::ptr::from_ref(*binding));
+                        }
+                    }
+                }
+                (None, _) => {}
+            }
+            if matched.is_empty() {
+                pending.extend(self.alternate_of(name));
+            }
+            for binding in matched {
+                match &binding.target {
+                    Target::Queue(queue) => route.queues.extend(self.queues.get(queue).cloned()),
+                    Target::Exchange(next) => pending.push(next),
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,284 @@
+//! [`Catalog`]: all that is defined in the cluster (nodes, virtual hosts, queues, exchanges, bindings, policies, users
+//! and settings), and the one way to change it.
+//!
+//! Every node keeps a full copy, the [`Definitions`], and follows a stored log of changes.
+
+pub(crate) mod access;
+pub(crate) mod definitions;
+pub(crate) mod log;
+mod replicas;
+
+use std::ops::Deref;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+use triq_storage::StoreError;
+
+use self::definitions::{Affected, Change, DefineError, Definitions, Draft, QueueInfo};
+use self::log::DefinitionsLog;
+use self::replicas::Replicas;
+use crate::model::ids::{NodeId, QueueId};
+use crate::model::settings::Settings;
+use crate::store::storage::Storage;
+use crate::store::tokens::{CommitResult, TokenPool};
+use crate::system::local::{LocalNode, REQUEST_TIMEOUT, Stopped};
+
+const REMOVAL_RETRY_PAUSE: Duration = Duration::from_secs(1);
+
+pub(crate) trait CatalogObserver: Send + Sync {
+    /// Called for each version that this node applies as a member, in order.
+    fn changed(&self, affected: Affected);
+
+    /// Called once all that follows from a version has been set going.
+    fn applied(&self, version: u64);
+}
+
+/// Locks are taken in this order, and only `committing` is held over an await: `applying`, a port's, `current`, others.
+pub(crate) struct Catalog {
+    local: Arc<LocalNode>,
+    storage: Arc<Storage>,
+    tokens: Arc<TokenPool>,
+    log: DefinitionsLog,
+    current: RwLock<Arc<Definitions>>,
+    /// That of `current`, for publishers to check without its lock.
+    version: AtomicU64,
+    /// Held from applying a version until the observer has heard of it.
+    applying: Mutex<()>,
+    /// Keeps this node's own changes from conflicting with each other.
+    committing: tokio::sync::Mutex<()>,
+    replicas: Replicas,
+    observer: Weak<dyn CatalogObserver>,
+}
+
+impl Catalog {
+    pub(crate) fn new(
+        local: Arc<LocalNode>,
+        storage: Arc<Storage>,
+        tokens: Arc<TokenPool>,
+        settings: Settings,
+        observer: Weak<dyn CatalogObserver>,
+    ) -> Self {
+        Self {
+            log: DefinitionsLog::new(storage.clone(), local.is_clustered()),
+            local,
+            storage,
+            tokens,
+            current: RwLock::new(Arc::new(Definitions::new(settings))),
+            version: AtomicU64::new(0),
+            applying: Mutex::new(()),
+            committing: tokio::sync::Mutex::new(()),
+            replicas: Replicas::default(),
+            observer,
+        }
+    }
+
+    /// For a quick look. Every change waits for the guard, and every publisher waits for that change.
+    pub(crate) fn read(&self) -> impl Deref<Target = Definitions> {
+        RwLockReadGuard::map(self.current.read(), Arc::deref)
+    }
+
+    /// The definitions as they are now, to keep for any time. A change that comes meanwhile has to copy them.
+    pub(crate) fn snapshot(&self) -> Arc<Definitions> {
+        self.current.read().clone()
+    }
+
+    pub(crate) fn settings(&self) -> Arc<Settings> {
+        self.read().settings().clone()
+    }
+
+    pub(crate) fn queue(&self, id: QueueId) -> Option<Arc<QueueInfo>> {
+        self.read().queue_by_id(id).cloned()
+    }
+
+    pub(crate) fn is_member(&self, node: NodeId) -> bool {
+        self.read().node(node).is_some()
+    }
+
+    pub(crate) fn members(&self) -> Vec<NodeId> {
+        self.read().nodes().map(|node| node.id).collect()
+    }
+
+    /// Whether this node does the work that one node does for all. The leader is the oldest member that is not shutting
+    /// down. Two nodes can take themselves for it for a moment, so that work must be guarded or harmless to repeat.
+    pub(crate) fn is_leader(&self) -> bool {
+        self.read().nodes().min_by_key(|node| (node.draining, node.joined)).is_some_and(|it| it.id == self.local.id())
+    }
+
+    /// Definitions that are read after this call are at least this new.
+    pub(crate) fn version(&self) -> u64 {
+        self.version.load(Ordering::Acquire)
+    }
+
+    /// The latest version that this node has also acted on.
+    pub(crate) fn applied_version(&self) -> u64 {
+        let _applying = self.applying.lock();
+        self.version()
+    }
+
+    /// Notes how far another node has got.
+    pub(crate) fn note_applied(&self, node: NodeId, version: u64) {
+        self.replicas.note_applied(node, version);
+    }
+
+    /// Returns when every other member has applied the definitions as far as this node has, or is a member no more.
+    pub(crate) async fn wait_for_all_nodes(&self) {
+        tokio::select! {
+            biased;
+            () = self.replicas.wait_for(self.applied_version()) => {}
+            _ = self.local.stopped() => {}
+        }
+    }
+
+    pub(crate) async fn load(&self) -> Result<(), StoreError> {
+        loop {
+            let (version, changes) = self.log.read_all().await?;
+            let mut loaded = Definitions::new(self.read().base_settings().clone());
+            loaded.apply(version, changes);
+            *self.current.write() = Arc::new(loaded);
+            self.version.store(version, Ordering::Release);
+            if self.replay_log().await? {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Applies the changes that other nodes have made. An error has stopped the node.
+    pub(crate) async fn catch_up(&self) -> Result<(), StoreError> {
+        // The log is kept for every member, so a node that finds it cut short is no member.
+        if !self.storage.stop_on_failure(self.replay_log().await)? {
+            self.local.stop(Stopped::Evicted);
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn trim_log_before(&self, version: u64) -> Result<(), StoreError> {
+        self.log.trim_before(version).await
+    }
+
+    /// `false` if the log no longer reaches back to this node's version.
+    async fn replay_log(&self) -> Result<bool, StoreError> {
+        let mut version = self.read().version();
+        let tail = self.log.read_after(version).await?;
+        for changes in tail.versions {
+            version += 1;
+            self.apply(version, changes);
+        }
+        // This node may itself have made the missing version meanwhile.
+        Ok(!tail.has_gap || self.read().version() > version)
+    }
+
+    fn apply(&self, version: u64, changes: Vec<Change>) {
+        let _applying = self.applying.lock();
+        if self.read().version() + 1 != version {
+            return;
+        }
+        let own = self.local.id();
+        let was_member = self.is_member(own);
+        let affected = self.edit(|definitions| definitions.apply(version, changes));
+        self.version.store(version, Ordering::Release);
+        let Some(observer) = self.observer.upgrade() else { return };
+        if self.is_member(own) {
+            if affected.members {
+                self.replicas.set_members(self.members().into_iter().filter(|node| *node != own));
+            }
+            observer.changed(affected);
+        } else if was_member && !self.local.is_leaving() {
+            return self.local.stop(Stopped::Evicted);
+        }
+        observer.applied(version);
+    }
+
+    /// Changes the definitions in place or, if someone has a snapshot, in a copy that readers need not wait for.
+    fn edit<T>(&self, edit: impl FnOnce(&mut Definitions) -> T) -> T {
+        let mut current = self.current.write();
+        if let Some(definitions) = Arc::get_mut(&mut current) {
+            return edit(definitions);
+        }
+        let shared = current.clone();
+        drop(current);
+        let mut copy = Definitions::clone(&shared);
+        let result = edit(&mut copy);
+        *self.current.write() = Arc::new(copy);
+        result
+    }
+
+    /// Makes the change that `plan` drafts, and returns once every node has applied it or been evicted. `plan` runs
+    /// again whenever another change gets in first, so it must have no effect but on the draft.
+    pub(crate) async fn change<T, F>(self: &Arc<Self>, plan: F) -> Result<T, DefineError>
+    where
+        T: Send + 'static,
+        F: Fn(&mut Draft<'_>) -> Result<T, DefineError> + Send + Sync + 'static,
+    {
+        // Detached, so that a caller that goes away cannot leave a change committed but not applied.
+        let catalog = self.clone();
+        let changed = self.local.run_detached(async move {
+            let outcome = catalog.commit(plan).await?;
+            catalog.wait_for_all_nodes().await;
+            Ok(outcome)
+        });
+        changed.await.unwrap_or(Err(DefineError::Unavailable))
+    }
+
+    /// As [`Self::change`], without the wait for other nodes and without a time limit once its turn has come.
+    pub(crate) async fn commit<T>(
+        &self,
+        plan: impl Fn(&mut Draft<'_>) -> Result<T, DefineError>,
+    ) -> Result<T, DefineError> {
+        let mut turn = None;
+        loop {
+            let (outcome, version, changes, writes) = {
+                let definitions = self.read();
+                let mut draft = Draft::new(&definitions);
+                (plan(&mut draft)?, draft.version(), draft.changes, draft.batch)
+            };
+            if changes.is_empty() {
+                return Ok(outcome);
+            }
+            if turn.is_none() {
+                let waited = tokio::time::timeout(REQUEST_TIMEOUT, self.committing.lock()).await;
+                turn = Some(waited.map_err(|_| DefineError::Unavailable)?);
+                if self.read().version() + 1 != version {
+                    continue;
+                }
+            }
+            let mut batch = self.log.entry(version, &changes);
+            batch.append(writes);
+            match self.tokens.commit_once(batch).await {
+                Ok(CommitResult::Committed) => {
+                    self.apply(version, changes);
+                    return Ok(outcome);
+                }
+                Ok(CommitResult::GuardFailed(0)) if !self.local.is_stopped() => {
+                    self.catch_up().await.map_err(|_| DefineError::Unavailable)?
+                }
+                Err(StoreError::TooLarge { .. }) => return Err(DefineError::TooLarge),
+                Ok(_) | Err(_) => return Err(DefineError::Unavailable),
+            }
+        }
+    }
+
+    /// Removes a queue's definition, and returns once the queue is gone on every node.
+    pub(crate) async fn remove_queue(self: &Arc<Self>, queue: QueueId) -> Result<(), DefineError> {
+        self.change(move |draft| {
+            draft.remove_queue(queue);
+            Ok(())
+        })
+        .await
+    }
+
+    /// As [`Self::remove_queue`], and tries for as long as the node runs.
+    pub(crate) async fn remove_queues(self: &Arc<Self>, queues: Vec<QueueId>) {
+        for queue in queues {
+            while self.remove_queue(queue).await.is_err() && !self.local.is_stopped() {
+                tokio::time::sleep(REMOVAL_RETRY_PAUSE).await;
+            }
+        }
+    }
+
+    pub(crate) fn remove_queues_later(self: &Arc<Self>, queues: Vec<QueueId>) {
+        let catalog = self.clone();
+        self.local.spawn(async move { catalog.remove_queues(queues).await });
+    }
+}

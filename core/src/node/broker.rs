@@ -1,0 +1,270 @@
+//! [`Broker`]: an adapter's handle to a running node.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use super::lifecycle::{self, BrokerOptions, StartError};
+use super::monitor::Monitor;
+use super::wiring::Node;
+use crate::admin::queues::Queues;
+use crate::admin::topology::Topology;
+use crate::admin::users::Users;
+use crate::catalog::access::{Access, Anonymous, Credentials, ListenerInfo, SignInError, User};
+use crate::catalog::definitions::Definitions;
+use crate::client::Client;
+use crate::client::reports::Reporter;
+use crate::model::identity::{DEFAULT_VHOST, Identity};
+use crate::model::ids::{ClientId, NodeId, QueueId};
+use crate::model::message::Protocol;
+use crate::model::rights::{Denied, Right, Role};
+use crate::model::settings::Settings;
+use crate::model::time::Timestamp;
+use crate::runtime::alarms::{Alarm, Resources};
+use crate::runtime::services::Services;
+use crate::sessions::{Publisher, RetainedMessages, Session, SessionError, SessionOptions, Sessions};
+use crate::system::local::Stopped;
+use crate::txn::records::ApplicationRecords;
+use crate::txn::strings::Strings;
+use crate::txn::transaction::{Reached, Transaction, TransactionError};
+
+/// A handle to one running node, which does only what its holder may (see [`Self::sign_in`]). Clones share both.
+///
+/// Messages move through a [`Self::client`]. Everything else has a narrower handle: [`Self::queues`],
+/// [`Self::topology`], [`Self::users`], [`Self::strings`], [`Self::mqtt_sessions`], [`Self::retained_messages`] and
+/// [`Self::monitor`].
+#[derive(Clone)]
+pub struct Broker {
+    pub(super) node: Arc<Node>,
+    pub(super) access: Access,
+}
+
+/// The node.
+impl Broker {
+    /// Waits for as long as the store is unavailable.
+    pub async fn start(options: BrokerOptions) -> Result<Self, StartError> {
+        Ok(Self { node: lifecycle::start(options).await?, access: Access::Own })
+    }
+
+    /// Hands over the queues, asks the clients to close, commits what they settled, and leaves the cluster.
+    pub async fn shut_down(&self) {
+        lifecycle::shut_down(self.services()).await;
+    }
+
+    /// Stops at once and commits nothing more, as a crash would.
+    pub fn halt(&self) {
+        self.services().local.stop(Stopped::ShutDown);
+    }
+
+    pub async fn stopped(&self) -> Stopped {
+        self.services().local.stopped().await
+    }
+
+    /// Why clients should not be sent here now, if they should not.
+    pub fn unready_reason(&self) -> Option<String> {
+        self.services().unready_reason()
+    }
+
+    pub fn node_id(&self) -> NodeId {
+        self.services().local.id()
+    }
+
+    pub fn now(&self) -> Timestamp {
+        self.services().local.now()
+    }
+
+    /// Runs a task until the node stops.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.services().local.spawn(task);
+    }
+
+    pub fn alarm(&self) -> Option<Alarm> {
+        self.services().alarms.raised()
+    }
+
+    /// While there is an alarm, a client of this node that publishes has no room until the alarm ends.
+    pub fn set_alarm(&self, alarm: Option<Alarm>) {
+        self.services().alarms.set(alarm);
+    }
+
+    pub fn resources(&self) -> Resources {
+        self.services().alarms.resources()
+    }
+
+    pub fn set_resources(&self, resources: Resources) {
+        self.services().alarms.set_resources(resources);
+    }
+
+    pub(super) fn services(&self) -> &Arc<Services> {
+        &self.node.services
+    }
+}
+
+/// What the holder works with.
+impl Broker {
+    /// Makes the client for one connection.
+    pub fn client(&self, identity: Identity) -> Client {
+        Client::new(self.services().clone(), identity, self.access.clone())
+    }
+
+    /// Lists a connection in [`Monitor::reports`].
+    pub fn reporter(&self, client: &Client) -> Reporter {
+        self.node.reports.register(client)
+    }
+
+    /// Asks a client on any node to close, with [`crate::Closing::Kicked`]. It does not wait for that.
+    pub fn kick(&self, client: ClientId) {
+        self.services().connections.kick(client);
+    }
+
+    /// A snapshot, which holds no lock and never changes. A change that is made while a snapshot is kept has to copy
+    /// the definitions, so look up single things through the handles, and keep this for listings.
+    pub fn definitions(&self) -> Arc<Definitions> {
+        self.services().catalog.snapshot()
+    }
+
+    pub fn settings(&self) -> Arc<Settings> {
+        self.services().catalog.settings()
+    }
+
+    pub fn queues(&self) -> Queues<'_> {
+        Queues::new(self.services(), &self.access)
+    }
+
+    pub fn topology(&self) -> Topology<'_> {
+        Topology::new(self.services(), &self.access)
+    }
+
+    pub fn users(&self) -> Users<'_> {
+        Users::new(self.services(), &self.access)
+    }
+
+    pub fn strings(&self) -> Strings<'_> {
+        Strings::new(self.services(), &self.access)
+    }
+
+    /// The records of a program that embeds the broker, which a [`Transaction`] writes.
+    pub fn application_records(&self) -> ApplicationRecords<'_> {
+        ApplicationRecords::new(self.services(), &self.access)
+    }
+
+    pub fn mqtt_sessions(&self) -> Sessions<'_> {
+        Sessions::new(&self.node.sessions, &self.access)
+    }
+
+    pub fn retained_messages(&self) -> RetainedMessages<'_> {
+        RetainedMessages::new(&self.node.sessions, &self.access)
+    }
+
+    pub fn monitor(&self) -> Monitor<'_> {
+        Monitor::new(self.services())
+    }
+
+    /// Starts at once, and goes on even if the future is dropped. It resolves when the queues have taken their messages
+    /// in, with where each went. Flush the client first, or its earlier publishes may be overtaken.
+    pub fn commit(
+        &self,
+        transaction: Transaction,
+    ) -> impl Future<Output = Result<Vec<Reached>, TransactionError>> + Send + use<> {
+        let allowed = self.strings().check_writes(&transaction);
+        let allowed = allowed.and_then(|()| self.application_records().check_writes(&transaction));
+        let committing = allowed.map(|()| transaction.commit(self.services()));
+        async move { committing?.await }
+    }
+}
+
+/// Who the holder is, and what it may do.
+impl Broker {
+    /// The handle to give an adapter for a new connection. It can do nothing but [`Self::sign_in`].
+    pub fn unauthenticated(&self, listener: ListenerInfo) -> Self {
+        self.acting_as(Access::Unauthenticated(Arc::new(listener)))
+    }
+
+    /// What an unauthenticated handle was made with. Any other handle gives the default.
+    pub fn listener(&self) -> ListenerInfo {
+        if let Access::Unauthenticated(listener) = &self.access {
+            (**listener).clone()
+        } else {
+            ListenerInfo::default()
+        }
+    }
+
+    /// Whether being on this machine is all that a client needs, so that adapters must keep web pages out.
+    pub fn trusts_this_machine(&self) -> bool {
+        self.listener().anonymous == Anonymous::Local && !self.services().catalog.read().has_users()
+    }
+
+    /// The handle that acts for whoever gave these credentials.
+    pub async fn sign_in(
+        &self,
+        credentials: Credentials<'_>,
+        protocol: Protocol,
+        peer: SocketAddr,
+    ) -> Result<Self, SignInError> {
+        let access = self.node.authenticator.sign_in(self.listener(), credentials, protocol, peer).await?;
+        Ok(self.acting_as(access))
+    }
+
+    /// The handle for a connection to one virtual host. `client_id` is what `${clientid}` stands for.
+    pub fn enter(&self, vhost: &str, client_id: Option<&str>) -> Result<Self, Denied> {
+        Ok(self.acting_as(self.access.enter(self.topology().has_vhost(vhost), vhost, client_id)?))
+    }
+
+    /// `None` for an unauthenticated handle.
+    pub fn role(&self) -> Option<Role> {
+        self.access.role()
+    }
+
+    /// The user that this handle acts for, which is none while none exists.
+    pub fn user(&self) -> Option<&User> {
+        self.access.user()
+    }
+
+    /// The id of the API key or token that the holder signed in with.
+    pub fn key_id(&self) -> Option<&str> {
+        self.access.key_id()
+    }
+
+    /// For protocols that name no virtual host.
+    pub fn default_vhost(&self) -> &str {
+        self.user().and_then(|user| user.default_vhost.as_deref()).unwrap_or(DEFAULT_VHOST)
+    }
+
+    pub fn check_role(&self, role: Role) -> Result<(), Denied> {
+        self.access.check_role(role)
+    }
+
+    /// Whether a listing may show a queue or string of this name.
+    pub fn may_see(&self, vhost: &str, name: &[u8]) -> bool {
+        self.access.may_see(vhost, name)
+    }
+
+    /// As [`Self::may_see`], for a queue that was asked for by name.
+    pub fn check_sight(&self, vhost: &str, name: &str) -> Result<(), Denied> {
+        if self.may_see(vhost, name.as_bytes()) {
+            Ok(())
+        } else {
+            self.access.check_queue_name(Right::Read, vhost, name.as_bytes())
+        }
+    }
+
+    pub fn check_queue(&self, right: Right, queue: QueueId) -> Result<(), Denied> {
+        self.access.check_queue(right, &self.services().catalog, queue)
+    }
+
+    pub(super) fn acting_as(&self, access: Access) -> Self {
+        Self { node: self.node.clone(), access }
+    }
+}
+
+impl Session {
+    /// Also returns whether it resumed an earlier session.
+    pub async fn open(broker: &Broker, options: SessionOptions) -> Result<(Self, bool), SessionError> {
+        Self::open_as(&broker.node.sessions, &broker.access, options).await
+    }
+}
+
+impl Publisher {
+    pub fn new(broker: &Broker, identity: Identity) -> Self {
+        Self::acting_as(&broker.node.sessions, identity, broker.access.clone())
+    }
+}

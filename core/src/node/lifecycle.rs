@@ -1,0 +1,184 @@
+//! Starting a node, and shutting it down.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use triq_storage::{Store, StoreError};
+
+use super::monitor;
+use super::wiring::Node;
+use crate::catalog::Catalog;
+use crate::catalog::definitions::{DefineError, Draft};
+use crate::cluster::ClusterOptions;
+use crate::cluster::membership::Membership;
+use crate::model::identity::DEFAULT_VHOST;
+use crate::model::ids::NodeId;
+use crate::model::settings::Settings;
+use crate::routing::mailbox::Closing;
+use crate::runtime::due::DueScan;
+use crate::runtime::services::Services;
+use crate::runtime::timers::{RunsOn, Schedule};
+use crate::store::layout::{self, FORMAT_VERSION};
+use crate::store::storage::Storage;
+use crate::store::sweeper::{SWEEP_EVERY, Sweeper};
+use crate::system::clock::Clock;
+use crate::system::local::{LocalNode, Stopped};
+use crate::txn::strings::StringExpiry;
+
+/// How long each step of a shutdown may take before the next one starts anyway.
+const SHUTDOWN_STEP: Duration = Duration::from_secs(5);
+/// How often requests are checked for their time-outs, and the store for a commit that hangs.
+const WATCH_EVERY: Duration = Duration::from_secs(1);
+
+#[derive(Clone)]
+pub struct BrokerOptions {
+    pub store: Arc<dyn Store>,
+    pub settings: Settings,
+    pub clock: Clock,
+    /// Without it the broker runs alone, and takes any other node that the store names for dead.
+    pub cluster: Option<ClusterOptions>,
+}
+
+impl BrokerOptions {
+    pub fn new(store: Arc<dyn Store>) -> Self {
+        Self { store, settings: Settings::default(), clock: Clock::System, cluster: None }
+    }
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum StartError {
+    #[error("the data has format version {0}, and this triq reads up to version {FORMAT_VERSION}; use a newer triq")]
+    NewerFormat(String),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    /// Trying again may succeed.
+    #[error("cannot join: {0}")]
+    Join(#[from] DefineError),
+}
+
+/// Stops a node whose start fails or is given up.
+struct Starting<'a>(Option<&'a LocalNode>);
+
+impl Drop for Starting<'_> {
+    fn drop(&mut self) {
+        self.0.inspect(|local| local.stop(Stopped::ShutDown));
+    }
+}
+
+pub(super) async fn start(options: BrokerOptions) -> Result<Arc<Node>, StartError> {
+    let node = Node::new(&options);
+    let Services { local, storage, catalog, links, calls, .. } = &*node.services;
+    let mut starting = Starting(Some(local));
+    check_format(storage).await?;
+    monitor::serve(&node.services);
+    node.reports.serve(calls);
+    node.sessions.serve();
+    catalog.load().await?;
+    catalog.commit(|draft| draft.add_vhost(DEFAULT_VHOST)).await?;
+    match &options.cluster {
+        Some(cluster) => {
+            let membership = Membership::new(local.clone(), storage.clone(), catalog.clone());
+            let secret = membership.link_secret().await?;
+            membership.join(links, cluster, secret).await?
+        }
+        None => start_alone(local.id(), catalog).await?,
+    }
+    start_background_work(&node);
+    starting.0 = None;
+    Ok(node.clone())
+}
+
+fn start_background_work(node: &Arc<Node>) {
+    let Services { local, storage, blobs, records, timers, .. } = &*node.services;
+    local.spawn(blobs.clone().release_unwanted());
+    // This job also keeps the node alive until it stops, whether or not anyone has a handle to it.
+    let watched = node.clone();
+    timers.start(Schedule::every("watching for time-outs", RunsOn::EveryNode, WATCH_EVERY), move || {
+        watched.services.ports.time_out_requests();
+        watched.services.storage.check_health();
+    });
+    let sweep = |name| Schedule::every(name, RunsOn::Leader, SWEEP_EVERY);
+    timers.start(sweep("clearing what was deleted"), Sweeper::new(storage.clone()));
+    let expiries = DueScan::new(local.clone(), records.clone(), StringExpiry(node.services.clone()));
+    timers.start(sweep("clearing expired strings"), expiries);
+    node.sessions.start_timers();
+}
+
+async fn check_format(storage: &Storage) -> Result<(), StartError> {
+    let stored = storage.get_or_put(layout::format().into(), FORMAT_VERSION.to_string().into()).await?;
+    let stored = String::from_utf8_lossy(&stored);
+    match stored.parse::<u32>() {
+        Ok(version) if version <= FORMAT_VERSION => Ok(()),
+        _ => Err(StartError::NewerFormat(stored.escape_debug().to_string())),
+    }
+}
+
+/// Clears away what an earlier run left: its node, and the queues and exchanges that were not durable.
+async fn start_alone(own: NodeId, catalog: &Catalog) -> Result<(), DefineError> {
+    // Enough to be quick, and few enough for one commit.
+    const REMOVALS_AT_ONCE: usize = 500;
+    let remove_transient = |draft: &mut Draft<'_>| {
+        let current = draft.current;
+        let queues = current.all_queues().filter(|queue| !queue.spec.durable || queue.spec.exclusive_to.is_some());
+        queues.take(REMOVALS_AT_ONCE).for_each(|queue| draft.remove_queue(queue.id));
+        let exchanges =
+            current.vhosts().flat_map(|vhost| current.exchanges(vhost)).filter(|exchange| !exchange.durable);
+        exchanges.take(REMOVALS_AT_ONCE).for_each(|exchange| draft.remove_exchange(exchange));
+        Ok(!draft.changes.is_empty())
+    };
+    while catalog.commit(remove_transient).await? {}
+    catalog
+        .commit(|draft| {
+            draft.current.nodes().for_each(|dead| draft.remove_node(dead.id));
+            draft.add_node(own, "");
+            Ok(())
+        })
+        .await
+}
+
+/// Hands over the queues, asks the clients to close, commits what they settled, and leaves the cluster.
+pub(super) async fn shut_down(services: &Services) {
+    let Services { local, catalog, connections, owned, ports, .. } = services;
+    let id = local.id();
+    local.start_draining();
+    let drain = move |draft: &mut Draft<'_>| {
+        draft.drain_node(id);
+        Ok(())
+    };
+    let leave = move |draft: &mut Draft<'_>| {
+        draft.remove_node(id);
+        Ok(())
+    };
+    let steps = async {
+        step("telling the other nodes", catalog.change(drain)).await;
+        connections.close_all(Closing::ShuttingDown);
+        step("closing the connections", until(|| connections.is_empty()).map(Ok)).await;
+        step("answering the last requests", until(|| ports.are_idle()).map(Ok)).await;
+        local.start_leaving();
+        step("releasing the queues", owned.release_all().map(Ok)).await;
+        // The others drop their links to a node that has left, so there is no hearing from them afterwards.
+        step("leaving the cluster", catalog.commit(leave)).await;
+    };
+    tokio::select! {
+        biased;
+        () = steps => {}
+        _ = local.stopped() => {}
+    }
+    local.stop(Stopped::ShutDown);
+}
+
+/// Each step of a shutdown is worth trying even if the one before it could not finish.
+async fn step(name: &str, work: impl Future<Output = Result<(), DefineError>>) {
+    match tokio::time::timeout(SHUTDOWN_STEP, work).await {
+        Ok(Ok(())) => {}
+        Ok(Err(error)) => tracing::warn!(%error, "the shutdown goes on without {name}"),
+        Err(_) => tracing::warn!("the shutdown goes on without {name}, which took too long"),
+    }
+}
+
+async fn until(condition: impl Fn() -> bool) {
+    while !condition() {
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+}

@@ -1,0 +1,180 @@
+//! [`Monitor`]: what an operator asks of every node at once: how it is doing, who is connected, and who consumes.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::admin::queues::Queues;
+use crate::catalog::access::Access;
+use crate::client::reports::{ReportSubject, Reports};
+use crate::model::ids::{NodeId, QueueId};
+use crate::model::message::Protocol;
+use crate::model::stats::StallCause;
+use crate::model::time::Timestamp;
+use crate::routing::connections::{ConnectionFilter, ConnectionInfo};
+use crate::runtime::alarms::Resources;
+use crate::runtime::ledger::ConsumerInfo;
+use crate::runtime::meters::Traffic;
+use crate::runtime::services::Services;
+use crate::store::layout;
+
+const CALL: &str = "survey";
+/// How many of its stalled queues a node names.
+const STALLED_NAMED_MAX: usize = 20;
+
+/// Over the queues that one node owns, without the internal ones.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct QueueTotals {
+    pub queues: u64,
+    pub ready: u64,
+    pub unacked: u64,
+    pub delayed: u64,
+    pub bytes: u64,
+    pub consumers: u64,
+    pub stalled: u64,
+}
+
+impl std::iter::Sum for QueueTotals {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), |sum, one| Self {
+            queues: sum.queues + one.queues,
+            ready: sum.ready + one.ready,
+            unacked: sum.unacked + one.unacked,
+            delayed: sum.delayed + one.delayed,
+            bytes: sum.bytes + one.bytes,
+            consumers: sum.consumers + one.consumers,
+            stalled: sum.stalled + one.stalled,
+        })
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NodeStatus {
+    pub version: String,
+    pub started: Timestamp,
+    /// Why it takes no clients, if it does not.
+    pub unready: Option<String>,
+    /// What it is short of.
+    pub alarm: Option<String>,
+    pub resources: Resources,
+    /// In the order of [`Protocol::ALL`].
+    pub traffic: [Traffic; Protocol::ALL.len()],
+    pub queues: QueueTotals,
+    /// Those that have been stalled longest, each with the messages in it.
+    pub stalled: Vec<(Timestamp, QueueId, StallCause, u64)>,
+}
+
+/// How this node stands with the store and the other nodes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reach {
+    pub store: bool,
+    pub members: usize,
+    /// The other members that it has a link to.
+    pub linked: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Question {
+    Status,
+    Connections(ConnectionFilter),
+    Consumers(QueueId),
+}
+
+/// Asks the nodes about themselves. It checks no rights, so the caller must check its own holder's role.
+#[derive(Clone, Copy)]
+pub struct Monitor<'a> {
+    services: &'a Services,
+}
+
+impl<'a> Monitor<'a> {
+    pub(super) fn new(services: &'a Services) -> Self {
+        Self { services }
+    }
+
+    /// Of every member, or `None` for one that did not answer.
+    pub async fn node_statuses(self) -> Vec<(NodeId, Option<NodeStatus>)> {
+        let mut answers = self.survey::<NodeStatus>(&Question::Status).await;
+        let mut answer_of = |id| answers.extract_if(.., |(node, _)| *node == id).next().map(|(_, status)| status);
+        self.services.catalog.read().nodes().map(|node| (node.id, answer_of(node.id))).collect()
+    }
+
+    /// The first that match, by node and then oldest first, and how many match in all.
+    pub async fn connections(self, filter: ConnectionFilter) -> (Vec<ConnectionInfo>, usize) {
+        let max = filter.max;
+        let answers = self.survey::<(Vec<ConnectionInfo>, usize)>(&Question::Connections(filter)).await;
+        let count = answers.iter().map(|(_, (_, count))| count).sum();
+        (answers.into_iter().flat_map(|(_, (found, _))| found).take(max).collect(), count)
+    }
+
+    /// On all nodes. Claims belong to no connection, so their makers are not among them.
+    pub async fn consumers(self, queue: QueueId) -> Vec<ConsumerInfo> {
+        let answers = self.survey::<Vec<ConsumerInfo>>(&Question::Consumers(queue)).await;
+        let mut all: Vec<_> = answers.into_iter().flat_map(|(_, consumers)| consumers).collect();
+        all.sort_by_key(|consumer| consumer.connection.id);
+        all
+    }
+
+    pub fn reach(self) -> Reach {
+        let members = self.services.catalog.read().nodes().count();
+        let store = self.services.storage.trouble().is_none();
+        Reach { store, members, linked: self.services.links.linked() }
+    }
+
+    /// How the connections that have a [`crate::Reporter`] describe themselves, on all nodes.
+    pub async fn reports(self, subject: ReportSubject) -> Vec<Value> {
+        Reports::collect(&self.services.calls, subject).await
+    }
+
+    async fn survey<T: DeserializeOwned>(self, question: &Question) -> Vec<(NodeId, T)> {
+        self.services.calls.ask_all(CALL, question).await
+    }
+
+    fn answer(self, question: &[u8]) -> Option<Bytes> {
+        Some(match postcard::from_bytes(question).ok()? {
+            Question::Status => layout::encode(&self.status()),
+            Question::Connections(filter) => layout::encode(&self.services.connections.find(&filter)),
+            Question::Consumers(queue) => layout::encode(&self.services.ports.consumers(queue)),
+        })
+    }
+
+    fn status(self) -> NodeStatus {
+        let (now, settings) = (self.services.local.now(), self.services.catalog.settings());
+        let (mut queues, mut stalled) = (QueueTotals::default(), Vec::new());
+        for (queue, stats) in
+            Queues::new(self.services, &Access::Own).owned().iter().filter(|(queue, _)| !queue.spec.internal)
+        {
+            queues.queues += 1;
+            queues.ready += stats.ready.count;
+            queues.unacked += stats.unacked.count;
+            queues.delayed += stats.delayed.count;
+            queues.bytes += stats.total().bytes;
+            queues.consumers += u64::from(stats.consumers);
+            let stall = stats.stall(now, &settings);
+            stalled.extend(stall.map(|stall| (stall.since, queue.id, stall.cause, stats.total().count)));
+        }
+        queues.stalled = stalled.len() as u64;
+        stalled.sort_unstable_by_key(|(since, queue, ..)| (*since, *queue));
+        stalled.truncate(STALLED_NAMED_MAX);
+        NodeStatus {
+            version: env!("CARGO_PKG_VERSION").into(),
+            started: self.services.local.started(),
+            unready: self.services.unready_reason(),
+            alarm: self.services.alarms.raised().map(|alarm| alarm.name().into()),
+            resources: self.services.alarms.resources(),
+            traffic: Protocol::ALL.map(|protocol| self.services.meters.of(protocol).read()),
+            queues,
+            stalled,
+        }
+    }
+}
+
+/// Has this node answer the others' questions.
+pub(super) fn serve(services: &Arc<Services>) {
+    let weak = Arc::downgrade(services);
+    services.calls.serve(CALL, move |question| {
+        std::future::ready(weak.upgrade().and_then(|services| Monitor::new(&services).answer(&question)))
+    });
+}

@@ -1,0 +1,154 @@
+//! [`Node`]: builds the parts of one broker process, and passes the events of the lower parts to the higher ones.
+
+use std::sync::{Arc, Weak};
+
+use super::deprecated::Extensions;
+use super::lifecycle::BrokerOptions;
+use crate::catalog::access::Authenticator;
+use crate::catalog::definitions::Affected;
+use crate::catalog::{Catalog, CatalogObserver};
+use crate::client::reports::Reports;
+use crate::cluster::Payload;
+use crate::cluster::calls::Calls;
+use crate::cluster::links::{LinkObserver, Links};
+use crate::model::ids::{ClientId, NodeId};
+use crate::routing::connections::Connections;
+use crate::routing::dead_letters::Forwarder;
+use crate::routing::mailbox::Closing;
+use crate::routing::router::Router;
+use crate::routing::subscribers::Subscribers;
+use crate::runtime::alarms::Alarms;
+use crate::runtime::meters::Meters;
+use crate::runtime::owned::OwnedQueues;
+use crate::runtime::owners::Owners;
+use crate::runtime::ports::Ports;
+use crate::runtime::services::Services;
+use crate::runtime::timers::Timers;
+use crate::sessions::SessionManager;
+use crate::store::records::RecordReader;
+use crate::store::staging::Blobs;
+use crate::store::storage::Storage;
+use crate::store::tokens::TokenPool;
+use crate::system::local::{LocalNode, StopObserver, Stopped};
+
+pub(super) struct Node {
+    pub services: Arc<Services>,
+    pub authenticator: Authenticator,
+    pub sessions: Arc<SessionManager>,
+    pub reports: Arc<Reports>,
+    pub extensions: Extensions,
+    owners: Arc<Owners>,
+}
+
+impl Node {
+    pub(super) fn new(options: &BrokerOptions) -> Arc<Self> {
+        Arc::new_cyclic(|node| {
+            let services = Arc::new(build_services(options, node));
+            Self {
+                authenticator: Authenticator::new(services.local.clone(), services.catalog.clone()),
+                sessions: Arc::new(SessionManager::new(services.clone())),
+                reports: Arc::default(),
+                extensions: Extensions::default(),
+                owners: Arc::new(Owners::new(services.clone())),
+                services,
+            }
+        })
+    }
+}
+
+fn build_services(options: &BrokerOptions, node: &Weak<Node>) -> Services {
+    let local = Arc::new(LocalNode::new(options.clock.clone(), options.cluster.is_some(), node.clone()));
+    let storage = Arc::new(Storage::new(local.clone(), options.store.clone()));
+    let tokens = Arc::new(TokenPool::new(local.clone(), storage.clone()));
+    let blobs = Arc::new(Blobs::new(local.clone(), storage.clone()));
+    let settings = options.settings.clone();
+    let catalog = Arc::new(Catalog::new(local.clone(), storage.clone(), tokens.clone(), settings, node.clone()));
+    let links = Arc::new(Links::new(local.clone(), catalog.clone(), node.clone()));
+    let connections = Arc::new(Connections::new(local.clone(), catalog.clone(), links.clone()));
+    let subscribers = Arc::new(Subscribers::new(local.clone(), links.clone()));
+    let router = Arc::new(Router::new(local.clone(), catalog.clone(), subscribers.clone()));
+    let (owned, meters) = (Arc::new(OwnedQueues::default()), Arc::new(Meters::new()));
+    Services {
+        records: Arc::new(RecordReader::new(storage.clone(), blobs.clone())),
+        calls: Arc::new(Calls::new(local.clone(), catalog.clone(), links.clone())),
+        forwarder: Forwarder::new(local.clone(), catalog.clone(), blobs.clone(), router.clone()),
+        ports: Arc::new(Ports::new(local.clone(), catalog.clone(), links.clone(), owned.clone(), meters.clone())),
+        timers: Timers::new(local.clone(), catalog.clone()),
+        alarms: Alarms::new(connections.clone()),
+        local,
+        storage,
+        tokens,
+        blobs,
+        catalog,
+        links,
+        connections,
+        subscribers,
+        router,
+        owned,
+        meters,
+    }
+}
+
+impl StopObserver for Node {
+    fn stopped(&self, why: &Stopped) {
+        let Services { links, calls, ports, connections, .. } = &*self.services;
+        links.disconnect_all();
+        calls.clear();
+        self.extensions.clear();
+        ports.close_all();
+        connections.close_all(if *why == Stopped::ShutDown { Closing::ShuttingDown } else { Closing::Failed });
+    }
+}
+
+impl CatalogObserver for Node {
+    fn changed(&self, mut affected: Affected) {
+        let Services { catalog, links, connections, ports, .. } = &*self.services;
+        if affected.members {
+            links.follow_members();
+            // Any queue may have a new owner.
+            affected.queues.extend(catalog.read().all_queues().map(|queue| queue.id));
+        }
+        if affected.users && !catalog.read().has_users() {
+            tracing::warn!(
+                "no user is left, so nobody is asked to sign in, and nobody from beyond this machine gets in without --allow-anonymous"
+            );
+        }
+        connections.follow(&affected);
+        for queue in affected.queues {
+            self.owners.follow(queue);
+            ports.follow(queue);
+        }
+    }
+
+    fn applied(&self, version: u64) {
+        self.services.links.broadcast(|| Payload::Applied(version));
+    }
+}
+
+impl LinkObserver for Node {
+    fn link_opened(&self, peer: NodeId) {
+        self.services.subscribers.link_opened(peer);
+        self.services.ports.link_opened(peer);
+    }
+
+    fn member_left(&self, peer: NodeId) {
+        self.services.subscribers.remove_interests(peer, None);
+    }
+
+    fn received(&self, peer: NodeId, payload: Payload) {
+        let Services { local, calls, connections, subscribers, owned, ports, .. } = &*self.services;
+        match payload {
+            Payload::Commands { queue, commands } => self.owners.received(peer, queue, commands),
+            Payload::Notices { queue, session, notices } => ports.notify(local.id(), queue, session, notices),
+            Payload::Released(queue) => drop(owned.refresh(queue)),
+            Payload::Interested(interests) => subscribers.add_interests(peer, interests),
+            Payload::NotInterested(interest) => subscribers.remove_interests(peer, Some(interest)),
+            Payload::TopicMessages { vhost, messages } => subscribers.receive_topic_messages(&vhost, messages),
+            Payload::Call { call, name, request } => calls.received_call(peer, call, name, request),
+            Payload::Return { call, answer } => calls.received_answer(call, answer),
+            Payload::Kick(serial) => connections.kick(ClientId { node: local.id(), serial }),
+            // The links deal with these themselves.
+            Payload::Applied(_) | Payload::Ping(_) | Payload::Pong(_) => {}
+        }
+    }
+}

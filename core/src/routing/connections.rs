@@ -1,0 +1,147 @@
+//! [`Connections`]: the clients that are open on this node.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::mailbox::{Closing, Mailbox};
+use crate::catalog::Catalog;
+use crate::catalog::access::Access;
+use crate::catalog::definitions::Affected;
+use crate::cluster::Payload;
+use crate::cluster::links::Links;
+use crate::model::identity::Identity;
+use crate::model::ids::{ClientId, IdMap};
+use crate::model::message::Protocol;
+use crate::system::local::LocalNode;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ConnectionInfo {
+    pub id: ClientId,
+    pub protocol: Protocol,
+    pub vhost: String,
+    pub name: Option<String>,
+    pub username: Option<String>,
+    pub peer: Option<SocketAddr>,
+}
+
+impl ConnectionInfo {
+    pub(crate) fn of(mailbox: &Mailbox) -> Self {
+        let identity = &mailbox.identity;
+        Self {
+            id: mailbox.client,
+            protocol: identity.protocol,
+            vhost: identity.vhost.clone(),
+            name: identity.name.clone(),
+            username: identity.username.clone(),
+            peer: identity.peer,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ConnectionFilter {
+    pub id: Option<ClientId>,
+    pub vhost: Option<String>,
+    pub protocol: Option<Protocol>,
+    /// Part of the name, the user's name or the address.
+    pub search: Option<String>,
+    /// How many to describe. The rest are only counted.
+    pub max: usize,
+}
+
+impl ConnectionFilter {
+    fn lets_through(&self, mailbox: &Mailbox) -> bool {
+        let identity = &mailbox.identity;
+        let is_found = |part: &str| {
+            [&identity.name, &identity.username].into_iter().flatten().any(|text| text.contains(part))
+                || identity.peer.is_some_and(|peer| peer.to_string().contains(part))
+        };
+        self.id.is_none_or(|id| id == mailbox.client)
+            && self.vhost.as_ref().is_none_or(|vhost| *vhost == identity.vhost)
+            && self.protocol.is_none_or(|protocol| protocol == identity.protocol)
+            && self.search.as_deref().is_none_or(is_found)
+    }
+}
+
+pub(crate) struct Connections {
+    local: Arc<LocalNode>,
+    catalog: Arc<Catalog>,
+    links: Arc<Links>,
+    /// By the serial of the client's id.
+    open: Mutex<IdMap<u64, Arc<Mailbox>>>,
+}
+
+impl Connections {
+    pub(crate) fn new(local: Arc<LocalNode>, catalog: Arc<Catalog>, links: Arc<Links>) -> Self {
+        Self { local, catalog, links, open: Mutex::default() }
+    }
+
+    pub(crate) fn open(&self, identity: Identity, access: Access) -> Arc<Mailbox> {
+        let client = ClientId { node: self.local.id(), serial: self.local.next_serial() };
+        access.add_client(client);
+        let mailbox = Arc::new(Mailbox::new(client, identity, access));
+        self.open.lock().insert(client.serial, mailbox.clone());
+        if self.local.is_draining() {
+            mailbox.ask_to_close(Closing::ShuttingDown);
+        } else if self.local.is_stopped() {
+            mailbox.ask_to_close(Closing::Failed);
+        } else if !mailbox.access.is_current(&self.catalog.read()) {
+            // The client's user was changed between the sign-in and now.
+            mailbox.ask_to_close(Closing::Kicked);
+        }
+        mailbox
+    }
+
+    pub(crate) fn remove(&self, mailbox: &Mailbox) {
+        self.open.lock().remove(&mailbox.client.serial);
+        mailbox.access.remove_client(mailbox.client);
+    }
+
+    /// For a client of this node.
+    pub(crate) fn is_open(&self, client: ClientId) -> bool {
+        self.open.lock().contains_key(&client.serial)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.open.lock().is_empty()
+    }
+
+    pub(crate) fn wake_all(&self) {
+        self.open.lock().values().for_each(|mailbox| mailbox.wake());
+    }
+
+    pub(crate) fn close_all(&self, why: Closing) {
+        self.open.lock().values().for_each(|mailbox| mailbox.ask_to_close(why));
+    }
+
+    /// Asks a client on any node to close, without waiting for that.
+    pub(crate) fn kick(&self, client: ClientId) {
+        if client.node != self.local.id() {
+            return self.links.send(client.node, Payload::Kick(client.serial));
+        }
+        self.open.lock().get(&client.serial).into_iter().for_each(|mailbox| mailbox.ask_to_close(Closing::Kicked));
+    }
+
+    /// Kicks the clients whose virtual host or rights a change has taken away.
+    pub(crate) fn follow(&self, affected: &Affected) {
+        if affected.users || !affected.removed_vhosts.is_empty() {
+            let (definitions, open) = (self.catalog.read(), self.open.lock());
+            let is_outdated = |mailbox: &&Arc<Mailbox>| {
+                affected.removed_vhosts.contains(&mailbox.identity.vhost) || !mailbox.access.is_current(&definitions)
+            };
+            open.values().filter(is_outdated).for_each(|mailbox| mailbox.ask_to_close(Closing::Kicked));
+        }
+    }
+
+    /// The oldest that match, and how many match in all.
+    pub(crate) fn find(&self, filter: &ConnectionFilter) -> (Vec<ConnectionInfo>, usize) {
+        // Connecting needs this lock, so the search comes after it.
+        let mut found: Vec<_> = self.open.lock().values().cloned().collect();
+        found.retain(|mailbox| filter.lets_through(mailbox));
+        found.sort_unstable_by_key(|mailbox| mailbox.client);
+        (found.iter().take(filter.max).map(|mailbox| ConnectionInfo::of(mailbox)).collect(), found.len())
+    }
+}

@@ -1,0 +1,151 @@
+//! [`Forwarder`]: what a queue sends to other queues, above all dead letters: their addresses, and what they carry.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use triq_storage::StoreError;
+
+use super::inbox::InboxWrites;
+use super::router::{RouteCache, Router, Sender};
+use crate::catalog::Catalog;
+use crate::catalog::definitions::{DefineError, QueueInfo};
+use crate::model::entry::{Content, Death, Entry, History};
+use crate::model::ids::QueueId;
+use crate::model::message::{Address, Message, Parts};
+use crate::model::rules::{DeadLetterTarget, dead_letter_queue_name};
+use crate::model::spec::QueueSpec;
+use crate::model::throttle::Throttle;
+use crate::queue::{Admission, DeadLetter};
+use crate::store::staging::Blobs;
+use crate::system::local::LocalNode;
+
+const DECLARE_RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+pub(crate) struct Forwarder {
+    local: Arc<LocalNode>,
+    catalog: Arc<Catalog>,
+    blobs: Arc<Blobs>,
+    router: Arc<Router>,
+    drop_log: Throttle,
+}
+
+impl Forwarder {
+    pub(crate) fn new(local: Arc<LocalNode>, catalog: Arc<Catalog>, blobs: Arc<Blobs>, router: Arc<Router>) -> Self {
+        Self { local, catalog, blobs, router, drop_log: Throttle::new() }
+    }
+
+    pub(crate) async fn dead_letters(
+        &self,
+        from: &QueueInfo,
+        target: &DeadLetterTarget,
+        letters: Vec<DeadLetter>,
+        writes: &mut InboxWrites<'_>,
+    ) -> Result<(), StoreError> {
+        let (exchange, fixed_key) = match target {
+            DeadLetterTarget::Exchange { exchange, key } => (exchange.as_str(), key.clone()),
+            DeadLetterTarget::OwnQueue => ("", Some(self.declare_dead_letter_queue(from).await)),
+        };
+        let mut cache = RouteCache::default();
+        for DeadLetter { entry, reason, time } in letters {
+            let Some(message) = self.blobs.fetch(&entry.content).await? else {
+                self.count_dropped(from, "missing_body");
+                continue;
+            };
+            let mut parts = message.parts();
+            let came_by = entry.history.as_deref().map_or(parts.address.clone(), History::address);
+            let (came_through, own_key) = came_by.exchange_and_key();
+            let also = if let Address::Exchange { also, .. } = came_by.clone() { also } else { Vec::new() };
+            let keys = [own_key.to_vec()].into_iter().chain(also.iter().map(|key| key.as_bytes().into())).collect();
+            let death = Death {
+                queue: from.name.clone(),
+                reason,
+                count: 1,
+                time,
+                exchange: came_through.into(),
+                keys,
+                ttl_ms: entry.ttl_ms,
+            };
+            let (key, also) = fixed_key.as_ref().map_or((&*own_key, also), |key| (key.as_bytes(), Vec::new()));
+            let history = Arc::new(History::after(entry.history.as_deref(), death, exchange, key));
+            (parts.address, parts.ttl_ms) = (Address::Exchange { exchange, key, also }, None);
+            let sender = Sender::DeadLetter(&from.vhost, &history);
+            if let Some(reason) = self.forward(&mut cache, sender, &parts, &entry.content, writes) {
+                self.count_dropped(from, reason);
+            }
+        }
+        Ok(())
+    }
+
+    /// A dead letter goes back under the address that it had when it died, and keeps the record of its deaths.
+    pub(crate) async fn redrive(
+        &self,
+        to: QueueId,
+        entry: Entry,
+        writes: &mut InboxWrites<'_>,
+    ) -> Result<(), StoreError> {
+        let (queue, message) = (self.catalog.queue(to), self.blobs.fetch(&entry.content).await?);
+        let (Some(queue), Some(message), Some(history)) = (queue, message, entry.history) else {
+            metrics::counter!("triq_messages_deleted_with_queue_total").increment(1);
+            return Ok(());
+        };
+        let death = history.deaths.first().unwrap_or(&history.first);
+        let key = death.keys.first().cloned().unwrap_or_default();
+        let history = Arc::new(History { exchange: death.exchange.clone(), key, ..History::clone(&history) });
+        let parts = Parts { address: history.address(), ttl_ms: None, ..message.parts() };
+        self.forward(&mut RouteCache::default(), Sender::Redrive(&queue, &history), &parts, &entry.content, writes);
+        Ok(())
+    }
+
+    /// Publishes one message of a queue's trigger. Nobody need be listening.
+    pub(crate) fn trigger(&self, from: &QueueInfo, message: Message, writes: &mut InboxWrites<'_>) {
+        let content = Content::Inline(message.clone());
+        self.forward(&mut RouteCache::default(), Sender::Trigger(&from.vhost), &message.parts(), &content, writes);
+    }
+
+    /// If the message goes nowhere, returns why.
+    fn forward(
+        &self,
+        cache: &mut RouteCache,
+        sender: Sender<'_>,
+        parts: &Parts<'_>,
+        content: &Content,
+        writes: &mut InboxWrites<'_>,
+    ) -> Option<&'static str> {
+        let Ok(plan) = self.router.plan(cache, sender, parts, &[]) else { return Some("no_route") };
+        let copies = writes.follow(&plan, content, || Message::new(parts));
+        if copies.is_empty() && plan.subscribers() == 0 {
+            return Some(if plan.breaks_cycle() { "cycle" } else { "no_route" });
+        }
+        // Whoever asked for a redrive has checked that the queue has room.
+        writes.add(copies, if let Sender::Redrive(..) = sender { Admission::Admitted } else { Admission::Offered });
+        None
+    }
+
+    fn count_dropped(&self, from: &QueueInfo, reason: &'static str) {
+        metrics::counter!("triq_dead_letters_dropped_total", "reason" => reason).increment(1);
+        if let Some(held_back) = self.drop_log.allow(self.local.now()) {
+            tracing::warn!(queue = ?from.name, reason, held_back, "mq_dead_letter_dropped: a dead letter had nowhere to go");
+        }
+    }
+
+    /// The new queue may pass `mq.max_queue_count`, since the other choice is to lose the message.
+    async fn declare_dead_letter_queue(&self, from: &QueueInfo) -> String {
+        let name = dead_letter_queue_name(&from.name);
+        while self.catalog.read().queue(&from.vhost, &name).is_none() {
+            let (vhost, queue) = (from.vhost.clone(), name.clone());
+            let declared = self.catalog.change(move |draft| match draft.current.queue(&vhost, &queue) {
+                Some(_) => Ok(()),
+                None => draft.add_queue_past_limit(&vhost, &queue, &QueueSpec::default()).map(drop),
+            });
+            match declared.await {
+                Ok(()) => break,
+                Err(DefineError::Unavailable) => tokio::time::sleep(DECLARE_RETRY_PAUSE).await,
+                Err(error) => {
+                    tracing::warn!(queue = ?name, %error, "cannot declare a dead-letter queue");
+                    break;
+                }
+            }
+        }
+        name
+    }
+}

@@ -1,0 +1,155 @@
+//! [`InboxWrites`]: messages and settlements that one commit writes to the inboxes of queues that any node may own.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use triq_storage::{Batch, StoreError};
+
+use super::router::Plan;
+use super::subscribers::{Subscribers, TopicBatch};
+use crate::catalog::Catalog;
+use crate::catalog::definitions::QueueInfo;
+use crate::model::entry::{BlobRef, Content, Entry, INLINE_BYTES_MAX};
+use crate::model::ids::{MessageId, QueueId, UniqueId};
+use crate::model::message::Message;
+use crate::queue::{Admission, InboxRecord};
+use crate::store::blob;
+use crate::store::layout::{self, QueueKeys};
+use crate::store::staging::{Blobs, StagedBlob};
+use crate::system::local::LocalNode;
+
+/// With one more entry, an inbox record still fits in a stored value.
+const RECORD_BYTES: usize = 32 << 10;
+const RECORD_SETTLEMENTS: usize = 2000;
+
+/// Use it in this order: add messages and settlements; [`Self::seal`]; commit the batches; [`Self::finish`].
+pub(crate) struct InboxWrites<'a> {
+    local: &'a LocalNode,
+    blobs: &'a Arc<Blobs>,
+    unsealed: BTreeMap<(QueueId, Admission), Vec<Entry>>,
+    /// Each with whether it is rejected.
+    settled: BTreeMap<QueueId, Vec<(MessageId, bool)>>,
+    sealed: Vec<(QueueId, UniqueId)>,
+    most_copies: usize,
+    /// Blobs that [`Self::seal`] has to store first.
+    unwritten: Vec<(UniqueId, Bytes)>,
+    /// This node's holds on those blobs, which last until the commit has added its own.
+    staged: Vec<StagedBlob>,
+    for_subscribers: TopicBatch,
+}
+
+impl<'a> InboxWrites<'a> {
+    pub(crate) fn new(local: &'a LocalNode, blobs: &'a Arc<Blobs>) -> Self {
+        Self {
+            local,
+            blobs,
+            unsealed: BTreeMap::new(),
+            settled: BTreeMap::new(),
+            sealed: Vec::new(),
+            most_copies: 0,
+            unwritten: Vec::new(),
+            staged: Vec::new(),
+            for_subscribers: TopicBatch::default(),
+        }
+    }
+
+    /// Has content stored as a blob. `None` if it is small enough to be stored in place.
+    pub(crate) fn blob_for(&mut self, content: &Bytes) -> Option<BlobRef> {
+        let staged = (content.len() > INLINE_BYTES_MAX).then(|| self.blobs.reserve(content))?;
+        self.unwritten.push((staged.reference.id, content.clone()));
+        Some(self.staged.push_mut(staged).reference)
+    }
+
+    /// Follows a plan: gathers `message()` for the subscribers, and returns the queues' copies of `content`, which the
+    /// caller passes to [`Self::add`] once it knows how each is to be admitted.
+    pub(crate) fn follow(
+        &mut self,
+        plan: &Plan<'_>,
+        content: &Content,
+        message: impl FnOnce() -> Message,
+    ) -> Vec<(Arc<QueueInfo>, Entry)> {
+        if plan.subscribers() > 0 {
+            plan.gather(&mut self.for_subscribers, &message());
+        }
+        // An inbox is stored, even that of a queue which keeps its own large messages in memory.
+        let blob = match content {
+            Content::Inline(message) if plan.queues().next().is_some() => self.blob_for(message.encoded()),
+            _ => None,
+        };
+        let content = blob.map_or_else(|| content.clone(), Content::Blob);
+        plan.queues().map(|queue| (queue.clone(), plan.entry(queue, content.clone()))).collect()
+    }
+
+    /// Adds the copies of one message.
+    pub(crate) fn add(&mut self, copies: Vec<(Arc<QueueInfo>, Entry)>, admission: Admission) {
+        self.most_copies = self.most_copies.max(copies.len());
+        copies
+            .into_iter()
+            .for_each(|(queue, entry)| self.unsealed.entry((queue.id, admission)).or_default().push(entry));
+    }
+
+    pub(crate) fn settle(&mut self, queue: QueueId, message: MessageId, is_rejected: bool) {
+        self.settled.entry(queue).or_default().push((message, is_rejected));
+    }
+
+    pub(crate) fn most_copies(&self) -> usize {
+        self.most_copies
+    }
+
+    /// Stores the blobs, and returns the writes for each inbox record. Commit them without delay: a deleted queue's keys
+    /// are cleared only once, and soon.
+    pub(crate) async fn seal(&mut self, catalog: &Catalog) -> Result<Vec<Batch>, StoreError> {
+        if !self.unwritten.is_empty() {
+            Box::pin(self.blobs.write(&std::mem::take(&mut self.unwritten))).await?;
+        }
+        let mut batches = Vec::new();
+        let is_durable = |queue| catalog.queue(queue).map(|queue| queue.spec.durable);
+        for ((queue, admission), entries) in std::mem::take(&mut self.unsealed) {
+            if is_durable(queue).is_none() {
+                metrics::counter!("triq_messages_deleted_with_queue_total").increment(entries.len() as u64);
+                continue;
+            }
+            let mut entries = entries.into_iter().peekable();
+            while entries.peek().is_some() {
+                let mut bytes = 0;
+                let fitting = std::iter::from_fn(|| {
+                    entries.next_if(|_| bytes < RECORD_BYTES).inspect(|entry| bytes += entry.weight())
+                });
+                let (id, fitting): (_, Vec<Entry>) = (self.local.unique_id(), fitting.collect());
+                let mut batch = Batch::default();
+                for (place, entry) in fitting.iter().enumerate() {
+                    if let Some(blob) = entry.blob() {
+                        blob::hold(&mut batch, blob.id, &QueueKeys(queue).inbox_hold(id, place));
+                    }
+                }
+                batches.push(self.post(batch, queue, id, &InboxRecord::of(admission, fitting)));
+            }
+        }
+        for (queue, settled) in
+            std::mem::take(&mut self.settled).into_iter().filter(|(queue, _)| is_durable(*queue) == Some(true))
+        {
+            for some in settled.chunks(RECORD_SETTLEMENTS) {
+                batches.push(self.post(
+                    Batch::default(),
+                    queue,
+                    self.local.unique_id(),
+                    &InboxRecord::Settled(some.into()),
+                ));
+            }
+        }
+        Ok(batches)
+    }
+
+    fn post(&mut self, mut batch: Batch, queue: QueueId, id: UniqueId, record: &InboxRecord) -> Batch {
+        batch.put(QueueKeys(queue).inbox().unique(id), layout::encode(record));
+        self.sealed.push((queue, id));
+        batch
+    }
+
+    /// After the commit: sends to the subscribers, and returns the inbox records for their queues to be told of.
+    pub(crate) fn finish(mut self, subscribers: &Subscribers) -> Vec<(QueueId, UniqueId)> {
+        subscribers.send(&mut self.for_subscribers);
+        self.sealed
+    }
+}

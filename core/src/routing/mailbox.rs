@@ -1,0 +1,230 @@
+//! [`Mailbox`]: where queues and publishers leave things for one client.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::sync::futures::Notified;
+
+use crate::catalog::access::Access;
+use crate::model::command::{Delivery, Op, QueueError, Reply};
+use crate::model::entry::Content;
+use crate::model::identity::Identity;
+use crate::model::ids::{ClientId, ConsumerId, QueueId};
+use crate::model::message::Message;
+use crate::model::time::{Timestamp, lowest};
+
+/// What a subscriber that is not reading may have waiting, before the oldest is dropped and counted. One message is
+/// always kept, however large.
+const AT_MOST_ONCE: Bound = Bound { messages: usize::MAX, bytes: 8 << 20, reason: "slow_subscriber" };
+const AT_LEAST_ONCE: Bound = Bound { messages: 100_000, bytes: 256 << 20, reason: "session_full" };
+
+struct Bound {
+    messages: usize,
+    bytes: usize,
+    reason: &'static str,
+}
+
+/// Ties a [`Confirmation`] to its publish, or an [`Answer`] to its request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Ticket(pub(crate) u64);
+
+/// Why the broker wants a connection closed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Closing {
+    /// Stop reading, send the confirmations that are still to come, and say goodbye.
+    ShuttingDown,
+    /// The node has lost its store or its place in the cluster.
+    Failed,
+    /// An operator asked for it.
+    Kicked,
+}
+
+#[derive(Clone, Debug)]
+pub struct TopicMessage {
+    /// That of the subscription. A message that matches several comes once for each.
+    pub key: u64,
+    /// The lower of the message's and the subscription's. Above 0, call `Client::settle_topic_message` for it.
+    pub qos: u8,
+    pub message: Message,
+    pub arrived: Timestamp,
+}
+
+/// What queues send to a client. There is no more of it than the client has asked for or lent credit for.
+pub(crate) enum Mail {
+    Deliveries(ConsumerId, std::vec::IntoIter<Delivery<Content>>),
+    Starved(ConsumerId),
+    RecallOverdue(ConsumerId),
+    /// Its queue is gone.
+    Ended(ConsumerId),
+    Published(Vec<Ticket>, Result<Reply, QueueError>),
+    Reply {
+        ticket: Ticket,
+        queue: QueueId,
+        op: Arc<Op>,
+        reply: Result<Reply, QueueError>,
+    },
+}
+
+#[derive(Default)]
+struct TopicBuffer {
+    /// Each with its place among the messages of both buffers.
+    messages: VecDeque<(u64, TopicMessage)>,
+    bytes: usize,
+}
+
+impl TopicBuffer {
+    fn push(&mut self, place: u64, message: TopicMessage, bound: &Bound) {
+        self.bytes += weight(&message);
+        self.messages.push_back((place, message));
+        let before = self.messages.len();
+        while self.messages.len() > 1 && (self.messages.len() > bound.messages || self.bytes > bound.bytes) {
+            self.pop();
+        }
+        if self.messages.len() < before {
+            let dropped = (before - self.messages.len()) as u64;
+            metrics::counter!("triq_topic_messages_dropped_total", "reason" => bound.reason).increment(dropped);
+        }
+    }
+
+    fn pop(&mut self) -> Option<TopicMessage> {
+        let (_, message) = self.messages.pop_front()?;
+        self.bytes -= weight(&message);
+        Some(message)
+    }
+}
+
+fn weight(message: &TopicMessage) -> usize {
+    size_of::<(u64, TopicMessage)>() + message.message.encoded().len()
+}
+
+#[derive(Default)]
+struct Contents {
+    mail: VecDeque<Mail>,
+    /// For messages at QoS 0, and above.
+    buffers: [TopicBuffer; 2],
+    topic_messages: u64,
+    /// In place of the count in [`AT_LEAST_ONCE`].
+    waiting_max: Option<usize>,
+    closed: bool,
+}
+
+pub(crate) struct Mailbox {
+    pub client: ClientId,
+    pub identity: Identity,
+    pub access: Access,
+    contents: Mutex<Contents>,
+    arrived: Notify,
+    closing: OnceLock<Closing>,
+    asked_to_close: Notify,
+}
+
+impl Mailbox {
+    pub(crate) fn new(client: ClientId, identity: Identity, access: Access) -> Self {
+        Self {
+            client,
+            identity,
+            access,
+            contents: Mutex::default(),
+            arrived: Notify::new(),
+            closing: OnceLock::new(),
+            asked_to_close: Notify::new(),
+        }
+    }
+
+    /// Gives the mail back if the client has gone.
+    pub(crate) fn post(&self, mail: Mail) -> Option<Mail> {
+        let mut contents = self.contents.lock();
+        if contents.closed {
+            return Some(mail);
+        }
+        contents.mail.push_back(mail);
+        drop(contents);
+        self.arrived.notify_one();
+        None
+    }
+
+    pub(crate) fn limit_waiting(&self, messages: usize) {
+        self.contents.lock().waiting_max = Some(messages);
+    }
+
+    pub(crate) fn post_topic_messages(&self, messages: Vec<TopicMessage>) {
+        let mut contents = self.contents.lock();
+        let messages_max = contents.waiting_max.unwrap_or(AT_LEAST_ONCE.messages);
+        let bounds = [AT_MOST_ONCE, Bound { messages: messages_max, ..AT_LEAST_ONCE }];
+        for message in messages {
+            contents.topic_messages += 1;
+            let (place, buffer) = (contents.topic_messages, usize::from(message.qos > 0));
+            contents.buffers[buffer].push(place, message, &bounds[buffer]);
+        }
+        drop(contents);
+        self.arrived.notify_one();
+    }
+
+    pub(crate) fn wake(&self) {
+        self.arrived.notify_one();
+    }
+
+    /// Returns once there is something new, or [`Self::wake`] has been called.
+    pub(crate) fn woken(&self) -> Notified<'_> {
+        self.arrived.notified()
+    }
+
+    pub(crate) fn is_asked_to_close(&self) -> bool {
+        self.closing.get().is_some()
+    }
+
+    pub(crate) async fn asked_to_close(&self) -> Closing {
+        loop {
+            let asked = self.asked_to_close.notified();
+            match self.closing.get() {
+                Some(why) => return *why,
+                None => asked.await,
+            }
+        }
+    }
+
+    pub(crate) fn ask_to_close(&self, why: Closing) {
+        self.closing.get_or_init(|| why);
+        self.asked_to_close.notify_waiters();
+    }
+
+    pub(crate) fn take_mail(&self, into: &mut VecDeque<Mail>) {
+        debug_assert!(into.is_empty());
+        std::mem::swap(&mut self.contents.lock().mail, into);
+    }
+
+    /// Takes topic messages in the order of their arrival, but no more than `room` of those above QoS 0. Returns how
+    /// many of those it took, and whether more are waiting.
+    pub(crate) fn take_topic_messages(&self, into: &mut VecDeque<TopicMessage>, room: u32) -> (u32, bool) {
+        const AT_ONCE: usize = 256;
+        let buffers = &mut self.contents.lock().buffers;
+        let mut taken = 0;
+        while into.len() < AT_ONCE {
+            let place = |buffer: usize| {
+                buffers[buffer]
+                    .messages
+                    .front()
+                    .filter(|_| buffer == 0 || taken < room)
+                    .map(|(place, _)| (*place, buffer))
+            };
+            let Some((_, buffer)) = lowest(place(0), place(1)) else { break };
+            taken += buffer as u32;
+            into.extend(buffers[buffer].pop());
+        }
+        if into.is_empty() {
+            // A burst must not leave its memory with an idle connection.
+            buffers
+                .iter_mut()
+                .filter(|buffer| buffer.messages.is_empty())
+                .for_each(|buffer| buffer.messages.shrink_to(1024));
+        }
+        (taken, !buffers[1].messages.is_empty())
+    }
+
+    /// Refuses all further mail, and returns what had not been taken.
+    pub(crate) fn close(&self) -> VecDeque<Mail> {
+        std::mem::replace(&mut *self.contents.lock(), Contents { closed: true, ..Contents::default() }).mail
+    }
+}

@@ -1,0 +1,8 @@
+//! Where a message goes: the one router, the topic subscribers and their mailboxes, queues' inboxes, and dead letters.
+
+pub(crate) mod connections;
+pub(crate) mod dead_letters;
+pub(crate) mod inbox;
+pub(crate) mod mailbox;
+pub(crate) mod router;
+pub(crate) mod subscribers;

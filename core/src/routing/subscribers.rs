@@ -1,0 +1,250 @@
+//! [`Subscribers`]: the subscribers that have no queue. They get what is published while they are connected, and the store is not touched.
+//!
+//! Each node tells the others which patterns it has subscribers for, and is sent only what matches one.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bytes::Bytes;
+use foldhash::{HashMap, HashSet};
+use parking_lot::RwLock;
+
+use super::mailbox::{Mailbox, TopicMessage};
+use crate::cluster::links::Links;
+use crate::cluster::{Interest, Payload};
+use crate::model::ids::{ClientId, NodeId};
+use crate::model::message::Message;
+use crate::model::time::Timestamp;
+use crate::model::trie::Trie;
+use crate::system::local::LocalNode;
+
+/// Messages, each with the topic that it was routed to.
+type ForNode = Vec<(Bytes, Message)>;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SubscribeOptions {
+    /// Caps the QoS of what it gets.
+    pub qos: u8,
+    /// Leaves out what this client publishes itself.
+    pub no_local: bool,
+    /// Of a client's subscriptions that have this set and match a message, only one with the highest QoS gets it.
+    pub merged: bool,
+    /// Leaves out what it would get above QoS 0, which reaches it through a queue.
+    pub queued: bool,
+}
+
+/// Narrows a subscription in a way that no pattern can.
+pub type TopicFilter = Arc<dyn Fn(&[u8]) -> bool + Send + Sync>;
+
+#[derive(Clone)]
+pub(crate) struct Subscriber {
+    pub mailbox: Arc<Mailbox>,
+    pub key: u64,
+    pub options: SubscribeOptions,
+    pub filter: Option<TopicFilter>,
+}
+
+impl PartialEq for Subscriber {
+    fn eq(&self, other: &Self) -> bool {
+        (self.mailbox.client, self.key) == (other.mailbox.client, other.key)
+    }
+}
+
+impl Eq for Subscriber {}
+
+impl Hash for Subscriber {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        (self.mailbox.client, self.key).hash(hasher);
+    }
+}
+
+pub(crate) struct Subscribers {
+    local: Arc<LocalNode>,
+    links: Arc<Links>,
+    index: RwLock<Index>,
+    /// Rises with every change of the index.
+    version: AtomicU64,
+}
+
+#[derive(Default)]
+struct Index {
+    local: HashMap<String, Trie<Subscriber>>,
+    remote: HashMap<String, Trie<NodeId>>,
+    /// How many local subscribers each interest has. Only kept in a cluster.
+    counts: HashMap<Interest, usize>,
+    by_node: HashMap<NodeId, HashSet<Interest>>,
+}
+
+/// Who gets the messages on one topic.
+#[derive(Default)]
+pub(crate) struct Audience {
+    local: Vec<Subscriber>,
+    nodes: Vec<NodeId>,
+    /// Only set if there are nodes.
+    topic: Bytes,
+}
+
+impl Audience {
+    /// Another node counts as one, however many subscribers it has.
+    pub(crate) fn len(&self) -> usize {
+        self.local.len() + self.nodes.len()
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+}
+
+impl Index {
+    fn audience(&self, vhost: &str, topic: &[u8], publisher: Option<ClientId>) -> Audience {
+        let mut audience = self.local_audience(vhost, topic, publisher);
+        self.remote.get(vhost).into_iter().for_each(|trie| trie.find(topic, |node| audience.nodes.push(*node)));
+        audience.nodes.sort_unstable();
+        audience.nodes.dedup();
+        if !audience.nodes.is_empty() {
+            audience.topic = Bytes::copy_from_slice(topic);
+        }
+        audience
+    }
+
+    fn local_audience(&self, vhost: &str, topic: &[u8], publisher: Option<ClientId>) -> Audience {
+        let mut audience = Audience::default();
+        self.local.get(vhost).into_iter().for_each(|trie| trie.find(topic, |found| audience.local.push(found.clone())));
+        audience
+            .local
+            .retain(|subscriber| !(subscriber.options.no_local && Some(subscriber.mailbox.client) == publisher));
+        audience.local.retain(|subscriber| subscriber.filter.as_ref().is_none_or(|passes| passes(topic)));
+        audience
+            .local
+            .sort_unstable_by_key(|it| (it.mailbox.client.serial, it.options.merged, Reverse(it.options.qos)));
+        audience.local.dedup_by(|later, kept| kept.options.merged && later.mailbox.client == kept.mailbox.client);
+        audience
+    }
+}
+
+impl Subscribers {
+    pub(crate) fn new(local: Arc<LocalNode>, links: Arc<Links>) -> Self {
+        Self { local, links, index: RwLock::default(), version: AtomicU64::new(0) }
+    }
+
+    /// An audience that is found after this call is at least this new.
+    pub(super) fn version(&self) -> u64 {
+        self.version.load(Ordering::Acquire)
+    }
+
+    pub(super) fn audience(&self, vhost: &str, topic: &[u8], publisher: Option<ClientId>) -> Audience {
+        self.index.read().audience(vhost, topic, publisher)
+    }
+
+    /// Exchanges all interests afresh with a node whose link has just come up.
+    pub(crate) fn link_opened(&self, peer: NodeId) {
+        self.remove_interests(peer, None);
+        // Sent under the lock, so that the list cannot cross with news of a later change.
+        let index = self.index.read();
+        self.links.send(peer, Payload::Interested(index.counts.keys().cloned().collect()));
+    }
+
+    pub(crate) fn subscribe(&self, interest: Interest, subscriber: Subscriber) {
+        let mut index = self.index.write();
+        index.local.entry(interest.0.clone()).or_default().insert(&interest.1, subscriber);
+        if self.local.is_clustered() {
+            let count = index.counts.entry(interest.clone()).or_default();
+            *count += 1;
+            if *count == 1 {
+                // Under the lock, so that it cannot cross with the full list that a new link starts with.
+                self.links.broadcast(|| Payload::Interested(vec![interest.clone()]));
+            }
+        }
+        self.version.fetch_add(1, Ordering::Release);
+    }
+
+    pub(crate) fn unsubscribe(&self, interest: Interest, subscriber: Subscriber) {
+        let mut index = self.index.write();
+        index.local.get_mut(&interest.0).into_iter().for_each(|trie| trie.remove(&interest.1, subscriber.clone()));
+        if let Entry::Occupied(mut count) = index.counts.entry(interest) {
+            *count.get_mut() -= 1;
+            if *count.get() == 0 {
+                let (interest, _) = count.remove_entry();
+                self.links.broadcast(|| Payload::NotInterested(interest.clone()));
+            }
+        }
+        self.version.fetch_add(1, Ordering::Release);
+    }
+
+    pub(crate) fn add_interests(&self, node: NodeId, interests: Vec<Interest>) {
+        let mut index = self.index.write();
+        for interest in interests {
+            index.remote.entry(interest.0.clone()).or_default().insert(&interest.1, node);
+            index.by_node.entry(node).or_default().insert(interest);
+        }
+        self.version.fetch_add(1, Ordering::Release);
+    }
+
+    /// Removes one interest of a node, or all.
+    pub(crate) fn remove_interests(&self, node: NodeId, interest: Option<Interest>) {
+        let mut index = self.index.write();
+        let removed = match interest {
+            Some(interest) => index.by_node.get_mut(&node).and_then(|all| all.take(&interest)).into_iter().collect(),
+            None => index.by_node.remove(&node).unwrap_or_default(),
+        };
+        for (vhost, pattern) in removed {
+            index.remote.get_mut(&vhost).into_iter().for_each(|trie| trie.remove(&pattern, node));
+        }
+        self.version.fetch_add(1, Ordering::Release);
+    }
+
+    pub(crate) fn send(&self, gathered: &mut TopicBatch) {
+        // Taken, not drained, so that an idle publisher keeps no table the size of its last audience.
+        let mut now = None;
+        for (mailbox, mut batch) in std::mem::take(&mut gathered.local).into_values() {
+            let now = *now.get_or_insert_with(|| self.local.now());
+            batch.iter_mut().for_each(|message| message.arrived = now);
+            mailbox.post_topic_messages(batch);
+        }
+        for (to, batches) in std::mem::take(&mut gathered.remote) {
+            batches.into_iter().for_each(|(vhost, messages)| self.links.send_topic_messages(to, vhost, messages));
+        }
+    }
+
+    /// Passes on what another node has sent for this node's subscribers.
+    pub(crate) fn receive_topic_messages(&self, vhost: &str, messages: Vec<(Bytes, Message)>) {
+        let mut gathered = TopicBatch::default();
+        for same_topic in messages.chunk_by(|(a, _), (b, _)| a == b) {
+            let audience = self.index.read().local_audience(vhost, &same_topic[0].0, None);
+            same_topic.iter().for_each(|(_, message)| gathered.add(vhost, &audience, message, message.parts().qos));
+        }
+        self.send(&mut gathered);
+    }
+}
+
+/// Topic messages, gathered so that each subscriber and each node gets one batch.
+#[derive(Default)]
+pub(crate) struct TopicBatch {
+    local: HashMap<u64, (Arc<Mailbox>, Vec<TopicMessage>)>,
+    remote: BTreeMap<NodeId, Vec<(String, ForNode)>>,
+}
+
+impl TopicBatch {
+    pub(crate) fn add(&mut self, vhost: &str, audience: &Audience, message: &Message, qos: u8) {
+        for subscriber in &audience.local {
+            let (mailbox, qos) = (&subscriber.mailbox, qos.min(subscriber.options.qos));
+            if qos > 0 && subscriber.options.queued {
+                continue;
+            }
+            let (_, batch) = self.local.entry(mailbox.client.serial).or_insert_with(|| (mailbox.clone(), Vec::new()));
+            batch.push(TopicMessage { key: subscriber.key, qos, message: message.clone(), arrived: Timestamp(0) });
+        }
+        for node in &audience.nodes {
+            let batches = self.remote.entry(*node).or_default();
+            let addressed = (audience.topic.clone(), message.clone());
+            match batches.last_mut() {
+                Some((last, batch)) if last == vhost => batch.push(addressed),
+                _ => batches.push((vhost.into(), vec![addressed])),
+            }
+        }
+    }
+}

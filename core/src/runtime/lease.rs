@@ -1,0 +1,216 @@
+//! [`QueueLease`]: one node's right to write one queue, from taking its fence to releasing it.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use triq_storage::{Batch, MemoryStore, Page, PageLimit, Store, StoreError};
+
+use super::port::{Order, ReplyTo};
+use super::services::Services;
+use crate::catalog::definitions::QueueInfo;
+use crate::model::command::Op;
+use crate::model::entry::BlobRef;
+use crate::model::ids::{MessageId, NodeId};
+use crate::queue::Commit;
+use crate::routing::inbox::InboxWrites;
+use crate::store::blob;
+use crate::store::layout::{self, NodeKeys, QueueKeys};
+use crate::store::tokens::{CommitResult, CommitToken};
+use crate::system::local::Stopped;
+
+/// Dead letters beyond this much in one commit go ahead of it, in commits of their own. A crash between those can repeat
+/// one, but only a fan-out to dozens of queues comes near this.
+const ATOMIC_BYTES: usize = 4 << 20;
+
+/// A queue's commit token. Every commit checks and advances it. That shuts out a former owner, and the owner's own timed-out commits.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+struct Fence {
+    epoch: u64,
+    sequence: u64,
+    owner: Option<NodeId>,
+}
+
+pub(super) enum Acquisition {
+    Won(Box<QueueLease>),
+    /// A live node has yet to release it.
+    Taken,
+    Gone,
+}
+
+/// Why a lease ended before it was released.
+#[derive(Debug)]
+pub(super) enum LeaseLost {
+    /// The queue was deleted, or another node has taken it.
+    FencedOut,
+    Store(StoreError),
+}
+
+impl From<StoreError> for LeaseLost {
+    fn from(error: StoreError) -> Self {
+        Self::Store(error)
+    }
+}
+
+pub(super) struct QueueLease {
+    pub services: Arc<Services>,
+    /// As it was when the lease began. Only what never changes is read from it.
+    pub queue: Arc<QueueInfo>,
+    pub keys: QueueKeys,
+    fence: Mutex<Fence>,
+    /// Where a queue that is not durable keeps its own keys.
+    memory: Option<MemoryStore>,
+}
+
+impl QueueLease {
+    pub(super) async fn acquire(services: &Arc<Services>, queue: &Arc<QueueInfo>) -> Result<Acquisition, LeaseLost> {
+        let keys = QueueKeys(queue.id);
+        let key = keys.fence();
+        let Some(stored) = services.storage.get(&key).await? else { return Ok(Acquisition::Gone) };
+        let old: Fence = if stored.is_empty() { Fence::default() } else { layout::decode(&key, &stored)? };
+        let mut batch = Batch::default();
+        batch.guard(NodeKeys(services.local.id()).alive(), Some(Bytes::new()));
+        if let Some(owner) = old.owner.filter(|owner| *owner != services.local.id()) {
+            if services.catalog.is_member(owner) {
+                return Ok(Acquisition::Taken);
+            }
+            // It may have joined too recently for this node to know, so the store has the last word.
+            batch.guard(NodeKeys(owner).alive(), None);
+        }
+        let fence = Fence { epoch: old.epoch + 1, sequence: 0, owner: Some(services.local.id()) };
+        let token = CommitToken { key: key.into(), old: Some(stored), new: layout::encode(&fence) };
+        match token.commit(&services.storage, batch).await? {
+            CommitResult::Committed => {}
+            CommitResult::GuardFailed(0) => {
+                services.local.stop(Stopped::Evicted);
+                return Err(LeaseLost::FencedOut);
+            }
+            CommitResult::GuardFailed(_) | CommitResult::FencedOut => return Ok(Acquisition::Taken),
+        }
+        let mut lease =
+            Self { services: services.clone(), queue: queue.clone(), keys, fence: Mutex::new(fence), memory: None };
+        if !queue.spec.durable {
+            let handed_over = if old.epoch > 0 { lease.receive_memory().await? } else { Vec::new() };
+            lease.memory = Some(MemoryStore::unlimited(handed_over));
+        }
+        Ok(Acquisition::Won(Box::new(lease)))
+    }
+
+    /// Reads a key that only the owner reads.
+    pub(super) async fn own_get(&self, key: &[u8]) -> Result<Option<Bytes>, StoreError> {
+        match &self.memory {
+            Some(memory) => memory.get(key).await,
+            None => self.services.storage.get(key).await,
+        }
+    }
+
+    /// Reads keys that only the owner reads.
+    pub(super) async fn own_scan(&self, range: Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError> {
+        match &self.memory {
+            Some(memory) => memory.scan(range, limit).await,
+            None => self.services.storage.scan(range, limit).await,
+        }
+    }
+
+    pub(super) async fn is_fenced_out(&self) -> Result<bool, StoreError> {
+        let key = self.keys.fence();
+        let Some(stored) = self.services.storage.get(&key).await? else { return Ok(true) };
+        Ok(layout::decode::<Fence>(&key, &stored)?.epoch != self.fence.lock().epoch)
+    }
+
+    async fn fenced(&self, mut batch: Batch, owner: Option<NodeId>) -> Result<(), LeaseLost> {
+        if self.services.local.is_clustered() {
+            // The others look for an evicted node's inbox records once, so it may not write any after that.
+            batch.guard(NodeKeys(self.services.local.id()).alive(), Some(Bytes::new()));
+        }
+        let old = *self.fence.lock();
+        let new = Fence { sequence: old.sequence + 1, owner, ..old };
+        let token =
+            CommitToken { key: self.keys.fence().into(), old: Some(layout::encode(&old)), new: layout::encode(&new) };
+        match token.commit(&self.services.storage, batch).await? {
+            CommitResult::Committed => *self.fence.lock() = new,
+            CommitResult::FencedOut | CommitResult::GuardFailed(_) => return Err(LeaseLost::FencedOut),
+        }
+        Ok(())
+    }
+
+    /// Returns the most queues that one of its dead letters went to.
+    pub(super) async fn commit(&self, commit: Commit) -> Result<usize, LeaseLost> {
+        let Commit { own, mut shared, dead_letters, dead_letter_target, moves, fired } = commit;
+        let Services { local, blobs, catalog, forwarder, subscribers, ports, .. } = &*self.services;
+        let mut inbox_writes = InboxWrites::new(local, blobs);
+        if let Some(target) = dead_letter_target {
+            forwarder.dead_letters(&self.queue, &target, dead_letters, &mut inbox_writes).await?;
+        }
+        for (to, entry) in moves {
+            forwarder.redrive(to, entry, &mut inbox_writes).await?;
+        }
+        fired.into_iter().for_each(|message| forwarder.trigger(&self.queue, message, &mut inbox_writes));
+        let mut inbox_bytes = 0;
+        for record in inbox_writes.seal(catalog).await? {
+            inbox_bytes += record.bytes();
+            if inbox_bytes > ATOMIC_BYTES {
+                self.fenced(record, Some(self.services.local.id())).await?;
+            } else {
+                shared.append(record);
+            }
+        }
+        match &self.memory {
+            Some(memory) => memory.commit(own).await?,
+            None => drop(shared.append(own)),
+        }
+        if !shared.writes.is_empty() {
+            self.fenced(shared, Some(self.services.local.id())).await?;
+        }
+        let copies = inbox_writes.most_copies();
+        for (queue, record) in inbox_writes.finish(subscribers) {
+            ports.submit(queue, [Order::request(Op::Absorb(record), ReplyTo::Nobody)]);
+        }
+        Ok(copies)
+    }
+
+    /// Lets another node take the queue at once.
+    pub(super) async fn release(&self) -> Result<(), LeaseLost> {
+        let mut batch = Batch::default();
+        let has_successor = self.services.catalog.members().iter().any(|member| *member != self.services.local.id());
+        let mut staged = None;
+        if let Some(memory) = self.memory.as_ref().filter(|_| has_successor) {
+            let blob = self.services.blobs.stage(layout::encode(&memory.entries())).await?;
+            blob::hold(&mut batch, blob.reference.id, &layout::blob_holds(&self.keys.prefix()));
+            batch.put(self.keys.handover(), layout::encode(&blob.reference));
+            staged = Some(blob);
+        }
+        let outcome = self.fenced(batch, None).await;
+        drop(staged);
+        outcome
+    }
+
+    /// What the last owner of a non-durable queue handed over. If it died instead, its messages are gone.
+    async fn receive_memory(&self) -> Result<Vec<(Bytes, Bytes)>, LeaseLost> {
+        let (services, key) = (&self.services, self.keys.handover());
+        let holds = layout::blob_holds(&self.keys.prefix());
+        let mut batch = Batch::default();
+        let Some(stored) = services.storage.get(&key).await? else {
+            tracing::warn!(queue = ?self.queue.name, "the messages of a non-durable queue were lost with its node");
+            let message_hold_bytes = self.keys.message_hold(MessageId::MIN).len();
+            let listed = services.storage.scan_all(holds.range()).await?;
+            for (key, blob) in listed.iter().filter(|(key, _)| key.len() == message_hold_bytes) {
+                blob::release(&mut batch, layout::decode(key, blob)?, key);
+                if batch.writes.len() >= 3000 {
+                    self.fenced(std::mem::take(&mut batch), Some(services.local.id())).await?;
+                }
+            }
+            self.fenced(batch, Some(services.local.id())).await?;
+            return Ok(Vec::new());
+        };
+        let reference: BlobRef = layout::decode(&key, &stored)?;
+        let content = services.blobs.read(reference).await?;
+        let entries = layout::decode(&key, &content.ok_or_else(|| layout::damaged(&key, "its blob is missing"))?)?;
+        blob::release(&mut batch, reference.id, &holds);
+        batch.delete(key);
+        self.fenced(batch, Some(services.local.id())).await?;
+        Ok(entries)
+    }
+}

@@ -1,0 +1,16 @@
+//! Running queues: which ones this node owns, the task that drives each, the ports by which any node reaches them, and
+//! the node's timers, meters and alarms.
+
+pub(crate) mod alarms;
+mod driver;
+pub(crate) mod due;
+mod lease;
+pub(crate) mod ledger;
+pub(crate) mod meters;
+pub(crate) mod owned;
+pub(crate) mod owners;
+pub(crate) mod port;
+pub(crate) mod ports;
+mod reads;
+pub(crate) mod services;
+pub(crate) mod timers;

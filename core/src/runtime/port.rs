@@ -1,0 +1,358 @@
+//! [`Port`]: a node's one way to a queue, whichever node owns it.
+//!
+//! It numbers requests and keeps each until it is answered, so clients see a change of owner only as a pause.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+
+use super::ledger::{ConsumerInfo, Ledger};
+use super::meters::Meters;
+use super::ports::Ports;
+use crate::model::command::{Command, Commands, Delivery, Hold, Notice, Op, QueueError, Reply, Settlement, Take};
+use crate::model::entry::Content;
+use crate::model::ids::{ConsumerId, MessageId, NodeId, QueueId};
+use crate::routing::connections::ConnectionInfo;
+use crate::routing::mailbox::{Mail, Mailbox, Ticket};
+use crate::store::staging::StagedBlob;
+use crate::system::local::REQUEST_TIMEOUT;
+
+/// The pause before a new session with a node that does not own the queue yet.
+const REJOIN_PAUSE: Duration = Duration::from_millis(20);
+
+/// What a client asks of a port.
+pub(crate) enum Order {
+    /// The blobs stay held until the queue has answered, however long the client waits.
+    Request(Op, ReplyTo, Vec<Arc<StagedBlob>>),
+    /// Starts an account for something that will hold deliveries.
+    Open(ConsumerId, Arc<Mailbox>),
+    Credit(ConsumerId, u32),
+    /// Returns all but the first `handed` deliveries as unsent, and those as `rest`, if given.
+    Cancel {
+        consumer: ConsumerId,
+        handed: u64,
+        rest: Option<Settlement>,
+        reply_to: ReplyTo,
+    },
+    StopWaiting(Arc<Mailbox>, Ticket),
+}
+
+impl Order {
+    pub(crate) fn request(op: Op, reply_to: ReplyTo) -> Self {
+        Self::Request(op, reply_to, Vec::new())
+    }
+}
+
+pub(crate) enum ReplyTo {
+    Nobody,
+    Caller(oneshot::Sender<Result<Reply, QueueError>>),
+    Client(Arc<Mailbox>, Ticket),
+    /// With the ticket of each message.
+    Publisher(Arc<Mailbox>, Vec<Ticket>),
+}
+
+struct Unanswered {
+    op: Arc<Op>,
+    reply_to: ReplyTo,
+    asked_at: Instant,
+    /// For a recall: whether its client has been told that the answer is late.
+    is_overdue: bool,
+    _staged: Vec<Arc<StagedBlob>>,
+}
+
+impl Unanswered {
+    fn may_wait(&self) -> bool {
+        matches!(*self.op, Op::Take(Take { wait: true, .. }))
+    }
+}
+
+pub(super) struct Port {
+    queue: QueueId,
+    state: Mutex<PortState>,
+}
+
+#[derive(Default)]
+struct PortState {
+    owner: Option<NodeId>,
+    session: u64,
+    /// Whether the owner may know of the session. If not, a new one is on its way, and nothing is sent meanwhile.
+    in_session: bool,
+    next_request: u64,
+    unanswered: BTreeMap<u64, Unanswered>,
+    ledger: Ledger,
+    outgoing: Vec<Command>,
+    /// The queue has left a request unanswered for too long. New ones fail at once, which bounds what piles up.
+    overdue: bool,
+    closed: Option<QueueError>,
+}
+
+impl Port {
+    pub(super) fn new(queue: QueueId) -> Self {
+        Self { queue, state: Mutex::default() }
+    }
+
+    /// Turns to the node that `find_owner` names, which runs under the port's lock so that a later answer always wins.
+    pub(super) fn follow_owner(
+        self: &Arc<Self>,
+        ports: &Arc<Ports>,
+        find_owner: impl FnOnce() -> Result<Option<NodeId>, QueueError>,
+    ) -> Result<(), QueueError> {
+        let mut state = self.state.lock();
+        let owner = find_owner()?;
+        if std::mem::replace(&mut state.owner, owner) != owner {
+            self.rejoin(ports, &mut state);
+        }
+        Ok(())
+    }
+
+    pub(super) fn rejoin_if_owned_by(self: &Arc<Self>, ports: &Arc<Ports>, owner: NodeId) {
+        let mut state = self.state.lock();
+        if state.owner == Some(owner) {
+            self.rejoin(ports, &mut state);
+        }
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.state.lock().unanswered.is_empty()
+    }
+
+    pub(super) fn submit(self: &Arc<Self>, ports: &Arc<Ports>, orders: impl IntoIterator<Item = Order>) {
+        let mut state = self.state.lock();
+        orders.into_iter().for_each(|order| state.take_order(self.queue, order));
+        self.send(ports, &mut state);
+    }
+
+    pub(super) fn receive(self: &Arc<Self>, ports: &Arc<Ports>, session: u64, notices: Vec<Notice>) {
+        let mut state = self.state.lock();
+        if session != state.session || !state.in_session {
+            return;
+        }
+        for notice in notices {
+            match notice {
+                Notice::Reply(request, reply) => state.take_reply(ports.meters(), self.queue, request, reply),
+                Notice::Deliveries(consumer, deliveries) => state.take_deliveries(self.queue, consumer, deliveries),
+                Notice::Starved(consumer) => {
+                    state
+                        .ledger
+                        .active(consumer)
+                        .into_iter()
+                        .for_each(|account| drop(account.mailbox.post(Mail::Starved(consumer))));
+                }
+                Notice::Lost => return self.rejoin_soon(ports, &mut state),
+            }
+        }
+        self.send(ports, &mut state);
+    }
+
+    /// This node's consumers of the queue, and the takes that wait for it.
+    pub(super) fn consumers(&self) -> Vec<ConsumerInfo> {
+        let state = self.state.lock();
+        let waiting = state.unanswered.values().filter_map(|request| match (&*request.op, &request.reply_to) {
+            (Op::Take(Take { wait: true, max, .. }), ReplyTo::Client(mailbox, _)) => Some(ConsumerInfo {
+                connection: ConnectionInfo::of(mailbox),
+                is_attached: false,
+                unacked: 0,
+                room: *max,
+            }),
+            _ => None,
+        });
+        state.ledger.consumers().chain(waiting).collect()
+    }
+
+    /// Fails all that is unanswered, ends every consumer, and does the same to whatever comes later.
+    pub(super) fn close(&self, why: QueueError) {
+        let mut state = self.state.lock();
+        (state.closed, state.in_session, state.owner) = (Some(why), false, None);
+        for (_, request) in std::mem::take(&mut state.unanswered) {
+            request.reply_to.send(self.queue, &request.op, Err(why));
+        }
+        // A node that stops closes its clients itself, and their queues have not ended.
+        let ended = state.ledger.drain().filter(|_| why == QueueError::Gone);
+        ended.for_each(|(consumer, mailbox)| drop(mailbox.post(Mail::Ended(consumer))));
+    }
+
+    /// A request that has timed out is still carried out. Only its client stops waiting.
+    pub(super) fn time_out(&self, now: Instant) {
+        let mut state = self.state.lock();
+        let pending = state.unanswered.iter().filter(|(_, request)| !request.may_wait());
+        let mut late = Vec::new();
+        for (number, request) in pending.take_while(|(_, request)| request.asked_at + REQUEST_TIMEOUT <= now) {
+            // A take may wait for as long as it likes, but only until it is asked to stop.
+            late.push(if let Op::StopWaiting(take) = *request.op { take } else { *number });
+        }
+        state.overdue = !late.is_empty();
+        for number in late {
+            let Some(request) = state.unanswered.get_mut(&number) else { continue };
+            // Its client needs the answer, however late, to know how much credit is out.
+            if let (Op::Recall(consumer, _), ReplyTo::Client(mailbox, _)) = (&*request.op, &request.reply_to) {
+                if !std::mem::replace(&mut request.is_overdue, true) {
+                    mailbox.post(Mail::RecallOverdue(*consumer));
+                }
+                continue;
+            }
+            let reply_to = std::mem::replace(&mut request.reply_to, ReplyTo::Nobody);
+            reply_to.send(self.queue, &request.op, Err(QueueError::Unavailable));
+        }
+    }
+
+    fn rejoin(self: &Arc<Self>, ports: &Arc<Ports>, state: &mut PortState) {
+        state.session += 1;
+        state.in_session = true;
+        let replay = state.unanswered.iter().map(|(number, request)| Command::Request(*number, request.op.clone()));
+        state.outgoing =
+            [Command::Suspend].into_iter().chain(replay).chain([Command::Resume(state.ledger.states())]).collect();
+        self.send(ports, state);
+    }
+
+    fn rejoin_soon(self: &Arc<Self>, ports: &Arc<Ports>, state: &mut PortState) {
+        state.in_session = false;
+        let (port, later, session) = (self.clone(), ports.clone(), state.session);
+        ports.spawn(async move {
+            tokio::time::sleep(REJOIN_PAUSE).await;
+            let mut state = port.state.lock();
+            if state.session == session && state.closed.is_none() {
+                port.rejoin(&later, &mut state);
+            }
+        });
+    }
+
+    fn send(self: &Arc<Self>, ports: &Arc<Ports>, state: &mut PortState) {
+        let commands = std::mem::take(&mut state.outgoing);
+        let Some(owner) = state.owner.filter(|_| state.in_session && !commands.is_empty()) else { return };
+        let first_open = state.unanswered.iter().find(|(_, request)| !request.may_wait());
+        let answered_below = first_open.map_or(state.next_request, |(number, _)| *number);
+        let commands = Commands { session: state.session, answered_below, commands };
+        if !ports.send_to_owner(owner, self.queue, commands) {
+            self.rejoin_soon(ports, state);
+        }
+    }
+}
+
+impl PortState {
+    fn take_order(&mut self, queue: QueueId, order: Order) {
+        match order {
+            Order::Request(op, reply_to, staged) => self.request(queue, op, reply_to, staged),
+            Order::Open(consumer, mailbox) if self.closed.is_none() => self.ledger.open(consumer, mailbox),
+            Order::Open(..) => {}
+            Order::Credit(consumer, credit) => {
+                if let Some(account) = self.ledger.active(consumer) {
+                    account.credit += credit;
+                    self.outgoing.push(Command::Credit(consumer, credit));
+                }
+            }
+            Order::Cancel { consumer, handed, rest, reply_to } => {
+                let [seen, unseen] = self.ledger.cancel(consumer, handed);
+                // First, or what is returned could go straight back to the same consumer.
+                self.request(queue, Op::Cancel(consumer), reply_to, Vec::new());
+                for (settlement, messages) in
+                    rest.map(|rest| (rest, seen)).into_iter().chain([(Settlement::Unsent, unseen)])
+                {
+                    self.settle(queue, Some(consumer), settlement, messages);
+                }
+            }
+            Order::StopWaiting(mailbox, ticket) => {
+                let is_it =
+                    |to: &ReplyTo| matches!(to, ReplyTo::Client(m, t) if Arc::ptr_eq(m, &mailbox) && *t == ticket);
+                if let Some((&waiting, _)) = self.unanswered.iter().find(|(_, request)| is_it(&request.reply_to)) {
+                    self.request(queue, Op::StopWaiting(waiting), ReplyTo::Nobody, Vec::new());
+                }
+            }
+        }
+    }
+
+    fn settle(&mut self, queue: QueueId, holder: Option<ConsumerId>, how: Settlement, messages: Vec<MessageId>) {
+        if !messages.is_empty() {
+            self.request(queue, Op::Settle(holder, how, messages), ReplyTo::Nobody, Vec::new());
+        }
+    }
+
+    fn request(&mut self, queue: QueueId, op: Op, reply_to: ReplyTo, staged: Vec<Arc<StagedBlob>>) {
+        let op = Arc::new(op);
+        // These finish something that has begun, so there can only be so many of them.
+        let must_go = matches!(
+            *op,
+            Op::Settle(Some(_), ..) | Op::Cancel(_) | Op::Recall(..) | Op::StopWaiting(_) | Op::Absorb(_)
+        );
+        if let Some(why) = self.closed.or((self.overdue && !must_go).then_some(QueueError::Unavailable)) {
+            reply_to.send(queue, &op, Err(why));
+            return;
+        }
+        if let Op::Settle(Some(consumer), _, messages) = &*op {
+            self.ledger.settle(*consumer, messages);
+        }
+        self.outgoing.push(Command::Request(self.next_request, op.clone()));
+        self.unanswered.insert(
+            self.next_request,
+            Unanswered { op, reply_to, asked_at: Instant::now(), is_overdue: false, _staged: staged },
+        );
+        self.next_request += 1;
+    }
+
+    fn take_reply(&mut self, meters: &Meters, queue: QueueId, request: u64, mut reply: Result<Reply, QueueError>) {
+        let Some(Unanswered { op, reply_to, asked_at, .. }) = self.unanswered.remove(&request) else { return };
+        if let ReplyTo::Publisher(mailbox, _) = &reply_to {
+            meters.of(mailbox.identity.protocol).confirm_seconds.record(asked_at.elapsed());
+        }
+        self.overdue = false;
+        let mut unwanted = (None, Vec::new());
+        match (&*op, &mut reply) {
+            (Op::Attach(consumer, rules), Ok(_)) => {
+                self.ledger.active(*consumer).into_iter().for_each(|a| a.rules = Some(*rules))
+            }
+            (Op::Recall(consumer, _), Ok(Reply::Count(returned))) => {
+                self.ledger
+                    .active(*consumer)
+                    .into_iter()
+                    .for_each(|a| a.credit = a.credit.saturating_sub(*returned as u32));
+            }
+            (Op::Take(Take { hold: Hold::Consumer(consumer), .. }), Ok(Reply::Messages(taken, _))) => {
+                match self.ledger.active(*consumer).filter(|_| !matches!(reply_to, ReplyTo::Nobody)) {
+                    Some(account) => account.hold(taken),
+                    None => unwanted = (Some(*consumer), taken.drain(..).map(|delivery| delivery.id).collect()),
+                }
+            }
+            _ => {}
+        }
+        // Nobody is left to hear of these claims, so the messages need not wait for them to lapse.
+        if let (Some(Ok(Reply::Messages(taken, _))), Op::Take(Take { hold: Hold::Claim { .. }, .. })) =
+            (reply_to.send(queue, &op, reply), &*op)
+        {
+            unwanted.1 = taken.iter().map(|delivery| delivery.id).collect();
+        }
+        self.settle(queue, unwanted.0, Settlement::Unsent, unwanted.1);
+    }
+
+    fn take_deliveries(&mut self, queue: QueueId, consumer: ConsumerId, deliveries: Vec<Delivery<Content>>) {
+        match self.ledger.active(consumer) {
+            Some(account) => {
+                account.credit = account.credit.saturating_sub(deliveries.len() as u32);
+                account.hold(&deliveries);
+                // If the client has gone, its cancellation is on its way and returns these.
+                account.mailbox.post(Mail::Deliveries(consumer, deliveries.into_iter()));
+            }
+            None => self.settle(
+                queue,
+                Some(consumer),
+                Settlement::Unsent,
+                deliveries.iter().map(|delivery| delivery.id).collect(),
+            ),
+        }
+    }
+}
+
+impl ReplyTo {
+    /// Gives the reply back if nobody takes it.
+    fn send(self, queue: QueueId, op: &Arc<Op>, reply: Result<Reply, QueueError>) -> Option<Result<Reply, QueueError>> {
+        let returned = match self {
+            Self::Nobody => return Some(reply),
+            Self::Caller(caller) => return caller.send(reply).err(),
+            Self::Client(mailbox, ticket) => mailbox.post(Mail::Reply { ticket, queue, op: op.clone(), reply }),
+            Self::Publisher(mailbox, tickets) => mailbox.post(Mail::Published(tickets, reply)),
+        };
+        if let Some(Mail::Reply { reply, .. }) = returned { Some(reply) } else { None }
+    }
+}

@@ -1,0 +1,132 @@
+//! [`Ports`]: how anything on this node reaches any queue. It keeps one [`Port`] for each queue in use.
+
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+
+use super::ledger::ConsumerInfo;
+use super::meters::Meters;
+use super::owned::OwnedQueues;
+use super::port::{Order, Port, ReplyTo};
+use crate::catalog::Catalog;
+use crate::cluster::Payload;
+use crate::cluster::links::Links;
+use crate::model::command::{Commands, Notice, Op, QueueError, Reply};
+use crate::model::ids::{IdMap, NodeId, QueueId};
+use crate::system::local::LocalNode;
+
+pub(crate) struct Ports {
+    local: Arc<LocalNode>,
+    catalog: Arc<Catalog>,
+    links: Arc<Links>,
+    owned: Arc<OwnedQueues>,
+    meters: Arc<Meters>,
+    by_queue: RwLock<IdMap<QueueId, Arc<Port>>>,
+}
+
+impl Ports {
+    pub(crate) fn new(
+        local: Arc<LocalNode>,
+        catalog: Arc<Catalog>,
+        links: Arc<Links>,
+        owned: Arc<OwnedQueues>,
+        meters: Arc<Meters>,
+    ) -> Self {
+        Self { local, catalog, links, owned, meters, by_queue: RwLock::default() }
+    }
+
+    pub(crate) fn submit(self: &Arc<Self>, queue: QueueId, orders: impl IntoIterator<Item = Order>) {
+        self.port(queue).submit(self, orders);
+    }
+
+    /// Makes one request, and waits for its answer.
+    pub(crate) async fn ask(self: &Arc<Self>, queue: QueueId, op: Op) -> Result<Reply, QueueError> {
+        let (caller, answer) = oneshot::channel();
+        self.submit(queue, [Order::request(op, ReplyTo::Caller(caller))]);
+        answer.await.unwrap_or(Err(QueueError::Unavailable))
+    }
+
+    /// Sends a queue's notices to its port on some node, which may be this one.
+    pub(crate) fn notify(self: &Arc<Self>, to: NodeId, queue: QueueId, session: u64, notices: Vec<Notice>) {
+        if to != self.local.id() {
+            self.links.send(to, Payload::Notices { queue, session, notices });
+        } else if let Some(port) = self.find(queue) {
+            port.receive(self, session, notices);
+        }
+    }
+
+    /// Points a queue's port at the owner that the definitions name, or closes the port if the queue is gone.
+    pub(crate) fn follow(self: &Arc<Self>, queue: QueueId) {
+        let Some(port) = self.find(queue) else { return };
+        let followed = port.follow_owner(self, || {
+            let definitions = self.catalog.read();
+            let info = definitions.queue_by_id(queue).ok_or(QueueError::Gone)?;
+            if self.local.is_stopped() { Err(QueueError::Unavailable) } else { Ok(definitions.owner_of(info)) }
+        });
+        if let Err(why) = followed {
+            self.by_queue.write().remove(&queue);
+            port.close(why);
+        }
+    }
+
+    /// Starts new sessions with a node, as anything sent to it or by it before its link came up may be lost.
+    pub(crate) fn link_opened(self: &Arc<Self>, peer: NodeId) {
+        self.all().iter().for_each(|port| port.rejoin_if_owned_by(self, peer));
+    }
+
+    /// This node's consumers of a queue, and the takes that wait for it.
+    pub(crate) fn consumers(&self, queue: QueueId) -> Vec<ConsumerInfo> {
+        self.find(queue).map(|port| port.consumers()).unwrap_or_default()
+    }
+
+    /// Whether every request has been answered.
+    pub(crate) fn are_idle(&self) -> bool {
+        self.all().iter().all(|port| port.is_idle())
+    }
+
+    pub(crate) fn time_out_requests(&self) {
+        let now = Instant::now();
+        self.all().iter().for_each(|port| port.time_out(now));
+    }
+
+    pub(crate) fn close_all(&self) {
+        let ports: Vec<_> = self.by_queue.write().drain().collect();
+        ports.into_iter().for_each(|(_, port)| port.close(QueueError::Unavailable));
+    }
+
+    /// `false` if the owner is this node, and is not serving the queue yet.
+    pub(super) fn send_to_owner(&self, owner: NodeId, queue: QueueId, commands: Commands) -> bool {
+        if owner == self.local.id() {
+            return self.owned.submit(queue, owner, commands);
+        }
+        self.links.send(owner, Payload::Commands { queue, commands });
+        true
+    }
+
+    pub(super) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.local.spawn(task);
+    }
+
+    pub(super) fn meters(&self) -> &Meters {
+        &self.meters
+    }
+
+    /// For a queue that is gone, this gives a port that answers everything so.
+    fn port(self: &Arc<Self>, queue: QueueId) -> Arc<Port> {
+        self.find(queue).unwrap_or_else(|| {
+            let port = self.by_queue.write().entry(queue).or_insert_with(|| Arc::new(Port::new(queue))).clone();
+            self.follow(queue);
+            port
+        })
+    }
+
+    fn find(&self, queue: QueueId) -> Option<Arc<Port>> {
+        self.by_queue.read().get(&queue).cloned()
+    }
+
+    fn all(&self) -> Vec<Arc<Port>> {
+        self.by_queue.read().values().cloned().collect()
+    }
+}

@@ -1,0 +1,49 @@
+//! [`Services`]: the parts of a node that queue owners, transactions and clients work with.
+
+use std::sync::Arc;
+
+use super::alarms::Alarms;
+use super::meters::Meters;
+use super::owned::OwnedQueues;
+use super::ports::Ports;
+use super::timers::Timers;
+use crate::catalog::Catalog;
+use crate::cluster::calls::Calls;
+use crate::cluster::links::Links;
+use crate::routing::connections::Connections;
+use crate::routing::dead_letters::Forwarder;
+use crate::routing::router::Router;
+use crate::routing::subscribers::Subscribers;
+use crate::store::records::RecordReader;
+use crate::store::staging::Blobs;
+use crate::store::storage::Storage;
+use crate::store::tokens::TokenPool;
+use crate::system::local::LocalNode;
+
+/// Only a list: each part keeps its own state to itself, and has been given the parts that it needs.
+pub(crate) struct Services {
+    pub local: Arc<LocalNode>,
+    pub storage: Arc<Storage>,
+    pub tokens: Arc<TokenPool>,
+    pub blobs: Arc<Blobs>,
+    pub records: Arc<RecordReader>,
+    pub catalog: Arc<Catalog>,
+    pub links: Arc<Links>,
+    pub calls: Arc<Calls>,
+    pub connections: Arc<Connections>,
+    pub subscribers: Arc<Subscribers>,
+    pub router: Arc<Router>,
+    pub forwarder: Forwarder,
+    pub owned: Arc<OwnedQueues>,
+    pub ports: Arc<Ports>,
+    pub timers: Timers,
+    pub meters: Arc<Meters>,
+    pub alarms: Alarms,
+}
+
+impl Services {
+    /// Why clients should not be sent to this node now, if they should not.
+    pub(crate) fn unready_reason(&self) -> Option<String> {
+        self.local.stop_reason().map(|why| why.to_string()).or_else(|| Some(self.storage.trouble()?.to_string()))
+    }
+}

@@ -1,0 +1,135 @@
+//! [`Group`]: the sessions that share a subscription, as the consumers of one internal queue.
+//!
+//! The queue lasts while it has a consumer or a persistent member. Only those members have records, since only they can
+//! be away.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use foldhash::HashSet;
+
+use super::manager::SessionManager;
+use super::subscribing::SubscribeError;
+use super::{SessionError, SessionId, encode};
+use crate::admin::queues::DeleteIf;
+use crate::catalog::definitions::DefineError;
+use crate::model::ids::QueueId;
+use crate::model::spec::{QueueSpec, StandsFor};
+use crate::model::time::Timestamp;
+use crate::runtime::timers::{Job, JobError, RunsOn, Schedule};
+use crate::store::kinds::RecordKind;
+use crate::txn::transaction::{Transaction, TransactionError};
+
+const SWEEP_EVERY: Duration = Duration::from_secs(30);
+
+pub(super) struct Group {
+    vhost: String,
+    queue: String,
+    filter: String,
+}
+
+impl Group {
+    pub(super) fn new(vhost: &str, group: &str, filter: &str) -> Self {
+        Self { vhost: vhost.into(), queue: format!("$share/{group}/{filter}"), filter: filter.into() }
+    }
+
+    /// What the key of each member starts with.
+    fn prefix(&self) -> [u8; 16] {
+        xxhash_rust::xxh3::xxh3_128(&encode(&(&self.vhost, &self.queue))).to_be_bytes()
+    }
+
+    fn member_key(&self, member: SessionId) -> Vec<u8> {
+        [&self.prefix()[..], &encode(&member)].concat()
+    }
+
+    pub(super) async fn declare(&self, manager: &Arc<SessionManager>) -> Result<QueueId, DefineError> {
+        let spec = QueueSpec {
+            internal: true,
+            stands_for: Some(StandsFor::Group),
+            topic_filter: Some(self.filter.clone()),
+            ..QueueSpec::default()
+        };
+        Ok(manager.queues().declare(&self.vhost, &self.queue, spec).await?.queue.id)
+    }
+
+    pub(super) async fn join(
+        &self,
+        manager: &Arc<SessionManager>,
+        persistent: Option<SessionId>,
+    ) -> Result<(), SubscribeError> {
+        if let Some(key) = persistent.map(|member| self.member_key(member))
+            && manager.record(RecordKind::GroupMembers, &key).await?.is_none()
+        {
+            let mut transaction = Transaction::default();
+            transaction.put_in(RecordKind::GroupMembers, &key, Bytes::new())?;
+            manager.commit(transaction).await?;
+        }
+        match self.declare(manager).await {
+            // The last member has just left. Attaching declares it again.
+            Ok(_) | Err(DefineError::NoQueue(_)) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// For a member whose consumer has ended.
+    pub(super) async fn leave(&self, manager: &Arc<SessionManager>, member: SessionId) -> Result<(), SessionError> {
+        let key = self.member_key(member);
+        if manager.record(RecordKind::GroupMembers, &key).await?.is_some() {
+            let mut transaction = Transaction::default();
+            transaction.delete_in(RecordKind::GroupMembers, &key)?;
+            manager.commit(transaction).await?;
+        }
+        // Members that a shutdown sends away are about to come back. If they do not, a sweep removes the queue.
+        if manager.services().unready_reason().is_none() { self.remove_if_deserted(manager).await } else { Ok(()) }
+    }
+
+    async fn has_persistent_members(&self, manager: &Arc<SessionManager>) -> Result<bool, TransactionError> {
+        Ok(!manager.records(RecordKind::GroupMembers, &self.prefix(), None, 1).await?.records.is_empty())
+    }
+
+    async fn remove_if_deserted(&self, manager: &Arc<SessionManager>) -> Result<(), SessionError> {
+        let queue = manager.definitions().queue(&self.vhost, &self.queue).map(|queue| queue.id);
+        if let Some(queue) = queue
+            && !self.has_persistent_members(manager).await?
+            && manager.queues().delete(queue, DeleteIf { unused: true, empty: false }).await.is_ok()
+            // One may have joined and gone away again since the first look.
+            && self.has_persistent_members(manager).await?
+        {
+            self.declare(manager).await?;
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn start_sweeping(manager: &Arc<SessionManager>) {
+    let schedule = Schedule::every("removing deserted groups", RunsOn::EveryNode, SWEEP_EVERY);
+    manager
+        .services()
+        .timers
+        .start(schedule, DesertedGroups { manager: manager.clone(), suspects: HashSet::default() });
+}
+
+/// Removes the groups whose last members went without leaving, as in a crash. A group must be found without consumers
+/// twice running, which gives its members time to connect again.
+struct DesertedGroups {
+    manager: Arc<SessionManager>,
+    suspects: HashSet<QueueId>,
+}
+
+impl Job for DesertedGroups {
+    async fn run(&mut self) -> Result<Option<Timestamp>, JobError> {
+        let (earlier, mut outcome) = (std::mem::take(&mut self.suspects), Ok(()));
+        for (queue, stats) in self.manager.queues().owned() {
+            if queue.spec.stands_for != Some(StandsFor::Group) || stats.consumers > 0 {
+                continue;
+            }
+            self.suspects.insert(queue.id);
+            if let Some(filter) = queue.spec.topic_filter.clone().filter(|_| earlier.contains(&queue.id)) {
+                let group = Group { vhost: queue.vhost.clone(), queue: queue.name.clone(), filter };
+                outcome = outcome.and(group.remove_if_deserted(&self.manager).await);
+            }
+        }
+        Ok(outcome.map(|()| None)?)
+    }
+}

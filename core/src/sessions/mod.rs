@@ -1,0 +1,237 @@
+//! [`Session`]: a client that is known by a name of its own, and whose subscriptions may outlive its connection.
+//!
+//! A session wraps a [`Client`], and is driven by the same loop. It adds what a topic broker promises: one connection
+//! for each name, retained messages, wills, delayed publishes, groups, exclusive subscriptions, and exactly-once
+//! exchanges. Each exchange is known by its packet id, which the public items call its *tag*.
+//!
+//! A session that ends with its connection stores nothing. A *persistent* one has a record (`stored`), and an internal
+//! queue for what its subscriptions collect. Either way, **write nothing to the client until the [`Session::flush`]
+//! after it has succeeded**: that is what commits the state which the client is about to rely on.
+
+mod attaching;
+mod destination;
+mod directory;
+mod exclusive;
+mod groups;
+mod in_flight;
+mod lifecycle;
+mod manager;
+mod presence;
+mod publisher;
+mod publishing;
+mod receiving;
+mod retained;
+mod source;
+mod stored;
+mod subscribing;
+mod subscriptions;
+mod timers;
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use tokio::time::Sleep;
+use xxhash_rust::xxh3::xxh3_128;
+
+pub use crate::model::reply::reply_topic;
+pub use crate::model::subscription::{RetainHandling, SubscriptionOptions};
+pub use destination::{Destination, TEXT_BODY, reply_address};
+pub use directory::{SessionInfo, Sessions, SubscriptionInfo};
+pub use lifecycle::{Parting, SessionOptions, Will};
+pub(crate) use manager::SessionManager;
+pub use presence::Ending;
+pub use publisher::Publisher;
+pub use publishing::Outcome;
+pub use receiving::{Offer, SessionEvent};
+pub use retained::{Retained, RetainedMessages};
+pub use source::{Source, is_plain_queue_name};
+pub use subscribing::SubscribeError;
+pub use subscriptions::SubscriptionState;
+
+use crate::catalog::definitions::DefineError;
+use crate::client::{Client, UNANSWERED_MAX};
+use crate::model::ids::ClientId;
+use crate::model::message::Parts;
+use crate::model::rights::Denied;
+use crate::model::settings::Settings;
+use crate::model::time::Timestamp;
+use crate::routing::mailbox::Closing;
+use crate::store::layout;
+use crate::txn::transaction::TransactionError;
+
+/// The session cannot go on, and what has not been written to its client must not be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SessionError {
+    #[error("another connection has the session")]
+    TakenOver,
+    #[error("the store is unavailable")]
+    Unavailable,
+    #[error(transparent)]
+    Denied(#[from] Denied),
+}
+
+impl From<TransactionError> for SessionError {
+    fn from(error: TransactionError) -> Self {
+        match error {
+            TransactionError::Conflict => Self::TakenOver,
+            TransactionError::Denied(denied) => denied.into(),
+            _ => Self::Unavailable,
+        }
+    }
+}
+
+impl From<DefineError> for SessionError {
+    fn from(_: DefineError) -> Self {
+        Self::Unavailable
+    }
+}
+
+/// One session among all that a name has had or will have: the connection that began it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct SessionId(ClientId);
+
+pub struct Session {
+    manager: Arc<SessionManager>,
+    id: SessionId,
+    client: Client,
+    publishing: publishing::Publishing,
+    subscriptions: subscriptions::Subscriptions,
+    in_flight: in_flight::InFlight,
+    retained: retained::Backlog,
+    stored: Option<Box<stored::Stored>>,
+    will: Option<Box<Will>>,
+    /// When to look again for the queues that could not be attached.
+    retry: Option<Pin<Box<Sleep>>>,
+    retry_is_due: bool,
+    /// Read at most once between flushes.
+    now: Option<Timestamp>,
+    /// Last, so that whoever waits for the session to go finds its client gone too.
+    presence: presence::Registration,
+}
+
+impl Session {
+    pub fn client_id(&self) -> &str {
+        self.presence.client_id()
+    }
+
+    /// Resolves when the connection should be closed. Make it once, and pin it beside the loop.
+    pub fn ending(&self) -> impl Future<Output = Ending> + Send + use<> {
+        let (closing, presence) = (self.client.closing(), Arc::clone(&self.presence));
+        async move {
+            match closing.await {
+                Closing::ShuttingDown => Ending::ShuttingDown,
+                Closing::Failed => Ending::Failed,
+                Closing::Kicked => presence.ending.get().copied().unwrap_or(Ending::Kicked),
+            }
+        }
+    }
+
+    /// Takes a message for [`Self::flush`] to send on. Above QoS 0 it has a packet id, and gets a
+    /// [`SessionEvent::Published`]. At QoS 2 the packet id is taken until [`Self::release`], and a repeat is only answered.
+    pub fn publish(&mut self, parts: &Parts<'_>, delay_s: Option<u32>, packet_id: u16) {
+        self.publishing.accept(&mut self.client, parts, delay_s, packet_id);
+    }
+
+    /// Answers a message in its turn, with [`Outcome::BadDestination`].
+    pub fn refuse(&mut self, qos: u8, packet_id: u16) {
+        self.publishing.refuse(qos, packet_id);
+    }
+
+    /// Ends an exactly-once publish. `false` if none has this packet id.
+    pub fn release(&mut self, packet_id: u16) -> bool {
+        self.publishing.release(packet_id)
+    }
+
+    /// How many publishes have no answer yet.
+    pub fn unanswered(&self) -> usize {
+        self.publishing.unanswered()
+    }
+
+    /// Whether a publish would make more than `limit` that are unanswered or unreleased.
+    pub fn would_exceed(&self, limit: usize, qos: u8, packet_id: u16) -> bool {
+        self.publishing.would_exceed(limit, qos, packet_id)
+    }
+
+    /// Whether to go on reading from the connection.
+    pub fn has_room(&self) -> bool {
+        // Those that are answered without being routed wait in line too.
+        self.client.has_room() && self.unanswered() < UNANSWERED_MAX
+    }
+
+    /// Returns when [`Self::next_event`] or [`Self::flush`] may have something new to do. It is safe to cancel.
+    pub async fn wait(&mut self) {
+        let Some(retry) = &mut self.retry else { return self.client.wait().await };
+        tokio::select! {
+            () = self.client.wait() => {}
+            () = retry => (self.retry, self.retry_is_due) = (None, true),
+        }
+    }
+
+    /// Sends and commits all that is buffered. It must not be cancelled.
+    pub async fn flush(&mut self) -> Result<(), SessionError> {
+        self.now = None;
+        self.in_flight.finish_offer(&mut self.client);
+        let unsaved = self.stored.as_ref().is_some_and(|stored| stored.is_changed)
+            || self.stored.is_some() && (self.in_flight.must_be_saved || self.publishing.receipts.must_be_saved);
+        let asked = self.presence.has_requests.load(Ordering::Acquire);
+        if unsaved || asked || self.retry_is_due || self.publishing.has_staged() || self.retained.wants_page() {
+            // Boxed, so that a connection's memory does not grow by what it seldom does.
+            Box::pin(self.do_slow_work()).await?;
+        }
+        self.presence.in_flight.store(self.in_flight.len() as u32, Ordering::Relaxed);
+        self.client.flush().await;
+        Ok(())
+    }
+
+    async fn do_slow_work(&mut self) -> Result<(), SessionError> {
+        self.client.flush().await;
+        self.send_staged().await?;
+        self.serve_requests().await?;
+        if std::mem::take(&mut self.retry_is_due) {
+            self.attach_waiting().await;
+        }
+        if self.retained.wants_page() {
+            self.retained.read_page(&self.manager, self.presence.vhost()).await?;
+            self.client.mailbox().wake();
+        }
+        self.save().await
+    }
+
+    /// Gives back the memory that a burst has left behind.
+    pub fn rest(&mut self) {
+        self.in_flight.shrink();
+        self.publishing.shrink();
+    }
+
+    pub fn settings(&self) -> Arc<Settings> {
+        self.manager.settings()
+    }
+
+    pub fn now(&mut self) -> Timestamp {
+        *self.now.get_or_insert_with(|| self.manager.now())
+    }
+}
+
+/// The key of a record about something that has a name in a virtual host. Keys sort as their names do, except that a
+/// long name is cut short and told apart by its hash.
+fn record_key(vhost: &str, name: &[u8]) -> Vec<u8> {
+    let mut key = key_prefix(vhost, name);
+    if name.len() >= KEYED_NAME_BYTES {
+        key.extend(xxh3_128(name).to_be_bytes());
+    }
+    key
+}
+
+const KEYED_NAME_BYTES: usize = 1024;
+
+/// What the key of every name that starts with `start` starts with.
+fn key_prefix(vhost: &str, start: &[u8]) -> Vec<u8> {
+    [&[vhost.len() as u8], vhost.as_bytes(), &start[..start.len().min(KEYED_NAME_BYTES)]].concat()
+}
+
+fn encode(value: &impl Serialize) -> Bytes {
+    layout::encode(value)
+}

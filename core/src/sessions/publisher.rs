@@ -1,0 +1,79 @@
+//! [`Publisher`]: publishing for HTTP, wills and delayed messages, which have no session.
+
+use std::sync::Arc;
+
+use super::manager::SessionManager;
+use super::publishing::{Outcome, Publishing};
+use super::receiving::SessionEvent;
+use super::{SessionError, retained};
+use crate::catalog::access::Access;
+use crate::client::{Client, Event};
+use crate::model::command::Refusal;
+use crate::model::identity::Identity;
+use crate::model::message::Message;
+use crate::txn::transaction::{Transaction, TransactionError};
+
+/// Publishes as a session does, for a sender that has none.
+pub struct Publisher {
+    manager: Arc<SessionManager>,
+    pub(super) client: Client,
+}
+
+impl Publisher {
+    pub(crate) fn acting_as(manager: &Arc<SessionManager>, identity: Identity, access: Access) -> Self {
+        Self { manager: manager.clone(), client: Client::new(manager.services().clone(), identity, access) }
+    }
+
+    /// Sends messages in order, each with its delay, and returns what became of them. It waits even at QoS 0.
+    pub async fn publish(&mut self, messages: Vec<(Message, Option<u32>)>) -> Result<Vec<Outcome>, SessionError> {
+        let mut publishing = Publishing::default();
+        for (message, delay_s) in messages {
+            publishing.stage_confirmed(&self.client, message, delay_s);
+        }
+        let mut outcomes = Vec::new();
+        while publishing.has_staged() {
+            publishing.send_next_run(&self.manager, &mut self.client).await?;
+            self.client.flush().await;
+            while publishing.awaits_confirmation() {
+                if let Some(SessionEvent::Published { outcome, .. }) = publishing.next_answer() {
+                    outcomes.push(outcome);
+                    continue;
+                }
+                match self.client.next_event() {
+                    Some(Event::Confirmed(confirmation)) => publishing.confirm(confirmation),
+                    Some(_) => {}
+                    None => tokio::select! {
+                        () = self.client.wait() => {}
+                        _ = self.manager.services().local.stopped() => return Err(SessionError::Unavailable),
+                    },
+                }
+            }
+        }
+        Ok(outcomes)
+    }
+
+    /// Sends messages that were stored, in one commit with `removal` if they fit in one, and otherwise before it.
+    pub(super) async fn publish_stored(
+        &mut self,
+        messages: &[Message],
+        removal: Transaction,
+    ) -> Result<(), SessionError> {
+        let mut transaction = removal.clone();
+        transaction.leave_refusals_to_queues();
+        let added = messages.iter().try_for_each(|message| {
+            retained::write(&mut transaction, &self.manager, &self.client.identity().vhost, message)?;
+            transaction.publish(&self.client, &message.parts(), &[])
+        });
+        match if let Err(error) = added { Err(error) } else { self.manager.commit(transaction).await } {
+            Ok(_) => Ok(()),
+            Err(error @ (TransactionError::Conflict | TransactionError::Unavailable)) => Err(error.into()),
+            Err(_) => {
+                let outcomes = self.publish(messages.iter().map(|message| (message.clone(), None)).collect()).await?;
+                if outcomes.contains(&Outcome::Refused(Refusal::Unavailable)) {
+                    return Err(SessionError::Unavailable);
+                }
+                Ok(self.manager.commit(removal).await.map(drop)?)
+            }
+        }
+    }
+}

@@ -1,0 +1,245 @@
+//! Making and ending a session's subscriptions.
+
+use std::sync::Arc;
+
+use super::directory::SubscriptionInfo;
+use super::manager::SessionManager;
+use super::source::{Source, is_plain_queue_name};
+use super::subscriptions::{Subscription, SubscriptionState};
+use super::{Session, SessionError, exclusive, groups};
+use crate::catalog::definitions::{Binding, DefineError};
+use crate::model::rights::{Denied, Right};
+use crate::model::rules::dead_letter_queue_name;
+use crate::model::settings::Settings;
+use crate::model::subscription::{RetainHandling, SubscriptionOptions};
+use crate::routing::subscribers::SubscribeOptions;
+use crate::txn::transaction::TransactionError;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SubscribeError {
+    #[error("{0}")]
+    Invalid(&'static str),
+    #[error("wildcards are off (mqtt.wildcard_subscription)")]
+    WildcardsOff,
+    #[error("shared subscriptions are off (mqtt.shared_subscription)")]
+    GroupsOff,
+    #[error("another client has this exclusive subscription")]
+    Taken,
+    #[error("the client has too many subscriptions (mqtt.max_subscriptions)")]
+    TooMany,
+    #[error("the store is unavailable")]
+    Unavailable,
+    #[error(transparent)]
+    Denied(#[from] Denied),
+}
+
+impl From<TransactionError> for SubscribeError {
+    fn from(_: TransactionError) -> Self {
+        Self::Unavailable
+    }
+}
+
+impl From<DefineError> for SubscribeError {
+    fn from(error: DefineError) -> Self {
+        if error == DefineError::TooLarge { Self::Invalid("the topic filter is too long") } else { Self::Unavailable }
+    }
+}
+
+impl Session {
+    /// Returns the QoS that it grants. A subscription with the same text is replaced.
+    pub async fn subscribe(&mut self, text: &str, mut options: SubscriptionOptions) -> Result<u8, SubscribeError> {
+        let settings = self.settings();
+        let existing = self.subscriptions.key_of(text).and_then(|key| self.subscriptions.get(key));
+        let (is_new, source) = match existing {
+            Some(existing) => (false, existing.source.clone()),
+            None => (true, self.admit(text, &settings)?),
+        };
+        let qos_max = if let Source::Queue { .. } = source { 1 } else { 2 };
+        options.qos = options.qos.min(settings.mqtt.max_qos_allowed).min(qos_max);
+        if let Source::Exclusive(filter) = &source {
+            exclusive::lock(&self.manager, &self.presence, self.id, filter).await?;
+        }
+        let key = self.install(text, source, options).await?;
+        self.note_change();
+        let wants_retained = match options.retain_handling {
+            RetainHandling::Always => true,
+            RetainHandling::IfNew => is_new,
+            RetainHandling::Never => false,
+        };
+        if let Some(filter) = self.subscriptions.get(key).and_then(|it| it.source.own_filter())
+            && wants_retained
+        {
+            self.retained.add(key, filter);
+        }
+        Ok(options.qos)
+    }
+
+    fn admit(&self, text: &str, settings: &Settings) -> Result<Source, SubscribeError> {
+        let source = Source::parse(text, settings)?;
+        self.check_source(&source)?;
+        let mqtt = &settings.mqtt;
+        match &source {
+            _ if mqtt.max_subscriptions.0.is_some_and(|max| self.subscriptions.len() >= max as usize) => {
+                Err(SubscribeError::TooMany)
+            }
+            _ if !mqtt.wildcard_subscription && text.contains(['+', '#']) => Err(SubscribeError::WildcardsOff),
+            Source::Group { .. } if !mqtt.shared_subscription => Err(SubscribeError::GroupsOff),
+            Source::Exclusive(_) if !mqtt.exclusive_subscription => {
+                Err(SubscribeError::Invalid("exclusive subscriptions are off (mqtt.exclusive_subscription)"))
+            }
+            Source::Queue { name, filter } if self.manager.queues().get(self.presence.vhost(), name).is_none() => {
+                if let Some(spec) = filter.as_ref().and_then(|filter| settings.mq.auto_create.spec(filter)) {
+                    let (access, definitions) = (&self.client.mailbox().access, self.manager.definitions());
+                    access.check_spec(&definitions, (self.presence.vhost(), name), None, &spec)?;
+                }
+                // Escapes, or the suffix of a dead-letter queue, show that the client means a queue which something
+                // else will make.
+                let is_expected =
+                    filter.is_none() && (text.contains('%') || name.ends_with(&dead_letter_queue_name("")));
+                let problem = "a new queue's name may only hold letters, digits, `_`, `-` and `.`";
+                (is_plain_queue_name(name) || is_expected).then_some(source).ok_or(SubscribeError::Invalid(problem))
+            }
+            _ => Ok(source),
+        }
+    }
+
+    pub(super) fn check_source(&self, source: &Source) -> Result<(), Denied> {
+        let (access, vhost) = (&self.client.mailbox().access, self.presence.vhost());
+        match source {
+            Source::Queue { name, .. } => access.check_queue_name(Right::Read, vhost, name.as_bytes()),
+            Source::Topics(filter) | Source::Exclusive(filter) | Source::Group { filter, .. } => {
+                access.check_filter(vhost, filter)
+            }
+        }
+    }
+
+    /// Has messages start to flow. All that can fail comes first, and is harmless to repeat or to leave behind.
+    pub(super) async fn install(
+        &mut self,
+        text: &str,
+        source: Source,
+        options: SubscriptionOptions,
+    ) -> Result<u64, SubscribeError> {
+        let queued = self.stored.is_some() && options.qos > 0;
+        match (&source, source.own_filter()) {
+            (_, Some(filter)) if queued => self.collect(filter).await?,
+            (Source::Group { group, filter }, _) => {
+                let group = groups::Group::new(self.presence.vhost(), group, filter);
+                group.join(&self.manager, self.stored.is_some().then_some(self.id)).await?;
+            }
+            _ => {}
+        }
+        let old = self.subscriptions.key_of(text).and_then(|key| self.subscriptions.get(key)).map(|old| old.options);
+        let listed = SubscriptionInfo { source: source.clone(), options, state: SubscriptionState::Active };
+        self.presence.shared.lock().subscriptions.insert(text.into(), listed);
+        let key = self.subscriptions.put(text, source, options);
+        let Some(Subscription { pattern: Some(pattern), source, .. }) = self.subscriptions.get(key) else {
+            // Only deliveries that are acknowledged count against the window, so that takes another consumer.
+            if old.is_some_and(|old| (old.qos > 0) != (options.qos > 0))
+                && let Some(consumer) = self.subscriptions.set_consumer(key, None)
+            {
+                self.client.cancel(consumer).await;
+            }
+            self.attach(key).await;
+            return Ok(key);
+        };
+        let (pattern, source) = (pattern.clone(), source.clone());
+        if options.qos > 0 {
+            self.in_flight.include_topic_messages(&mut self.client);
+        }
+        // Doing it again would leave a moment without the subscription.
+        if old.is_none_or(|old| (old.qos, old.no_local) != (options.qos, options.no_local)) {
+            let live = SubscribeOptions { qos: options.qos, no_local: options.no_local, merged: true, queued };
+            self.client.subscribe(key, pattern, live).await?;
+        }
+        if old.is_some_and(|old| old.qos > 0) {
+            self.stop_collecting(&source).await;
+        }
+        Ok(key)
+    }
+
+    /// `false` if there is no subscription with this text.
+    pub async fn unsubscribe(&mut self, text: &str) -> bool {
+        let Some(key) = self.subscriptions.key_of(text) else { return false };
+        let Some(subscription) = self.subscriptions.remove(key) else { return false };
+        self.presence.shared.lock().subscriptions.remove(text);
+        self.client.unsubscribe(key);
+        self.retained.remove(key);
+        self.note_change();
+        match (&subscription.source, subscription.consumer) {
+            (Source::Queue { .. }, Some(consumer)) => {
+                self.in_flight.disown(&mut self.client, consumer);
+                self.client.detach(consumer).await;
+            }
+            // What a member has been sent stays its own to acknowledge.
+            (_, Some(consumer)) => self.client.cancel(consumer).await,
+            (source, None) => self.stop_collecting(source).await,
+        }
+        if let Err(error) = give_up(&self.manager, self.presence.vhost(), self.id, &subscription.source).await {
+            tracing::debug!(%error, "what a subscription held is left to be swept");
+        }
+        true
+    }
+
+    /// Has the session's queue collect what a filter matches.
+    async fn collect(&mut self, filter: &str) -> Result<(), DefineError> {
+        let (vhost, name) = (self.presence.vhost(), self.id.queue_name());
+        self.manager.queues().declare(vhost, &name, super::stored::queue_spec()).await?;
+        self.manager.topology().bind(Binding::filter(vhost, &name, filter)).await?;
+        self.attach_own_queue().await;
+        Ok(())
+    }
+
+    /// Unless another subscription needs it. If this fails, messages are dropped on delivery until the next resume.
+    async fn stop_collecting(&mut self, source: &Source) {
+        if let Some(filter) = source.own_filter().filter(|filter| self.stored.is_some() && !self.collects(filter)) {
+            let binding = Binding::filter(self.presence.vhost(), &self.id.queue_name(), filter);
+            if let Err(error) = self.manager.topology().unbind(binding).await {
+                tracing::debug!(client = ?self.client_id(), %error, "a session goes on collecting for a subscription that has ended");
+            }
+        }
+    }
+
+    pub(super) fn collects(&self, filter: &str) -> bool {
+        let keys = [filter, &format!("$exclusive/{filter}")].map(|text| self.subscriptions.key_of(text));
+        keys.into_iter().flatten().filter_map(|key| self.subscriptions.get(key)).any(|it| it.options.qos > 0)
+    }
+
+    pub(super) async fn auto_subscribe(&mut self) -> Result<(), SessionError> {
+        let (settings, presence) = (self.settings(), self.presence.clone());
+        let identity = &presence.mailbox.identity;
+        let value = |name: &str| match name {
+            "clientid" => identity.name.clone(),
+            "username" => identity.username.clone(),
+            "host" => identity.peer.map(|peer| peer.ip().to_string()),
+            "port" => identity.peer.map(|peer| peer.port().to_string()),
+            _ => None,
+        };
+        for rule in &settings.auto_subscribe.topics {
+            // A client that calls itself `#` must not get everyone's messages.
+            let Some(text) = rule.filter(|name| value(name).filter(|text| !text.contains(['+', '#']))) else {
+                continue;
+            };
+            match self.subscribe(&text, rule.options().unwrap_or_default()).await {
+                Err(SubscribeError::Unavailable) => return Err(SessionError::Unavailable),
+                Err(error) => self.warn(&text, &format!("auto_subscribe_failed: {error}")),
+                Ok(_) => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Lets go of what a subscription holds outside its session.
+pub(super) async fn give_up(
+    manager: &Arc<SessionManager>,
+    vhost: &str,
+    session: super::SessionId,
+    source: &Source,
+) -> Result<(), SessionError> {
+    match source {
+        Source::Exclusive(filter) => exclusive::unlock(manager, vhost, session, filter).await,
+        Source::Group { group, filter } => groups::Group::new(vhost, group, filter).leave(manager, session).await,
+        Source::Topics(_) | Source::Queue { .. } => Ok(()),
+    }
+}

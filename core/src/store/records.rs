@@ -1,0 +1,151 @@
+//! [`RecordReader`]: reads *records*, the durable key-values for state that is not a message.
+//!
+//! Each kind of record has a named space of keys. A [`crate::Transaction`] writes them.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use triq_storage::{PageLimit, StoreError};
+
+use super::kinds::Space;
+use super::layout;
+use super::staging::Blobs;
+use super::storage::Storage;
+use crate::model::entry::BlobRef;
+use crate::model::ids::UniqueId;
+use crate::system::local::REQUEST_TIMEOUT;
+
+pub const RECORD_KEY_BYTES_MAX: usize = 4096;
+const PAGE_RECORDS_MAX: usize = 10_000;
+/// A page ends with the record that takes it past this.
+const PAGE_BYTES: usize = 16 << 20;
+
+#[derive(Clone, Debug)]
+pub struct Record {
+    pub key: Bytes,
+    pub value: Bytes,
+    /// What a guard on it compares.
+    pub(crate) stored: Bytes,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct StoredRecord {
+    /// Makes each write differ from every other, so that a guard also notices a change that was undone.
+    pub written_by: UniqueId,
+    pub value: StoredValue,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum StoredValue {
+    Inline(Bytes),
+    Blob(BlobRef),
+}
+
+/// Some records in key order.
+#[derive(Debug, Default)]
+pub struct RecordPage {
+    pub records: Vec<Record>,
+    /// If there may be more, the `after` that gets them.
+    pub next: Option<Bytes>,
+}
+
+pub(crate) struct RecordReader {
+    storage: Arc<Storage>,
+    blobs: Arc<Blobs>,
+}
+
+impl RecordReader {
+    pub(crate) fn new(storage: Arc<Storage>, blobs: Arc<Blobs>) -> Self {
+        Self { storage, blobs }
+    }
+
+    pub(crate) async fn get(&self, space: impl Space, key: &[u8]) -> Result<Option<Record>, StoreError> {
+        if key.len() > RECORD_KEY_BYTES_MAX {
+            return Ok(None);
+        }
+        in_time(self.read(space, key)).await
+    }
+
+    /// Up to `max` records whose keys start with `prefix` and come after `after`. Large ones make a page shorter.
+    pub(crate) async fn page(
+        &self,
+        space: impl Space,
+        prefix: &[u8],
+        after: Option<&[u8]>,
+        max: usize,
+    ) -> Result<RecordPage, StoreError> {
+        self.page_where(space, prefix, after, max, |_| true).await
+    }
+
+    /// As [`Self::page`], and leaves out the records whose keys `is_wanted` refuses, without reading their blobs.
+    pub(crate) async fn page_where(
+        &self,
+        space: impl Space,
+        prefix: &[u8],
+        after: Option<&[u8]>,
+        max: usize,
+        mut is_wanted: impl FnMut(&Bytes) -> bool,
+    ) -> Result<RecordPage, StoreError> {
+        let mut range = layout::records(space).bytes(&prefix[..prefix.len().min(RECORD_KEY_BYTES_MAX + 1)]).range();
+        if let Some(after) = after {
+            range.start = range.start.max(layout::records(space).bytes(after).byte(0).into());
+        }
+        in_time(async {
+            let stored = self.storage.scan(range, PageLimit::entries(max.clamp(1, PAGE_RECORDS_MAX))).await?;
+            let (mut page, mut bytes, space_bytes) = (RecordPage::default(), 0, layout::records(space).len());
+            let mut entries = stored.entries.into_iter();
+            while bytes < PAGE_BYTES
+                && let Some((key, stored)) = entries.next()
+            {
+                let key = key.slice(space_bytes..);
+                if is_wanted(&key) {
+                    let record = match self.open(key.clone(), stored).await? {
+                        Some(record) => Some(record),
+                        None => self.read(space, &key).await?,
+                    };
+                    bytes += record.as_ref().map_or(0, |record| record.value.len());
+                    page.records.extend(record);
+                }
+                page.next = Some(key);
+            }
+            page.next = page.next.filter(|_| stored.more || entries.len() > 0);
+            Ok(page)
+        })
+        .await
+    }
+
+    /// A damaged record stops the node, as any damage to the store does.
+    pub(crate) fn decode<T: DeserializeOwned>(&self, record: &Record) -> Result<T, StoreError> {
+        self.storage.stop_on_failure(layout::decode(&record.key, &record.value))
+    }
+
+    async fn read(&self, space: impl Space, key: &[u8]) -> Result<Option<Record>, StoreError> {
+        let stored_key = layout::records(space).bytes(key);
+        let mut last = None;
+        while let Some(stored) = self.storage.get(&stored_key).await? {
+            if last.replace(stored.clone()).is_some_and(|last| last == stored) {
+                return self.storage.stop_on_failure(Err(layout::damaged(&stored_key, "its blob is missing")));
+            }
+            if let Some(record) = self.open(Bytes::copy_from_slice(key), stored).await? {
+                return Ok(Some(record));
+            }
+        }
+        Ok(None)
+    }
+
+    /// `None` if the record was replaced, and its blob swept, while it was being read.
+    async fn open(&self, key: Bytes, stored: Bytes) -> Result<Option<Record>, StoreError> {
+        let value = match self.storage.stop_on_failure(layout::decode::<StoredRecord>(&key, &stored))?.value {
+            StoredValue::Inline(value) => Some(value),
+            StoredValue::Blob(reference) => self.blobs.read(reference).await?,
+        };
+        Ok(value.map(|value| Record { key, value, stored }))
+    }
+}
+
+async fn in_time<T>(read: impl Future<Output = Result<T, StoreError>>) -> Result<T, StoreError> {
+    let outcome = Box::pin(tokio::time::timeout(REQUEST_TIMEOUT, read)).await;
+    outcome.unwrap_or_else(|_| Err(StoreError::Unavailable("a read timed out".into())))
+}

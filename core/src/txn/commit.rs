@@ -1,0 +1,212 @@
+//! Committing a [`Transaction`]: routing its messages, asking their queues, and the one commit of the store.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::future::{join_all, try_join_all};
+use triq_storage::Batch;
+
+use super::transaction::{OnRefusal, Reached, TRANSACTION_BYTES_MAX, Transaction, TransactionError, WRITE_BYTES};
+use crate::catalog::definitions::QueueInfo;
+use crate::model::command::{Op, QueueError, Refusal};
+use crate::model::entry::{Content, Entry, Key};
+use crate::model::ids::QueueId;
+use crate::model::stats::Tally;
+use crate::queue::Admission;
+use crate::routing::inbox::InboxWrites;
+use crate::routing::router::{RouteCache, Sender};
+use crate::runtime::services::Services;
+use crate::store::records::{StoredRecord, StoredValue};
+use crate::store::tokens::CommitResult;
+use crate::store::{blob, layout};
+
+impl Transaction {
+    /// Starts at once, and goes on even if the future is dropped. Nobody's rights are checked here.
+    pub(crate) fn commit(
+        self,
+        services: &Arc<Services>,
+    ) -> impl Future<Output = Result<Vec<Reached>, TransactionError>> + Send + use<> {
+        let shared = services.clone();
+        let committed = services.local.run_detached(async move {
+            // Transactions that nobody waits for any more must not pile up while the store is away.
+            if shared.tokens.is_exhausted() && shared.storage.trouble().is_some() {
+                return Err(TransactionError::Unavailable);
+            }
+            Committer { services: &shared, writes: InboxWrites::new(&shared.local, &shared.blobs) }.run(self).await
+        });
+        async move { committed.await.unwrap_or(Err(TransactionError::Unavailable)) }
+    }
+}
+
+/// What a transaction would add to one queue. Of messages with the same last-value key, only the last counts.
+#[derive(Default)]
+struct Arriving {
+    tally: Tally,
+    by_key: BTreeMap<Key, Tally>,
+}
+
+impl Arriving {
+    fn add(&mut self, entry: &Entry) {
+        let size = Tally::one(entry.bytes);
+        let replaced = entry.key.and_then(|key| self.by_key.insert(key, size));
+        self.tally = self.tally.plus(size).minus(replaced.unwrap_or_default());
+    }
+}
+
+/// The copies of one message, each with its queue.
+type Copies = Vec<(Arc<QueueInfo>, Entry)>;
+
+struct Committer<'a> {
+    services: &'a Services,
+    writes: InboxWrites<'a>,
+}
+
+impl Committer<'_> {
+    async fn run(mut self, transaction: Transaction) -> Result<Vec<Reached>, TransactionError> {
+        let meters = &self.services.meters;
+        let reached = self.route(&transaction).await?;
+        let may_skip = transaction.on_refusal == OnRefusal::Skip;
+        let refusal = reached.iter().find_map(|reached| reached.refusal);
+        if let Some(refusal) = refusal.filter(|_| !(may_skip && reached.iter().any(Reached::is_taken))) {
+            metrics::counter!("triq_publishes_refused_total", "reason" => "transaction").increment(1);
+            if may_skip {
+                // The inbox records hold nothing but what was refused, for the queues to count.
+                self.carry_out(&Transaction::default()).await?;
+            }
+            return Err(TransactionError::Refused(refusal));
+        }
+        self.carry_out(&transaction).await?;
+        for ((sender, ..), reached) in transaction.messages.iter().zip(&reached) {
+            let meter = meters.of(sender.identity.protocol);
+            meter.published.add(1);
+            meter.unrouted.add(u64::from(*reached == Reached::default()));
+        }
+        Ok(reached)
+    }
+
+    async fn route(&mut self, transaction: &Transaction) -> Result<Vec<Reached>, TransactionError> {
+        let mut routed: Vec<(Reached, Copies)> = Vec::new();
+        let mut arriving: BTreeMap<QueueId, Arriving> = BTreeMap::new();
+        let asks_first = transaction.on_refusal != OnRefusal::LeaveToQueue;
+        let (mut cache, mut cached_for, mut bytes) = (RouteCache::default(), None, 0);
+        for (sender, message, blind_keys) in &transaction.messages {
+            if cached_for.replace(sender.client) != Some(sender.client) {
+                cache = RouteCache::default();
+            }
+            let (parts, blind_keys) = (message.parts(), blind_keys.iter().map(String::as_str).collect::<Vec<_>>());
+            let Ok(plan) = self.services.router.plan(&mut cache, Sender::Transaction(sender), &parts, &blind_keys)
+            else {
+                routed.push(Default::default());
+                continue;
+            };
+            if let Some(refusal) = plan.refusal() {
+                return Err(TransactionError::Refused(refusal));
+            }
+            let mut reached = Reached { subscribers: plan.subscribers(), ..Reached::default() };
+            let mut copies = self.writes.follow(&plan, &Content::Inline(message.clone()), || message.clone());
+            if asks_first && parts.address.queue().is_some() {
+                let keyless = copies.extract_if(.., |(queue, entry)| entry.lacks_key(&queue.rules));
+                reached.refusal = keyless.last().map(|_| Refusal::NoKey);
+            }
+            for (queue, entry) in &copies {
+                bytes += if entry.blob().is_some() { WRITE_BYTES } else { message.encoded().len() };
+                if asks_first {
+                    arriving.entry(queue.id).or_default().add(entry);
+                }
+            }
+            if bytes > TRANSACTION_BYTES_MAX {
+                return Err(TransactionError::TooLarge);
+            }
+            routed.push((reached, copies));
+        }
+        self.admit(routed, arriving, if asks_first { Admission::Admitted } else { Admission::Offered }).await
+    }
+
+    /// Asks the queues that something is arriving at, and puts the copies into inbox records.
+    async fn admit(
+        &mut self,
+        routed: Vec<(Reached, Copies)>,
+        arriving: BTreeMap<QueueId, Arriving>,
+        admission: Admission,
+    ) -> Result<Vec<Reached>, TransactionError> {
+        let ports = &self.services.ports;
+        let asked = arriving.into_iter().map(|(queue, Arriving { tally, by_key })| async move {
+            (queue, ports.ask(queue, Op::Fits(tally, by_key.into_keys().collect())).await.err())
+        });
+        let answers: BTreeMap<QueueId, Option<QueueError>> = join_all(asked).await.into_iter().collect();
+        if answers.values().any(|answer| *answer == Some(QueueError::Unavailable)) {
+            return Err(TransactionError::Unavailable);
+        }
+        let answer = |queue: &QueueInfo| answers.get(&queue.id).copied().flatten();
+        let mut all = Vec::with_capacity(routed.len());
+        for (mut reached, copies) in routed {
+            let (copies, mut refused): (Vec<_>, Vec<_>) =
+                copies.into_iter().partition(|(queue, _)| answer(queue).is_none());
+            refused.retain(|(queue, _)| answer(queue) == Some(QueueError::Full));
+            reached.refusal = refused.first().map(|_| Refusal::Full).or(reached.refusal);
+            reached.queues = copies.len() as u32;
+            self.writes.add(copies, admission);
+            self.writes.add(refused, Admission::Refused);
+            all.push(reached);
+        }
+        Ok(all)
+    }
+
+    async fn carry_out(mut self, transaction: &Transaction) -> Result<(), TransactionError> {
+        let Services { local, catalog, subscribers, ports, .. } = self.services;
+        for &(queue, message, is_rejected) in &transaction.settled {
+            self.writes.settle(queue, message, is_rejected);
+        }
+        let mut batch = Batch::default();
+        for (key, value) in &transaction.writes {
+            let Some(value) = value else {
+                batch.delete(key.clone());
+                continue;
+            };
+            let blob = self.writes.blob_for(value);
+            blob.into_iter().for_each(|blob| blob::hold(&mut batch, blob.id, &layout::record_hold(key)));
+            let value = blob.map_or_else(|| StoredValue::Inline(value.clone()), StoredValue::Blob);
+            batch.put(key.clone(), layout::encode(&StoredRecord { written_by: local.unique_id(), value }));
+        }
+        for record in self.writes.seal(catalog).await? {
+            batch.append(record);
+        }
+        if !(batch.writes.is_empty() && transaction.expected.is_empty()) {
+            while !self.try_commit(transaction, batch.clone()).await? {}
+        }
+        // A queue that does not answer takes its inbox records in later.
+        let records = self.writes.finish(subscribers).into_iter();
+        join_all(records.map(|(queue, record)| ports.ask(queue, Op::Absorb(record)))).await;
+        Ok(())
+    }
+
+    /// `false` if a blob that the transaction overwrites was replaced meanwhile, which is no conflict.
+    async fn try_commit(&self, transaction: &Transaction, writes: Batch) -> Result<bool, TransactionError> {
+        let mut batch = Batch::default();
+        for (key, stored) in transaction.expected.clone() {
+            batch.guard(key, stored);
+        }
+        // Guarding a record's hold, and not the record, lets writers of small values race without retrying.
+        let holds = transaction.writes.keys().map(|key| async move {
+            let hold = layout::record_hold(key);
+            self.services.storage.get(&hold).await.map(|blob| (hold, blob))
+        });
+        for (hold, blob) in try_join_all(holds).await? {
+            if let Some(blob) = &blob {
+                blob::release(&mut batch, layout::decode(&hold, blob)?, &hold);
+            }
+            batch.guard(hold, blob);
+        }
+        batch.append(writes);
+        // An evicted node's view of its clients and locks is out of date.
+        batch.guard(layout::NodeKeys(self.services.local.id()).alive(), Some(Bytes::new()));
+        let guards = batch.guards.len();
+        match self.services.tokens.commit_once(batch).await? {
+            CommitResult::Committed => Ok(true),
+            CommitResult::GuardFailed(guard) if guard < transaction.expected.len() => Err(TransactionError::Conflict),
+            CommitResult::GuardFailed(guard) if guard + 1 < guards => Ok(false),
+            CommitResult::GuardFailed(_) | CommitResult::FencedOut => Err(TransactionError::Unavailable),
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! A small store of named strings that may expire, kept in records so that they can commit together with messages.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytes::{Buf, Bytes};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::transaction::{Transaction, TransactionError};
+use crate::catalog::access::Access;
+use crate::model::rights::{Denied, Right};
+use crate::model::time::Timestamp;
+use crate::runtime::alarms::Alarm;
+use crate::runtime::due::TimerHandler;
+use crate::runtime::services::Services;
+use crate::runtime::timers::JobError;
+use crate::store::kinds::RecordKind;
+use crate::store::records::Record;
+
+const NEVER: u64 = u64::MAX;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StoredString {
+    pub value: Bytes,
+    pub expires_at: Option<Timestamp>,
+}
+
+/// Where a name comes in a scan. Being a number, it can serve as a cursor that no node has to remember.
+pub fn string_position(name: &[u8]) -> u64 {
+    xxh3_64(name)
+}
+
+fn vhost_prefix(vhost: &str) -> Vec<u8> {
+    [&[vhost.len() as u8], vhost.as_bytes()].concat()
+}
+
+fn key(vhost: &str, name: &[u8]) -> Vec<u8> {
+    [&vhost_prefix(vhost), &string_position(name).to_be_bytes()[..], name].concat()
+}
+
+fn open(record: &Record, now: Timestamp) -> Option<StoredString> {
+    let mut value = record.value.clone();
+    let expires_at = value.try_get_u64().ok().filter(|at| *at != NEVER).map(Timestamp);
+    expires_at.is_none_or(|at| now < at).then_some(StoredString { value, expires_at })
+}
+
+/// A transaction that reads and writes strings, and sees its own writes.
+#[derive(Default)]
+pub struct StringTransaction {
+    pub transaction: Transaction,
+    seen: BTreeMap<Vec<u8>, Option<StoredString>>,
+}
+
+impl StringTransaction {
+    /// What this transaction has written or read under the name, if anything.
+    pub fn seen(&self, vhost: &str, name: &[u8]) -> Option<Option<StoredString>> {
+        self.seen.get(&key(vhost, name)).cloned()
+    }
+
+    /// `None` deletes.
+    pub fn write(&mut self, vhost: &str, name: &[u8], string: Option<StoredString>) -> Result<(), TransactionError> {
+        let key = key(vhost, name);
+        match &string {
+            Some(StoredString { value, expires_at }) => {
+                let at = expires_at.map_or(NEVER, |at| at.0).to_be_bytes();
+                if expires_at.is_some() {
+                    self.transaction.put_in(RecordKind::StringExpiries, &[&at, &key[..]].concat(), Bytes::new())?;
+                }
+                self.transaction.put_in(RecordKind::Strings, &key, [&at, &value[..]].concat().into())?;
+            }
+            None => self.transaction.delete_in(RecordKind::Strings, &key)?,
+        }
+        self.seen.insert(key, string);
+        Ok(())
+    }
+}
+
+/// Reads strings with the rights of a [`crate::Broker`] handle. A [`StringTransaction`] writes them.
+#[derive(Clone, Copy)]
+pub struct Strings<'a> {
+    services: &'a Services,
+    access: &'a Access,
+}
+
+impl<'a> Strings<'a> {
+    pub(crate) fn new(services: &'a Services, access: &'a Access) -> Self {
+        Self { services, access }
+    }
+
+    pub async fn get(self, vhost: &str, name: &[u8]) -> Result<Option<StoredString>, TransactionError> {
+        let record = self.services.records.get(RecordKind::Strings, &key(vhost, name)).await?;
+        Ok(self.reveal(record.as_ref(), vhost, name)?)
+    }
+
+    /// As [`Self::get`], and the transaction's commit fails with a conflict if the string changes after this.
+    pub async fn get_in(
+        self,
+        transaction: &mut StringTransaction,
+        vhost: &str,
+        name: &[u8],
+    ) -> Result<Option<StoredString>, TransactionError> {
+        if let Some(seen) = transaction.seen(vhost, name) {
+            return Ok(seen);
+        }
+        let key = key(vhost, name);
+        let record = self.services.records.get(RecordKind::Strings, &key).await?;
+        let string = self.reveal(record.as_ref(), vhost, name)?;
+        transaction.transaction.expect_in(RecordKind::Strings, &key, record.as_ref())?;
+        Ok(transaction.seen.entry(key).or_insert(string).clone())
+    }
+
+    /// Whether a string may be set now. While the disk is short, a write is refused and not held back as a publish is,
+    /// since the same connection may be a consumer's. Deleting is always allowed.
+    pub fn check_room(self) -> Result<(), Alarm> {
+        self.services.alarms.raised().filter(|alarm| *alarm == Alarm::Disk).map_or(Ok(()), Err)
+    }
+
+    /// Some names from a position on, and the position to go on from if there may be more.
+    pub async fn names(
+        self,
+        vhost: &str,
+        from: u64,
+        max: usize,
+    ) -> Result<(Vec<Bytes>, Option<u64>), TransactionError> {
+        let prefix = vhost_prefix(vhost);
+        // Just before every key at `from`, and after all before it but for names that start with many 0xFF.
+        let after = from.checked_sub(1).map(|before| [&prefix, &before.to_be_bytes()[..], &[u8::MAX; 64]].concat());
+        let page = self.services.records.page(RecordKind::Strings, &prefix, after.as_deref(), max).await?;
+        let name = |key: &Bytes| key.slice(prefix.len() + 8..);
+        let live = page.records.iter().filter(|record| open(record, self.services.local.now()).is_some());
+        let next = page.next.and_then(|last| string_position(&name(&last)).checked_add(1));
+        Ok((live.map(|record| name(&record.key)).filter(|name| self.access.may_see(vhost, name)).collect(), next))
+    }
+
+    /// Learning that there is no string needs no permission, since whoever makes a queue must learn that its name is free.
+    fn reveal(self, record: Option<&Record>, vhost: &str, name: &[u8]) -> Result<Option<StoredString>, Denied> {
+        let string = record.and_then(|record| open(record, self.services.local.now()));
+        string.map(|string| self.access.check_string(Right::Read, vhost, name).map(|()| string)).transpose()
+    }
+
+    /// Checks the right to every string that a transaction writes.
+    pub(crate) fn check_writes(self, transaction: &Transaction) -> Result<(), Denied> {
+        transaction.keys_written_in(RecordKind::Strings).try_for_each(|key| {
+            let (vhost, name) = split_key(key).unwrap_or_default();
+            self.access.check_string(Right::Write, &String::from_utf8_lossy(vhost), name)
+        })
+    }
+}
+
+/// The virtual host and the name in a [`key`].
+fn split_key(key: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (length, rest) = key.split_first()?;
+    let (vhost, rest) = rest.split_at_checked((*length).into())?;
+    Some((vhost, rest.get(size_of::<u64>()..)?))
+}
+
+/// Frees the space of expired strings. Readers do not depend on it: they check the expiry themselves.
+pub(crate) struct StringExpiry(pub Arc<Services>);
+
+impl TimerHandler for StringExpiry {
+    const KIND: RecordKind = RecordKind::StringExpiries;
+    /// Few enough for one transaction, even with the longest names.
+    const AT_ONCE: usize = 64;
+
+    async fn fire(&self, timers: Vec<Record>) -> Result<(), JobError> {
+        let (now, mut transaction) = (self.0.local.now(), Transaction::default());
+        for timer in timers {
+            transaction.delete_in(Self::KIND, &timer.key)?;
+            // The string may have been given another expiry since, or none.
+            let key = timer.key.get(size_of::<u64>()..).unwrap_or_default();
+            let string = self.0.records.get(RecordKind::Strings, key).await?;
+            if let Some(expired) = string.filter(|record| open(record, now).is_none()) {
+                transaction.expect_in(RecordKind::Strings, key, Some(&expired))?;
+                transaction.delete_in(RecordKind::Strings, key)?;
+            }
+        }
+        transaction.commit(&self.0).await?;
+        Ok(())
+    }
+}
