@@ -132,10 +132,11 @@ impl<'a> Topology<'a> {
         items: Vec<T>,
         add: fn(&mut Draft<'_>, &T) -> Result<(), DefineError>,
     ) -> Result<(), DefineError> {
+        let step_bytes = IMPORT_STEP_BYTES.min(self.services.storage.store().batch_bytes_max() / 32);
         let mut items = items.into_iter();
         while items.len() > 0 {
             let (mut some, mut bytes) = (Vec::new(), 0);
-            while bytes < IMPORT_STEP_BYTES
+            while bytes < step_bytes
                 && let Some(item) = items.next()
             {
                 bytes += to_json(&item).len();

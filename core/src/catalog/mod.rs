@@ -21,10 +21,13 @@ use self::log::DefinitionsLog;
 use self::replicas::Replicas;
 use crate::model::ids::{NodeId, QueueId};
 use crate::model::settings::Settings;
+use crate::model::throttle::Throttle;
 use crate::store::storage::Storage;
 use crate::store::tokens::{CommitResult, TokenPool};
 use crate::system::local::{LocalNode, REQUEST_TIMEOUT, Stopped};
 
+/// About how much one change removes. It is small, so that other changes and heartbeats get their turns.
+const REMOVAL_BUDGET_BYTES: usize = 512 << 10;
 const REMOVAL_RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 pub(crate) trait CatalogObserver: Send + Sync {
@@ -226,15 +229,21 @@ impl Catalog {
         &self,
         plan: impl Fn(&mut Draft<'_>) -> Result<T, DefineError>,
     ) -> Result<T, DefineError> {
-        let mut turn = None;
+        let (mut turn, budget) = (None, REMOVAL_BUDGET_BYTES.min(self.storage.store().batch_bytes_max() / 4));
         loop {
             let (outcome, version, changes, writes) = {
                 let definitions = self.read();
-                let mut draft = Draft::new(&definitions);
-                (plan(&mut draft)?, draft.version(), draft.changes, draft.batch)
+                let mut draft = Draft::new(&definitions, budget);
+                let mut outcome = Some(plan(&mut draft)?);
+                if draft.waits_for_leftovers {
+                    // The plan runs again once this step has been committed in its place.
+                    (draft, outcome) = (Draft::new(&definitions, budget), None);
+                    draft.clear_leftovers();
+                }
+                (outcome, draft.version(), draft.changes, draft.batch)
             };
             if changes.is_empty() {
-                return Ok(outcome);
+                return outcome.ok_or(DefineError::Unavailable);
             }
             if turn.is_none() {
                 let waited = tokio::time::timeout(REQUEST_TIMEOUT, self.committing.lock()).await;
@@ -248,7 +257,10 @@ impl Catalog {
             match self.tokens.commit_once(batch).await {
                 Ok(CommitResult::Committed) => {
                     self.apply(version, changes);
-                    return Ok(outcome);
+                    match outcome {
+                        Some(outcome) => return Ok(outcome),
+                        None => turn = None,
+                    }
                 }
                 Ok(CommitResult::GuardFailed(0)) if !self.local.is_stopped() => {
                     self.catch_up().await.map_err(|_| DefineError::Unavailable)?
@@ -268,12 +280,24 @@ impl Catalog {
         .await
     }
 
-    /// As [`Self::remove_queue`], and tries for as long as the node runs.
+    /// As [`Self::remove_queue`], in as few changes as they fit in, and tries for as long as the node runs.
     pub(crate) async fn remove_queues(self: &Arc<Self>, queues: Vec<QueueId>) {
-        for queue in queues {
-            while self.remove_queue(queue).await.is_err() && !self.local.is_stopped() {
+        static LOG: Throttle = Throttle::new();
+        let (queues, mut next): (Arc<[QueueId]>, _) = (queues.into(), 0);
+        while next < queues.len() && !self.local.is_stopped() {
+            let rest = queues.clone();
+            let removed = self.change(move |draft| {
+                draft.remove_queues(rest[next..].iter().copied());
+                Ok(())
+            });
+            if let Err(error) = removed.await {
+                if let Some(held_back) = LOG.allow(self.local.now()) {
+                    tracing::warn!(%error, held_back, "removing a queue failed, and is tried again");
+                }
                 tokio::time::sleep(REMOVAL_RETRY_PAUSE).await;
+                continue;
             }
+            next += queues[next..].iter().take_while(|queue| self.queue(**queue).is_none()).count();
         }
     }
 

@@ -15,10 +15,11 @@ use crate::cluster::membership::Membership;
 use crate::model::identity::DEFAULT_VHOST;
 use crate::model::ids::NodeId;
 use crate::model::settings::Settings;
+use crate::model::time::Timestamp;
 use crate::routing::mailbox::Closing;
 use crate::runtime::due::DueScan;
 use crate::runtime::services::Services;
-use crate::runtime::timers::{RunsOn, Schedule};
+use crate::runtime::timers::{Job, JobError, RunsOn, Schedule};
 use crate::store::layout::{self, FORMAT_VERSION};
 use crate::store::storage::Storage;
 use crate::store::sweeper::{SWEEP_EVERY, Sweeper};
@@ -90,7 +91,7 @@ pub(super) async fn start(options: BrokerOptions) -> Result<Arc<Node>, StartErro
 }
 
 fn start_background_work(node: &Arc<Node>) {
-    let Services { local, storage, blobs, records, timers, .. } = &*node.services;
+    let Services { local, storage, blobs, records, catalog, timers, .. } = &*node.services;
     local.spawn(blobs.clone().release_unwanted());
     // This job also keeps the node alive until it stops, whether or not anyone has a handle to it.
     let watched = node.clone();
@@ -98,11 +99,33 @@ fn start_background_work(node: &Arc<Node>) {
         watched.services.ports.time_out_requests();
         watched.services.storage.check_health();
     });
+    let leftovers = Schedule::every("clearing what depended on a removed definition", RunsOn::Leader, SWEEP_EVERY);
+    timers.start(Schedule { wake: node.has_leftovers.clone(), ..leftovers }, Leftovers(catalog.clone()));
     let sweep = |name| Schedule::every(name, RunsOn::Leader, SWEEP_EVERY);
     timers.start(sweep("clearing what was deleted"), Sweeper::new(storage.clone()));
     let expiries = DueScan::new(local.clone(), records.clone(), StringExpiry(node.services.clone()));
     timers.start(sweep("clearing expired strings"), expiries);
     node.sessions.start_timers();
+}
+
+struct Leftovers(Arc<Catalog>);
+
+impl Job for Leftovers {
+    async fn run(&mut self) -> Result<Option<Timestamp>, JobError> {
+        loop {
+            let began = tokio::time::Instant::now();
+            let step = self.0.commit(|draft| {
+                draft.clear_leftovers();
+                Ok(!draft.changes.is_empty())
+            });
+            if !step.await? {
+                break;
+            }
+            // Changes that other nodes want to make can only get in between two steps.
+            tokio::time::sleep(began.elapsed()).await;
+        }
+        Ok(None)
+    }
 }
 
 async fn check_format(storage: &Storage) -> Result<(), StartError> {
@@ -116,18 +139,11 @@ async fn check_format(storage: &Storage) -> Result<(), StartError> {
 
 /// Clears away what an earlier run left: its node, and the queues and exchanges that were not durable.
 async fn start_alone(own: NodeId, catalog: &Catalog) -> Result<(), DefineError> {
-    // Enough to be quick, and few enough for one commit.
-    const REMOVALS_AT_ONCE: usize = 500;
-    let remove_transient = |draft: &mut Draft<'_>| {
-        let current = draft.current;
-        let queues = current.all_queues().filter(|queue| !queue.spec.durable || queue.spec.exclusive_to.is_some());
-        queues.take(REMOVALS_AT_ONCE).for_each(|queue| draft.remove_queue(queue.id));
-        let exchanges =
-            current.vhosts().flat_map(|vhost| current.exchanges(vhost)).filter(|exchange| !exchange.durable);
-        exchanges.take(REMOVALS_AT_ONCE).for_each(|exchange| draft.remove_exchange(exchange));
+    let remove_some = |draft: &mut Draft<'_>| {
+        draft.clear_transient();
         Ok(!draft.changes.is_empty())
     };
-    while catalog.commit(remove_transient).await? {}
+    while catalog.commit(remove_some).await? {}
     catalog
         .commit(|draft| {
             draft.current.nodes().for_each(|dead| draft.remove_node(dead.id));

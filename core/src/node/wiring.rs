@@ -2,6 +2,8 @@
 
 use std::sync::{Arc, Weak};
 
+use tokio::sync::Notify;
+
 use super::deprecated::Extensions;
 use super::lifecycle::BrokerOptions;
 use crate::catalog::access::Authenticator;
@@ -37,6 +39,8 @@ pub(super) struct Node {
     pub sessions: Arc<SessionManager>,
     pub reports: Arc<Reports>,
     pub extensions: Extensions,
+    /// Notified when a change leaves something for the leader to clear.
+    pub has_leftovers: Arc<Notify>,
     owners: Arc<Owners>,
 }
 
@@ -49,6 +53,7 @@ impl Node {
                 sessions: Arc::new(SessionManager::new(services.clone())),
                 reports: Arc::default(),
                 extensions: Extensions::default(),
+                has_leftovers: Arc::default(),
                 owners: Arc::new(Owners::new(services.clone())),
                 services,
             }
@@ -112,6 +117,9 @@ impl CatalogObserver for Node {
             tracing::warn!(
                 "no user is left, so nobody is asked to sign in, and nobody from beyond this machine gets in without --allow-anonymous"
             );
+        }
+        if catalog.read().has_leftovers() {
+            self.has_leftovers.notify_one();
         }
         connections.follow(&affected);
         for queue in affected.queues {

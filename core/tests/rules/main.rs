@@ -12,6 +12,7 @@ mod last_value;
 mod layers;
 mod limits;
 mod policies;
+mod removals;
 mod simulation;
 mod stalls;
 mod transactions;

@@ -3,26 +3,21 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use foldhash::{HashMap, HashSet};
 use serde_json::Value;
 use triq_storage::Batch;
 
 use super::policy::Policy;
 use super::records::{Binding, Change, Definition, Exchange, ExchangeKind, Matching, NodeRecord, QueueRecord, Target};
+use super::removal::Removals;
 use super::{Definitions, QueueInfo};
-use crate::catalog::access::User;
-use crate::model::identity::DEFAULT_VHOST;
 use crate::model::ids::{NodeId, QueueId};
 use crate::model::message::TOPIC_EXCHANGE;
 use crate::model::rights::Denied;
 use crate::model::spec::{QueueSpec, SpecError, check_name};
-use crate::store::layout::{self, NodeKeys, QueueKeys};
+use crate::store::layout::{NodeKeys, QueueKeys};
 
 /// A queue's id is the version that made it, and its place among that version's queues.
 const QUEUES_PER_VERSION_BITS: u32 = 20;
-
-/// How many definitions of a virtual host one change removes, bindings aside.
-const REMOVALS_AT_ONCE: usize = 100;
 
 pub(super) const PREDECLARED: [(&str, ExchangeKind); 5] = [
     ("amq.direct", ExchangeKind::Direct),
@@ -66,20 +61,21 @@ pub(crate) struct Draft<'a> {
     /// Other guards and writes, which commit with the changes.
     pub batch: Batch,
     queues_added: u64,
-    unbound: HashSet<Arc<Binding>>,
-    /// How many of `unbound` each exchange is the source of.
-    unbound_from: HashMap<(String, String), usize>,
+    pub(super) removals: Removals,
+    /// A name that the draft wants is not free until the leftovers of a removal have been cleared.
+    pub waits_for_leftovers: bool,
 }
 
 impl<'a> Draft<'a> {
-    pub(crate) fn new(current: &'a Definitions) -> Self {
+    /// `budget` is about how many bytes the draft's removals may add to its commit.
+    pub(crate) fn new(current: &'a Definitions, budget: usize) -> Self {
         Self {
             current,
             changes: Vec::new(),
             batch: Batch::default(),
             queues_added: 0,
-            unbound: HashSet::default(),
-            unbound_from: HashMap::default(),
+            removals: Removals::new(budget),
+            waits_for_leftovers: false,
         }
     }
 
@@ -100,39 +96,6 @@ impl<'a> Draft<'a> {
         self.changes.push(Change::Put(Definition::Vhost(name.into())));
         let exchanges = PREDECLARED.map(|(exchange, kind)| Exchange::new(name, exchange, kind));
         self.changes.extend(exchanges.map(|exchange| Change::Put(Definition::Exchange(exchange))));
-        Ok(true)
-    }
-
-    /// Removes some of what a virtual host holds or, once it is empty, the host itself. `false` if there is none.
-    pub(crate) fn shrink_vhost(&mut self, name: &str) -> Result<bool, DefineError> {
-        if name == DEFAULT_VHOST {
-            return Err(SpecError::new("name", "the default virtual host cannot be deleted").into());
-        }
-        let Some(vhost) = self.current.vhosts.get(name) else { return Ok(false) };
-        let is_declared = |exchange: &&Exchange| !PREDECLARED.iter().any(|(name, _)| *name == exchange.name);
-        let mut declared = vhost.exchanges.values().filter(is_declared).peekable();
-        let is_member =
-            |user: &&User| user.permissions.contains_key(name) || user.default_vhost.as_deref() == Some(name);
-        let mut members = self.current.users().filter(is_member).peekable();
-        if members.peek().is_some() {
-            // A user's record can be large.
-            for mut user in members.take(REMOVALS_AT_ONCE / 10).cloned() {
-                user.permissions.remove(name);
-                user.default_vhost.take_if(|default| default == name);
-                self.put_user(user)?;
-            }
-        } else if !vhost.by_target.is_empty() {
-            vhost.by_target.values().flatten().take(REMOVALS_AT_ONCE).for_each(|binding| self.unbind(binding));
-        } else if !vhost.queues.is_empty() {
-            vhost.queues.values().take(REMOVALS_AT_ONCE).for_each(|queue| self.remove_queue(queue.id));
-        } else if declared.peek().is_some() {
-            declared.take(REMOVALS_AT_ONCE).for_each(|exchange| self.remove_exchange(exchange));
-        } else if let Some(policy) = vhost.policies.iter().next() {
-            self.remove_policy(name, &policy.name);
-        } else {
-            vhost.exchanges.values().for_each(|exchange| self.remove_exchange(exchange));
-            self.changes.push(Change::Remove(Definition::Vhost(name.into())));
-        }
         Ok(true)
     }
 
@@ -175,6 +138,7 @@ impl<'a> Draft<'a> {
         if spec.exclusive_to.is_some_and(|client| self.current.node(client.node).is_none()) {
             return Err(DefineError::Unavailable);
         }
+        self.waits_for_leftovers |= self.current.is_orphaned(vhost, Target::Queue(name.into()));
         let id = QueueId(self.version() << QUEUES_PER_VERSION_BITS | self.queues_added);
         self.queues_added += 1;
         self.changes.push(Change::Put(queue_definition(id, vhost, name, spec)));
@@ -198,30 +162,14 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
-    pub(crate) fn remove_queue(&mut self, id: QueueId) {
-        let Some(queue) = self.current.queue_by_id(id) else { return };
-        for binding in self.current.bindings_to(&queue.vhost, &Target::Queue(queue.name.clone())) {
-            self.unbind(binding);
-        }
-        self.changes.push(Change::Remove(queue_definition(id, &queue.vhost, &queue.name, &queue.spec)));
-        let keys = QueueKeys(id);
-        self.batch.delete(keys.fence()).put(layout::tombstones().bytes(&keys.prefix()), Bytes::new());
-    }
-
     /// `false` if one of that name exists, which is left as it is.
     pub(crate) fn add_exchange(&mut self, exchange: &Exchange) -> Result<bool, DefineError> {
         self.check_vhost(&exchange.vhost)?;
         check_name(&exchange.name)?;
         let is_new = self.current.exchange(&exchange.vhost, &exchange.name).is_none();
+        self.waits_for_leftovers |= self.current.is_orphaned(&exchange.vhost, Target::Exchange(exchange.name.clone()));
         self.changes.extend(is_new.then(|| Change::Put(Definition::Exchange(exchange.clone()))));
         Ok(is_new)
-    }
-
-    pub(crate) fn remove_exchange(&mut self, exchange: &Exchange) {
-        self.changes.push(Change::Remove(Definition::Exchange(exchange.clone())));
-        let from = self.current.bindings_from(&exchange.vhost, &exchange.name);
-        let to = self.current.bindings_to(&exchange.vhost, &Target::Exchange(exchange.name.clone()));
-        from.chain(to).for_each(|binding| self.unbind(binding));
     }
 
     /// Gives the binding its source's way of matching, unless it is a filter.
@@ -260,22 +208,6 @@ impl<'a> Draft<'a> {
         found.inspect(|binding| self.unbind(binding)).is_some()
     }
 
-    fn unbind(&mut self, binding: &Arc<Binding>) {
-        if !self.unbound.insert(binding.clone()) {
-            return;
-        }
-        self.changes.push(Change::Remove(Definition::Binding(Binding::clone(binding))));
-        let Some(source) = self.current.exchange(&binding.vhost, &binding.source).filter(|source| source.auto_delete)
-        else {
-            return;
-        };
-        let unbound = self.unbound_from.entry((binding.vhost.clone(), binding.source.clone())).or_default();
-        *unbound += 1;
-        if *unbound == self.current.vhosts[&binding.vhost].by_source[&binding.source].all.len() {
-            self.remove_exchange(source);
-        }
-    }
-
     /// `None` resets a setting to what each node was started with.
     pub(crate) fn set_settings(&mut self, settings: &[(String, Option<Value>)]) -> Result<(), DefineError> {
         let mut overrides = self.current.overrides.clone();
@@ -304,19 +236,8 @@ impl<'a> Draft<'a> {
         let node = self.current.node(id).map(|node| NodeRecord { draining: true, ..node.clone() });
         self.changes.extend(node.map(|node| Change::Put(Definition::Node(node))));
     }
-
-    pub(crate) fn remove_node(&mut self, id: NodeId) {
-        let Some(node) = self.current.node(id) else { return };
-        for (_, queue) in self.current.exclusive.iter().filter(|(client, _)| client.node == id) {
-            self.remove_queue(*queue);
-        }
-        self.changes.push(Change::Remove(Definition::Node(node.clone())));
-        let keys = NodeKeys(id);
-        self.batch.delete(keys.alive()).delete(keys.heartbeat());
-        self.batch.put(layout::tombstones().bytes(&keys.prefix()), Bytes::new());
-    }
 }
 
-fn queue_definition(id: QueueId, vhost: &str, name: &str, spec: &QueueSpec) -> Definition {
+pub(super) fn queue_definition(id: QueueId, vhost: &str, name: &str, spec: &QueueSpec) -> Definition {
     Definition::Queue(Box::new(QueueRecord { id, vhost: vhost.into(), name: name.into(), spec: spec.clone() }))
 }

@@ -96,7 +96,7 @@ impl Import {
             let error = has_vhosts.and(check_size(user)).and(user.check().map_err(Into::into)).err()?;
             Some(format!("user '{}': {error}", user.name))
         };
-        let mut draft = Draft::new(current);
+        let mut draft = Draft::new(current, 0);
         draft.changes.extend(self.users.iter().map(|user| Change::Put(Definition::User(Box::new(user.clone())))));
         self.users
             .iter()

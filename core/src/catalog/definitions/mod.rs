@@ -4,6 +4,7 @@ mod draft;
 mod import;
 mod policy;
 mod records;
+mod removal;
 mod routing;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -79,6 +80,8 @@ pub struct Definitions {
     /// How many queues are not internal.
     visible_queues: u64,
     exclusive: BTreeSet<(ClientId, QueueId)>,
+    /// The queues and exchanges that are gone and still have bindings, each with its virtual host. See `removal`.
+    orphaned: BTreeSet<(String, Target)>,
     nodes: BTreeMap<NodeId, NodeRecord>,
     accounts: Accounts,
     base_settings: Settings,
@@ -105,6 +108,7 @@ impl Definitions {
             queues: BTreeMap::new(),
             visible_queues: 0,
             exclusive: BTreeSet::new(),
+            orphaned: BTreeSet::new(),
             nodes: BTreeMap::new(),
             accounts: Accounts::default(),
             settings: Arc::new(settings.clone()),
@@ -210,11 +214,20 @@ impl Definitions {
 
     pub fn bindings_from(&self, vhost: &str, exchange: &str) -> impl Iterator<Item = &Arc<Binding>> + use<'_> {
         let bindings = self.vhosts.get(vhost).and_then(|vhost| vhost.by_source.get(exchange));
-        bindings.into_iter().flat_map(|bindings| &bindings.all)
+        bindings.into_iter().flat_map(|bindings| &bindings.all).filter(|binding| self.is_in_force(binding))
     }
 
     pub fn bindings_to(&self, vhost: &str, target: &Target) -> impl Iterator<Item = &Arc<Binding>> + use<'_> {
-        self.vhosts.get(vhost).and_then(|vhost| vhost.by_target.get(target)).into_iter().flatten()
+        self.vhosts
+            .get(vhost)
+            .and_then(|vhost| vhost.by_target.get(target))
+            .into_iter()
+            .flatten()
+            .filter(|binding| self.is_in_force(binding))
+    }
+
+    fn is_in_force(&self, binding: &Binding) -> bool {
+        self.orphaned.is_empty() || self.vhosts.get(&binding.vhost).is_some_and(|vhost| vhost.connects(binding))
     }
 
     /// The node that should own a queue. Every node works out the same one, by rendezvous hashing, so a node that joins
@@ -236,6 +249,7 @@ impl Definitions {
         if affected.rules {
             affected.queues.extend(self.resolve_rules());
         }
+        self.settle_orphaned();
         self.version = version;
         affected
     }
@@ -268,6 +282,10 @@ impl Definitions {
             Definition::Binding(binding) => {
                 let binding = Arc::new(binding);
                 let vhost = self.vhosts.entry(binding.vhost.clone()).or_default();
+                if !vhost.connects(&binding) {
+                    let ends = [binding.target.clone(), Target::Exchange(binding.source.clone())];
+                    self.orphaned.extend(ends.map(|end| (binding.vhost.clone(), end)));
+                }
                 vhost.by_target.entry(binding.target.clone()).or_default().insert(binding.clone());
                 vhost.by_source.entry(binding.source.clone()).or_default().insert(binding);
             }
@@ -315,7 +333,8 @@ impl Definitions {
             Definition::Exchange(exchange) => {
                 let Some(vhost) = self.vhosts.get_mut(&exchange.vhost) else { return };
                 vhost.exchanges.remove(&exchange.name);
-                vhost.match_exchange(exchange.name);
+                vhost.match_exchange(exchange.name.clone());
+                self.orphaned.insert((exchange.vhost, Target::Exchange(exchange.name)));
             }
             Definition::Queue(record) => {
                 let Some(queue) = self.queues.remove(&record.id) else { return };
@@ -326,6 +345,7 @@ impl Definitions {
                     && vhost.queues.get(&queue.name).is_some_and(|named| named.id == queue.id)
                 {
                     vhost.queues.remove(&queue.name);
+                    self.orphaned.insert((queue.vhost.clone(), Target::Queue(queue.name.clone())));
                 }
             }
             Definition::Binding(binding) => {

@@ -176,7 +176,7 @@ impl Vhost {
                 }
                 (None, _) => {}
             }
-            if matched.is_empty() {
+            if !matched.iter().any(|binding| self.has(&binding.target)) {
                 pending.extend(self.alternate_of(name));
             }
             for binding in matched {
