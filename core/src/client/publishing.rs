@@ -16,12 +16,14 @@ use crate::model::message::{Arena, Parts};
 use crate::model::rights::Denied;
 use crate::routing::mailbox::Ticket;
 use crate::routing::router::{RouteCache, Sender};
-use crate::routing::subscribers::TopicBatch;
+use crate::routing::topic_batch::TopicBatch;
 use crate::runtime::alarms::Alarm;
 
 /// What one client may have on its way to queues before it is told to stop reading.
 pub(crate) const UNANSWERED_MAX: usize = 16_384;
 const UNANSWERED_BYTES_MAX: usize = 8 << 20;
+/// What each further copy of a message takes in memory on its way into a queue, besides the message itself.
+const COPY_BYTES: usize = 256;
 
 struct Pending {
     confirmation: Confirmation,
@@ -76,7 +78,10 @@ impl Client {
                 let blob = staged.as_ref().filter(|_| queue.spec.durable);
                 let content = blob.map_or_else(|| Content::Inline(message.clone()), |it| Content::Blob(it.reference));
                 outbox.publish(queue.id, plan.entry(queue, content), ticket, blob, mailbox);
-                (pending.awaited, pending.bytes) = (pending.awaited + 1, encoded.len());
+                // Each queue writes the message into a pack of its own, unless the message is a blob.
+                let further_copy = COPY_BYTES + if blob.is_none() { encoded.len() } else { 0 };
+                pending.bytes += if pending.awaited == 0 { encoded.len() } else { further_copy };
+                pending.awaited += 1;
             }
         }
         if pending.wanted || pending.awaited > 0 {
@@ -97,7 +102,7 @@ impl Client {
     /// Whether to go on reading from the connection. Events make room again.
     pub fn has_room(&self) -> bool {
         self.publishing.pending.len() < UNANSWERED_MAX
-            && self.publishing.bytes < UNANSWERED_BYTES_MAX
+            && self.publishing.bytes + self.publishing.for_subscribers.copy_bytes() < UNANSWERED_BYTES_MAX
             && self.held_back().is_none()
     }
 

@@ -7,7 +7,8 @@ use bytes::Bytes;
 use triq_storage::{Batch, StoreError};
 
 use super::router::Plan;
-use super::subscribers::{Subscribers, TopicBatch};
+use super::subscribers::Subscribers;
+use super::topic_batch::TopicBatch;
 use crate::catalog::Catalog;
 use crate::catalog::definitions::QueueInfo;
 use crate::model::entry::{BlobRef, Content, Entry, INLINE_BYTES_MAX};

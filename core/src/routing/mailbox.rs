@@ -67,36 +67,79 @@ pub(crate) enum Mail {
     },
 }
 
+/// Consecutive topic messages for one subscription.
+pub(crate) struct TopicRun {
+    pub key: u64,
+    pub qos: u8,
+    pub messages: SharedMessages,
+}
+
+/// Messages that every subscriber of an audience reads from the same memory. A clone has a position of its own.
+#[derive(Clone)]
+pub(crate) struct SharedMessages {
+    /// Apart from `rest`, so that a single message needs no allocation.
+    next: Message,
+    /// In reverse order, of which the first `remaining` are yet to come.
+    rest: Option<Arc<[Message]>>,
+    remaining: usize,
+    /// The [`weight`] of all of them together.
+    bytes: usize,
+}
+
+impl SharedMessages {
+    /// Takes all of `messages`. `None` if there are none.
+    pub(crate) fn take_from(messages: &mut Vec<Message>) -> Option<Self> {
+        let bytes = messages.iter().map(weight).sum();
+        messages.reverse();
+        let (next, remaining) = (messages.pop()?, messages.len());
+        Some(Self { next, rest: (remaining > 0).then(|| messages.drain(..).collect()), remaining, bytes })
+    }
+
+    /// Moves on to the following message, and returns the one that was next. `None` if that is the last.
+    fn advance(&mut self) -> Option<Message> {
+        self.remaining = self.remaining.checked_sub(1)?;
+        Some(std::mem::replace(&mut self.next, self.rest.as_ref()?[self.remaining].clone()))
+    }
+}
+
+/// What a message counts as in a subscriber's buffer, whether or not others share it.
+fn weight(message: &Message) -> usize {
+    size_of::<(u64, TopicMessage)>() + message.encoded().len()
+}
+
 #[derive(Default)]
 struct TopicBuffer {
-    /// Each with its place among the messages of both buffers.
-    messages: VecDeque<(u64, TopicMessage)>,
+    /// Each with its place among the runs of both buffers, and when it arrived.
+    runs: VecDeque<(u64, Timestamp, TopicRun)>,
+    messages: usize,
     bytes: usize,
 }
 
 impl TopicBuffer {
-    fn push(&mut self, place: u64, message: TopicMessage, bound: &Bound) {
-        self.bytes += weight(&message);
-        self.messages.push_back((place, message));
-        let before = self.messages.len();
-        while self.messages.len() > 1 && (self.messages.len() > bound.messages || self.bytes > bound.bytes) {
+    fn push(&mut self, place: u64, arrived: Timestamp, run: TopicRun, bound: &Bound) {
+        self.messages += run.messages.remaining + 1;
+        self.bytes += run.messages.bytes;
+        self.runs.push_back((place, arrived, run));
+        let before = self.messages;
+        while self.messages > 1 && (self.messages > bound.messages || self.bytes > bound.bytes) {
             self.pop();
         }
-        if self.messages.len() < before {
-            let dropped = (before - self.messages.len()) as u64;
+        if self.messages < before {
+            let dropped = (before - self.messages) as u64;
             metrics::counter!("triq_topic_messages_dropped_total", "reason" => bound.reason).increment(dropped);
         }
     }
 
     fn pop(&mut self) -> Option<TopicMessage> {
-        let (_, message) = self.messages.pop_front()?;
-        self.bytes -= weight(&message);
-        Some(message)
+        let (_, arrived, run) = self.runs.front_mut()?;
+        let (arrived, key, qos) = (*arrived, run.key, run.qos);
+        let message = match run.messages.advance() {
+            Some(message) => message,
+            None => self.runs.pop_front()?.2.messages.next,
+        };
+        (self.messages, self.bytes) = (self.messages - 1, self.bytes - weight(&message));
+        Some(TopicMessage { key, qos, message, arrived })
     }
-}
-
-fn weight(message: &TopicMessage) -> usize {
-    size_of::<(u64, TopicMessage)>() + message.message.encoded().len()
 }
 
 #[derive(Default)]
@@ -104,7 +147,7 @@ struct Contents {
     mail: VecDeque<Mail>,
     /// For messages at QoS 0, and above.
     buffers: [TopicBuffer; 2],
-    topic_messages: u64,
+    runs_posted: u64,
     /// In place of the count in [`AT_LEAST_ONCE`].
     waiting_max: Option<usize>,
     closed: bool,
@@ -149,14 +192,14 @@ impl Mailbox {
         self.contents.lock().waiting_max = Some(messages);
     }
 
-    pub(crate) fn post_topic_messages(&self, messages: Vec<TopicMessage>) {
+    pub(crate) fn post_topic_messages(&self, runs: Vec<TopicRun>, arrived: Timestamp) {
         let mut contents = self.contents.lock();
         let messages_max = contents.waiting_max.unwrap_or(AT_LEAST_ONCE.messages);
         let bounds = [AT_MOST_ONCE, Bound { messages: messages_max, ..AT_LEAST_ONCE }];
-        for message in messages {
-            contents.topic_messages += 1;
-            let (place, buffer) = (contents.topic_messages, usize::from(message.qos > 0));
-            contents.buffers[buffer].push(place, message, &bounds[buffer]);
+        for run in runs {
+            contents.runs_posted += 1;
+            let (place, buffer) = (contents.runs_posted, usize::from(run.qos > 0));
+            contents.buffers[buffer].push(place, arrived, run, &bounds[buffer]);
         }
         drop(contents);
         self.arrived.notify_one();
@@ -203,11 +246,7 @@ impl Mailbox {
         let mut taken = 0;
         while into.len() < AT_ONCE {
             let place = |buffer: usize| {
-                buffers[buffer]
-                    .messages
-                    .front()
-                    .filter(|_| buffer == 0 || taken < room)
-                    .map(|(place, _)| (*place, buffer))
+                buffers[buffer].runs.front().filter(|_| buffer == 0 || taken < room).map(|(place, ..)| (*place, buffer))
             };
             let Some((_, buffer)) = lowest(place(0), place(1)) else { break };
             taken += buffer as u32;
@@ -215,12 +254,9 @@ impl Mailbox {
         }
         if into.is_empty() {
             // A burst must not leave its memory with an idle connection.
-            buffers
-                .iter_mut()
-                .filter(|buffer| buffer.messages.is_empty())
-                .for_each(|buffer| buffer.messages.shrink_to(1024));
+            buffers.iter_mut().filter(|buffer| buffer.runs.is_empty()).for_each(|buffer| buffer.runs.shrink_to(1024));
         }
-        (taken, !buffers[1].messages.is_empty())
+        (taken, !buffers[1].runs.is_empty())
     }
 
     /// Refuses all further mail, and returns what had not been taken.

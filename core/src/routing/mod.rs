@@ -6,3 +6,4 @@ pub(crate) mod inbox;
 pub(crate) mod mailbox;
 pub(crate) mod router;
 pub(crate) mod subscribers;
+pub(crate) mod topic_batch;

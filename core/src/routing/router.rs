@@ -6,7 +6,8 @@
 use std::sync::Arc;
 
 use super::mailbox::Mailbox;
-use super::subscribers::{Audience, Subscribers, TopicBatch};
+use super::subscribers::{Audience, Subscribers};
+use super::topic_batch::TopicBatch;
 use crate::catalog::Catalog;
 use crate::catalog::definitions::{QueueInfo, RouteError};
 use crate::model::command::Refusal;

@@ -3,7 +3,6 @@
 //! Each node tells the others which patterns it has subscribers for, and is sent only what matches one.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
@@ -13,17 +12,14 @@ use bytes::Bytes;
 use foldhash::{HashMap, HashSet};
 use parking_lot::RwLock;
 
-use super::mailbox::{Mailbox, TopicMessage};
+use super::mailbox::Mailbox;
+use super::topic_batch::TopicBatch;
 use crate::cluster::links::Links;
 use crate::cluster::{Interest, Payload};
 use crate::model::ids::{ClientId, NodeId};
 use crate::model::message::Message;
-use crate::model::time::Timestamp;
 use crate::model::trie::Trie;
 use crate::system::local::LocalNode;
-
-/// Messages, each with the topic that it was routed to.
-type ForNode = Vec<(Bytes, Message)>;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SubscribeOptions {
@@ -82,10 +78,11 @@ struct Index {
 /// Who gets the messages on one topic.
 #[derive(Default)]
 pub(crate) struct Audience {
-    local: Vec<Subscriber>,
-    nodes: Vec<NodeId>,
+    /// Those of one client stand together.
+    pub(super) local: Vec<Subscriber>,
+    pub(super) nodes: Vec<NodeId>,
     /// Only set if there are nodes.
-    topic: Bytes,
+    pub(super) topic: Bytes,
 }
 
 impl Audience {
@@ -197,15 +194,14 @@ impl Subscribers {
         self.version.fetch_add(1, Ordering::Release);
     }
 
+    /// Sends all that has been gathered, and leaves the batch empty.
     pub(crate) fn send(&self, gathered: &mut TopicBatch) {
-        // Taken, not drained, so that an idle publisher keeps no table the size of its last audience.
-        let mut now = None;
-        for (mailbox, mut batch) in std::mem::take(&mut gathered.local).into_values() {
-            let now = *now.get_or_insert_with(|| self.local.now());
-            batch.iter_mut().for_each(|message| message.arrived = now);
-            mailbox.post_topic_messages(batch);
+        if gathered.is_empty() {
+            return;
         }
-        for (to, batches) in std::mem::take(&mut gathered.remote) {
+        let (now, (local, remote)) = (self.local.now(), gathered.take());
+        local.for_each(|(mailbox, runs)| mailbox.post_topic_messages(runs, now));
+        for (to, batches) in remote {
             batches.into_iter().for_each(|(vhost, messages)| self.links.send_topic_messages(to, vhost, messages));
         }
     }
@@ -218,33 +214,5 @@ impl Subscribers {
             same_topic.iter().for_each(|(_, message)| gathered.add(vhost, &audience, message, message.parts().qos));
         }
         self.send(&mut gathered);
-    }
-}
-
-/// Topic messages, gathered so that each subscriber and each node gets one batch.
-#[derive(Default)]
-pub(crate) struct TopicBatch {
-    local: HashMap<u64, (Arc<Mailbox>, Vec<TopicMessage>)>,
-    remote: BTreeMap<NodeId, Vec<(String, ForNode)>>,
-}
-
-impl TopicBatch {
-    pub(crate) fn add(&mut self, vhost: &str, audience: &Audience, message: &Message, qos: u8) {
-        for subscriber in &audience.local {
-            let (mailbox, qos) = (&subscriber.mailbox, qos.min(subscriber.options.qos));
-            if qos > 0 && subscriber.options.queued {
-                continue;
-            }
-            let (_, batch) = self.local.entry(mailbox.client.serial).or_insert_with(|| (mailbox.clone(), Vec::new()));
-            batch.push(TopicMessage { key: subscriber.key, qos, message: message.clone(), arrived: Timestamp(0) });
-        }
-        for node in &audience.nodes {
-            let batches = self.remote.entry(*node).or_default();
-            let addressed = (audience.topic.clone(), message.clone());
-            match batches.last_mut() {
-                Some((last, batch)) if last == vhost => batch.push(addressed),
-                _ => batches.push((vhost.into(), vec![addressed])),
-            }
-        }
     }
 }

@@ -2,10 +2,15 @@
 //!
 //! A stored timer is a record whose key starts with its time. Its handler deletes it in the commit that does its work,
 //! under a guard, so nothing is done twice while two nodes both take themselves for the leader.
+//!
+//! Timers are carried out in the order of their times, except that one source's flood must not make everyone else late.
+//! A source with many timers due at once becomes *lagging*: the scan skips its timers, and a second scan, which takes
+//! turns with the first, catches up on them in their order.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
+use foldhash::{HashMap, HashSet};
 
 use super::timers::{Job, JobError};
 use crate::model::time::Timestamp;
@@ -18,11 +23,19 @@ use crate::system::local::LocalNode;
 const OVERLAP_MS: u64 = 60_000;
 /// How often a scan starts at the very beginning all the same.
 const FULL_SCAN_EVERY_MS: u64 = 600_000;
+/// A scan forgets its counts when it has met this many sources, which then lag later than they should.
+const SOURCES_COUNTED_MAX: usize = 10_000;
+const TIME_BYTES: usize = size_of::<u64>();
 
 pub(crate) trait TimerHandler: Send + Sync + 'static {
     const KIND: RecordKind;
     /// The most timers that one call of [`Self::fire`] takes.
     const AT_ONCE: usize;
+
+    /// The start of what follows the time in a key, if that tells who set the timer.
+    fn source(_rest: &[u8]) -> Option<&[u8]> {
+        None
+    }
 
     /// Carries out timers that are due, in their order.
     fn fire(&self, timers: Vec<Record>) -> impl Future<Output = Result<(), JobError>> + Send;
@@ -40,43 +53,100 @@ pub(crate) struct DueScan<H> {
     local: Arc<LocalNode>,
     records: Arc<RecordReader>,
     handler: H,
+    /// All timers up to this time have been carried out, unless they were committed late.
     done_until: Timestamp,
     scanned_fully_at: Timestamp,
+    lag: Option<Lag>,
+}
+
+struct Lag {
+    sources: HashSet<Bytes>,
+    /// The keys after which the scan and the catching up go on. Only lagging sources have timers between them.
+    scanned: Bytes,
+    caught_up: Bytes,
 }
 
 impl<H: TimerHandler> DueScan<H> {
     pub(crate) fn new(local: Arc<LocalNode>, records: Arc<RecordReader>, handler: H) -> Self {
-        Self { done_until: Timestamp(0), scanned_fully_at: local.now(), local, records, handler }
+        Self { done_until: Timestamp(0), scanned_fully_at: local.now(), local, records, handler, lag: None }
+    }
+
+    fn source_of(key: &Bytes) -> Option<Bytes> {
+        H::source(key.get(TIME_BYTES..)?).map(|source| key.slice_ref(source))
+    }
+
+    /// Carries out the timers after the key `after` that are due, but for those of lagging sources. Returns when the
+    /// next is due.
+    async fn scan(
+        &self,
+        mut after: Bytes,
+        now: Timestamp,
+        lag: &mut Option<Lag>,
+    ) -> Result<Option<Timestamp>, JobError> {
+        let mut counts: HashMap<Bytes, usize> = HashMap::default();
+        // Mostly nothing is due, and a timer can hold a message.
+        let mut page_size = 1;
+        loop {
+            let (start, mut next_due) = (after.clone(), None);
+            let is_wanted = |key: &Bytes| {
+                if due_at(key) > now {
+                    next_due.get_or_insert(due_at(key));
+                    return false;
+                }
+                after = key.clone();
+                let Some(source) = Self::source_of(key) else { return true };
+                let count = counts.entry(source.clone()).or_default();
+                *count += 1;
+                if *count <= H::AT_ONCE && !lag.as_ref().is_some_and(|lag| lag.sources.contains(&source)) {
+                    return true;
+                }
+                // On to the first key after all that this source has at this time.
+                after = key.clone().max(timer_key(due_at(key), &[&source[..], &[u8::MAX; 16]].concat()).into());
+                let new = || Lag { sources: HashSet::default(), scanned: Bytes::new(), caught_up: start.clone() };
+                lag.get_or_insert_with(new).sources.insert(source);
+                false
+            };
+            let page = self.records.page_where(H::KIND, b"", Some(&start), page_size, is_wanted).await?;
+            if !page.records.is_empty() {
+                self.handler.fire(page.records).await?;
+            }
+            if page.next.is_none() || next_due.is_some() {
+                lag.iter_mut().for_each(|lag| lag.scanned = after.clone());
+                return Ok(next_due);
+            }
+            page_size = H::AT_ONCE;
+            if counts.len() > SOURCES_COUNTED_MAX {
+                counts.clear();
+            }
+        }
+    }
+
+    /// Carries out one page of the timers that the scan has skipped. `None` once there are no more.
+    async fn catch_up(&self, lag: Lag) -> Result<Option<Lag>, JobError> {
+        let was_scanned = |key: &Bytes| *key <= lag.scanned;
+        let page = self.records.page_where(H::KIND, b"", Some(&lag.caught_up), H::AT_ONCE, was_scanned).await?;
+        if !page.records.is_empty() {
+            self.handler.fire(page.records).await?;
+        }
+        Ok(page.next.filter(was_scanned).map(|caught_up| Lag { caught_up, ..lag }))
     }
 }
 
 impl<H: TimerHandler> Job for DueScan<H> {
     async fn run(&mut self) -> Result<Option<Timestamp>, JobError> {
-        let now = self.local.now();
+        // After an error the lag is forgotten, and the next scan starts from what is surely done.
+        let (now, mut lag) = (self.local.now(), self.lag.take());
         if now.0.abs_diff(self.scanned_fully_at.0) > FULL_SCAN_EVERY_MS {
             (self.done_until, self.scanned_fully_at) = (Timestamp(0), now);
         }
-        let mut after = Bytes::from(timer_key(Timestamp(self.done_until.0.min(now.0).saturating_sub(OVERLAP_MS)), b""));
-        // Mostly nothing is due, and a timer can hold a message.
-        let mut page_size = 1;
-        loop {
-            let mut next_due = None;
-            let is_due = |key: &Bytes| {
-                next_due = next_due.or(Some(due_at(key)).filter(|due| *due > now));
-                next_due.is_none()
-            };
-            let page = self.records.page_where(H::KIND, b"", Some(&after), page_size, is_due).await?;
-            page_size = H::AT_ONCE;
-            if !page.records.is_empty() {
-                self.handler.fire(page.records).await?;
-            }
-            match page.next.filter(|_| next_due.is_none()) {
-                Some(next) => after = next,
-                None => {
-                    self.done_until = now;
-                    return Ok(next_due);
-                }
-            }
-        }
+        let overlapping = || timer_key(Timestamp(self.done_until.0.min(now.0).saturating_sub(OVERLAP_MS)), b"").into();
+        let after = lag.as_ref().map_or_else(overlapping, |lag| lag.scanned.clone());
+        let next_due = self.scan(after, now, &mut lag).await?;
+        let Some(lag) = lag else {
+            self.done_until = now;
+            return Ok(next_due);
+        };
+        self.lag = self.catch_up(lag).await?;
+        Ok(Some(now))
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::manager::SessionManager;
 use super::publisher::Publisher;
@@ -24,7 +25,9 @@ use crate::store::kinds::RecordKind;
 use crate::store::records::Record;
 use crate::txn::transaction::{Transaction, TransactionError};
 
+/// After a timer's time: followed by the session's key.
 const FOR_SESSION: u8 = 0;
+/// Followed by eight bytes that stand for the sender, and then by what makes the key unique.
 const FOR_PUBLISH: u8 = 1;
 /// In a cluster, other nodes set timers without a word.
 const POLL_EVERY: Duration = Duration::from_millis(250);
@@ -52,8 +55,10 @@ pub(super) fn delay(
 ) -> Result<(), TransactionError> {
     let due = manager.now().plus(u64::from(delay_s) * 1000);
     let place = manager.next_delayed_serial();
-    let key = timer_key(due, &[&[FOR_PUBLISH][..], &manager.node_id().0.to_be_bytes(), &place.to_be_bytes()].concat());
     let Identity { vhost, username, .. } = by.identity().clone();
+    let sender = xxh3_64(&encode(&(&vhost, &username, message.parts().from))).to_be_bytes();
+    let serial = [manager.node_id().0.to_be_bytes(), place.to_be_bytes()].concat();
+    let key = timer_key(due, &[&[FOR_PUBLISH][..], &sender, &serial].concat());
     transaction.put_in(RecordKind::Timers, &key, encode(&Delayed { vhost, username, message: message.clone() }))
 }
 
@@ -72,6 +77,11 @@ struct SessionTimers(Arc<SessionManager>);
 impl TimerHandler for SessionTimers {
     const KIND: RecordKind = RecordKind::Timers;
     const AT_ONCE: usize = RUN_MESSAGES;
+
+    /// Each sender of delayed messages is a source, and all sessions together are one.
+    fn source(rest: &[u8]) -> Option<&[u8]> {
+        rest.get(..if rest.first() == Some(&FOR_PUBLISH) { 9 } else { 1 })
+    }
 
     async fn fire(&self, timers: Vec<Record>) -> Result<(), JobError> {
         let (publishes, sessions): (Vec<&Record>, Vec<&Record>) =

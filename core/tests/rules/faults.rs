@@ -86,3 +86,48 @@ async fn while_the_store_is_away_publishers_wait_then_fail_and_service_resumes_u
     user.send("q", &["after"]).await;
     assert_eq!(user.drain("q").await, ["before", "in doubt", "after"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn reads_that_work_do_not_hide_commits_that_fail() {
+    let world = World::with(QueueSpec::default()).await;
+    let mut user = world.user();
+    user.send("q", &["first"]).await;
+    (0..20).for_each(|_| world.store.inject(Fault::Unavailable));
+    user.client.publish(&to_queue("q", "second"), PublishOptions::default()).unwrap();
+    user.client.flush().await;
+    for _ in 0..20 {
+        pass(100).await;
+        assert_eq!(world.nodes[0].strings().get(DEFAULT_VHOST, b"absent").await, Ok(None));
+        assert!(world.nodes[0].unready_reason().is_some() && !world.nodes[0].monitor().reach().store);
+    }
+    pass(10_000).await;
+    assert_eq!(world.nodes[0].unready_reason(), None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_commit_that_hangs_makes_the_node_unready_until_it_ends() {
+    let world = World::with(QueueSpec::default()).await;
+    let mut user = world.user();
+    user.send("q", &["first"]).await;
+    world.store.inject(Fault::Stall(Duration::from_secs(60)));
+    user.client.publish(&to_queue("q", "second"), PublishOptions::default()).unwrap();
+    user.client.flush().await;
+    pass(9000).await;
+    assert_eq!(world.nodes[0].unready_reason(), None);
+    pass(3000).await;
+    assert!(world.nodes[0].unready_reason().unwrap().contains("a commit has been waiting for 1"));
+    pass(50_000).await;
+    assert_eq!(world.nodes[0].unready_reason(), None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_whose_last_commit_was_given_up_finds_out_by_itself_that_the_store_is_back() {
+    let world = World::with(QueueSpec::default()).await;
+    let mut user = world.user();
+    user.send("q", &["first"]).await;
+    world.store.set_available(false);
+    assert_eq!(user.publish(to_queue("q", &"large".repeat(20_000))).await, Err(Refusal::Unavailable));
+    world.store.set_available(true);
+    pass(2000).await;
+    assert_eq!(world.nodes[0].unready_reason(), None);
+}
