@@ -31,6 +31,18 @@ impl Queues<'_> {
         self.messages(queue, Op::Peek { ids, max, only_ready: true }).await
     }
 
+    /// The last messages with ids in `ids`, oldest first, without reading those before them. With `only_ready`, it leaves
+    /// out the same messages as [`Self::peek_ready`]. If they are too large for one answer, the older ones are missing.
+    pub async fn peek_newest(
+        self,
+        queue: QueueId,
+        ids: RangeInclusive<MessageId>,
+        max: u32,
+        only_ready: bool,
+    ) -> Result<Vec<Delivery>, QueueError> {
+        self.messages(queue, Op::PeekNewest { ids, max, only_ready }).await
+    }
+
     pub async fn claims(self, queue: QueueId, filter: ClaimFilter) -> Result<Vec<Claim>, QueueError> {
         let Reply::Claims(claims) = self.ask_to_read(queue, Op::Claims(filter)).await? else {
             return Err(QueueError::Unavailable);

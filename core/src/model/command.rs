@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::entry::{Content, Entry, History, Key};
+use super::entry::{Content, Entry, History, KeyHash};
 use super::ids::{ConsumerId, MessageId, QueueId, UniqueId};
 use super::message::{Message, Parts};
 use super::rights::Denied;
@@ -85,7 +85,13 @@ pub(crate) enum Op {
     /// Takes in the first page of the inbox, whatever is in it.
     AbsorbWaiting,
     /// Asks whether the queue would accept these messages now, which have these last-value keys.
-    Fits(Tally, Vec<Key>),
+    Fits(Tally, Vec<KeyHash>),
+    /// As [`Op::Peek`], for the last messages in `ids`. They come oldest first too.
+    PeekNewest {
+        ids: RangeInclusive<MessageId>,
+        max: u32,
+        only_ready: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -182,7 +188,7 @@ pub(crate) enum Notice {
 pub(crate) enum Reply {
     Done,
     Count(u64),
-    Published(Vec<Outcome>),
+    Published(Vec<PublishedRun>),
     /// With the number of messages that are still ready.
     Messages(Vec<Delivery<Content>>, u64),
     Stats(Box<QueueStats>),
@@ -207,7 +213,7 @@ impl Reply {
 
 /// What became of consecutive messages of one publish.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Outcome {
+pub(crate) struct PublishedRun {
     pub count: u32,
     /// The id of the first. The rest follow it one by one.
     pub first: Result<MessageId, Refusal>,

@@ -45,7 +45,7 @@ pub(crate) struct BlobRef {
 }
 
 /// The hash of a last-value key, so that a key of any length costs a queue 16 bytes.
-pub(crate) type Key = [u8; 16];
+pub(crate) type KeyHash = [u8; 16];
 
 /// The order of these fields is part of the stored format.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -55,7 +55,7 @@ pub(crate) struct Entry {
     pub bytes: u32,
     pub priority: u8,
     pub ttl_ms: Option<u64>,
-    pub key: Option<Key>,
+    pub key: Option<KeyHash>,
     pub shard: u8,
     pub affinity: Affinity,
     pub history: Option<Arc<History>>,

@@ -91,10 +91,11 @@ impl Broker {
     }
 
     pub fn set_resources(&self, resources: Resources) {
+        self.services().budget.follow_memory_limit(resources.memory_limit);
         self.services().alarms.set_resources(resources);
     }
 
-    pub(super) fn services(&self) -> &Arc<Services> {
+    pub(crate) fn services(&self) -> &Arc<Services> {
         &self.node.services
     }
 }

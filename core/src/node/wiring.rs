@@ -20,6 +20,7 @@ use crate::routing::mailbox::Closing;
 use crate::routing::router::Router;
 use crate::routing::subscribers::Subscribers;
 use crate::runtime::alarms::Alarms;
+use crate::runtime::budget::QueueBudget;
 use crate::runtime::meters::Meters;
 use crate::runtime::owned::OwnedQueues;
 use crate::runtime::owners::Owners;
@@ -79,6 +80,7 @@ fn build_services(options: &BrokerOptions, node: &Weak<Node>) -> Services {
         forwarder: Forwarder::new(local.clone(), catalog.clone(), blobs.clone(), router.clone()),
         ports: Arc::new(Ports::new(local.clone(), catalog.clone(), links.clone(), owned.clone(), meters.clone())),
         timers: Timers::new(local.clone(), catalog.clone()),
+        budget: Arc::new(QueueBudget::new()),
         alarms: Alarms::new(connections.clone()),
         local,
         storage,

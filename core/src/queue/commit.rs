@@ -1,22 +1,30 @@
-//! Gathering changes into commits. One is in flight at a time, and the next takes all that happens meanwhile.
+//! [`Commits`]: the next commit and its budget. One commit is in flight at a time, and the next takes all that happens
+//! meanwhile.
 
-use bytes::Bytes;
+use std::ops::Deref;
+
 use triq_storage::Batch;
 
-use super::outbox::Addressed;
-use super::pack::Stored;
-use super::records::{Head, LogHead, Wake};
-use super::{COMMIT_BYTES, Queue, Stall, Step};
+use super::blocked::{Blocked, Step};
+use super::limits::QueueLimits;
 use crate::model::entry::Entry;
-use crate::model::ids::{MessageId, QueueId};
+use crate::model::ids::{QueueId, UniqueId};
 use crate::model::message::Message;
 use crate::model::rules::DeadLetterTarget;
 use crate::model::stats::Reason;
-use crate::model::time::{Timestamp, lowest};
-use crate::store::layout;
+use crate::model::time::Timestamp;
+use crate::store::blob;
 
-/// What dying adds to an entry.
+/// What a store counts for one write of a short key, besides the value.
+pub(super) const WRITE_BYTES: usize = 250;
+/// What the record of a death adds to an entry.
 const DEATH_BYTES: usize = 400;
+/// How many queues a dead-letter exchange is assumed to lead to, until a commit has shown the real number.
+const ASSUMED_FAN_OUT: usize = 16;
+/// Commands wait while upkeep reads, so upkeep gets only this many reads for each commit.
+const UPKEEP_READS_MAX: u32 = 16;
+/// A pack with a message or two.
+const SMALL_COMMIT_BYTES: usize = 2700;
 
 #[derive(Debug)]
 pub(crate) struct DeadLetter {
@@ -25,7 +33,7 @@ pub(crate) struct DeadLetter {
     pub time: Timestamp,
 }
 
-/// All of it must land together.
+/// Changes that must be stored together.
 #[derive(Debug, Default)]
 pub(crate) struct Commit {
     /// Keys that only the owner reads. A queue that is not durable keeps these in memory.
@@ -34,7 +42,7 @@ pub(crate) struct Commit {
     pub shared: Batch,
     pub dead_letters: Vec<DeadLetter>,
     pub dead_letter_target: Option<DeadLetterTarget>,
-    /// Dead letters on their way back.
+    /// Dead letters on their way back to the queues that they died in.
     pub moves: Vec<(QueueId, Entry)>,
     /// What the queue's trigger publishes, if it fires with this commit.
     pub fired: Vec<Message>,
@@ -44,245 +52,234 @@ pub(crate) struct Commit {
 pub(crate) enum CommitNeed {
     #[default]
     None,
-    /// Nobody waits for it, so it is cheaper to let it ride with the next one that somebody does.
+    /// Nobody waits for the changes, so it is cheaper to store them with the next that somebody does wait for.
     Soon,
     Now,
 }
 
-/// Commits are numbered from 1 under each owner.
-pub(super) struct Commits {
-    landed: u64,
-    /// The packs in it.
-    in_flight: Option<Vec<usize>>,
-    next: Commit,
-    need: CommitNeed,
-    packs: Vec<usize>,
-    /// What commands and upkeep have each put in the next commit. They have a budget each, so neither starves.
-    bytes: [usize; 2],
-    in_upkeep: bool,
-    /// The most queues that one dead letter can go to.
-    dead_letter_copies: usize,
+/// Whose part of the budget is being spent. Commands and upkeep have one each, so neither starves the other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Spender {
+    Commands,
+    Upkeep,
 }
 
-impl Default for Commits {
-    fn default() -> Self {
-        Self {
-            landed: 0,
-            in_flight: None,
-            next: Commit::default(),
-            need: CommitNeed::None,
-            packs: Vec::new(),
-            bytes: [0; 2],
-            in_upkeep: false,
-            dead_letter_copies: 1,
-        }
+/// Proof that the next commit has room for a change to one message. Only [`Commits::reserve`] makes one, and every
+/// operation that changes the backlog asks for one, so no loop can outgrow a commit.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Reserved<T>(T);
+
+impl<T> Reserved<T> {
+    /// The same reservation, for the same message in another form.
+    pub(crate) fn map<U>(self, convert: impl FnOnce(T) -> U) -> Reserved<U> {
+        Reserved(convert(self.0))
     }
+
+    pub(crate) fn into_inner(self) -> T {
+        self.0
+    }
+}
+
+impl<T> Deref for Reserved<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+/// Commits are numbered from 1 under each owner.
+pub(crate) struct Commits {
+    limits: QueueLimits,
+    landed: u64,
+    is_in_flight: bool,
+    next: Commit,
+    need: CommitNeed,
+    spender: Spender,
+    /// What each [`Spender`] has put in the next commit.
+    spent: [usize; 2],
+    upkeep_reads: u32,
+    /// The most queues that one dead letter went to, in the last commit that had any.
+    fan_out: Option<usize>,
 }
 
 impl Commits {
-    pub(super) fn next_number(&self) -> u64 {
-        self.landed + 1 + u64::from(self.is_in_flight())
+    pub(super) fn new(limits: QueueLimits) -> Self {
+        Self {
+            limits,
+            landed: 0,
+            is_in_flight: false,
+            next: Commit::default(),
+            need: CommitNeed::None,
+            spender: Spender::Commands,
+            spent: [0; 2],
+            upkeep_reads: 0,
+            fan_out: None,
+        }
     }
 
-    /// The commit with the latest change.
+    pub(super) fn set_limits(&mut self, limits: QueueLimits) {
+        self.limits = limits;
+    }
+
+    pub(super) fn set_fan_out(&mut self, queues: usize) {
+        self.fan_out = Some(queues.max(1));
+    }
+
+    pub(super) fn next_number(&self) -> u64 {
+        self.landed + 1 + u64::from(self.is_in_flight)
+    }
+
+    /// The number of the commit with the latest change.
     pub(super) fn latest_number(&self) -> u64 {
         self.next_number() - u64::from(self.need == CommitNeed::None)
     }
 
     pub(super) fn is_in_flight(&self) -> bool {
-        self.in_flight.is_some()
+        self.is_in_flight
     }
 
     pub(super) fn has_landed(&self, number: u64) -> bool {
         number <= self.landed
     }
 
-    /// How many commits must land before `number` has.
+    /// How many commits must land before commit `number` has.
     pub(super) fn ahead(&self, number: u64) -> usize {
         number.saturating_sub(self.landed) as usize
     }
 
-    /// As [`Self::ahead`], for something that a client waits for.
+    /// As [`Self::ahead`], and notes that a client waits for that commit.
     pub(super) fn awaited(&mut self, number: u64) -> usize {
         if number == self.next_number() {
-            self.need = CommitNeed::Now;
+            self.hurry();
         }
         self.ahead(number)
     }
 
+    pub(super) fn need(&self) -> CommitNeed {
+        self.need
+    }
+
+    /// Asks for the next commit to start as soon as it can.
     pub(super) fn hurry(&mut self) {
         self.need = CommitNeed::Now;
     }
 
-    pub(super) fn charge(&mut self, bytes: usize) {
-        self.bytes[usize::from(self.in_upkeep)] += bytes;
-        self.need = self.need.max(CommitNeed::Soon);
+    /// Whether someone waits for the next commit, and commands have put little in it.
+    pub(super) fn is_small_and_urgent(&self) -> bool {
+        self.need == CommitNeed::Now && self.spent[Spender::Commands as usize] < SMALL_COMMIT_BYTES
     }
 
-    /// Removing a backlog writes little, but commands wait while it is read. So that ends upkeep's turn too.
-    pub(super) fn charge_for_reading(&mut self, bytes: usize) {
-        const READ_FOR_EACH_WRITTEN: usize = 8;
-        if self.in_upkeep {
-            self.charge(bytes / READ_FOR_EACH_WRITTEN);
+    /// Returns who was spending before.
+    pub(super) fn set_spender(&mut self, spender: Spender) -> Spender {
+        std::mem::replace(&mut self.spender, spender)
+    }
+
+    pub(super) fn is_upkeep_suspended(&self) -> bool {
+        self.limits.suspends_upkeep
+    }
+
+    /// Counts a read for upkeep, or ends upkeep's turn if it has had its reads. It always gets enough of them to make one
+    /// change.
+    pub(super) fn allows_upkeep_read(&mut self) -> bool {
+        self.upkeep_reads += 1;
+        let spent = &mut self.spent[Spender::Upkeep as usize];
+        let is_allowed = *spent == 0 || (self.upkeep_reads <= UPKEEP_READS_MAX && *spent < self.limits.commit_bytes);
+        if !is_allowed {
+            // Otherwise upkeep would go on with each page that a command reads, and leave the command nothing.
+            *spent = self.limits.commit_bytes.max(*spent);
+        }
+        is_allowed
+    }
+
+    /// A job starts with at least half of the commands' budget left, so all but the largest are stored whole.
+    pub(super) fn check_room_for_job(&self) -> Step {
+        if self.spent[Spender::Commands as usize] < self.limits.commit_bytes {
+            Ok(())
+        } else {
+            Err(Blocked::CommitFull)
         }
     }
 
-    pub(super) fn check_room(&self) -> Step {
-        if self.bytes[usize::from(self.in_upkeep)] < COMMIT_BYTES { Ok(()) } else { Err(Stall::CommitFull) }
+    /// Reserves room for one change to `subject`.
+    pub(super) fn reserve<T>(&self, subject: T) -> Step<Reserved<T>> {
+        let budget = match self.spender {
+            Spender::Commands => 2 * self.limits.commit_bytes,
+            Spender::Upkeep => self.limits.commit_bytes,
+        };
+        if self.spent[self.spender as usize] < budget { Ok(Reserved(subject)) } else { Err(Blocked::CommitFull) }
     }
 
-    pub(super) fn add_pack(&mut self, index: usize, bytes: usize) {
-        self.packs.push(index);
-        self.charge(bytes);
+    pub(super) fn charge(&mut self, bytes: usize) {
+        self.spent[self.spender as usize] += bytes;
+        self.note_change();
     }
 
-    pub(super) fn add_dead_letter(&mut self, letter: DeadLetter, target: &DeadLetterTarget) {
-        self.charge((letter.entry.weight() + DEATH_BYTES) * self.dead_letter_copies);
-        self.next.dead_letters.push(letter);
+    /// Asks for a commit for the sake of the queue's head record, which every commit writes.
+    pub(super) fn note_change(&mut self) {
+        self.need = self.need.max(CommitNeed::Soon);
+    }
+
+    /// A command is never held back for its dead letters: two queues that are each other's target would deadlock.
+    pub(super) fn check_dead_letters_flow(&self) -> Step {
+        let is_held_back = self.limits.holds_back_dead_letters && self.spender == Spender::Upkeep;
+        if is_held_back { Err(Blocked::DeadLettersPending) } else { Ok(()) }
+    }
+
+    pub(super) fn add_dead_letter(&mut self, letter: Reserved<DeadLetter>, target: &DeadLetterTarget) {
+        let names_one_queue = match target {
+            DeadLetterTarget::Exchange { exchange, .. } => exchange.is_empty(),
+            DeadLetterTarget::OwnQueue => true,
+        };
+        let copies = self.fan_out.unwrap_or(if names_one_queue { 1 } else { ASSUMED_FAN_OUT });
+        self.charge((letter.entry.weight() + DEATH_BYTES) * copies);
+        self.next.dead_letters.push(letter.0);
         self.next.dead_letter_target.get_or_insert_with(|| target.clone());
         self.hurry();
     }
 
-    pub(super) fn add_move(&mut self, to: QueueId, entry: Entry) {
+    pub(super) fn add_move(&mut self, to: QueueId, entry: Reserved<Entry>) {
         self.charge(entry.weight());
-        self.next.moves.push((to, entry));
+        self.next.moves.push((to, entry.0));
     }
 
-    /// Firings that fall in the same commit are one.
+    /// Publishes a trigger's messages with the next commit. Firings that fall in the same commit count as one.
     pub(super) fn fire(&mut self, messages: &[Message]) {
         self.next.fired = messages.into();
         self.hurry();
     }
 
+    pub(super) fn hold_blob(&mut self, blob: UniqueId, holder: &[u8]) {
+        self.charge(2 * WRITE_BYTES);
+        blob::hold(&mut self.next.shared, blob, holder);
+    }
+
+    pub(super) fn release_blob(&mut self, blob: UniqueId, holder: &[u8]) {
+        self.charge(3 * WRITE_BYTES);
+        blob::release(&mut self.next.shared, blob, holder);
+    }
+
+    /// The batch for one write to a key that only the owner reads.
     pub(super) fn own(&mut self) -> &mut Batch {
-        self.charge(200);
+        self.charge(WRITE_BYTES);
         &mut self.next.own
     }
 
+    /// The batch for one write to a key that others use too.
     pub(super) fn shared(&mut self) -> &mut Batch {
-        self.charge(200);
+        self.charge(WRITE_BYTES);
         &mut self.next.shared
     }
-}
 
-impl Queue {
-    /// Runs work that nobody waits for. When it has had its share of a commit, commands go on without it.
-    pub(super) fn as_upkeep(&mut self, work: fn(&mut Self) -> Step) -> Step {
-        self.commits.in_upkeep = true;
-        let outcome = work(self);
-        self.commits.in_upkeep = false;
-        if let Err(Stall::CommitFull) = outcome {
-            self.commits.hurry();
-            return Ok(());
-        }
-        outcome
+    /// Makes the next commit the one in flight, and starts a new budget.
+    pub(super) fn take(&mut self) -> Commit {
+        assert!(!self.is_in_flight, "one commit at a time");
+        (self.is_in_flight, self.need, self.spent, self.upkeep_reads) = (true, CommitNeed::None, [0; 2], 0);
+        std::mem::take(&mut self.next)
     }
 
-    pub(crate) fn set_dead_letter_copies(&mut self, copies: usize) {
-        self.commits.dead_letter_copies = copies.max(1);
-    }
-
-    pub(crate) fn commit_need(&self) -> CommitNeed {
-        self.commits.need
-    }
-
-    /// Whether someone waits for the next commit, and it has no more in it than a message or two.
-    pub(crate) fn has_small_urgent_commit(&self) -> bool {
-        self.commits.need == CommitNeed::Now && self.commits.bytes[0] < 2048
-    }
-
-    pub(crate) fn take_notices(&mut self) -> Vec<Addressed> {
-        self.outbox.take_free()
-    }
-
-    /// The commit before must have landed.
-    pub(crate) fn take_commit(&mut self) -> Commit {
-        assert!(!self.commits.is_in_flight(), "one commit at a time");
-        let packs = std::mem::take(&mut self.commits.packs);
-        let mut commit = std::mem::take(&mut self.commits.next);
-        for index in &packs {
-            self.write_pack(*index, &mut commit.own);
-        }
-        self.logs.iter_mut().for_each(|log| log.open = None);
-        self.write_receipts(&mut commit.own);
-        commit.own.put(self.keys.head(), layout::encode(&self.head()));
-        self.inbox.commit_taken();
-        (self.commits.in_flight, self.commits.need, self.commits.bytes) = (Some(packs), CommitNeed::None, [0; 2]);
-        commit
-    }
-
-    pub(crate) fn commit_landed(&mut self) {
-        self.commits.landed += 1;
-        // An emptied pack stays until now, or a read of the gaps around it could bring it back.
-        for index in self.commits.in_flight.take().expect("a commit was taken") {
-            if self.packs[index].live == 0 && self.commits.has_landed(self.packs[index].changed_in) {
-                self.forget_pack(index);
-            }
-        }
-        self.inbox.commit_landed();
-        self.outbox.commit_landed();
-    }
-
-    fn write_pack(&mut self, index: usize, batch: &mut Batch) {
-        let (keys, has_key_list) = (self.keys, self.rules.last_value.is_some());
-        let pack = &mut self.packs[index];
-        let (priority, last) = (pack.priority, pack.last);
-        let old = pack.stored.take();
-        let mut set = |key: layout::Key, value: Option<Bytes>, existed: bool| match value {
-            Some(value) => drop(batch.put(key, value)),
-            None if existed => drop(batch.delete(key)),
-            None => {}
-        };
-
-        let mut stored = Stored { count: pack.live as usize, has_progress: false, wake: pack.wake(&self.rules) };
-        match &old {
-            Some(old) if pack.live > 0 && !pack.rewrite => stored.count = old.count,
-            _ => {
-                let lives = pack.live > 0;
-                set(keys.packs(priority).number(last.0), lives.then(|| pack.encode()), old.is_some());
-                if has_key_list {
-                    set(keys.key_lists(priority).number(last.0), lives.then(|| pack.encode_key_list()), old.is_some());
-                }
-            }
-        }
-        let progress = pack.encode_progress(&stored);
-        stored.has_progress = progress.is_some();
-        set(keys.progress(priority).number(last.0), progress, old.as_ref().is_some_and(|old| old.has_progress));
-
-        let old_wake = old.and_then(|old| old.wake);
-        if old_wake != stored.wake {
-            old_wake.into_iter().for_each(|at| set(keys.wake(at, priority, last), None, true));
-            stored.wake.into_iter().for_each(|at| set(keys.wake(at, priority, last), Some(Bytes::new()), false));
-        }
-        if let Some(at) = stored.wake {
-            self.upkeep.note_wake(Wake { at, priority, pack: last });
-        }
-        (pack.stored, pack.rewrite) = (Some(stored), false);
-        if pack.live as usize * 2 < pack.slots.len() {
-            pack.drop_settled_slots();
-        }
-        self.refile(index);
-    }
-
-    fn head(&self) -> Head {
-        let logs = self.logs.iter().zip(0..=u8::MAX).filter_map(|(log, priority)| {
-            let resident = log.packs.values().find_map(|index| self.packs[*index].live_slots().next());
-            let gap = log.gaps.at_or_after(MessageId::MIN);
-            let mut held = log.with_held.values().map(|index| self.packs[*index].last);
-            Some(LogHead {
-                priority,
-                first: lowest(resident.map(|slot| slot.id), gap.map(|gap| gap.start))?,
-                held: held.next().map(|first| (first, held.next_back().unwrap_or(first))),
-            })
-        });
-        Head {
-            time: self.now,
-            totals: self.totals.clone(),
-            logs: if self.totals.all.count > 0 { logs.collect() } else { Vec::new() },
-            next_wake: self.upkeep.next_wake(),
-            trigger_at: self.upkeep.trigger_at,
-            had_consumer: self.lifetime.had_consumer,
-            peers: self.peer_heads(),
-        }
+    pub(super) fn note_landed(&mut self) {
+        assert!(self.is_in_flight, "a commit was taken");
+        (self.landed, self.is_in_flight) = (self.landed + 1, false);
     }
 }

@@ -1,9 +1,9 @@
 //! [`Consumers`]: who is attached to a queue, and whose turn it is.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use super::outbox::Session;
-use super::sharing::{Group, Members};
+use super::callers::CallerSession;
+use super::sharing::{GroupDispatch, GroupMembers};
 use crate::model::affinity::Affinity;
 use crate::model::command::{ConsumerRules, Take};
 use crate::model::ids::{ConsumerId, IdMap, NodeId};
@@ -11,45 +11,54 @@ use crate::model::rules::Rules;
 use crate::model::spec::Dispatch;
 use crate::model::time::Timestamp;
 
-pub(super) type Taker = (NodeId, ConsumerId);
+/// Names a consumer throughout the cluster.
+pub(super) type ConsumerKey = (NodeId, ConsumerId);
 
 /// A waiting take competes as a consumer with one credit. Its id is its request number with this bit set.
 const WAITER: u64 = 1 << 63;
 
-pub(super) fn waiter(node: NodeId, request: u64) -> Taker {
+fn waiter(node: NodeId, request: u64) -> ConsumerKey {
     (node, ConsumerId(request | WAITER))
 }
 
-pub(super) struct Consumer {
-    pub session: Session,
-    pub rules: ConsumerRules,
+struct QueueConsumer {
+    session: CallerSession,
+    rules: ConsumerRules,
     /// The request number and the take, if this is a waiting take.
-    pub waiting: Option<(u64, Take)>,
-    /// The commit that its latest delivery waits for. Later ones may not overtake it.
-    pub gate: u64,
-    pub in_flight: u32,
+    waiting: Option<(u64, Take)>,
+    /// The commit that the consumer's latest delivery waits for. Later deliveries may not overtake that one.
+    gate: u64,
+    in_flight: u32,
     credit: u32,
-    /// Whether it is in `Consumers::dry`.
-    listed_dry: bool,
+    /// Whether the consumer is in `Consumers::out_of_credit`.
+    is_out_of_credit_listed: bool,
 }
 
-impl Consumer {
-    pub(super) fn new(session: Session, rules: ConsumerRules, waiting: Option<(u64, Take)>) -> Self {
-        Self { session, rules, waiting, gate: 0, in_flight: 0, credit: 0, listed_dry: false }
-    }
+/// Who gets the next message.
+pub(super) enum Recipient {
+    /// The delivery must wait for the commit `gate`.
+    Consumer { key: ConsumerKey, session: CallerSession, gate: u64 },
+    /// It is no longer waiting.
+    Take(WaitingTake),
 }
 
-pub(super) struct Consumers {
-    all: IdMap<Taker, Consumer>,
-    /// Those with credit, by priority, in round-robin order.
-    with_room: BTreeMap<i32, VecDeque<Taker>>,
-    /// Those that have run out of credit since they were last told of waiting messages.
-    dry: Vec<Taker>,
-    /// Those that are not waiting takes, in the order in which they would be the single active consumer.
-    by_seniority: std::collections::BTreeSet<(Timestamp, Taker)>,
+pub(super) struct WaitingTake {
+    pub session: CallerSession,
+    pub request: u64,
+    pub take: Take,
+}
+
+pub(crate) struct Consumers {
+    all: IdMap<ConsumerKey, QueueConsumer>,
+    /// The consumers with credit, by priority, in round-robin order.
+    with_room: BTreeMap<i32, VecDeque<ConsumerKey>>,
+    /// The consumers that have run out of credit since they were last told of waiting messages.
+    out_of_credit: Vec<ConsumerKey>,
+    /// All but the waiting takes, in the order in which they would become the single active consumer.
+    by_seniority: BTreeSet<(Timestamp, ConsumerKey)>,
     random: fastrand::Rng,
     /// Made by the first pick in a queue that stands for a group.
-    group: Option<Box<Group>>,
+    group: Option<Box<GroupDispatch>>,
 }
 
 impl Consumers {
@@ -57,8 +66,8 @@ impl Consumers {
         Self {
             all: IdMap::default(),
             with_room: BTreeMap::new(),
-            dry: Vec::new(),
-            by_seniority: std::collections::BTreeSet::new(),
+            out_of_credit: Vec::new(),
+            by_seniority: BTreeSet::new(),
             random: fastrand::Rng::with_seed(seed),
             group: None,
         }
@@ -73,65 +82,92 @@ impl Consumers {
     }
 
     pub(super) fn any_on(&self, node: NodeId) -> bool {
-        self.by_seniority.iter().any(|(_, taker)| taker.0 == node)
+        self.by_seniority.iter().any(|(_, key)| key.0 == node)
     }
 
     /// An exclusive consumer is always alone, so it is enough to look at one.
     pub(super) fn has_exclusive(&self) -> bool {
-        self.by_seniority.first().is_some_and(|(_, taker)| self.all[taker].rules.exclusive)
+        self.by_seniority.first().is_some_and(|(_, key)| self.all[key].rules.exclusive)
     }
 
-    pub(super) fn get_mut(&mut self, taker: Taker) -> Option<&mut Consumer> {
-        self.all.get_mut(&taker)
+    /// The commit that a consumer's latest delivery waits for.
+    pub(super) fn gate(&self, key: ConsumerKey) -> u64 {
+        self.all.get(&key).map_or(0, |consumer| consumer.gate)
     }
 
-    pub(super) fn add(&mut self, taker: Taker, mut consumer: Consumer) {
-        self.remove(taker);
-        if consumer.waiting.is_none() {
-            self.by_seniority.insert((consumer.rules.since, taker));
-            self.dry.push(taker);
-            consumer.listed_dry = true;
-        }
-        self.all.insert(taker, consumer);
+    /// Adds a consumer without credit, which already holds `in_flight` messages.
+    pub(super) fn attach(&mut self, session: CallerSession, id: ConsumerId, rules: ConsumerRules, in_flight: u32) {
+        let key = (session.node, id);
+        self.remove(key);
+        self.by_seniority.insert((rules.since, key));
+        self.out_of_credit.push(key);
+        let consumer = QueueConsumer {
+            session,
+            rules,
+            waiting: None,
+            gate: 0,
+            in_flight,
+            credit: 0,
+            is_out_of_credit_listed: true,
+        };
+        self.all.insert(key, consumer);
     }
 
-    pub(super) fn remove(&mut self, taker: Taker) -> Option<Consumer> {
-        self.take_credit(taker, u32::MAX);
-        let consumer = self.all.remove(&taker)?;
-        self.by_seniority.remove(&(consumer.rules.since, taker));
-        self.group.iter_mut().for_each(|group| group.left(taker));
-        if consumer.listed_dry {
-            self.dry.retain(|other| *other != taker);
+    pub(super) fn start_waiting(&mut self, WaitingTake { session, request, take }: WaitingTake) {
+        let (key, rules, waiting) = (waiter(session.node, request), ConsumerRules::default(), Some((request, take)));
+        self.remove(key);
+        let consumer =
+            QueueConsumer { session, rules, waiting, gate: 0, in_flight: 0, credit: 0, is_out_of_credit_listed: false };
+        self.all.insert(key, consumer);
+        self.give_credit(key, 1);
+    }
+
+    pub(super) fn stop_waiting(&mut self, node: NodeId, request: u64) -> Option<WaitingTake> {
+        let QueueConsumer { session, waiting, .. } = self.take_out(waiter(node, request))?;
+        waiting.map(|(request, take)| WaitingTake { session, request, take })
+    }
+
+    pub(super) fn remove(&mut self, key: ConsumerKey) {
+        self.take_out(key);
+    }
+
+    fn take_out(&mut self, key: ConsumerKey) -> Option<QueueConsumer> {
+        self.take_credit(key, u32::MAX);
+        let consumer = self.all.remove(&key)?;
+        self.by_seniority.remove(&(consumer.rules.since, key));
+        self.group.iter_mut().for_each(|group| group.left(key));
+        if consumer.is_out_of_credit_listed {
+            self.out_of_credit.retain(|other| *other != key);
         }
         Some(consumer)
     }
 
     pub(super) fn remove_all_on(&mut self, node: NodeId) {
-        let takers: Vec<Taker> = self.all.keys().copied().filter(|taker| taker.0 == node).collect();
-        takers.into_iter().for_each(|taker| drop(self.remove(taker)));
+        let keys: Vec<ConsumerKey> = self.all.keys().copied().filter(|key| key.0 == node).collect();
+        keys.into_iter().for_each(|key| self.remove(key));
     }
 
-    pub(super) fn give_credit(&mut self, taker: Taker, credit: u32) {
-        let Some(consumer) = self.all.get_mut(&taker) else { return };
+    pub(super) fn give_credit(&mut self, key: ConsumerKey, credit: u32) {
+        let Some(consumer) = self.all.get_mut(&key) else { return };
         if consumer.credit == 0 && credit > 0 {
-            self.with_room.entry(consumer.rules.priority).or_default().push_back(taker);
-            self.group.iter_mut().for_each(|group| group.got_room(taker));
+            self.with_room.entry(consumer.rules.priority).or_default().push_back(key);
+            self.group.iter_mut().for_each(|group| group.got_room(key));
         }
         consumer.credit = consumer.credit.saturating_add(credit);
     }
 
-    /// Returns how much there was to take.
-    pub(super) fn take_credit(&mut self, taker: Taker, most: u32) -> u32 {
-        let Some(consumer) = self.all.get_mut(&taker) else { return 0 };
+    /// Takes up to `most` of a consumer's credit, and returns how much it took.
+    pub(super) fn take_credit(&mut self, key: ConsumerKey, most: u32) -> u32 {
+        let Some(consumer) = self.all.get_mut(&key) else { return 0 };
         let taken = consumer.credit.min(most);
         consumer.credit -= taken;
         if taken > 0 && consumer.credit == 0 {
-            if !std::mem::replace(&mut consumer.listed_dry, true) {
-                self.dry.push(taker);
+            if !std::mem::replace(&mut consumer.is_out_of_credit_listed, true) {
+                self.out_of_credit.push(key);
             }
             if let Some(line) = self.with_room.get_mut(&consumer.rules.priority) {
                 // Round robin has just moved it to the back.
-                line.iter().rposition(|other| *other == taker).and_then(|place| line.remove(place));
+                line.iter().rposition(|other| *other == key).and_then(|place| line.remove(place));
                 if line.is_empty() {
                     self.with_room.remove(&consumer.rules.priority);
                 }
@@ -140,33 +176,44 @@ impl Consumers {
         taken
     }
 
-    pub(super) fn count_settled(&mut self, taker: Taker) {
-        if let Some(consumer) = self.all.get_mut(&taker) {
+    pub(super) fn count_settled(&mut self, key: ConsumerKey) {
+        if let Some(consumer) = self.all.get_mut(&key) {
             consumer.in_flight = consumer.in_flight.saturating_sub(1);
         }
     }
 
-    fn single_active(&self, rules: &Rules) -> Option<Taker> {
-        self.by_seniority.first().filter(|_| rules.single_active_consumer).map(|(_, taker)| *taker)
+    fn single_active(&self, rules: &Rules) -> Option<ConsumerKey> {
+        self.by_seniority.first().filter(|_| rules.single_active_consumer).map(|(_, key)| *key)
     }
 
     pub(super) fn any_has_room(&self, rules: &Rules) -> bool {
         self.single_active(rules).map_or(!self.with_room.is_empty(), |active| self.all[&active].credit > 0)
     }
 
-    /// When a message stops waiting for one member of a group.
+    /// When a message stops waiting for the one member of a group that it is meant for.
     pub(super) fn deadline(&self, now: Timestamp) -> Option<Timestamp> {
         self.group.as_ref()?.deadline(now)
     }
 
-    /// Picks who gets the next message, and spends one of its credits.
-    pub(super) fn pick(&mut self, rules: &Rules, affinity: Affinity, now: Timestamp) -> Option<Taker> {
-        let taker = match (self.single_active(rules), rules.group) {
+    /// Chooses who gets a message that may go out once the commit `gate` has landed, and spends one credit.
+    pub(super) fn assign(&mut self, rules: &Rules, affinity: Affinity, gate: u64, now: Timestamp) -> Option<Recipient> {
+        let key = self.pick(rules, affinity, now)?;
+        let consumer = self.all.get_mut(&key)?;
+        if let Some((request, _)) = consumer.waiting {
+            return self.stop_waiting(key.0, request).map(Recipient::Take);
+        }
+        consumer.in_flight += 1;
+        consumer.gate = consumer.gate.max(gate);
+        Some(Recipient::Consumer { key, session: consumer.session, gate: consumer.gate })
+    }
+
+    fn pick(&mut self, rules: &Rules, affinity: Affinity, now: Timestamp) -> Option<ConsumerKey> {
+        let key = match (self.single_active(rules), rules.group) {
             (Some(active), _) => active,
             (None, Some(group)) => {
-                let all = self.by_seniority.iter().map(|(_, taker)| *taker);
+                let all = self.by_seniority.iter().map(|(_, key)| *key);
                 let members =
-                    Members { all, with_room: self.with_room.last_entry()?.into_mut(), random: &mut self.random };
+                    GroupMembers { all, with_room: self.with_room.last_entry()?.into_mut(), random: &mut self.random };
                 self.group.get_or_insert_default().pick(group, affinity, members, now)?
             }
             (None, None) => {
@@ -176,22 +223,40 @@ impl Consumers {
                     Dispatch::Random => self.random.usize(..line.len()),
                     Dispatch::LeastInflight => (0..line.len()).min_by_key(|place| self.all[&line[*place]].in_flight)?,
                 };
-                let taker = line.remove(place)?;
-                line.push_back(taker);
-                taker
+                let key = line.remove(place)?;
+                line.push_back(key);
+                key
             }
         };
-        (self.take_credit(taker, 1) == 1).then_some(taker)
+        (self.take_credit(key, 1) == 1).then_some(key)
     }
 
-    /// Those that are out of credit and have not been told since, each with its session and gate.
+    /// The consumers that are out of credit and have yet to be told of waiting messages, each with its session and gate.
     /// One that is standing by for a single active consumer could not use credit, so it is told only when its turn comes.
-    pub(super) fn take_starved(&mut self, rules: &Rules) -> impl Iterator<Item = (ConsumerId, Session, u64)> {
+    pub(super) fn take_starved(&mut self, rules: &Rules) -> impl Iterator<Item = (ConsumerId, CallerSession, u64)> {
         let active = self.single_active(rules);
-        self.dry.extract_if(.., move |taker| active.is_none_or(|active| active == *taker)).filter_map(|taker| {
-            let consumer = self.all.get_mut(&taker)?;
-            consumer.listed_dry = false;
-            (consumer.credit == 0).then_some((taker.1, consumer.session, consumer.gate))
+        self.out_of_credit.extract_if(.., move |key| active.is_none_or(|active| active == *key)).filter_map(|key| {
+            let consumer = self.all.get_mut(&key)?;
+            consumer.is_out_of_credit_listed = false;
+            (consumer.credit == 0).then_some((key.1, consumer.session, consumer.gate))
         })
+    }
+
+    /// Panics if an index disagrees with the consumers, or one counts more in flight than `holders` has for it.
+    #[cfg(feature = "testing")]
+    pub(super) fn check(&self, holders: impl Iterator<Item = ConsumerKey>) {
+        let mut held: IdMap<ConsumerKey, u32> = IdMap::default();
+        holders.for_each(|key| *held.entry(key).or_default() += 1);
+        for (key, consumer) in &self.all {
+            let line = self.with_room.get(&consumer.rules.priority);
+            assert_eq!(line.is_some_and(|line| line.contains(key)), consumer.credit > 0, "credit is out of line");
+            assert_eq!(self.out_of_credit.contains(key), consumer.is_out_of_credit_listed);
+            assert_eq!(self.by_seniority.contains(&(consumer.rules.since, *key)), consumer.waiting.is_none());
+            assert!(consumer.in_flight <= held.get(key).copied().unwrap_or(0), "a settled message counts as in flight");
+        }
+        assert!(
+            self.with_room.values().flatten().all(|key| self.all.contains_key(key)),
+            "a consumer has left its turn"
+        );
     }
 }

@@ -3,200 +3,268 @@
 //! Its driver loops over four steps: [`Queue::submit`] commands; [`Queue::run`] them; start the commit that
 //! [`Queue::take_commit`] gives, if none is in flight; and send the notices that [`Queue::take_notices`] releases.
 //!
-//! Only some packs are in memory. Work that needs another stalls, as on a page fault: `run` returns a [`Read`], the
-//! driver hands its result to [`Queue::fill`], and the work resumes. The driver must not report a commit between those
-//! two calls. Work also stalls when the next commit is full, which is what spreads a large job over many commits.
+//! Only some messages are in memory. Work that needs another blocks, as on a page fault: `run` returns a [`Read`], the
+//! driver hands its result to [`Queue::fill`], and the work resumes. The driver must not take or report a commit between
+//! those two calls. Work also blocks when the next commit is full, which spreads a large job over many commits.
+//!
+//! | Where | What |
+//! |---|---|
+//! | [`rules`] | What happens to a message at each stage of its life. A new queue rule goes here. |
+//! | [`jobs`] | One job for each command, which applies the rules to the messages that the command names |
+//! | [`backlog`] | The messages, and all knowledge of how they are stored and paged |
+//! | [`state`] | The parts that rules and jobs work on: the backlog, the next commit, consumers, callers and notices |
 
-mod admit;
-mod browse;
-mod claims;
+mod backlog;
+mod blocked;
+mod callers;
 mod commit;
 mod consumers;
-mod dispatch;
-mod gaps;
+mod inbox;
 mod jobs;
-mod lifetime;
-mod log;
-mod outbox;
-mod pack;
-mod paging;
-mod peers;
+mod limits;
+mod notices;
 mod records;
-mod settle;
+mod rules;
 mod sharing;
-mod slots;
-mod stall;
-mod upkeep;
+mod state;
+mod time;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use foldhash::HashMap;
-use slab::Slab;
-
+pub(crate) use backlog::LoadedPack;
+pub(crate) use blocked::{Extent, PackPage, PackRead, Read, ReadResult};
 pub(crate) use commit::{Commit, CommitNeed, DeadLetter};
-pub(crate) use lifetime::Retirement;
-pub(crate) use paging::{Filled, Read};
-pub(crate) use records::{Admission, Head, InboxRecord, LoadedPack, ReceiptRecord, Wake};
+pub(crate) use limits::QueueLimits;
+pub(crate) use records::{Admission, InboxRecord, QueueHead, ReceiptRecord, Wake};
+pub(crate) use rules::lifetime::Retirement;
+pub(crate) use time::ClockReading;
 
-use crate::model::entry::Key;
-use crate::model::ids::{MessageId, NodeId, QueueId};
+use self::backlog::Backlog;
+use self::blocked::{Blocked, Step};
+use self::callers::{CallerSession, Callers};
+use self::commit::Commits;
+use self::consumers::Consumers;
+use self::inbox::InboxReader;
+use self::jobs::JobQueue;
+use self::notices::{PendingNotices, SessionNotices};
+use self::rules::lifetime::{self, Lifetime};
+use self::rules::stalls::StallDetector;
+use self::rules::trigger::TriggerTimer;
+use self::rules::trimming::Trimmer;
+use self::rules::{dispatch, expiry};
+use self::state::QueueState;
+use self::time::QueueTime;
+use crate::model::command::{Commands, Notice};
+use crate::model::ids::{NodeId, QueueId};
 use crate::model::rules::Rules;
-use crate::model::stats::{QueueStats, Tally};
-use crate::model::time::Timestamp;
-use crate::store::layout::QueueKeys;
-
-/// Roughly how much commands may put in one commit. Upkeep may add as much again.
-const COMMIT_BYTES: usize = 1 << 20;
-
-/// Why work cannot go on yet.
-#[derive(Debug)]
-enum Stall {
-    Read(Read),
-    CommitFull,
-}
-
-type Step<T = ()> = Result<T, Stall>;
-
-/// A message in memory. Valid until the next commit is taken or the next read is asked for.
-#[derive(Clone, Copy, Debug)]
-struct At {
-    pack: usize,
-    slot: usize,
-}
+use crate::model::stats::QueueStats;
+use crate::store::layout::{self, QueueKeys};
 
 pub(crate) struct Queue {
     keys: QueueKeys,
-    rules: Arc<Rules>,
-    /// Never goes back, even across owners.
-    now: Timestamp,
-    totals: records::Totals,
-    /// What consumers hold or have claimed, in all and by shard. Packs with such messages are always in memory.
-    held: Tally,
-    held_by_shard: Vec<Tally>,
-    packs: Slab<pack::Pack>,
-    /// By priority.
-    logs: Vec<log::Log>,
-    /// The newest message of each last-value key, with its priority.
-    latest: HashMap<Key, (u8, MessageId)>,
-    /// When packs in memory next need attention.
-    timers: BTreeSet<(Timestamp, usize)>,
-    paging: paging::Paging,
-    upkeep: upkeep::Upkeep,
-    lifetime: lifetime::Lifetime,
-    watch: stall::Watch,
-    consumers: consumers::Consumers,
-    peers: BTreeMap<NodeId, peers::Peer>,
-    /// Answers are only remembered in a cluster, as only there can a request be sent twice.
-    keeps_receipts: bool,
-    jobs: VecDeque<jobs::Job>,
-    inbox: admit::Inbox,
-    commits: commit::Commits,
-    outbox: outbox::Outbox,
+    time: QueueTime,
+    state: QueueState,
+    jobs: JobQueue,
+    trimmer: Trimmer,
 }
 
 impl Queue {
-    /// Picks up from a stored head and its receipts. `seed` decides the choices of random dispatch.
+    /// Picks up from a stored head and, in a cluster, its receipts. `seed` decides the choices of random dispatch.
     pub(crate) fn open(
         id: QueueId,
         rules: Arc<Rules>,
-        head: Head,
+        head: QueueHead,
         receipts: Option<Vec<ReceiptRecord>>,
-        now: Timestamp,
+        clock: ClockReading,
+        limits: QueueLimits,
         seed: u64,
     ) -> Self {
-        let now = now.max(head.time);
-        let mut totals = head.totals;
-        totals.by_shard.resize(rules.shards.into(), Tally::default());
-        let mut queue = Self {
-            keys: QueueKeys(id),
+        let keys = QueueKeys(id);
+        let mut time = QueueTime::resume(head.time, clock);
+        let now = time.advance(clock);
+        let trimmer = Trimmer::new(&rules, now.time);
+        let state = QueueState {
             now,
-            held: Tally::default(),
-            held_by_shard: vec![Tally::default(); rules.shards.into()],
-            packs: Slab::new(),
-            logs: (0..=rules.max_priority).map(|_| log::Log::default()).collect(),
-            latest: HashMap::default(),
-            timers: BTreeSet::new(),
-            paging: paging::Paging::default(),
-            upkeep: upkeep::Upkeep::new(head.next_wake, head.trigger_at, now.plus(rules.gc_interval_ms)),
-            lifetime: lifetime::Lifetime::new(now, head.had_consumer),
-            watch: stall::Watch::default(),
-            consumers: consumers::Consumers::new(seed),
-            peers: BTreeMap::new(),
-            keeps_receipts: receipts.is_some(),
-            jobs: VecDeque::new(),
-            inbox: admit::Inbox::default(),
-            commits: commit::Commits::default(),
-            outbox: outbox::Outbox::default(),
-            totals,
+            backlog: Backlog::open(keys, &rules, &head, limits, now),
+            commits: Commits::new(limits),
+            consumers: Consumers::new(seed),
+            callers: Callers::open(keys, &head, receipts),
+            notices: PendingNotices::default(),
+            inbox: InboxReader::new(keys),
+            lifetime: Lifetime::new(now.time, head.had_consumer),
+            stalls: StallDetector::default(),
+            trigger: TriggerTimer::new(head.trigger_at),
             rules,
         };
-        queue.open_logs(head.logs);
-        queue.open_peers(head.peers, receipts.unwrap_or_default());
+        let mut queue = Self { keys, time, state, jobs: JobQueue::default(), trimmer };
         queue.scan_inbox();
         queue
     }
 
     pub(crate) fn set_rules(&mut self, rules: Arc<Rules>) {
-        let old = std::mem::replace(&mut self.rules, rules);
-        self.follow_new_rules(&old);
+        let state = &mut self.state;
+        let old = std::mem::replace(&mut state.rules, rules);
+        state.backlog.set_ttl(state.rules.ttl_ms);
+        state.lifetime.follow_rules(&old, &state.rules);
+        state.trigger.follow_rules(&old, &state.rules, &mut state.commits);
+        self.trimmer.follow_rules(&old, &state.rules, state.now.time);
+    }
+
+    pub(crate) fn submit(&mut self, node: NodeId, batch: Commands) {
+        let session = CallerSession { node, number: batch.session };
+        if self.state.callers.accept(node, &batch) {
+            self.jobs.add_commands(session, batch.commands);
+        } else {
+            self.state.notices.push(session, 0, Notice::Lost);
+        }
+    }
+
+    /// Takes back the messages that consumers held on nodes that are no longer members.
+    pub(crate) fn set_members(&mut self, is_member: impl Fn(NodeId) -> bool) {
+        self.state.callers.nodes().filter(|node| !is_member(*node)).for_each(|node| self.jobs.add_node_left(node));
+    }
+
+    /// Looks for inbox records that nobody has announced, as when their sender died just after it committed them.
+    pub(crate) fn scan_inbox(&mut self) {
+        self.jobs.add_inbox_scan();
     }
 
     /// Does all the work that is possible now. If it returns a read, [`Self::fill`] it and run again.
-    pub(crate) fn run(&mut self, now: Timestamp) -> Option<Read> {
-        self.now = self.now.max(now);
-        let read = match self.work() {
-            Ok(()) => None,
-            Err(Stall::CommitFull) => {
-                self.commits.hurry();
+    pub(crate) fn run(&mut self, clock: ClockReading, limits: QueueLimits) -> Option<Read> {
+        self.state.now = self.time.advance(clock);
+        self.state.backlog.begin_run(self.state.now, limits);
+        self.state.commits.set_limits(limits);
+        self.state.lifetime.begin_run(self.state.now.time);
+        let result = self.work();
+        let state = &mut self.state;
+        let read = match result {
+            Ok(()) | Err(Blocked::DeadLettersPending) => None,
+            Err(Blocked::CommitFull) => {
+                state.commits.hurry();
                 None
             }
-            Err(Stall::Read(read)) => Some(read),
+            Err(Blocked::Read(read)) => Some(read),
         };
-        self.evict();
-        self.watch_progress();
+        state.backlog.evict(read.is_some(), &mut state.commits);
+        state.stalls.observe(state.backlog.counts(), state.now.time);
         read
     }
 
     fn work(&mut self) -> Step {
-        self.recover()?;
-        while self.lifetime.retired.is_none() {
-            self.as_upkeep(Self::expire)?;
-            self.dispatch()?;
-            self.as_upkeep(Self::trim)?;
-            if !self.do_next_job()? {
-                self.retire_if_due();
+        let state = &mut self.state;
+        state.backlog.recover()?;
+        state.trigger.fire_if_due(&state.rules, state.now.time, &mut state.commits);
+        while state.lifetime.retirement().is_none() {
+            state.as_upkeep(expiry::expire)?;
+            dispatch::dispatch(state)?;
+            state.as_upkeep(|state| self.trimmer.trim(state))?;
+            if !self.jobs.run_next(state)? {
+                lifetime::retire_if_due(state);
                 break;
             }
         }
+        // An arrival may have armed a trigger that has no delay.
+        state.trigger.fire_if_due(&state.rules, state.now.time, &mut state.commits);
         Ok(())
     }
 
-    /// When [`Self::run`] has work even if nothing is submitted. Work that waits for a commit does not count.
-    pub(crate) fn deadline(&self) -> Option<Timestamp> {
-        let deadlines = [
-            self.upkeep_deadline(),
-            self.eviction_deadline(),
-            self.retirement_deadline().map(|(at, _)| at),
-            self.consumers.deadline(self.now),
-        ];
-        deadlines.into_iter().flatten().filter(|at| *at > self.now).min()
-    }
-
-    pub(crate) fn stats(&self) -> QueueStats {
-        QueueStats {
-            ready: self.ready(),
-            delayed: self.totals.delayed,
-            unacked: self.held,
-            consumers: self.consumers.attached(),
-            oldest: self.oldest_ready().map(MessageId::time),
-            last_id: self.totals.last_id,
-            counters: self.totals.counters.clone(),
-            standstill: self.standstill(),
+    pub(crate) fn fill(&mut self, result: ReadResult) {
+        match result {
+            ReadResult::Packs(pages) => pages.into_iter().for_each(|page| self.state.backlog.fill_packs(page)),
+            ReadResult::Wakes(page) => self.state.backlog.fill_wakes(page),
+            ReadResult::InboxPage(records) => self.state.inbox.fill(records),
         }
     }
 
-    fn ready(&self) -> Tally {
-        self.totals.all.minus(self.held).minus(self.totals.delayed)
+    /// How long after the last run the queue has work even if nothing is submitted. Work that waits for a commit, or for
+    /// a change of limits, does not count.
+    pub(crate) fn next_work_in_ms(&self) -> Option<u64> {
+        let (state, now) = (&self.state, self.state.now.time);
+        let deadlines = [
+            expiry::head_deadline(state),
+            state.trigger.deadline(),
+            self.trimmer.deadline(state),
+            lifetime::retirement_deadline(state).map(|(at, _)| at),
+            state.consumers.deadline(now),
+        ];
+        let deadlines = deadlines.into_iter().chain(state.backlog.deadlines()).flatten();
+        deadlines.filter(|at| *at > now).min().map(|at| at.ms_since(now))
+    }
+
+    pub(crate) fn commit_need(&self) -> CommitNeed {
+        self.state.commits.need()
+    }
+
+    /// Whether someone waits for the next commit, and it has no more in it than a message or two.
+    pub(crate) fn has_small_urgent_commit(&self) -> bool {
+        self.state.commits.is_small_and_urgent()
+    }
+
+    /// The commit before must have landed.
+    pub(crate) fn take_commit(&mut self) -> Commit {
+        let state = &mut self.state;
+        let mut commit = state.commits.take();
+        let mut head = QueueHead {
+            time: state.now.time,
+            trigger_at: state.trigger.deadline(),
+            had_consumer: state.lifetime.had_consumer(),
+            ..state.backlog.write_changes(&mut commit)
+        };
+        state.callers.write_changes(&mut commit.own, &mut head);
+        commit.own.put(self.keys.head(), layout::encode(&head));
+        state.inbox.commit_taken();
+        commit
+    }
+
+    /// `fan_out` is the most queues that one of the commit's dead letters went to, or 0.
+    pub(crate) fn commit_landed(&mut self, fan_out: usize) {
+        let state = &mut self.state;
+        state.commits.note_landed();
+        if fan_out > 0 {
+            state.commits.set_fan_out(fan_out);
+        }
+        state.backlog.commit_landed(&state.commits);
+        state.inbox.commit_landed();
+        state.notices.commit_landed();
+    }
+
+    /// Fails every request that has a part in the commit in flight or in the next, so that no caller sends it again.
+    /// Afterwards only the notices and the sessions may be taken: the queue has to be opened afresh.
+    pub(crate) fn commit_refused(&mut self) {
+        self.state.notices.fail_uncommitted();
+        self.jobs.fail_started(&mut self.state);
+    }
+
+    pub(crate) fn take_notices(&mut self) -> Vec<SessionNotices> {
+        self.state.notices.take_free()
+    }
+
+    /// The sessions that must be told when this owner stops.
+    pub(crate) fn sessions(&self) -> impl Iterator<Item = CallerSession> {
+        self.state.callers.sessions()
+    }
+
+    /// Once this is set, the queue does nothing more.
+    pub(crate) fn retirement(&self) -> Option<Retirement> {
+        self.state.lifetime.retirement()
+    }
+
+    pub(crate) fn stats(&self) -> QueueStats {
+        self.state.stats()
+    }
+
+    /// The memory that counts against [`QueueLimits::cache_bytes`].
+    pub(crate) fn cached_bytes(&self) -> usize {
+        self.state.backlog.cached_bytes()
+    }
+
+    /// Panics if the queue's parts disagree. It looks at every message in memory.
+    #[cfg(feature = "testing")]
+    pub(crate) fn check_invariants(&self) {
+        self.state.backlog.check();
+        self.state.consumers.check(self.state.backlog.resident_messages().filter_map(|slot| match slot.state() {
+            backlog::MessageState::Held(node, Some(consumer)) => Some((*node, *consumer)),
+            _ => None,
+        }));
     }
 }

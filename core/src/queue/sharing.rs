@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use foldhash::HashMap;
 
-use super::consumers::Taker;
+use super::consumers::ConsumerKey;
 use crate::model::affinity::{Affinity, locality};
 use crate::model::rules::GroupRules;
 use crate::model::settings::Sharing;
@@ -15,30 +15,30 @@ use crate::model::time::Timestamp;
 const PREFERRED_MEMBER_TIMEOUT_MS: u64 = 1000;
 
 /// The members of a group, as one pick sees them.
-pub(super) struct Members<'a, All> {
+pub(super) struct GroupMembers<'a, All> {
     /// In an order that is the same under every owner.
     pub all: All,
-    pub with_room: &'a mut VecDeque<Taker>,
+    pub with_room: &'a mut VecDeque<ConsumerKey>,
     pub random: &'a mut fastrand::Rng,
 }
 
 #[derive(Default)]
-pub(super) struct Group {
+pub(super) struct GroupDispatch {
     turns: HashMap<u16, usize>,
-    stuck_to: HashMap<u16, Taker>,
+    stuck_to: HashMap<u16, ConsumerKey>,
     /// Members that a message has found without room, and when the wait for each ends.
-    awaited: HashMap<Taker, Timestamp>,
+    awaited: HashMap<ConsumerKey, Timestamp>,
 }
 
-impl Group {
+impl GroupDispatch {
     /// `None` if the message has to wait.
     pub(super) fn pick(
         &mut self,
         rules: GroupRules,
         affinity: Affinity,
-        mut members: Members<'_, impl ExactSizeIterator<Item = Taker>>,
+        mut members: GroupMembers<'_, impl ExactSizeIterator<Item = ConsumerKey>>,
         now: Timestamp,
-    ) -> Option<Taker> {
+    ) -> Option<ConsumerKey> {
         let meant_for = match rules.sharing {
             Sharing::RoundRobin => {
                 let turn = self.turns.entry(affinity.publisher()).or_insert(affinity.publisher().into());
@@ -63,11 +63,11 @@ impl Group {
         (now >= until).then(|| members.with_room[usize::from(affinity.choice()) % members.with_room.len()])
     }
 
-    pub(super) fn got_room(&mut self, member: Taker) {
+    pub(super) fn got_room(&mut self, member: ConsumerKey) {
         self.awaited.remove(&member);
     }
 
-    pub(super) fn left(&mut self, member: Taker) {
+    pub(super) fn left(&mut self, member: ConsumerKey) {
         self.awaited.remove(&member);
         self.stuck_to.retain(|_, stuck_to| *stuck_to != member);
     }
@@ -77,9 +77,9 @@ impl Group {
     }
 }
 
-impl<All: ExactSizeIterator<Item = Taker>> Members<'_, All> {
+impl<All: ExactSizeIterator<Item = ConsumerKey>> GroupMembers<'_, All> {
     /// Only a hash can choose a member that has no room.
-    fn choose(&mut self, sharing: Sharing, affinity: Affinity) -> Option<Taker> {
+    fn choose(&mut self, sharing: Sharing, affinity: Affinity) -> Option<ConsumerKey> {
         match sharing {
             Sharing::HashClientid | Sharing::HashTopic => {
                 self.all.nth(usize::from(affinity.choice()).checked_rem(self.all.len())?)

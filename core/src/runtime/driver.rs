@@ -6,18 +6,20 @@ use std::time::Duration;
 
 use futures_util::future::{BoxFuture, MaybeDone, maybe_done};
 use tokio::time::{Instant, Sleep};
+use triq_storage::StoreError;
 
-use super::lease::{LeaseLost, QueueLease};
+use super::lease::{Committed, LeaseLost, QueueLease};
 use super::owned::{Input, Inputs, SharedStats};
 use super::owners::Duty;
+use super::pacing::Pacing;
 use crate::catalog::definitions::QueueInfo;
 use crate::cluster::Payload;
-use crate::model::command::Commands;
+use crate::model::command::{Commands, Notice};
 use crate::model::ids::NodeId;
 use crate::model::stats::{Counters, Reason};
 use crate::model::throttle::Throttle;
-use crate::model::time::{Timestamp, lowest};
-use crate::queue::{CommitNeed, Queue, Read, Retirement};
+use crate::model::time::lowest;
+use crate::queue::{ClockReading, CommitNeed, Queue, QueueLimits, Read, Retirement};
 use crate::system::clock::Clock;
 
 /// How long a change that nobody waits for may wait for a commit to ride with.
@@ -29,11 +31,14 @@ const SLEEP_MAX_MS: u64 = 60_000;
 /// How many inputs are taken in before the queue runs.
 const INPUTS_PER_TURN: usize = 256;
 
-type CommitFuture = MaybeDone<BoxFuture<'static, Result<usize, LeaseLost>>>;
+type CommitFuture = MaybeDone<BoxFuture<'static, Result<Committed, LeaseLost>>>;
 
 pub(super) struct Driver {
     lease: Arc<QueueLease>,
     queue: Queue,
+    pacing: Pacing,
+    /// Where the monotonic clock that the queue is given starts.
+    started: Instant,
     commit: Option<CommitFuture>,
     /// When the changes that nobody waits for are committed anyway. It is on the monotonic clock.
     ride_by: Option<Instant>,
@@ -59,47 +64,93 @@ impl Driver {
         let mut driver = Box::pin(Self::open(lease)).await?;
         driver.refresh();
         unserved.drain(..).for_each(|input| driver.take_in(input));
-        let outcome = driver.serve(inputs, &stats).await;
+        let outcome = loop {
+            match driver.serve(inputs, &stats).await {
+                Err(LeaseLost::Store(error @ StoreError::TooLarge { .. })) => {
+                    if let Err(error) = Box::pin(driver.reopen_after_refusal(error)).await {
+                        break Err(error.into());
+                    }
+                }
+                outcome => break outcome,
+            }
+        };
         *stats.lock() = None;
         let empty = |session| Commands { session, answered_below: 0, commands: Vec::new() };
-        unserved.extend(driver.queue.sessions().map(|(node, session)| Input::Commands(node, empty(session))));
+        unserved.extend(driver.queue.sessions().map(|session| Input::Commands(session.node, empty(session.number))));
         outcome
     }
 
     async fn open(lease: QueueLease) -> Result<Box<Self>, LeaseLost> {
-        let (head, receipts) = lease.read_head().await?;
-        let (services, info) = (&lease.services, &lease.queue);
-        let receipts = services.local.is_clustered().then_some(receipts);
-        let queue = Queue::open(
-            info.id,
-            info.rules.clone(),
-            head,
-            receipts,
-            services.local.now(),
-            services.local.id().0 ^ info.id.0,
-        );
-        let members = services.catalog.members();
+        let (mut pacing, started) = (Pacing::new(lease.services.clone()), Instant::now());
+        let queue = Self::load(&lease, &lease.queue, started, pacing.limits(started)).await?;
         Ok(Box::new(Self {
             counters_seen: queue.stats().counters,
-            info: info.clone(),
+            info: lease.queue.clone(),
             keyless_log: Throttle::new(),
-            members,
+            members: lease.services.catalog.members(),
             lease: Arc::new(lease),
             queue,
+            pacing,
+            started,
             commit: None,
             ride_by: None,
-            commit_began: Instant::now(),
+            commit_began: started,
             ending: None,
         }))
+    }
+
+    async fn load(
+        lease: &QueueLease,
+        info: &QueueInfo,
+        started: Instant,
+        limits: QueueLimits,
+    ) -> Result<Queue, StoreError> {
+        let (head, receipts) = lease.read_head().await?;
+        let local = &lease.services.local;
+        let receipts = local.is_clustered().then_some(receipts);
+        let clock = ClockReading { wall: local.now(), monotonic: started.elapsed() };
+        Ok(Queue::open(info.id, info.rules.clone(), head, receipts, clock, limits, local.id().0 ^ info.id.0))
+    }
+
+    /// The queue in memory has changes that cannot be stored. The requests that made them fail, and the queue starts
+    /// again from what is stored, under the same lease. Its callers send their other requests again.
+    async fn reopen_after_refusal(&mut self, error: StoreError) -> Result<(), StoreError> {
+        let (vhost, queue) = (&self.info.vhost, &self.info.name);
+        tracing::error!(?vhost, ?queue, %error, "mq_commit_refused: the requests in a queue's commit have failed");
+        (self.commit, self.ride_by) = (None, None);
+        self.queue.commit_refused();
+        self.send_notices();
+        for session in self.queue.sessions() {
+            self.lease.services.ports.notify(session.node, self.info.id, session.number, vec![Notice::Lost]);
+        }
+        tokio::time::sleep(self.pacing.note_refused(Instant::now())).await;
+        self.queue = Self::load(&self.lease, &self.info, self.started, self.pacing.limits(Instant::now())).await?;
+        self.counters_seen = self.queue.stats().counters;
+        self.refresh();
+        Ok(())
+    }
+
+    /// Runs the queue, with its reads, until it has to wait. Returns the time and the limits of its last run.
+    async fn run_queue(&mut self) -> Result<(Instant, QueueLimits), LeaseLost> {
+        loop {
+            let (wall, now) = (self.lease.services.local.now(), Instant::now());
+            let limits = self.pacing.limits(now);
+            let read = self.queue.run(ClockReading { wall, monotonic: now - self.started }, limits);
+            self.pacing.note_cached(self.queue.cached_bytes());
+            #[cfg(feature = "testing")]
+            if self.lease.services.budget.scrutiny.get().is_some() {
+                self.queue.check_invariants();
+            }
+            let Some(read) = read else { return Ok((now, limits)) };
+            self.send_notices();
+            Box::pin(self.read(read, limits.page_bytes())).await?;
+        }
     }
 
     async fn serve(&mut self, inputs: &mut Inputs, stats: &SharedStats) -> Result<(), LeaseLost> {
         let mut timer = pin!(tokio::time::sleep(Duration::ZERO));
         while self.ending.is_none() {
-            while let Some(read) = self.queue.run(self.lease.services.local.now()) {
-                self.send_notices();
-                Box::pin(self.read(read)).await?;
-            }
+            let (ran_at, limits) = self.run_queue().await?;
             self.publish_stats(stats);
             self.send_notices();
             if let Some(why) = self.queue.retirement() {
@@ -108,7 +159,7 @@ impl Driver {
             if self.commit.is_none() && self.is_time_to_commit() {
                 self.start_commit();
             }
-            let timed = self.arm(timer.as_mut());
+            let timed = self.arm(timer.as_mut(), ran_at);
             tokio::select! {
                 biased;
                 () = async { self.commit.as_mut().expect("checked by the condition").await }, if self.commit.is_some() => {
@@ -116,6 +167,7 @@ impl Driver {
                     self.let_stragglers_in(inputs).await;
                 }
                 Some(input) = inputs.recv() => self.take_in(input),
+                () = self.pacing.record_absorbed(), if limits.holds_back_dead_letters => {}
                 () = &mut timer, if timed => {}
             }
             // Whatever else has arrived belongs in the same commit.
@@ -157,18 +209,25 @@ impl Driver {
         self.members = members;
     }
 
-    /// The commit in flight goes on meanwhile, but the queue hears of its landing only afterwards.
-    async fn read(&mut self, read: Read) -> Result<(), LeaseLost> {
-        let mut reading = pin!(self.lease.read(read));
+    /// The commit in flight goes on meanwhile, but the queue hears of its landing only once it has what was read.
+    async fn read(&mut self, read: Read, page_bytes: usize) -> Result<(), LeaseLost> {
+        let lease = self.lease.clone();
+        let mut reading = pin!(lease.read(read, page_bytes));
         let early = match &mut self.commit {
-            Some(commit) => tokio::select! { biased; () = commit => None, filled = &mut reading => Some(filled) },
+            Some(commit) => tokio::select! { biased; () = commit => None, result = &mut reading => Some(result) },
             None => None,
         };
-        let filled = match early {
-            Some(filled) => filled,
+        let has_landed = early.is_none();
+        let result = match early {
+            Some(result) => result,
             None => reading.await,
         };
-        self.queue.fill(filled?);
+        self.queue.fill(result?);
+        if has_landed {
+            self.finish_commit().await?;
+        }
+        // A queue that is not durable reads from memory, and would otherwise never let another task run.
+        tokio::task::coop::consume_budget().await;
         Ok(())
     }
 
@@ -189,12 +248,10 @@ impl Driver {
     async fn finish_commit(&mut self) -> Result<(), LeaseLost> {
         if let Some(commit) = &mut self.commit {
             (&mut *commit).await;
-            let copies = Pin::new(commit).take_output().expect("it has just finished")?;
+            let committed = Pin::new(commit).take_output().expect("it has just finished")?;
             self.commit = None;
-            self.queue.commit_landed();
-            if copies > 0 {
-                self.queue.set_dead_letter_copies(copies);
-            }
+            self.queue.commit_landed(committed.fan_out);
+            self.pacing.note_sent(committed.records);
             self.send_notices();
         }
         Ok(())
@@ -213,13 +270,9 @@ impl Driver {
     }
 
     /// `false` if there is nothing to wake for. A timer that is set too early is left, as a needless turn is cheap.
-    fn arm(&self, timer: Pin<&mut Sleep>) -> bool {
-        let now = Instant::now();
-        let wait =
-            |at: Timestamp| Duration::from_millis(at.ms_since(self.lease.services.local.now()).min(SLEEP_MAX_MS));
-        let Some(at) = lowest(self.queue.deadline().map(|at| now + wait(at)), self.ride_by) else {
-            return false;
-        };
+    fn arm(&self, timer: Pin<&mut Sleep>, now: Instant) -> bool {
+        let work = self.queue.next_work_in_ms().map(|ms| now + Duration::from_millis(ms.min(SLEEP_MAX_MS)));
+        let Some(at) = lowest(lowest(work, self.ride_by), self.pacing.next_review(now)) else { return false };
         if timer.deadline() <= now || at < timer.deadline() {
             timer.reset(at);
         }
@@ -227,9 +280,9 @@ impl Driver {
     }
 
     fn send_notices(&mut self) {
-        for addressed in self.queue.take_notices() {
-            let session = addressed.session;
-            self.lease.services.ports.notify(session.node, self.lease.queue.id, session.number, addressed.notices);
+        for pending in self.queue.take_notices() {
+            let session = pending.session;
+            self.lease.services.ports.notify(session.node, self.lease.queue.id, session.number, pending.notices);
         }
     }
 
@@ -255,7 +308,7 @@ impl Driver {
         self.finish_commit().await
     }
 
-    /// Commands that it has not got to are left. Their ports send them to the next owner.
+    /// Commands that the queue has not got to are left. Their ports send them to the next owner.
     async fn hand_over(&mut self) -> Result<(), LeaseLost> {
         self.flush().await?;
         self.lease.release().await?;
@@ -266,7 +319,7 @@ impl Driver {
     }
 
     async fn retire(&mut self, why: Retirement) -> Result<(), LeaseLost> {
-        // Its last dead letters must get out. Whoever asked may delete the queue first, which is no fault.
+        // The queue's last dead letters must get out. Whoever asked may delete the queue first, which is no fault.
         if let Err(LeaseLost::Store(error)) = self.flush().await {
             return Err(error.into());
         }

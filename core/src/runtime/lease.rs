@@ -6,8 +6,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
 use triq_storage::{Batch, MemoryStore, Page, PageLimit, Store, StoreError};
 
+use super::pacing::PendingRecord;
 use super::port::{Order, ReplyTo};
 use super::services::Services;
 use crate::catalog::definitions::QueueInfo;
@@ -21,11 +23,11 @@ use crate::store::layout::{self, NodeKeys, QueueKeys};
 use crate::store::tokens::{CommitResult, CommitToken};
 use crate::system::local::Stopped;
 
-/// Dead letters beyond this much in one commit go ahead of it, in commits of their own. A crash between those can repeat
-/// one, but only a fan-out to dozens of queues comes near this.
-const ATOMIC_BYTES: usize = 4 << 20;
+/// What the fence and the other guards add to a batch, at most.
+const FENCE_BYTES: usize = 1024;
 
-/// A queue's commit token. Every commit checks and advances it. That shuts out a former owner, and the owner's own timed-out commits.
+/// A queue's commit token, which every commit checks and advances. That shuts out a former owner, and the owner's own
+/// timed-out commits.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 struct Fence {
     epoch: u64,
@@ -52,6 +54,13 @@ impl From<StoreError> for LeaseLost {
     fn from(error: StoreError) -> Self {
         Self::Store(error)
     }
+}
+
+/// What a commit has sent to other queues.
+pub(super) struct Committed {
+    /// The most queues that one message went to.
+    pub fan_out: usize,
+    pub records: Vec<PendingRecord>,
 }
 
 pub(super) struct QueueLease {
@@ -114,6 +123,19 @@ impl QueueLease {
         }
     }
 
+    /// As [`Self::own_scan`], from the end of the range.
+    pub(super) async fn own_scan_back(&self, range: Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError> {
+        let storage = &self.services.storage;
+        match &self.memory {
+            Some(memory) => memory.scan_back(range, limit).await,
+            None => storage.read(|| storage.store().scan_back(range.clone(), limit)).await,
+        }
+    }
+
+    fn batch_bytes_max(&self) -> usize {
+        self.services.storage.store().batch_bytes_max().saturating_sub(FENCE_BYTES)
+    }
+
     pub(super) async fn is_fenced_out(&self) -> Result<bool, StoreError> {
         let key = self.keys.fence();
         let Some(stored) = self.services.storage.get(&key).await? else { return Ok(true) };
@@ -136,9 +158,8 @@ impl QueueLease {
         Ok(())
     }
 
-    /// Returns the most queues that one of its dead letters went to.
-    pub(super) async fn commit(&self, commit: Commit) -> Result<usize, LeaseLost> {
-        let Commit { own, mut shared, dead_letters, dead_letter_target, moves, fired } = commit;
+    pub(super) async fn commit(&self, commit: Commit) -> Result<Committed, LeaseLost> {
+        let Commit { mut own, mut shared, dead_letters, dead_letter_target, moves, fired } = commit;
         let Services { local, blobs, catalog, forwarder, subscribers, ports, .. } = &*self.services;
         let mut inbox_writes = InboxWrites::new(local, blobs);
         if let Some(target) = dead_letter_target {
@@ -148,27 +169,56 @@ impl QueueLease {
             forwarder.redrive(to, entry, &mut inbox_writes).await?;
         }
         fired.into_iter().for_each(|message| forwarder.trigger(&self.queue, message, &mut inbox_writes));
-        let mut inbox_bytes = 0;
-        for record in inbox_writes.seal(catalog).await? {
-            inbox_bytes += record.bytes();
-            if inbox_bytes > ATOMIC_BYTES {
-                self.fenced(record, Some(self.services.local.id())).await?;
-            } else {
-                shared.append(record);
-            }
+        if self.memory.is_none() {
+            shared.append(std::mem::take(&mut own));
         }
-        match &self.memory {
-            Some(memory) => memory.commit(own).await?,
-            None => drop(shared.append(own)),
+        let records = inbox_writes.seal(catalog).await?;
+        let record_bytes: Vec<usize> = records.iter().map(Batch::bytes).collect();
+        if !records.is_empty() {
+            Box::pin(self.add_records(&mut shared, records)).await?;
         }
         if !shared.writes.is_empty() {
-            self.fenced(shared, Some(self.services.local.id())).await?;
+            self.fenced(shared, Some(local.id())).await?;
         }
-        let copies = inbox_writes.most_copies();
-        for (queue, record) in inbox_writes.finish(subscribers) {
-            ports.submit(queue, [Order::request(Op::Absorb(record), ReplyTo::Nobody)]);
+        // Last, so that nothing is kept of a commit that the store has refused.
+        if let Some(memory) = &self.memory {
+            memory.commit(own).await?;
         }
-        Ok(copies)
+        let fan_out = inbox_writes.most_copies();
+        let announce = |((queue, record), bytes)| {
+            let (caller, absorbed) = oneshot::channel();
+            ports.submit(queue, [Order::request(Op::Absorb(record), ReplyTo::Caller(caller))]);
+            PendingRecord { bytes, absorbed }
+        };
+        let records = inbox_writes.finish(subscribers).into_iter().zip(record_bytes).map(announce).collect();
+        Ok(Committed { fan_out, records })
+    }
+
+    /// Adds inbox records to `batch` while it has room. The rest are committed ahead of it, where a crash can make a dead
+    /// letter arrive twice. The queue sizes its commits so that this takes a sudden fan-out to dozens of queues.
+    async fn add_records(&self, batch: &mut Batch, records: Vec<Batch>) -> Result<(), LeaseLost> {
+        let (bytes_max, owner) = (self.batch_bytes_max(), Some(self.services.local.id()));
+        // If the batch is too large already, nothing may go ahead of it, or each attempt would send the same again.
+        let mut room = bytes_max.checked_sub(batch.bytes()).unwrap_or(usize::MAX);
+        let (mut ahead, mut ahead_bytes) = (Batch::default(), 0);
+        for record in records {
+            let bytes = record.bytes();
+            if bytes <= room && ahead_bytes == 0 {
+                room -= bytes;
+                batch.append(record);
+                continue;
+            }
+            if ahead_bytes > 0 && ahead_bytes + bytes > bytes_max {
+                self.fenced(std::mem::take(&mut ahead), owner).await?;
+                ahead_bytes = 0;
+            }
+            ahead_bytes += bytes;
+            ahead.append(record);
+        }
+        if ahead_bytes > 0 {
+            self.fenced(ahead, owner).await?;
+        }
+        Ok(())
     }
 
     /// Lets another node take the queue at once.
@@ -195,14 +245,17 @@ impl QueueLease {
         let Some(stored) = services.storage.get(&key).await? else {
             tracing::warn!(queue = ?self.queue.name, "the messages of a non-durable queue were lost with its node");
             let message_hold_bytes = self.keys.message_hold(MessageId::MIN).len();
-            let listed = services.storage.scan_all(holds.range()).await?;
-            for (key, blob) in listed.iter().filter(|(key, _)| key.len() == message_hold_bytes) {
-                blob::release(&mut batch, layout::decode(key, blob)?, key);
-                if batch.writes.len() >= 3000 {
-                    self.fenced(std::mem::take(&mut batch), Some(services.local.id())).await?;
+            // Each hold takes three writes to release, of under 300 bytes each.
+            let (mut range, limit) = (holds.range(), PageLimit::entries((self.batch_bytes_max() / 900).clamp(1, 1000)));
+            loop {
+                let page = services.storage.scan(range.clone(), limit).await?;
+                for (key, blob) in page.entries.iter().filter(|(key, _)| key.len() == message_hold_bytes) {
+                    blob::release(&mut batch, layout::decode(key, blob)?, key);
                 }
+                self.fenced(std::mem::take(&mut batch), Some(services.local.id())).await?;
+                let Some(next) = page.resume_at() else { break };
+                range.start = next;
             }
-            self.fenced(batch, Some(services.local.id())).await?;
             return Ok(Vec::new());
         };
         let reference: BlobRef = layout::decode(&key, &stored)?;

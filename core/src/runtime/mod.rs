@@ -2,6 +2,7 @@
 //! the node's timers, meters and alarms.
 
 pub(crate) mod alarms;
+pub(crate) mod budget;
 mod driver;
 pub(crate) mod due;
 mod lease;
@@ -9,6 +10,7 @@ pub(crate) mod ledger;
 pub(crate) mod meters;
 pub(crate) mod owned;
 pub(crate) mod owners;
+mod pacing;
 pub(crate) mod port;
 pub(crate) mod ports;
 mod reads;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::alarms::Alarms;
+use super::budget::QueueBudget;
 use super::meters::Meters;
 use super::owned::OwnedQueues;
 use super::ports::Ports;
@@ -39,6 +40,7 @@ pub(crate) struct Services {
     pub timers: Timers,
     pub meters: Arc<Meters>,
     pub alarms: Alarms,
+    pub budget: Arc<QueueBudget>,
 }
 
 impl Services {

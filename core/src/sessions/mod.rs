@@ -100,7 +100,7 @@ pub struct Session {
     publishing: publishing::Publishing,
     subscriptions: subscriptions::Subscriptions,
     in_flight: in_flight::InFlight,
-    retained: retained::Backlog,
+    retained: retained::RetainedBacklog,
     stored: Option<Box<stored::Stored>>,
     will: Option<Box<Will>>,
     /// When to look again for the queues that could not be attached.

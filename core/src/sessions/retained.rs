@@ -161,7 +161,7 @@ struct Scan {
 
 /// The retained messages that a session has yet to be sent. Only a page is in memory at a time.
 #[derive(Default)]
-pub(super) struct Backlog {
+pub(super) struct RetainedBacklog {
     /// By the key of their subscription.
     scans: BTreeMap<u64, Scan>,
     /// Each with the key of its subscription.
@@ -169,7 +169,7 @@ pub(super) struct Backlog {
     read_at: Timestamp,
 }
 
-impl Backlog {
+impl RetainedBacklog {
     pub(super) fn add(&mut self, subscription: u64, filter: &str) {
         self.scans.insert(subscription, Scan { filter: filter.into(), after: None });
     }

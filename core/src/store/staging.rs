@@ -71,7 +71,7 @@ impl Blobs {
             for (key, chunk) in blob::chunks(*id, content) {
                 if room < chunk.len() {
                     batches.push(Batch::default());
-                    room = BATCH_BYTES;
+                    room = BATCH_BYTES.min(self.storage.store().batch_bytes_max() / 2).max(chunk.len());
                 }
                 room -= chunk.len();
                 let number = batches.len();

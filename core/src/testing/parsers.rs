@@ -12,7 +12,7 @@ use crate::model::ids::{NodeId, UniqueId};
 use crate::model::key_expression::{KeyContext, KeyExpression};
 use crate::model::message::Parts;
 use crate::model::settings::Settings;
-use crate::queue::{Head, InboxRecord, LoadedPack, ReceiptRecord};
+use crate::queue::{InboxRecord, LoadedPack, QueueHead, ReceiptRecord};
 use crate::store::layout;
 use crate::system::clock::Clock;
 
@@ -28,7 +28,7 @@ pub fn reread(key: &[u8], value: &[u8]) -> Option<Result<Bytes, StoreError>> {
     Some(match (key.first()?, key.get(9)) {
         (b'D', _) => definition::<Definition>(key, value, Change::Put),
         (b'L', _) => definition::<Change>(key, value, |change| change),
-        (b'q', Some(b'H')) => record::<Head>(key, value),
+        (b'q', Some(b'H')) => record::<QueueHead>(key, value),
         (b'q', Some(b'I')) => record::<InboxRecord>(key, value),
         (b'q', Some(b'r')) => record::<ReceiptRecord>(key, value),
         (b'q', Some(b'M')) => record::<BlobRef>(key, value),

@@ -10,7 +10,7 @@ use triq_storage::Batch;
 use super::transaction::{OnRefusal, Reached, TRANSACTION_BYTES_MAX, Transaction, TransactionError, WRITE_BYTES};
 use crate::catalog::definitions::QueueInfo;
 use crate::model::command::{Op, QueueError, Refusal};
-use crate::model::entry::{Content, Entry, Key};
+use crate::model::entry::{Content, Entry, KeyHash};
 use crate::model::ids::QueueId;
 use crate::model::stats::Tally;
 use crate::queue::Admission;
@@ -43,7 +43,7 @@ impl Transaction {
 #[derive(Default)]
 struct Arriving {
     tally: Tally,
-    by_key: BTreeMap<Key, Tally>,
+    by_key: BTreeMap<KeyHash, Tally>,
 }
 
 impl Arriving {

@@ -8,7 +8,7 @@ use super::KeyContext;
 use super::value::Value;
 use crate::model::reply::reply_topic;
 
-type Read = for<'a> fn(&KeyContext<'a>) -> Option<Value<'a>>;
+type FieldReader = for<'a> fn(&KeyContext<'a>) -> Option<Value<'a>>;
 
 const USER_PROPERTIES: &str = "message.headers.properties.User-Property";
 
@@ -16,7 +16,7 @@ fn text(bytes: &[u8]) -> Option<Value<'_>> {
     Some(Value::Text(Cow::Borrowed(bytes)))
 }
 
-const LEAVES: [(&str, Read); 20] = [
+const LEAVES: [(&str, FieldReader); 20] = [
     ("message.from", |context| text(context.parts.from.as_bytes())),
     ("message.topic", |context| Some(Value::Text(context.parts.address.topic()))),
     ("message.payload", |context| text(context.parts.body)),
@@ -46,7 +46,7 @@ const LEAVES: [(&str, Read); 20] = [
 ];
 
 pub(super) enum Field {
-    Leaf(Read),
+    Leaf(FieldReader),
     Header(String),
     /// A path that has others below it, or else one that no message has.
     Branch(String),

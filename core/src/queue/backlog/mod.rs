@@ -1,0 +1,216 @@
+//! [`Backlog`]: a queue's messages. Nothing outside this folder knows of packs, paging or gaps.
+//!
+//! Its types make the caller respect the limits:
+//!
+//! - A search gives a [`Position`], or blocks for a read if the message may be on disk.
+//! - A body is only reached through a [`Loaded`], which [`Backlog::load`] gives, or blocks for a read.
+//! - A change takes a [`Reserved`](super::commit::Reserved) message, so it blocks when the next commit is full.
+//!
+//! What a blocked search has found so far stays in memory until it has its read. Nothing else is promised to stay.
+
+mod cache;
+mod changes;
+#[cfg(feature = "testing")]
+mod check;
+mod counts;
+mod encoding;
+mod gaps;
+mod last_values;
+mod log;
+mod pack;
+mod paging;
+mod resident;
+mod search;
+mod wakes;
+mod writer;
+
+use std::ops::Range;
+
+pub(super) use counts::Counts;
+pub(crate) use encoding::LoadedPack;
+pub(super) use pack::{MessageState, Slot};
+pub(super) use paging::SparsePack;
+pub(super) use search::LogCursor;
+
+use self::last_values::LastValues;
+use self::resident::ResidentPacks;
+use self::wakes::WakeIndex;
+use self::writer::PackWriter;
+use super::blocked::{Extent, Step};
+use super::commit::Commit;
+use super::limits::QueueLimits;
+use super::records::QueueHead;
+use super::time::Now;
+use crate::model::command::Delivery;
+use crate::model::entry::{Content, Entry};
+use crate::model::ids::MessageId;
+use crate::model::rules::Rules;
+use crate::model::time::Timestamp;
+use crate::store::layout::QueueKeys;
+
+/// Where a message is in memory. It is valid until the queue's run ends, so a job that blocks keeps ids instead.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Position {
+    pack: usize,
+    slot: usize,
+}
+
+/// The position of a message whose body is in memory.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Loaded(Position);
+
+impl Loaded {
+    pub(crate) fn position(self) -> Position {
+        self.0
+    }
+}
+
+pub(crate) struct Backlog {
+    keys: QueueKeys,
+    limits: QueueLimits,
+    now: Now,
+    /// The queue's own TTL.
+    ttl_ms: Option<u64>,
+    last_id: MessageId,
+    counts: Counts,
+    packs: ResidentPacks,
+    writer: PackWriter,
+    wakes: WakeIndex,
+    last_values: Option<LastValues>,
+    /// What must be read before anything else, to know all that is held and every last-value key.
+    unrecovered: Vec<(u8, Range<MessageId>)>,
+    /// When the head of the queue was last asked for, or packs were last read.
+    read_at: Timestamp,
+    emptied_at: Timestamp,
+    /// When to look for the oldest message again, since values on disk have been replaced.
+    find_oldest_at: Option<Timestamp>,
+}
+
+impl Backlog {
+    pub(super) fn open(keys: QueueKeys, rules: &Rules, head: &QueueHead, limits: QueueLimits, now: Now) -> Self {
+        let priorities = usize::from(rules.max_priority) + 1;
+        let is_last_value = rules.last_value.is_some();
+        let (mut packs, mut unrecovered) = (ResidentPacks::new(priorities), Vec::new());
+        for log in head.logs.iter().filter(|log| usize::from(log.priority) < priorities) {
+            let all = log.first..head.last_id.next();
+            packs.open_gap(log.priority.into(), all.clone());
+            let needed = if is_last_value { Some(all) } else { log.held.map(|(first, last)| first..last.next()) };
+            unrecovered.extend(needed.map(|ids| (log.priority, ids)));
+        }
+        Self {
+            keys,
+            limits,
+            now,
+            ttl_ms: rules.ttl_ms,
+            last_id: head.last_id,
+            counts: Counts::new(head.totals.clone(), rules.shards.into()),
+            packs,
+            writer: PackWriter::new(keys, is_last_value),
+            wakes: WakeIndex::new(head.next_wake),
+            last_values: is_last_value.then(|| LastValues::new(priorities)),
+            unrecovered,
+            read_at: Timestamp::default(),
+            emptied_at: now.time,
+            find_oldest_at: None,
+        }
+    }
+
+    pub(super) fn begin_run(&mut self, now: Now, limits: QueueLimits) {
+        (self.now, self.limits) = (now, limits);
+        self.packs.begin_run();
+    }
+
+    pub(super) fn set_ttl(&mut self, ttl_ms: Option<u64>) {
+        if std::mem::replace(&mut self.ttl_ms, ttl_ms) != ttl_ms {
+            let packs: Vec<usize> = self.packs.iter().map(|(index, _)| index).collect();
+            packs.into_iter().for_each(|pack| self.packs.reset_timer(pack, ttl_ms));
+        }
+    }
+
+    pub(super) fn counts(&self) -> &Counts {
+        &self.counts
+    }
+
+    pub(super) fn last_id(&self) -> MessageId {
+        self.last_id
+    }
+
+    pub(super) fn priorities(&self) -> usize {
+        self.packs.logs().len()
+    }
+
+    /// When the last message left, or else when the queue was opened.
+    pub(super) fn emptied_at(&self) -> Timestamp {
+        self.emptied_at
+    }
+
+    pub(super) fn message(&self, at: Position) -> &Slot {
+        &self.packs[at.pack].slots[at.slot]
+    }
+
+    pub(super) fn is_expired(&self, at: Position) -> bool {
+        self.message(at).expiry(self.ttl_ms).is_some_and(|expiry| expiry <= self.now.time)
+    }
+
+    /// The number of the commit that first stores the message.
+    pub(super) fn stored_by(&self, at: Position) -> u64 {
+        self.packs[at.pack].born_in
+    }
+
+    pub(super) fn load(&mut self, at: Position) -> Step<Loaded> {
+        if self.packs[at.pack].loaded {
+            return Ok(Loaded(at));
+        }
+        self.packs.mark_used(at.pack);
+        let pack = &self.packs[at.pack];
+        resident::read(pack.priority.into(), pack.last..pack.last.next(), Extent::Bodies)
+    }
+
+    pub(super) fn entry(&self, at: Loaded) -> &Entry {
+        &self.message(at.0).entry
+    }
+
+    pub(super) fn delivery(&self, at: Loaded) -> Delivery<Content> {
+        let slot = self.message(at.0);
+        let earlier_attempts = slot.status.attempts.saturating_sub(slot.status.state.is_held().into());
+        Delivery {
+            id: slot.id,
+            message: slot.entry.content.clone(),
+            earlier_attempts,
+            redelivered: earlier_attempts > 0 || slot.status.interrupted,
+            expires_at: slot.own_expiry().map(|at| self.now.on_wall_clock(at)),
+            history: slot.entry.history.clone(),
+        }
+    }
+
+    /// The times at which [`Self::next_due`], [`Self::find_oldest`] or [`Self::evict`] next has something to do.
+    pub(super) fn deadlines(&self) -> [Option<Timestamp>; 4] {
+        [
+            self.packs.first_timer().map(|(at, _)| at),
+            self.wakes.unread_from().map(|wake| wake.at),
+            self.find_oldest_at,
+            self.eviction_deadline(),
+        ]
+    }
+
+    /// Adds every change to `commit`, and returns the head record with the backlog's part filled in.
+    pub(super) fn write_changes(&mut self, commit: &mut Commit) -> QueueHead {
+        // First, since a pack that was changed on disk may have been read and changed again since.
+        if let Some(last_values) = &mut self.last_values {
+            last_values.write_changes(self.keys, &mut commit.own);
+        }
+        self.writer.write(&mut self.packs, &mut self.wakes, self.ttl_ms, &mut commit.own);
+        self.packs.close_open_packs();
+        QueueHead {
+            last_id: self.last_id,
+            totals: self.counts.stored().clone(),
+            logs: if self.counts.all().count > 0 { self.packs.log_heads() } else { Vec::new() },
+            next_wake: self.wakes.first(),
+            ..QueueHead::default()
+        }
+    }
+
+    pub(super) fn commit_landed(&mut self, commits: &super::commit::Commits) {
+        self.writer.commit_landed(&mut self.packs, commits);
+    }
+}

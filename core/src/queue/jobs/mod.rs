@@ -1,0 +1,138 @@
+//! [`JobQueue`]: commands, carried out one after another.
+//!
+//! Each kind of job that can block has a type of its own for how far it has got. A job that blocks stays first in line,
+//! and is run again with that state.
+
+mod browse;
+mod claims;
+mod consuming;
+mod deleting;
+mod publishing;
+mod requests;
+mod sessions;
+
+use std::any::Any;
+use std::collections::VecDeque;
+
+use self::deleting::PurgeJob;
+use self::publishing::InboxScanJob;
+use self::sessions::{NodeLeftJob, ResumeJob};
+use super::blocked::Step;
+use super::callers::CallerSession;
+use super::notices::Response;
+use super::records::Receipt;
+use super::state::QueueState;
+use crate::model::command::{Command, Op, QueueError, Reply};
+use crate::model::ids::NodeId;
+
+enum Job {
+    Command(CallerSession, Command),
+    NodeLeft(NodeId),
+    ScanInbox,
+}
+
+/// The state of the job that is first in line, if that job has blocked. Few ever do, so only then is it boxed.
+#[derive(Default)]
+struct SavedJob(Option<Box<dyn Any + Send>>);
+
+impl SavedJob {
+    /// Runs a job from its saved state, or else from the start, and saves its state if it blocks.
+    fn resume<J: Default + Send + 'static, T>(&mut self, run: impl FnOnce(&mut J) -> Step<T>) -> Step<T> {
+        let mut job: J = self.0.take().and_then(|saved| saved.downcast().ok()).map_or_else(J::default, |saved| *saved);
+        let result = run(&mut job);
+        if result.is_err() {
+            self.0 = Some(Box::new(job));
+        }
+        result
+    }
+}
+
+/// A purge that has to read what it removes. Nothing waits in line behind it.
+struct LongPurge {
+    session: CallerSession,
+    request: u64,
+    job: PurgeJob,
+}
+
+#[derive(Default)]
+pub(super) struct JobQueue {
+    line: VecDeque<Job>,
+    saved: SavedJob,
+    long_purges: VecDeque<LongPurge>,
+}
+
+impl JobQueue {
+    pub(super) fn add_commands(&mut self, session: CallerSession, commands: Vec<Command>) {
+        self.line.extend(commands.into_iter().map(|command| Job::Command(session, command)));
+    }
+
+    pub(super) fn add_node_left(&mut self, node: NodeId) {
+        self.line.push_back(Job::NodeLeft(node));
+    }
+
+    pub(super) fn add_inbox_scan(&mut self) {
+        self.line.push_back(Job::ScanInbox);
+    }
+
+    /// Gives long purges their turn, and then finishes the first job in line. Returns `false` if there was none.
+    pub(super) fn run_next(&mut self, queue: &mut QueueState) -> Step<bool> {
+        if !self.long_purges.is_empty() {
+            queue.as_upkeep(|queue| self.run_long_purges(queue))?;
+        }
+        let Some(job) = self.line.front() else { return Ok(false) };
+        let saved = &mut self.saved;
+        if saved.0.is_none() {
+            queue.commits.check_room_for_job()?;
+        }
+        match *job {
+            Job::Command(session, Command::Request(request, ref op))
+                if matches!(**op, Op::Purge) && !(self.long_purges.is_empty() && queue.backlog.can_purge_unread()) =>
+            {
+                let job = saved.resume(|job: &mut PurgeJob| Ok(std::mem::take(job)))?.up_to_newest(queue);
+                self.long_purges.push_back(LongPurge { session, request, job });
+            }
+            Job::Command(session, Command::Request(request, ref op)) => {
+                if let Some(response) = requests::carry_out(queue, session, request, op, saved)? {
+                    queue.respond(session, request, response);
+                }
+            }
+            Job::Command(session, Command::Credit(id, credit)) => {
+                queue.consumers.give_credit((session.node, id), credit)
+            }
+            Job::Command(session, Command::Suspend) => sessions::suspend(queue, session.node),
+            Job::Command(session, Command::Resume(ref consumers)) => {
+                saved.resume(|job: &mut ResumeJob| job.run(queue, session, consumers))?
+            }
+            Job::NodeLeft(node) => saved.resume(|job: &mut NodeLeftJob| job.run(queue, node))?,
+            Job::ScanInbox => saved.resume(|job: &mut InboxScanJob| job.run(queue))?,
+        }
+        self.line.pop_front();
+        self.saved = SavedJob::default();
+        Ok(true)
+    }
+
+    fn run_long_purges(&mut self, queue: &mut QueueState) -> Step {
+        while let Some(LongPurge { session, request, job }) = self.long_purges.front_mut() {
+            let response = match queue.callers.receipt(session.node, *request) {
+                Some(&Receipt::Count(count)) => queue.once_committed(Reply::Count(count)),
+                _ => job.run_reading(queue)?,
+            };
+            queue.respond(*session, *request, response);
+            self.long_purges.pop_front();
+        }
+        Ok(())
+    }
+
+    /// Fails the requests that have begun and are not finished.
+    pub(super) fn fail_started(&mut self, queue: &mut QueueState) {
+        let first = match self.line.front().filter(|_| self.saved.0.is_some()) {
+            Some(Job::Command(session, Command::Request(request, _))) => Some((*session, *request)),
+            _ => None,
+        };
+        for (session, request) in
+            self.long_purges.front().map(|purge| (purge.session, purge.request)).into_iter().chain(first)
+        {
+            queue.respond(session, request, Response::refused(QueueError::Unavailable));
+        }
+    }
+}

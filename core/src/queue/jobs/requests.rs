@@ -1,0 +1,83 @@
+//! Which job each request is, and the requests that are too small to need one.
+
+use super::SavedJob;
+use super::browse::{PeekJob, PeekNewestJob};
+use super::claims::{self, ExtendJob, ReclaimJob};
+use super::consuming::{self, RepeatTakeJob, SettleJob, TakeJob};
+use super::deleting::{DeleteJob, MoveJob, PurgeJob, TrimJob};
+use super::publishing::{AbsorbJob, PublishJob};
+use crate::model::command::{Op, QueueError, Reply};
+use crate::queue::blocked::{Read, Step};
+use crate::queue::callers::CallerSession;
+use crate::queue::notices::Response;
+use crate::queue::records::Receipt;
+use crate::queue::rules::{admission, lifetime};
+use crate::queue::state::QueueState;
+
+/// `None` if the response comes later.
+pub(super) fn carry_out(
+    queue: &mut QueueState,
+    session: CallerSession,
+    request: u64,
+    op: &Op,
+    saved: &mut SavedJob,
+) -> Step<Option<Response>> {
+    let node = session.node;
+    // A request that is sent again gets its first reply. A publish sees to that itself, as its receipt may be partial.
+    match queue.callers.receipt(node, request) {
+        Some(&Receipt::Count(count)) => return Ok(Some(queue.once_committed(Reply::Count(count)))),
+        Some(Receipt::Taken(ids)) => {
+            let ids = ids.clone();
+            return saved.resume(|job: &mut RepeatTakeJob| job.run(queue, node, op, &ids)).map(Some);
+        }
+        Some(Receipt::Published(_)) | None => {}
+    }
+    Ok(Some(match op {
+        Op::Publish(entries) => saved.resume(|job: &mut PublishJob| job.run(queue, node, request, entries))?,
+        Op::Fits(arriving, keys) if admission::would_refuse(queue, *arriving, keys) => {
+            Response::refused(QueueError::Full)
+        }
+        Op::Fits(..) => Response::now(Reply::Done),
+        Op::Absorb(record) => {
+            saved.resume(|job: &mut AbsorbJob| job.run(queue, Read::InboxRecord(*record)))?;
+            queue.once_committed(Reply::Done)
+        }
+        Op::AbsorbWaiting => {
+            saved.resume(|job: &mut AbsorbJob| job.run(queue, Read::InboxPage(None)))?;
+            queue.once_committed(Reply::Done)
+        }
+
+        Op::Attach(id, rules) => consuming::attach(queue, session, *id, *rules),
+        Op::Cancel(id) => consuming::cancel(queue, (node, *id)),
+        Op::Recall(id, most) => consuming::recall(queue, (node, *id), *most),
+        Op::Take(take) => return saved.resume(|job: &mut TakeJob| job.run(queue, session, request, take)),
+        Op::StopWaiting(take) => consuming::stop_waiting(queue, node, *take),
+        Op::Settle(consumer, settlement, ids) => {
+            saved.resume(|job: &mut SettleJob| job.run(queue, consumer.map(|id| (node, id)), *settlement, ids))?
+        }
+
+        Op::Claims(filter) => claims::list(queue, filter),
+        Op::Extend(ids, timeout_ms) => saved.resume(|job: &mut ExtendJob| job.run(queue, ids, *timeout_ms))?,
+        Op::Reclaim(reclaim) => saved.resume(|job: &mut ReclaimJob| job.run(queue, reclaim))?,
+
+        Op::Peek { ids, max, only_ready } => {
+            saved.resume(|job: &mut PeekJob| job.run(queue, ids, *max, *only_ready))?
+        }
+        Op::PeekNewest { ids, max, only_ready } => {
+            saved.resume(|job: &mut PeekNewestJob| job.run(queue, ids, *max, *only_ready))?
+        }
+        Op::Inspect { as_use } => {
+            if *as_use {
+                queue.lifetime.note_use(queue.now.time);
+            }
+            Response::now(Reply::Stats(Box::new(queue.stats())))
+        }
+
+        Op::Delete(ids) => saved.resume(|job: &mut DeleteJob| job.run(queue, ids))?,
+        Op::Trim { keep, below } => saved.resume(|job: &mut TrimJob| job.run(queue, *keep, *below))?,
+        Op::Move { ids, to } => saved.resume(|job: &mut MoveJob| job.run(queue, ids, *to))?,
+        Op::Purge => saved.resume(|job: &mut PurgeJob| job.run_unread(queue))?,
+        Op::Retire { if_unused, if_empty } => lifetime::retire(queue, *if_unused, *if_empty)
+            .map_or_else(Response::refused, |waiting| Response::now(Reply::Retired(waiting))),
+    }))
+}

@@ -1,0 +1,157 @@
+//! Handing messages out: pushed to consumers that have credit, or taken on request.
+
+use super::settlement;
+use crate::model::command::{Delivery, Hold, Notice, Reply, TAKE_MAX, Take};
+use crate::model::entry::Content;
+use crate::model::ids::NodeId;
+use crate::model::stats::Reason;
+use crate::queue::backlog::{Backlog, Loaded, MessageState, Position};
+use crate::queue::blocked::Step;
+use crate::queue::commit::Reserved;
+use crate::queue::consumers::{Recipient, WaitingTake};
+use crate::queue::notices::Response;
+use crate::queue::records::Receipt;
+use crate::queue::state::QueueState;
+
+/// A take or peek ends with the message that reaches this many bytes, since its reply is held in memory whole.
+const REPLY_BYTES: u64 = 64 << 20;
+
+/// Pushes ready messages to consumers, for as long as there are both.
+pub(crate) fn dispatch(queue: &mut QueueState) -> Step {
+    while queue.consumers.any_has_room(&queue.rules) {
+        let Some(at) = queue.backlog.next_ready()? else { return Ok(()) };
+        if queue.backlog.is_expired(at) {
+            // A long run of expired messages must not use up the commands' budget.
+            if queue.as_upkeep(|queue| next_unexpired(queue).map(drop))? {
+                continue;
+            }
+            return Ok(());
+        }
+        let at = queue.commits.reserve(queue.backlog.load(at)?)?;
+        if !offer(queue, at) {
+            break;
+        }
+    }
+    if queue.ready_count() > 0 {
+        for (consumer, session, gate) in queue.consumers.take_starved(&queue.rules) {
+            queue.notices.push(session, queue.commits.ahead(gate), Notice::Starved(consumer));
+        }
+    }
+    Ok(())
+}
+
+/// The ready message that is next in turn. Expired ones in front of it are removed.
+fn next_unexpired(queue: &mut QueueState) -> Step<Option<Position>> {
+    while let Some(at) = queue.backlog.next_ready()? {
+        if !queue.backlog.is_expired(at) {
+            return Ok(Some(at));
+        }
+        settlement::remove(queue, at, Reason::Expired)?;
+    }
+    Ok(None)
+}
+
+/// Delivers a ready message, or returns `false` if no consumer that it may go to has room.
+pub(super) fn offer(queue: &mut QueueState, at: Reserved<Loaded>) -> bool {
+    let (affinity, gate) = (queue.backlog.message(at.position()).affinity(), delivery_gate(queue, at.position()));
+    match queue.consumers.assign(&queue.rules, affinity, gate, queue.now.time) {
+        Some(Recipient::Consumer { key: (node, consumer), session, gate }) => {
+            let holder = MessageState::Held(node, Some(consumer));
+            queue.backlog.hand_out(at.map(Loaded::position), holder, &mut queue.commits);
+            queue.notices.deliver(session, queue.commits.awaited(gate), consumer, queue.backlog.delivery(*at));
+        }
+        Some(Recipient::Take(WaitingTake { session, request, take })) => {
+            let mut taken = Taken::default();
+            taken.add(queue, at, session.node, &take);
+            // The take has waited long enough. What cannot be had without blocking is left for its next one.
+            let _ = taken.fill(queue, session.node, &take);
+            queue.lifetime.note_use(queue.now.time);
+            let response = taken.respond(queue);
+            queue.respond(session, request, response);
+        }
+        None => return false,
+    }
+    true
+}
+
+/// The commit that must land before a message goes to a consumer. An attempt that counts towards a limit is stored
+/// first, or a message that crashes the broker would never run out of attempts.
+fn delivery_gate(queue: &QueueState, at: Position) -> u64 {
+    if queue.rules.attempts_max.is_some() { queue.commits.next_number() } else { queue.backlog.stored_by(at) }
+}
+
+/// The messages for one reply.
+#[derive(Default)]
+pub(crate) struct Gathered {
+    deliveries: Vec<Delivery<Content>>,
+    bytes: u64,
+}
+
+impl Gathered {
+    pub(crate) fn has_room(&self, max: u32) -> bool {
+        self.deliveries.len() < max.min(TAKE_MAX) as usize && self.bytes < REPLY_BYTES
+    }
+
+    pub(crate) fn add(&mut self, backlog: &Backlog, at: Loaded) {
+        self.bytes += backlog.entry(at).fetched_bytes();
+        self.deliveries.push(backlog.delivery(at));
+    }
+
+    pub(crate) fn reverse(&mut self) {
+        self.deliveries.reverse();
+    }
+
+    pub(crate) fn take_reply(&mut self, queue: &QueueState) -> Reply {
+        Reply::Messages(std::mem::take(&mut self.deliveries), queue.ready_count())
+    }
+
+    /// The response to a request that now holds these messages. It goes out once the commit `gate` has landed.
+    pub(crate) fn respond_as_taken(&mut self, queue: &mut QueueState, gate: u64) -> Response {
+        let receipt = (queue.callers.keeps_receipts() && !self.deliveries.is_empty())
+            .then(|| Receipt::Taken(self.deliveries.iter().map(|delivery| delivery.id).collect()));
+        Response { receipt, ..Response::after(queue.commits.awaited(gate), self.take_reply(queue)) }
+    }
+}
+
+/// What one take has got so far.
+#[derive(Default)]
+pub(crate) struct Taken {
+    messages: Gathered,
+    /// The commit that must land before they go out.
+    gate: u64,
+}
+
+impl Taken {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.messages.deliveries.is_empty()
+    }
+
+    /// Takes ready messages until the take has enough or none is left.
+    pub(crate) fn fill(&mut self, queue: &mut QueueState, node: NodeId, take: &Take) -> Step {
+        while self.messages.has_room(take.max)
+            && let Some(at) = next_unexpired(queue)?
+        {
+            let at = queue.commits.reserve(queue.backlog.load(at)?)?;
+            self.add(queue, at, node, take);
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, queue: &mut QueueState, at: Reserved<Loaded>, node: NodeId, take: &Take) {
+        let (holder, gate) = match &take.hold {
+            Hold::Consumer(consumer) => {
+                (MessageState::Held(node, Some(*consumer)), delivery_gate(queue, at.position()))
+            }
+            Hold::Claim { timeout_ms, claimant } => {
+                (settlement::new_claim(queue, *timeout_ms, claimant.as_ref()), queue.commits.next_number())
+            }
+        };
+        self.gate = self.gate.max(gate);
+        queue.backlog.hand_out(at.map(Loaded::position), holder, &mut queue.commits);
+        self.messages.add(&queue.backlog, *at);
+    }
+
+    pub(crate) fn respond(&mut self, queue: &mut QueueState) -> Response {
+        self.messages.respond_as_taken(queue, self.gate)
+    }
+}

@@ -1,0 +1,54 @@
+//! [`QueueTime`]: the time by which a queue gives out ids and runs its timers. It never goes back, and never stops.
+
+use std::time::Duration;
+
+use crate::model::time::Timestamp;
+
+/// A smaller lead over the wall clock is not worth correcting in what clients are told.
+const LEAD_MS_MIN: u64 = 1000;
+
+/// One reading of the node's two clocks.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ClockReading {
+    pub wall: Timestamp,
+    /// Since any fixed moment. Unlike the wall clock, it cannot be set.
+    pub monotonic: Duration,
+}
+
+/// Follows the wall clock forward. After the wall clock is set back, the queue's time stays ahead of it, and goes on at
+/// the rate of the monotonic clock.
+pub(super) struct QueueTime {
+    /// The queue's time at one reading of the monotonic clock.
+    anchor: (Timestamp, Duration),
+}
+
+/// The queue's time during one run.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Now {
+    pub time: Timestamp,
+    /// How far `time` is ahead of the wall clock.
+    lead_ms: u64,
+}
+
+impl QueueTime {
+    /// `stored` is the time of the queue's last commit, under any owner.
+    pub(super) fn resume(stored: Timestamp, reading: ClockReading) -> Self {
+        Self { anchor: (stored.max(reading.wall), reading.monotonic) }
+    }
+
+    pub(super) fn advance(&mut self, reading: ClockReading) -> Now {
+        let mut time = self.anchor.0.plus(reading.monotonic.saturating_sub(self.anchor.1).as_millis() as u64);
+        if reading.wall > time {
+            (time, self.anchor) = (reading.wall, (reading.wall, reading.monotonic));
+        }
+        let lead_ms = time.ms_since(reading.wall);
+        Now { time, lead_ms: if lead_ms < LEAD_MS_MIN { 0 } else { lead_ms } }
+    }
+}
+
+impl Now {
+    /// Converts one of the queue's times for those outside it, who compare it with the wall clock.
+    pub(crate) fn on_wall_clock(self, time: Timestamp) -> Timestamp {
+        Timestamp(time.0.saturating_sub(self.lead_ms))
+    }
+}
