@@ -64,6 +64,15 @@ impl Store for Gated {
         self.store.scan(range, limit).await
     }
 
+    async fn scan_back(&self, range: Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError> {
+        self.pass(&range).await;
+        self.store.scan_back(range, limit).await
+    }
+
+    fn batch_bytes_max(&self) -> usize {
+        self.store.batch_bytes_max()
+    }
+
     async fn commit(&self, batch: Batch) -> Result<(), StoreError> {
         self.pass(batch.writes.iter().map(|write| write.key()).collect::<Vec<_>>()).await;
         self.store.commit(batch).await

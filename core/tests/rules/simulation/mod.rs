@@ -1,5 +1,7 @@
 //! A seeded simulation: random clients and an operator use the queue rules while commits fail, nodes die and links drop.
 //! A model of what the clients were told then checks the broker's promises.
+//! Each queue checks its own invariants after every step. Odd seeds run with tiny limits, so that every loop has to stop
+//! and resume, and every fourth seed steps the clock by days.
 //!
 //! `TRIQ_SEEDS=17` replays one seed, and `TRIQ_SEEDS=0..10000` runs many.
 
@@ -33,7 +35,21 @@ const DEAD: usize = 3;
 /// It gets a copy of all that is sent by topic, and comes and goes.
 const PASSING: &str = "passing";
 
+const DAY_MS: i64 = 24 * 3_600_000;
+/// It still takes a chunk of a blob, and the largest transaction.
+const TINY_BATCH_BYTES: usize = 200_000;
+
+/// What a seed with tiny limits runs with.
+#[derive(Clone, Copy)]
+struct TinyLimits {
+    /// `None` leaves it to follow from the store's limit on a batch.
+    commit_bytes: Option<usize>,
+    memory_bytes: u64,
+}
+
 struct Simulation {
+    tiny: Option<TinyLimits>,
+    steps_by_days: bool,
     world: World,
     specs: Vec<QueueSpec>,
     ids: Vec<QueueId>,
@@ -83,6 +99,9 @@ impl Simulation {
         self.gates.borrow_mut().push(gate.clone());
         loop {
             if let Ok(broker) = Broker::start(BrokerOptions { store: gate.clone(), ..self.world.options() }).await {
+                testing::scrutinize_queues(&broker, self.tiny.and_then(|tiny| tiny.commit_bytes));
+                let memory_limit = self.tiny.map(|tiny| tiny.memory_bytes);
+                broker.set_resources(Resources { memory_limit, ..Resources::default() });
                 return (broker, gate);
             }
         }
@@ -112,6 +131,9 @@ impl Simulation {
         match (self.pick(0..100), self.world.network.clone()) {
             (0..2, _) => node.halt(),
             (2..4, _) => drop(spawn_local(async move { node.shut_down().await })),
+            (4..7, _) if self.steps_by_days && self.one_in(2) => {
+                self.world.clock.step((self.pick(0..7) as i64 - 3) * DAY_MS)
+            }
             (4..7, _) => self.world.clock.step(self.pick(0..4000) as i64 - 2000),
             (7..9, _) => {
                 store.set_available(false);
@@ -147,7 +169,16 @@ async fn simulate(seed: u64) -> u64 {
     }
     world.set("mq.gc_interval", "3s").await;
     world.nodes[0].shut_down().await;
+    let tiny = (seed % 2 == 1).then(|| TinyLimits {
+        commit_bytes: random.choice([Some(1), Some(1500), Some(6000), None]).unwrap(),
+        memory_bytes: random.choice([0, 100_000]).unwrap(),
+    });
+    if tiny.is_some() {
+        world.store.set_batch_bytes_max(TINY_BATCH_BYTES);
+    }
     let simulation = Rc::new(Simulation {
+        tiny,
+        steps_by_days: matches!(seed % 8, 2 | 7),
         world,
         specs,
         ids,
@@ -180,6 +211,11 @@ async fn simulate(seed: u64) -> u64 {
     // A lone node that is idle makes no commits to use them up.
     simulation.world.store.withdraw_faults();
     simulation.check_the_end(&sole_queues).await;
+    assert_eq!(simulation.world.store.batches_refused(), 0, "a commit was over the limit");
+    for (node, _) in simulation.nodes.borrow().iter() {
+        assert!(!testing::has_unanswered_requests(node), "a request was never answered");
+        assert_eq!(testing::queue_cache_bytes(node), 0, "an empty queue keeps memory");
+    }
     simulation.nodes.borrow().iter().for_each(|(node, _)| node.halt());
 
     let mut trace = DefaultHasher::new();

@@ -17,7 +17,14 @@ impl Simulation {
         let (broker, queue) = (self.any_node().0, self.pick(0..QUEUES.len() as u64) as usize);
         let (id, everything) = (self.ids[queue], MessageId::MIN..=MessageId::MAX);
         match (self.pick(0..14), self.tidied) {
-            (0..3, _) => broker.queues().peek(id, everything, 300).await.ok()?.iter().for_each(|found| {
+            (0, _) => {
+                let newest = broker.queues().peek_newest(id, everything, 30, self.one_in(2)).await.ok()?;
+                assert!(newest.is_sorted_by(|a, b| a.id < b.id), "the newest are out of order");
+                for found in newest {
+                    self.observe(queue, &Delivery { earlier_attempts: 0, ..found });
+                }
+            }
+            (1..3, _) => broker.queues().peek(id, everything, 300).await.ok()?.iter().for_each(|found| {
                 // It shows the attempts that are spent, and no further one is begun.
                 self.observe(queue, &Delivery { earlier_attempts: 0, ..found.clone() });
             }),
