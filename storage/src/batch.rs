@@ -54,7 +54,7 @@ impl Guard {
 pub enum Write {
     Put(Bytes, Bytes),
     Delete(Bytes),
-    /// Cheap on FoundationDB. The embedded store visits each key, so keep such ranges to some thousands of keys.
+    /// Cheap on every store, however many keys the range holds. The embedded store frees them in the background.
     DeleteRange(Range<Bytes>),
 }
 

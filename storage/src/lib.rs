@@ -59,6 +59,20 @@ pub trait Store: Send + Sync + 'static {
     fn batch_bytes_max(&self) -> usize {
         BATCH_BYTES_MAX
     }
+
+    /// Asks the store about itself. On FoundationDB that costs the cluster some work, and may take seconds.
+    async fn status(&self) -> StoreStatus {
+        StoreStatus::default()
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StoreStatus {
+    /// How much more the store's disk can take, if that is known. For a cluster, that of its fullest server.
+    pub free_bytes: Option<u64>,
+    /// Why the store cannot be used, in words for an operator.
+    pub problem: Option<String>,
 }
 
 /// The order in which a scan returns keys.

@@ -1,32 +1,36 @@
 //! [`EmbeddedStore`]: fjall in a local folder, with one fsync for all the batches that arrived during the last one.
 
+mod background;
+mod cleared;
 mod folder;
 mod journal;
+#[cfg(test)]
+mod range_tests;
 mod reclaim;
+mod space;
+mod sweeper;
 #[cfg(test)]
 mod tests;
 mod watermark;
+mod writer;
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, mpsc};
-use std::thread::JoinHandle;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use fjall::{
-    AbstractTree, Database, DatabaseBuilder, Keyspace, KeyspaceCreateOptions, KvSeparationOptions, PersistMode,
-    Readable,
-};
-use tokio::sync::oneshot;
+use fjall::{AbstractTree, Database, DatabaseBuilder, Keyspace, KeyspaceCreateOptions, KvSeparationOptions, Readable};
+use tokio::sync::{oneshot, watch};
 
+use self::background::Background;
 use self::folder::Folder;
 use self::journal::Flushed;
 use self::reclaim::Reclaimer;
 use self::watermark::Watermark;
-use crate::{Batch, Direction, OpenError, Page, PageLimit, Store, StoreError, Write};
+use self::writer::{CommitResult, Job, Submission, View, Writer};
+use crate::{Batch, Direction, OpenError, Page, PageLimit, Store, StoreError, StoreStatus, Write};
 
 const CACHE_BYTES: u64 = 8 << 20;
 const MEMTABLE_BYTES: u64 = 16 << 20;
@@ -35,22 +39,24 @@ const JOURNAL_BYTES: u64 = 64 << 20;
 const BLOB_FILE_BYTES: u64 = 32 << 20;
 /// How many tables and blob files are kept open. Others are opened as they are read.
 const FILES_KEPT_OPEN: usize = 128;
-/// A group stops taking batches at this size, so that a flood of them does not delay the first without bound.
-const GROUP_BYTES: usize = 16 << 20;
+/// While this many ranges wait for the sweeper, a commit that deletes another waits too.
+const CLEARED_RANGES_MAX: usize = 4096;
 
 /// Holds the number of the last group that was written.
 const GROUP_COUNT_KEY: &[u8] = b"\xFFgroups";
 
-type CommitResult = Result<(), StoreError>;
-/// Each caller waits for its answer, so the channel holds at most one of these for each task that commits.
-type Submission = (Batch, oneshot::Sender<CommitResult>);
-
+/// Fields drop in order. The writer ends once the sweeper and `submissions` are gone, and the folder stays locked until
+/// all three threads have let go of the database.
 pub struct EmbeddedStore {
+    #[cfg_attr(not(test), expect(dead_code, reason = "only tests stop it before the store is dropped"))]
+    sweeper: Option<Background>,
+    _reclaimer: Background,
+    submissions: mpsc::Sender<Submission>,
+    _writer: Background,
+    view: watch::Receiver<Option<View>>,
     folder: Arc<Folder>,
     database: Database,
     keyspace: Keyspace,
-    writer: Option<(mpsc::Sender<Submission>, JoinHandle<()>)>,
-    _reclaimer: Reclaimer,
 }
 
 impl EmbeddedStore {
@@ -69,13 +75,19 @@ impl EmbeddedStore {
             ))),
             _ => Ok(()),
         };
-        let has_sealed = journals.len() > 1;
-        if has_sealed {
-            // fjall's workers would at once move the older journals to tables, after which no gap could be seen.
-            check(&open_fjall(Database::builder(path).worker_threads_unchecked(0)).map_err(refused)?.1)?;
+        // A folder that does not exist yet has no merges to put off.
+        let free_bytes = space::free_bytes(path).unwrap_or(u64::MAX);
+        let is_inspected_first = journals.len() > 1 || !journals.is_empty() && free_bytes < space::AMPLE_BYTES;
+        if is_inspected_first {
+            // fjall's workers would at once move the older journals to tables, after which no gap could be seen. They
+            // would also start any merge that is due, whether or not it fits on the disk.
+            let (_database, keyspace) =
+                open_fjall(Database::builder(path).worker_threads_unchecked(0)).map_err(refused)?;
+            check(&keyspace)?;
+            postpone_large_merges(path, &keyspace).map_err(refused)?;
         }
         let (database, keyspace) = open_fjall(Database::builder(path)).map_err(refused)?;
-        if !has_sealed {
+        if !is_inspected_first {
             check(&keyspace)?;
         }
         let groups = keyspace.get(GROUP_COUNT_KEY).map_err(refused)?.map_or(0, |stored| group_count(&stored));
@@ -83,46 +95,76 @@ impl EmbeddedStore {
             return Err(folder.refuse(folder::lost_commits(&"its journal")));
         }
         let watermark = Watermark::open(path).map_err(|error| folder.refuse(error))?;
-        let deletions = Arc::new(AtomicU64::new(0));
-        let reclaimer = Reclaimer::start(keyspace.clone(), deletions.clone()).map_err(|error| folder.refuse(error))?;
+        let (deletions, (published, view)) = (Arc::new(AtomicU64::new(0)), watch::channel(None));
+        let trees = (database.clone(), keyspace.clone());
+        let writer = Writer::new(folder.clone(), trees, (groups, watermark), deletions.clone(), published);
+        Self::start(writer.map_err(refused)?, view, deletions, folder.clone(), (database, keyspace))
+            .map_err(|error| folder.refuse(error))
+    }
+
+    fn start(
+        writer: Writer,
+        view: watch::Receiver<Option<View>>,
+        deletions: Arc<AtomicU64>,
+        folder: Arc<Folder>,
+        (database, keyspace): (Database, Keyspace),
+    ) -> std::io::Result<Self> {
+        let path = keyspace.path().to_owned();
+        let free_bytes = move || space::free_bytes(&path);
+        let reclaimer = Reclaimer { database: database.clone(), keyspace: keyspace.clone(), free_bytes };
+        let reclaimer = Background::start("triq-reclaim", move |signals| reclaimer.run(&deletions, signals))?;
         let (submissions, received) = mpsc::channel();
-        let writer = Writer {
-            folder: folder.clone(),
-            database: database.clone(),
-            keyspace: keyspace.clone(),
-            groups,
-            watermark,
-            deletions,
-            failure: None,
-        };
-        let thread = std::thread::Builder::new()
-            .name("triq-commit".into())
-            .spawn(move || writer.run(&received))
-            .map_err(|error| folder.refuse(error))?;
-        Ok(Self { folder, database, keyspace, writer: Some((submissions, thread)), _reclaimer: reclaimer })
+        let (swept, seen, to_writer) = (keyspace.clone(), view.clone(), submissions.clone());
+        let sweeper = Background::start("triq-sweep", move |signals| sweeper::run(&swept, &seen, &to_writer, signals))?;
+        let wake_sweeper = sweeper.waker();
+        let writer = Background::start("triq-commit", move |_| writer.run(&received, wake_sweeper))?;
+        let sweeper = Some(sweeper);
+        Ok(Self { sweeper, _reclaimer: reclaimer, submissions, _writer: writer, view, folder, database, keyspace })
     }
 
     async fn page(&self, range: Range<Bytes>, limit: PageLimit, direction: Direction) -> Result<Page, StoreError> {
-        if range.is_empty() {
-            return Ok(Page::default());
-        }
-        self.read(move |snapshot, keyspace| {
-            let entries = snapshot.range(keyspace, range).map(fjall::Guard::into_inner);
-            let entries = entries.map(|entry| entry.map(|(key, value)| (key.into(), value.into())));
+        self.read(move |View { snapshot, cleared }, keyspace| {
+            let entries = cleared.visible_parts(range).into_iter().flat_map(|part| snapshot.range(keyspace, part));
+            let entries = entries.map(|entry| entry.into_inner().map(|(key, value)| (key.into(), value.into())));
             Page::fill_from(direction, entries, limit)
         })
         .await
     }
 
+    fn current_view(&self) -> View {
+        // The snapshot is taken under the borrow, so that the writer cannot clear a range between the two.
+        let published = self.view.borrow();
+        published.clone().unwrap_or_else(|| View { snapshot: self.database.snapshot(), cleared: Arc::default() })
+    }
+
     /// Reads through a snapshot, which never shows half of a batch, and off the async threads, as it may wait for disk.
     async fn read<T: Send + 'static>(
         &self,
-        read: impl FnOnce(fjall::Snapshot, &Keyspace) -> fjall::Result<T> + Send + 'static,
+        read: impl FnOnce(View, &Keyspace) -> fjall::Result<T> + Send + 'static,
     ) -> Result<T, StoreError> {
-        let (snapshot, keyspace, folder) = (self.database.snapshot(), self.keyspace.clone(), self.folder.clone());
-        let read = move || read(snapshot, &keyspace).map_err(|error| folder.failed(&error));
+        let (view, keyspace, folder) = (self.current_view(), self.keyspace.clone(), self.folder.clone());
+        let read = move || read(view, &keyspace).map_err(|error| folder.failed(&error));
         tokio::task::spawn_blocking(read).await.map_err(|error| StoreError::Failed(error.to_string()))?
     }
+
+    async fn submit(&self, job: Job) -> CommitResult {
+        let stopped = || StoreError::Failed("its writer has stopped".into());
+        let (answer, answered) = oneshot::channel();
+        self.submissions.send((job, answer)).map_err(|_| stopped())?;
+        answered.await.map_err(|_| stopped())?
+    }
+}
+
+/// Must be called before fjall's workers run. Opening the store has removed the output of any merge that failed.
+fn postpone_large_merges(path: &Path, keyspace: &Keyspace) -> fjall::Result<()> {
+    if space::is_merge_at_risk(keyspace, space::free_bytes(path)?) {
+        if keyspace.l0_table_count() == 0 {
+            // A new level needs a table to start with.
+            keyspace.tree.flush_active_memtable(0)?;
+        }
+        space::start_new_level(keyspace)?;
+    }
+    Ok(())
 }
 
 fn open_fjall(builder: DatabaseBuilder<Database>) -> fjall::Result<(Database, Keyspace)> {
@@ -155,21 +197,15 @@ fn flushed(keyspace: &Keyspace) -> fjall::Result<Flushed> {
     Ok(flushed)
 }
 
-impl Drop for EmbeddedStore {
-    fn drop(&mut self) {
-        // The folder stays locked until the writer has let go of the database.
-        if let Some((submissions, thread)) = self.writer.take() {
-            drop(submissions);
-            let _ = thread.join();
-        }
-    }
-}
-
 #[async_trait]
 impl Store for EmbeddedStore {
     async fn get(&self, key: &[u8]) -> Result<Option<Bytes>, StoreError> {
         let key = key.to_vec();
-        self.read(move |snapshot, keyspace| Ok(snapshot.get(keyspace, key)?.map(Bytes::from))).await
+        self.read(move |view, keyspace| match view.cleared.contains(&key) {
+            true => Ok(None),
+            false => Ok(view.snapshot.get(keyspace, key)?.map(Bytes::from)),
+        })
+        .await
     }
 
     async fn scan(&self, range: Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError> {
@@ -182,100 +218,18 @@ impl Store for EmbeddedStore {
 
     async fn commit(&self, batch: Batch) -> CommitResult {
         batch.check_limits(0, self.batch_bytes_max())?;
-        let (answer, answered) = oneshot::channel();
-        if let Some((submissions, _)) = &self.writer {
-            // A failed send drops `answer`, which the wait below reports.
-            let _ = submissions.send((batch, answer));
+        if batch.writes.iter().any(|write| matches!(write, Write::DeleteRange(_))) {
+            let has_room = |view: &Option<View>| view.as_ref().is_none_or(|it| it.cleared.len() < CLEARED_RANGES_MAX);
+            // The wait fails only if the store has, and the writer then answers with the cause.
+            let _ = self.view.clone().wait_for(has_room).await;
         }
-        answered.await.unwrap_or_else(|_| Err(StoreError::Failed("its writer has stopped".into())))
-    }
-}
-
-/// The only thread that writes, which is what makes checking a guard and applying its batch one step.
-struct Writer {
-    folder: Arc<Folder>,
-    database: Database,
-    keyspace: Keyspace,
-    groups: u64,
-    watermark: Watermark,
-    deletions: Arc<AtomicU64>,
-    /// After a failed write or fsync nobody knows what the disk holds, so nothing more is tried.
-    failure: Option<StoreError>,
-}
-
-/// The final value of each key that a group of batches touches. `None` deletes it.
-type Group = BTreeMap<Bytes, Option<Bytes>>;
-
-impl Writer {
-    fn run(mut self, submissions: &mpsc::Receiver<Submission>) {
-        while let Ok(first) = submissions.recv() {
-            let mut group = Group::new();
-            let mut answers = Vec::new();
-            let mut bytes = 0;
-            for (batch, answer) in std::iter::once(first).chain(submissions.try_iter()) {
-                bytes += batch.bytes();
-                let outcome = self.stage(batch, &mut group).unwrap_or_else(|error| Err(self.fail(&error)));
-                answers.push((answer, outcome));
-                if bytes >= GROUP_BYTES {
-                    break;
-                }
-            }
-            if self.failure.is_none()
-                && let Err(error) = self.write(group)
-            {
-                self.fail(&error);
-            }
-            for (answer, outcome) in answers {
-                let _ = answer.send(self.failure.clone().map_or(outcome, Err));
-            }
-        }
+        self.submit(Job::Commit(batch)).await
     }
 
-    fn stage(&self, batch: Batch, group: &mut Group) -> fjall::Result<CommitResult> {
-        for (position, guard) in batch.guards.iter().enumerate() {
-            let current = match group.get(&guard.key) {
-                Some(staged) => staged.clone(),
-                None => self.keyspace.get(&guard.key)?.map(Bytes::from),
-            };
-            if current != guard.expected {
-                return Ok(Err(StoreError::GuardFailed(position)));
-            }
+    async fn status(&self) -> StoreStatus {
+        match space::free_bytes(self.keyspace.path()) {
+            Ok(bytes) => StoreStatus { free_bytes: Some(bytes), problem: None },
+            Err(error) => StoreStatus { free_bytes: None, problem: Some(format!("cannot measure its disk: {error}")) },
         }
-        for write in batch.writes {
-            match write {
-                Write::Put(key, value) => drop(group.insert(key, Some(value))),
-                Write::Delete(key) => drop(group.insert(key, None)),
-                Write::DeleteRange(range) => {
-                    group.range_mut(range.clone()).for_each(|(_, staged)| *staged = None);
-                    for entry in self.keyspace.range(range) {
-                        group.insert(entry.key()?.into(), None);
-                    }
-                }
-            }
-        }
-        Ok(Ok(()))
-    }
-
-    fn write(&mut self, group: Group) -> fjall::Result<()> {
-        if group.is_empty() {
-            return Ok(());
-        }
-        self.groups += 1;
-        self.deletions.fetch_add(group.values().filter(|value| value.is_none()).count() as u64, Ordering::Relaxed);
-        // fdatasync also covers a change of the journal's length, which is all the metadata that recovery needs.
-        let mut batch = self.database.batch().durability(Some(PersistMode::SyncData));
-        for (key, value) in group {
-            match value {
-                Some(value) => batch.insert(&self.keyspace, key, value),
-                None => batch.remove(&self.keyspace, key),
-            }
-        }
-        batch.insert(&self.keyspace, GROUP_COUNT_KEY, self.groups.to_be_bytes());
-        batch.commit()?;
-        Ok(self.watermark.set(self.groups)?)
-    }
-
-    fn fail(&mut self, error: &fjall::Error) -> StoreError {
-        self.failure.get_or_insert_with(|| self.folder.failed(error)).clone()
     }
 }

@@ -1,5 +1,6 @@
 //! Damage anywhere in a folder is either harmless or reported with the file's name.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
 

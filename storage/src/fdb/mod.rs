@@ -3,6 +3,7 @@
 //! The binding's own retry loop is not used: it repeats a commit whose outcome is unknown without saying so.
 
 mod errors;
+mod status;
 
 use std::ops::Range;
 use std::path::Path;
@@ -11,17 +12,23 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use foundationdb::api::{FdbApiBuilder, NetworkAutoStop};
-use foundationdb::options::{DatabaseOption, StreamingMode};
+use foundationdb::future::FdbSlice;
+use foundationdb::options::{DatabaseOption, StreamingMode, TransactionOption};
 use foundationdb::{Database, FdbError, RangeOption, Transaction};
 use futures_util::future::try_join_all;
+use parking_lot::Mutex;
+use serde_json::Value;
 
-use crate::{BATCH_BYTES_MAX, Batch, Direction, OpenError, Page, PageLimit, Store, StoreError, Write};
+use crate::{BATCH_BYTES_MAX, Batch, Direction, OpenError, Page, PageLimit, Store, StoreError, StoreStatus, Write};
 
 /// Without a time-out a call to an unreachable cluster waits forever. This one is under the five-second limit.
 const TIMEOUT: Duration = Duration::from_secs(4);
 const PREFIX_BYTES_MAX: usize = 64;
 /// A conflict means that a guarded key was written meanwhile, and reading it again tells whether the guard still holds.
 const CONFLICT_TRIES: usize = 8;
+const STATUS_KEY: &[u8] = b"\xFF\xFF/status/json";
+/// The cluster takes five seconds to report that it has no database.
+const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
 const NOT_COMMITTED: i32 = 1020;
 
 /// The client library's network thread. A process starts it once, and drops it after its last [`FdbStore`].
@@ -45,6 +52,9 @@ impl FdbNetwork {
 pub struct FdbStore {
     database: Database,
     prefix: Vec<u8>,
+    /// Why the cluster could not be reached at the last [`Store::status`]. The library's own errors only say "timed
+    /// out".
+    problem: Mutex<Option<String>>,
 }
 
 impl FdbStore {
@@ -57,15 +67,29 @@ impl FdbStore {
         let database = Database::from_path(&cluster_file.to_string_lossy()).map_err(refused)?;
         database.set_option(DatabaseOption::TransactionTimeout(TIMEOUT.as_millis() as i32)).map_err(refused)?;
         // UTF-8 never holds 0xFF, so `triq` and `triq2` do not share keys.
-        Ok(Self { database, prefix: [prefix.as_bytes(), &[0xFF]].concat() })
+        Ok(Self { database, prefix: [prefix.as_bytes(), &[0xFF]].concat(), problem: Mutex::new(None) })
     }
 
     fn key(&self, key: &[u8]) -> Vec<u8> {
         [&self.prefix, key].concat()
     }
 
+    /// For any call that cannot have written anything.
+    fn read_error(&self, error: FdbError) -> StoreError {
+        match (errors::of_read(error), &*self.problem.lock()) {
+            (StoreError::Unavailable(cause), Some(problem)) => StoreError::Unavailable(format!("{problem} ({cause})")),
+            (error, _) => error,
+        }
+    }
+
+    async fn cluster_status(&self) -> Result<Option<FdbSlice>, FdbError> {
+        let transaction = self.database.create_trx()?;
+        transaction.set_option(TransactionOption::Timeout(STATUS_TIMEOUT.as_millis() as i32))?;
+        transaction.get(STATUS_KEY, true).await
+    }
+
     fn begin(&self) -> Result<Transaction, StoreError> {
-        self.database.create_trx().map_err(errors::of_read)
+        self.database.create_trx().map_err(|error| self.read_error(error))
     }
 
     async fn page(&self, mut range: Range<Bytes>, limit: PageLimit, direction: Direction) -> Result<Page, StoreError> {
@@ -84,7 +108,7 @@ impl FdbStore {
                 reverse: direction == Direction::Backward,
                 ..RangeOption::from((self.key(&range.start), self.key(&range.end)))
             };
-            let values = transaction.get_range(&options, 1, true).await.map_err(errors::of_read)?;
+            let values = transaction.get_range(&options, 1, true).await.map_err(|error| self.read_error(error))?;
             for entry in &values {
                 let key = Bytes::copy_from_slice(&entry.key()[self.prefix.len()..]);
                 bytes += key.len() + entry.value().len();
@@ -102,7 +126,7 @@ impl FdbStore {
     async fn prepare(&self, batch: &Batch) -> Result<Transaction, StoreError> {
         let transaction = self.begin()?;
         let reads = batch.guards.iter().map(|guard| transaction.get(&self.key(&guard.key), false));
-        let current = try_join_all(reads).await.map_err(errors::of_read)?;
+        let current = try_join_all(reads).await.map_err(|error| self.read_error(error))?;
         let mut pairs = batch.guards.iter().zip(&current);
         if let Some(position) = pairs.position(|(guard, value)| guard.expected.as_deref() != value.as_deref()) {
             return Err(StoreError::GuardFailed(position));
@@ -122,7 +146,7 @@ impl FdbStore {
 impl Store for FdbStore {
     async fn get(&self, key: &[u8]) -> Result<Option<Bytes>, StoreError> {
         let transaction = self.begin()?;
-        let value = transaction.get(&self.key(key), true).await.map_err(errors::of_read)?;
+        let value = transaction.get(&self.key(key), true).await.map_err(|error| self.read_error(error))?;
         Ok(value.map(|value| Bytes::copy_from_slice(&value)))
     }
 
@@ -132,6 +156,18 @@ impl Store for FdbStore {
 
     async fn scan_back(&self, range: Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError> {
         self.page(range, limit, Direction::Backward).await
+    }
+
+    async fn status(&self) -> StoreStatus {
+        let parse = |read: Result<Option<FdbSlice>, FdbError>| {
+            let json = read.inspect_err(|error| tracing::debug!(%error, "cannot read FoundationDB's status"));
+            json.ok().flatten().and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or(Value::Null)
+        };
+        let cluster = parse(self.cluster_status().await);
+        let client = parse(self.database.get_client_status().await.map(Some));
+        let problem = status::problem(&cluster, &client, std::env::var_os("FDB_TLS_CERTIFICATE_FILE").is_some());
+        self.problem.lock().clone_from(&problem);
+        StoreStatus { free_bytes: status::free_bytes(&cluster), problem }
     }
 
     fn batch_bytes_max(&self) -> usize {

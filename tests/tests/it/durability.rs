@@ -129,9 +129,12 @@ mod full_disk {
 
     impl Disk {
         fn mount() -> Self {
+            Self::of_size("size=16m")
+        }
+
+        fn of_size(option: &str) -> Self {
             let folder = tempfile::tempdir().unwrap();
-            let mounted =
-                Command::new("mount").args(["-t", "tmpfs", "-o", "size=16m", "triq"]).arg(folder.path()).status();
+            let mounted = Command::new("mount").args(["-t", "tmpfs", "-o", option, "triq"]).arg(folder.path()).status();
             assert!(mounted.unwrap().success(), "cannot mount a tmpfs");
             Self(folder)
         }
@@ -190,6 +193,45 @@ mod full_disk {
         traffic.wait_for_more(200).await;
         let confirmed = traffic.stop().await;
         assert_each_stored_once(&confirmed, &[stored, drain(&triq, "load").await].concat());
+    }
+
+    #[tokio::test(flavor = "multi_thread")]
+    #[ignore = "needs the right to mount"]
+    async fn a_store_with_no_room_for_a_copy_of_its_tables_goes_on_and_frees_them_once_they_are_deleted() {
+        use triq_storage::{Batch, EmbeddedStore, Store};
+        const MIB: u64 = 1 << 20;
+        let disk = Disk::of_size("size=600m");
+        let open = || EmbeddedStore::open(&disk.0.path().join("data")).unwrap();
+        // Small values stay in the tables, and with many queues every table spans all keys.
+        let key = |number: u32| [&[(number % 200) as u8][..], &number.to_be_bytes()].concat();
+        let store = open();
+        for first in (0..170_000).step_by(5000) {
+            let mut batch = Batch::default();
+            (first..first + 5000).fold(&mut batch, |batch, number| batch.put(key(number), vec![7; 900]));
+            store.commit(batch).await.unwrap();
+        }
+        drop(store);
+        // Opening it removes the files that were still waiting to go.
+        drop(open());
+        disk.fill_but_for(100 * MIB);
+
+        let store = open();
+        // The reclaimer first looks after ten seconds.
+        for number in 0..150 {
+            store.commit(Batch::default().delete(key(number)).clone()).await.unwrap();
+            assert!(store.status().await.free_bytes > Some(20 * MIB));
+            tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+        }
+        store.commit(Batch::default().delete_range(vec![0].into()..vec![199].into()).clone()).await.unwrap();
+        drop(store);
+
+        let store = open();
+        let deadline = std::time::Instant::now() + 6 * triq_tests::WAIT_LIMIT;
+        while store.status().await.free_bytes < Some(200 * MIB) {
+            assert!(std::time::Instant::now() < deadline, "the disk was not given back");
+            tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+        }
+        assert!(store.get(&key(199)).await.unwrap().is_some() && store.get(&key(198)).await.unwrap().is_none());
     }
 
     #[tokio::test(flavor = "multi_thread")]
