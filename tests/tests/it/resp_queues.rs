@@ -330,3 +330,28 @@ async fn a_read_without_acknowledgement_that_fails_loses_nothing() {
 
     assert_eq!(call::<u64>(redis, "XLEN s"), 1);
 }
+
+#[tokio::test]
+async fn scan_returns_queues_and_strings_a_few_at_a_time_and_each_once() {
+    let cluster = Cluster::start(1).await;
+    let redis = &mut connect(&cluster[0]);
+    let mut all: Vec<String> = (0..60).map(|n| format!("{}{n}", if n % 6 == 0 { 's' } else { 'q' })).collect();
+    for name in &all {
+        let line = if name.starts_with('s') { format!("SET {name} v") } else { format!("RPUSH {name} v") };
+        call::<()>(redis, &line);
+    }
+
+    let (mut cursor, mut found) = (None, Vec::new());
+    while cursor != Some(0) {
+        let (next, page): (u64, Vec<String>) = call(redis, &format!("SCAN {} COUNT 7", cursor.unwrap_or(0)));
+        assert!(page.len() <= 7, "{page:?}");
+        // A key that has been returned may go without disturbing the cursor.
+        page.first().inspect(|name| call::<()>(redis, &format!("DEL {name}")));
+        cursor = Some(next);
+        found.extend(page);
+    }
+
+    all.sort();
+    found.sort();
+    assert_eq!(found, all);
+}

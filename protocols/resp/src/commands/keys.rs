@@ -172,17 +172,20 @@ async fn scan(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     }
     let vhost = &state.client.identity().vhost;
     let (mut names, next) = state.broker.strings().names(vhost, from, count as usize).await?;
-    names.retain(|_| kind.is_none_or(|kind| is(kind, "string")));
-    let in_page = |name: &str| {
-        string_position(name.as_bytes()) >= from && next.is_none_or(|next| string_position(name.as_bytes()) < next)
-    };
-    let wanted = |queue: &&Arc<QueueInfo>| {
-        queue.vhost == *vhost
-            && in_page(&queue.name)
-            && state.broker.may_see(vhost, queue.name.as_bytes())
-            && kind.is_none_or(|kind| is(kind, queue_type(queue)))
-    };
-    let queues: Vec<Arc<QueueInfo>> = state.broker.definitions().queues().filter(wanted).cloned().collect();
+    // The store has the strings in order, up to `next`. The queues in that stretch are merged in.
+    let definitions = state.broker.definitions();
+    let mut queues: Vec<(u64, &Arc<QueueInfo>)> = (definitions.queues().filter(|queue| queue.vhost == *vhost))
+        .map(|queue| (string_position(queue.name.as_bytes()), queue))
+        .filter(|(position, _)| *position >= from && next.is_none_or(|next| *position < next))
+        .filter(|(_, queue)| state.broker.may_see(vhost, queue.name.as_bytes()))
+        .collect();
+    let positions = names.iter().map(|name| string_position(name)).chain(queues.iter().map(|(position, _)| *position));
+    let next = cursor_after(positions.collect(), count as usize).or(next);
+    let in_page = |position| next.is_none_or(|next| position < next);
+    names.retain(|name| in_page(string_position(name)) && kind.is_none_or(|kind| is(kind, "string")));
+    queues.retain(|(position, queue)| in_page(*position) && kind.is_none_or(|kind| is(kind, queue_type(queue))));
+    let queues: Vec<Arc<QueueInfo>> = queues.into_iter().map(|(_, queue)| queue.clone()).collect();
+    drop(definitions);
     names.retain(|name| glob::matches(pattern, name));
     for queue in queues.into_iter().filter(|queue| glob::matches(pattern, queue.name.as_bytes())) {
         names.extend(visible_queue(state, queue.name.as_bytes()).await?.map(|queue| queue.name.clone().into()));
@@ -193,4 +196,9 @@ async fn scan(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     out.array(names.len());
     names.iter().for_each(|name| out.bulk(name));
     Ok(())
+}
+
+/// The cursor that follows the lowest `count` positions, if there are more. Keys with equal positions stay together.
+fn cursor_after(mut positions: Vec<u64>, count: usize) -> Option<u64> {
+    (positions.len() > count).then(|| positions.select_nth_unstable(count - 1).1.checked_add(1))?
 }
