@@ -86,7 +86,7 @@ pub use store::layout::FORMAT_VERSION;
 pub use store::records::{RECORD_KEY_BYTES_MAX, Record, RecordPage};
 pub use system::clock::Clock;
 pub use system::local::Stopped;
-pub use system::wire::{Transfer, Wire};
+pub use system::wire::{CloseProbe, DeferredInput, InputAllowance, Reservation, Transfer, Wire, WireOptions};
 pub use txn::records::ApplicationRecords;
 pub use txn::strings::{StoredString, StringTransaction, Strings, string_position};
 pub use txn::transaction::{Reached, TRANSACTION_BYTES_MAX, Transaction, TransactionError};

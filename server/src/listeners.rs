@@ -10,11 +10,12 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::time::{Instant, timeout_at};
 use tokio_util::task::TaskTracker;
 use triq_core::access::Anonymous;
-use triq_core::{Broker, Clock, ListenerInfo, Throttle};
+use triq_core::{Broker, Clock, InputAllowance, ListenerInfo, Throttle, WireOptions};
 use triq_http::BrokerSlot;
 
 use crate::admission::{ListenerLimits, Permit};
 use crate::config::{ListenerConfig, Service};
+use crate::socket::Socket;
 use crate::tls::Acceptor;
 use crate::{Failure, proxy};
 
@@ -98,6 +99,7 @@ pub(crate) async fn accept(socket: &TcpListener) -> (TcpStream, SocketAddr) {
 pub(crate) struct Adapters {
     pub slot: BrokerSlot,
     pub http: triq_http::Service,
+    pub allowance: InputAllowance,
     /// The connections' tasks, which a shutdown waits for.
     pub connections: TaskTracker,
 }
@@ -123,7 +125,10 @@ impl Listener {
                 },
             };
             let Some(permit) = listener_limits.admit() else { continue };
+            let (stream, mut options) = (Socket::new(stream), WireOptions::default());
+            (options.allowance, options.close_probe) = (Some(adapters.allowance.clone()), Some(stream.probe()));
             let accepted = Accepted {
+                options,
                 service,
                 peer,
                 origin: ListenerInfo { anonymous, certified: None, refusal: permit.refusal },
@@ -146,13 +151,14 @@ struct Accepted {
     peer: SocketAddr,
     origin: ListenerInfo,
     permit: Permit,
+    options: WireOptions,
     /// `None` for HTTP, which looks the broker up for each request.
     broker: Option<Broker>,
     adapters: Adapters,
 }
 
 impl Accepted {
-    async fn handshake(mut self, mut stream: TcpStream, is_proxied: bool, tls: Option<Arc<Acceptor>>) {
+    async fn handshake(mut self, mut stream: Socket, is_proxied: bool, tls: Option<Arc<Acceptor>>) {
         static LOG: Throttle = Throttle::new();
         let (deadline, from, listener) =
             (Instant::now() + self.permit.time_limit(HANDSHAKE_TIMEOUT), self.peer, self.service.flag());
@@ -184,14 +190,21 @@ impl Accepted {
 
     /// Each adapter gets a task of its own type, so that none is as large as the largest.
     fn hand_over(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
-        let Self { service, peer, origin, permit, broker, adapters: Adapters { http, connections, .. } } = self;
+        let Self { service, peer, origin, permit, options, broker, adapters: Adapters { http, connections, .. } } =
+            self;
         match (service, broker.map(|broker| broker.unauthenticated(origin.clone()))) {
-            (Service::Mqtt, Some(broker)) => connections.spawn(permit.during(triq_mqtt::serve(stream, peer, broker))),
-            (Service::MqttWebSocket, Some(broker)) => {
-                connections.spawn(permit.during(triq_mqtt::serve_websocket(stream, peer, broker)))
+            (Service::Mqtt, Some(broker)) => {
+                connections.spawn(permit.during(triq_mqtt::serve_with(stream, peer, broker, options)))
             }
-            (Service::Resp, Some(broker)) => connections.spawn(permit.during(triq_resp::serve(stream, peer, broker))),
-            (Service::Amqp, Some(broker)) => connections.spawn(permit.during(triq_amqp::serve(stream, peer, broker))),
+            (Service::MqttWebSocket, Some(broker)) => {
+                connections.spawn(permit.during(triq_mqtt::serve_websocket_with(stream, peer, broker, options)))
+            }
+            (Service::Resp, Some(broker)) => {
+                connections.spawn(permit.during(triq_resp::serve_with(stream, peer, broker, options)))
+            }
+            (Service::Amqp, Some(broker)) => {
+                connections.spawn(permit.during(triq_amqp::serve_with(stream, peer, broker, options)))
+            }
             (Service::Http, _) | (_, None) => connections.spawn(permit.during(http.serve_at(origin, stream, peer))),
         };
     }

@@ -8,7 +8,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio_util::task::TaskTracker;
 use triq_core::{Broker, BrokerOptions, ClusterOptions, StartError, Stopped};
-use triq_storage::Store;
+use triq_storage::{Store, StoreStatus};
 
 use crate::accounts::Accounts;
 use crate::admission::Admission;
@@ -16,10 +16,12 @@ use crate::cli::ServeArguments;
 use crate::config::{Config, ListenerConfig, Service};
 use crate::link::TcpNetwork;
 use crate::listeners::Adapters;
-use crate::{Failure, alarms, listeners, store, telemetry, tls};
+use crate::{Failure, alarms, listeners, panics, store, telemetry, tls};
 
 /// How long connections get to close in good order once the broker has stopped.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
+
+const STARTING: &str = "starting: waiting for the store";
 
 struct StopSignals([Signal; 2]);
 
@@ -35,6 +37,7 @@ impl StopSignals {
 }
 
 pub(crate) fn run(arguments: &ServeArguments) -> Result<(), Failure> {
+    panics::stop_the_process();
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().max_blocking_threads(16).build()?;
     // Before anything slow: the first process of a container never sees a signal that it does not catch yet.
     let (mut early, stop, hangup) = {
@@ -73,13 +76,14 @@ async fn serve(
     let exposed = config.listeners.into_iter().find(|it| !(it.is_on_loopback() || arguments.allow_anonymous));
     let options =
         BrokerOptions { settings: config.settings, cluster: cluster_options(arguments)?, ..BrokerOptions::new(store) };
-    let disk = options.cluster.is_none().then(|| (arguments.data_dir.clone(), config.node.limits.free_disk.0));
-    let limits = alarms::Limits::new(config.node.limits.memory.map(|size| size.0), disk);
+    let disk_floor = config.node.limits.free_disk.0;
+    let status = store::watch_status(options.store.clone(), options.cluster.is_some(), disk_floor);
+    let limits = alarms::Limits::new(config.node.limits.memory.map(|size| size.0), disk_floor, status.clone());
 
-    let (slot, watched) = watch::channel(Err("starting: waiting for the store".to_owned()));
-    let http = triq_http::Service::new(watched.clone(), telemetry::start_metrics()?);
+    let (slot, watched) = watch::channel(Err(STARTING.to_owned()));
+    let http = triq_http::Service::new(watched.clone(), telemetry::start_metrics()?).with_allowance(limits.allowance());
     let connections = TaskTracker::new();
-    let adapters = Adapters { slot: watched, http, connections: connections.clone() };
+    let adapters = Adapters { slot: watched, http, allowance: limits.allowance(), connections: connections.clone() };
     let (mut for_clients, mut for_http) = (JoinSet::new(), JoinSet::new());
     for listener in listeners {
         listener.announce();
@@ -92,6 +96,7 @@ async fn serve(
         let broker = tokio::select! {
             started = start(&options) => started?,
             () = stop.next() => break Ok(()),
+            never = explain_wait(&slot, status.clone()) => never,
         };
         // Only at the first start: a node that joins again must not undo what has been changed since.
         if let Some(accounts) = accounts.take()
@@ -144,6 +149,16 @@ async fn admit(broker: &Broker, accounts: &Accounts, exposed: Option<&ListenerCo
         .into()),
         None => Ok(()),
     }
+}
+
+/// Adds the store's problem, while it has one, to the reason that the readiness probe gives for having no broker.
+async fn explain_wait(slot: &watch::Sender<Result<Broker, String>>, mut status: watch::Receiver<StoreStatus>) -> ! {
+    let reason = slot.borrow().as_ref().err().cloned().unwrap_or_default();
+    while status.changed().await.is_ok() {
+        let explained = status.borrow().problem.as_ref().map(|problem| format!("{reason}: {problem}"));
+        drop(slot.send_replace(Err(explained.unwrap_or_else(|| reason.clone()))));
+    }
+    match std::future::pending::<std::convert::Infallible>().await {}
 }
 
 async fn start(options: &BrokerOptions) -> Result<Broker, StartError> {

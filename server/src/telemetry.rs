@@ -20,6 +20,7 @@ const SERIES: &[(&str, &str, &str, &[&str])] = &[
     ("triq_connections", "Connected clients.", "protocol", &[]),
     ("triq_connections_opened_total", "Clients that have connected.", "protocol", &[]),
     ("triq_connections_refused_total", "Connections that came when a limit on their number was reached.", "", &[]),
+    ("triq_connections_abandoned_total", "Connections that their client closed while they were not being read.", "", &[]),
     ("triq_protocol_errors_total", "Connections ended for breaking their protocol.", "protocol", &["resp", "amqp"]),
     ("triq_sign_in_failures_total", "Sign-ins that were refused.", "protocol", &["mqtt", "resp", "amqp", "http"]),
     ("triq_permission_denials_total", "Actions that a user's permissions did not allow.", "", &[]),
@@ -40,10 +41,14 @@ const SERIES: &[(&str, &str, &str, &[&str])] = &[
     ("triq_queues_removed_total", "Queues that were deleted, expired or auto-deleted.",
         "reason", &["requested", "expired", "auto_delete"]),
     ("triq_store_commit_seconds", "How long commits to the store take.", "", &[]),
+    ("triq_store_oldest_commit_seconds", "How long the oldest unfinished commit has been under way.", "", &[]),
     ("triq_store_errors_total", "Calls to the store that failed or timed out.", "", &[]),
     ("triq_cluster_evictions_total", "Nodes that this node evicted after their lease ran out.", "", &[]),
     ("triq_alarm", "1 while publishers are held back for want of this resource.", "resource", &["memory", "disk"]),
 ];
+
+/// The other series are counters if their names end in `_total`, and else gauges.
+const HISTOGRAMS: [&str; 2] = ["triq_publish_confirm_seconds", "triq_store_commit_seconds"];
 
 /// The `log` section of the configuration.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -83,7 +88,7 @@ pub(crate) fn start_metrics() -> Result<PrometheusHandle, Failure> {
         if name.ends_with("_total") {
             metrics::describe_counter!(name, help);
             starting.for_each(|labels| drop(metrics::counter!(name, &labels)));
-        } else if name.ends_with("_seconds") {
+        } else if HISTOGRAMS.contains(&name) {
             metrics::describe_histogram!(name, help);
             starting.for_each(|labels| drop(metrics::histogram!(name, &labels)));
         } else {

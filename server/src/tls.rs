@@ -10,12 +10,12 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
 use rustls::{RootCertStore, ServerConfig};
-use tokio::net::TcpStream;
 use tokio::signal::unix::Signal;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
 use crate::config::{CertificateName, Tls, Verify};
+use crate::socket::Socket;
 
 /// Kubernetes and cert-manager replace files without a signal.
 const CHECK_EVERY: Duration = Duration::from_secs(5);
@@ -123,7 +123,7 @@ impl Acceptor {
 
     /// Makes the TLS handshake. Also returns the user that the client's certificate names, if certificates sign clients
     /// in.
-    pub(crate) async fn accept(&self, stream: TcpStream) -> io::Result<(TlsStream<TcpStream>, Option<String>)> {
+    pub(crate) async fn accept(&self, stream: Socket) -> io::Result<(TlsStream<Socket>, Option<String>)> {
         let config = self.loaded.lock().unwrap_or_else(PoisonError::into_inner).config.clone();
         let stream = TlsAcceptor::from(config).accept(stream).await.map_err(explained)?;
         let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);

@@ -43,6 +43,8 @@ tests:
       - { series: 'triq_alarm{job="triq", instance="well", resource="disk"}', values: 0 0 0 0 1 }
       - { series: 'triq_cluster_nodes{job="triq", instance="well"}', values: 3+0x4 }
       - { series: 'triq_cluster_links{job="triq", instance="well"}', values: 2 2 2 2 1 }
+      - { series: 'triq_store_oldest_commit_seconds{job="triq", instance="well"}', values: 0 2 2 2 30 }
+      - { series: 'triq_store_oldest_commit_seconds{job="triq", instance="ill"}', values: 0 30+60x3 }
       - { series: 'up{job="triq", instance="ill"}', values: 1 0+0x3 }
       - { series: 'triq_store_reachable{job="triq", instance="ill"}', values: 1 0+0x3 }
       - { series: 'triq_alarm{job="triq", instance="ill", resource="memory"}', values: 0 1+0x3 }
@@ -53,6 +55,7 @@ tests:
         eval_time: 4m
         exp_samples:
           - { labels: '{alertname="TriqStoreUnreachable", instance="ill"}', value: 1 }
+          - { labels: '{alertname="TriqCommitStuck", instance="ill"}', value: 1 }
           - { labels: '{alertname="TriqPublishersHeldBack", instance="ill"}', value: 1 }
           - { labels: '{alertname="TriqNodeCutOff", instance="ill"}', value: 1 }
           - { labels: '{alertname="TriqDown", instance="ill"}', value: 1 }

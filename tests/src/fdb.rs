@@ -21,17 +21,25 @@ impl FdbServer {
 
     /// With a proxy, all its clients come through that.
     pub fn start_behind(proxy: Option<&Proxy>) -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        let listen = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-        let public = proxy.inspect(|proxy| proxy.lead_to(listen)).map_or(listen, Proxy::address);
-        std::fs::write(folder.path().join("fdb.cluster"), format!("triq:test@{public}\n")).unwrap();
-        let addresses = [public, listen].map(|address| address.to_string());
-        let server = Self { child: spawn(&folder, &addresses), addresses, folder };
+        let server = Self::launch(proxy);
         let mut fdbcli = Command::new("fdbcli");
         fdbcli.arg("-C").arg(server.cluster_file()).args(["--timeout", "60", "--exec", "configure new single ssd"]);
         let output = fdbcli.output().expect("fdbcli is not on PATH");
         assert!(output.status.success(), "{output:?}");
         server
+    }
+
+    pub fn start_without_database() -> Self {
+        Self::launch(None)
+    }
+
+    fn launch(proxy: Option<&Proxy>) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let listen = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+        let public = proxy.inspect(|proxy| proxy.lead_to(listen)).map_or(listen, Proxy::address);
+        std::fs::write(folder.path().join("fdb.cluster"), format!("triq:test@{public}\n")).unwrap();
+        let addresses = [public, listen].map(|address| address.to_string());
+        Self { child: spawn(&folder, &addresses), addresses, folder }
     }
 
     pub fn cluster_file(&self) -> PathBuf {

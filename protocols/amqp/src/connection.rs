@@ -16,7 +16,7 @@ use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::{Instant, Sleep, sleep_until};
 use triq_amqp_model::{Code, Exception};
-use triq_core::{Broker, Closing, Event, Transfer, Wire};
+use triq_core::{Broker, Closing, DeferredInput, Event, Transfer, Wire, WireOptions};
 
 use crate::channel::{Channel, Step};
 use crate::frame::{Frame, Kind};
@@ -34,8 +34,18 @@ const UNCONFIRMED_KEPT: usize = 16;
 
 /// Serves one connection until it ends.
 pub async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + Send, peer: SocketAddr, broker: Broker) {
+    serve_with(stream, peer, broker, WireOptions::default()).await;
+}
+
+/// As [`serve`], with what the listener has for the connection.
+pub async fn serve_with(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send,
+    peer: SocketAddr,
+    broker: Broker,
+    options: WireOptions,
+) {
     let (mut socket, mut out) =
-        (Socket { wire: Wire::new(stream), input: BytesMut::new() }, Output::new(FIRST_FRAME_MAX));
+        (Socket { wire: Wire::with_options(stream, options), input: BytesMut::new() }, Output::new(FIRST_FRAME_MAX));
     let end = match Box::pin(socket.open(&mut out, &broker, peer)).await {
         Ok((broker, identity, negotiated)) => {
             let mut connection = Connection::new(ConnectionState::new(broker, identity, negotiated, out));
@@ -53,16 +63,38 @@ pub(crate) struct Connection {
     pub channels: BTreeMap<u16, Box<Channel>>,
     /// Whether the client has been told that an alarm holds it back.
     pub is_blocked: bool,
+    /// The frames of the publishes that wait for the alarm to end.
+    deferred: DeferredInput,
+    /// Whether the next frame must wait for the alarm to end too, and cannot be set aside.
+    is_stalled: bool,
     channels_opened: u64,
     /// When the client last showed that it lives, and when it was last sent anything.
     heard_at: Instant,
     wrote_at: Instant,
 }
 
+/// When a frame is handled. All are handled at once unless an alarm holds the client back.
+enum Turn {
+    Now,
+    /// The frame belongs to a publish, and is set aside so that acknowledgements can pass it.
+    Deferred,
+    /// The frame may depend on the publishes before it, as a `tx.commit` or a close does. Reading stops there.
+    AfterDeferred,
+}
+
 impl Connection {
     fn new(state: ConnectionState) -> Self {
         let now = state.now;
-        Self { state, channels: BTreeMap::new(), is_blocked: false, channels_opened: 0, heard_at: now, wrote_at: now }
+        Self {
+            state,
+            channels: BTreeMap::new(),
+            is_blocked: false,
+            deferred: DeferredInput::default(),
+            is_stalled: false,
+            channels_opened: 0,
+            heard_at: now,
+            wrote_at: now,
+        }
     }
 
     async fn run(&mut self, socket: &mut Socket<impl AsyncRead + AsyncWrite + Unpin>) -> Result<Infallible, End> {
@@ -84,7 +116,7 @@ impl Connection {
             let needs_input = self.handle_input(input).await?;
             self.handle_events().await?;
             // Events may let in the frames that had to wait.
-            if needs_input || !self.wants_input() {
+            if needs_input || self.is_stalled || !self.wants_input() {
                 return Ok(needs_input);
             }
         }
@@ -109,28 +141,40 @@ impl Connection {
             timer.as_mut().reset(due);
         }
         let wants_events = self.wants_events();
-        let ConnectionState { client, out, .. } = &mut self.state;
-        // Silence is not the client's fault while the broker does not read it, unless it takes no output either.
-        let is_excused = !wants_input && out.bytes.is_empty();
+        let ConnectionState { client, out, announced_bytes, has_finished_large, .. } = &mut self.state;
+        let Socket { wire, input } = socket;
+        if std::mem::take(has_finished_large) {
+            // The body was put together in its channel, so the input has not grown.
+            wire.finish_request(0, input);
+        }
+        wire.announce(*announced_bytes);
+        wire.watch_for_close(self.is_stalled);
+        let is_unread = |wire: &Wire<_>| !wants_input || wire.waits_for_allowance();
         tokio::select! {
-            transfer = socket.wire.transfer(&mut socket.input, &mut out.bytes, wants_input) => match transfer? {
+            transfer = wire.transfer(input, &mut out.bytes, wants_input) => match transfer? {
                 Transfer::Read => self.heard_at = Instant::now(),
                 Transfer::Wrote => {
                     self.wrote_at = Instant::now();
-                    self.heard_at = if wants_input { self.heard_at } else { self.wrote_at };
+                    self.heard_at = if is_unread(wire) { self.wrote_at } else { self.heard_at };
                 }
                 Transfer::Ended => return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into()),
             },
             () = client.wait(), if wants_events => {}
             why = closing => return Err(forced(why).into()),
-            () = timer, if due.is_some() => self.handle_timeout(is_excused).await?,
+            () = timer, if due.is_some() => {
+                // Silence is not the client's fault while the broker does not read it, unless it takes no output either.
+                let is_excused = is_unread(wire) && out.bytes.is_empty();
+                self.handle_timeout(is_excused).await?;
+            }
             () = listing.asked() => listing.answer(self),
         }
         Ok(())
     }
 
+    /// A client that an alarm holds back is still read, since its publishes are set aside.
     fn wants_input(&self) -> bool {
-        self.state.get.is_none() && self.state.client.has_room() && self.state.out.bytes.len() < OUTPUT_BYTES_MAX
+        let ConnectionState { get, client, out, .. } = &self.state;
+        get.is_none() && (client.has_room() || client.held_back().is_some()) && out.bytes.len() < OUTPUT_BYTES_MAX
     }
 
     /// Confirmations queue behind deliveries. A client that publishes much before it reads again would stop itself for
@@ -142,6 +186,10 @@ impl Connection {
 
     /// Returns whether it stopped for lack of a whole frame, rather than for lack of room.
     async fn handle_input(&mut self, input: &mut BytesMut) -> Result<bool, End> {
+        self.is_stalled = false;
+        if self.state.client.held_back().is_none() {
+            self.deferred.restore(input);
+        }
         let mut rest = &input[..];
         let needs_input = self.handle_frames(&mut rest).await;
         input.advance(input.len() - rest.len());
@@ -150,7 +198,16 @@ impl Connection {
 
     async fn handle_frames(&mut self, rest: &mut &[u8]) -> Result<bool, End> {
         while self.wants_input() {
+            let unhandled = *rest;
             let Some(frame) = Frame::take(rest, self.state.out.frame_max)? else { return Ok(true) };
+            match self.turn_of(&frame) {
+                Turn::Now => {}
+                Turn::Deferred if self.deferred.push(&unhandled[..unhandled.len() - rest.len()]) => continue,
+                Turn::Deferred | Turn::AfterDeferred => {
+                    (*rest, self.is_stalled) = (unhandled, true);
+                    break;
+                }
+            }
             let outcome = match self.channels.get_mut(&frame.channel) {
                 Some(channel) if !channel.is_closing => match channel.handle_frame(&mut self.state, frame, rest) {
                     Ok(Step::Done) => continue,
@@ -169,6 +226,36 @@ impl Connection {
             }
         }
         Ok(false)
+    }
+
+    fn turn_of(&self, frame: &Frame<'_>) -> Turn {
+        if self.deferred.is_empty() && self.state.client.held_back().is_none()
+            || self.channels.get(&frame.channel).is_some_and(|channel| channel.is_amid_publish())
+        {
+            return Turn::Now;
+        }
+        match (frame.kind, frame.method_id()) {
+            (Kind::Header | Kind::Body, _) | (_, method::PUBLISH) => Turn::Deferred,
+            (Kind::Heartbeat, _) | (_, method::ACK | method::NACK | method::REJECT) => Turn::Now,
+            _ if self.deferred.is_empty() => Turn::Now,
+            _ => Turn::AfterDeferred,
+        }
+    }
+
+    /// Publishes what is set aside, alarm or not, when the connection ends. Acknowledgements that came later have been
+    /// acted on, so dropping it would lose the results of work that counts as done.
+    async fn publish_deferred(&mut self) {
+        let mut input = BytesMut::new();
+        self.deferred.restore(&mut input);
+        let mut rest = &input[..];
+        while let Ok(Some(frame)) = Frame::take(&mut rest, self.state.out.frame_max) {
+            if let Some(channel) = self.channels.get_mut(&frame.channel).filter(|channel| !channel.is_closing)
+                && let Err(exception) = channel.handle_frame(&mut self.state, frame, &mut rest)
+            {
+                tracing::debug!(client = %self.state.client.id(), reason = ?exception.to_string(), "refused a publish");
+                channel.release(&mut self.state).await;
+            }
+        }
     }
 
     async fn control(&mut self, frame: Frame<'_>) -> Result<(), Exception> {
@@ -253,11 +340,13 @@ impl Connection {
             match event {
                 Event::Confirmed(confirmation) => self.confirm(confirmation.strict_verdict().is_ok(), &mut confirming),
                 Event::Delivery(id, delivery) => {
+                    self.deferred.mark_consumer();
                     let channel =
                         state.consumers.get(&id).and_then(|consumer| self.channels.get_mut(&consumer.channel));
                     channel.into_iter().for_each(|channel| channel.deliver(state, id, &delivery));
                 }
                 Event::Answer(ticket, answer) => {
+                    self.deferred.mark_consumer();
                     if let Some(get) = state.get.take_if(|get| get.ticket == ticket)
                         && let Some(channel) = self.channels.get_mut(&get.channel)
                     {
@@ -349,6 +438,7 @@ impl Connection {
     /// Releases what the connection holds in the broker. By the time a client gets its `close-ok`, all that it published
     /// is stored and its exclusive queues are gone.
     async fn close(mut self, end: &End) -> Output {
+        self.publish_deferred().await;
         self.state.client.flush().await;
         if let End::Lost(_) = end {
             self.channels.values().for_each(|channel| channel.return_unwritten(&mut self.state));

@@ -13,4 +13,4 @@ mod output;
 mod report;
 mod state;
 
-pub use connection::serve;
+pub use connection::{serve, serve_with};

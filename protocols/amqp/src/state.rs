@@ -35,6 +35,10 @@ pub(crate) struct ConnectionState {
     pub get: Option<Get>,
     /// The bytes that all channels hold of publishes that have not arrived whole.
     pub partial_bytes: usize,
+    /// The sizes that the headers of those publishes have announced, added up.
+    pub announced_bytes: usize,
+    /// Whether a large publish has been completed or dropped since the loop last looked.
+    pub has_finished_large: bool,
     /// No delivery's acknowledgement time-out ends before this.
     pub first_ack_due: Option<Instant>,
     /// The time and `max_body_bytes`, each read once for a batch of frames.
@@ -57,6 +61,8 @@ impl ConnectionState {
             unconfirmed: VecDeque::new(),
             get: None,
             partial_bytes: 0,
+            announced_bytes: 0,
+            has_finished_large: false,
             first_ack_due: None,
             now: Instant::now(),
         }

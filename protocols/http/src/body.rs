@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use axum::body::{Body, Bytes};
 use axum::http::StatusCode;
-use triq_core::Broker;
+use axum::http::request::Parts;
+use triq_core::{Broker, InputAllowance, Reservation};
 
 /// JSON in memory takes many times the size of its text, so few requests may be larger.
 pub(crate) const BYTES_MAX: usize = 1 << 20;
@@ -39,10 +40,18 @@ impl fmt::Display for Unread {
     }
 }
 
-pub(crate) async fn read(body: Body, bytes_max: usize) -> Result<Bytes, Unread> {
-    if hyper::body::Body::size_hint(&body).lower() > bytes_max as u64 {
+/// A large body waits for its part of the node's allowance. The caller keeps that until it has dealt with the body.
+pub(crate) async fn read(head: &Parts, body: Body, bytes_max: usize) -> Result<(Bytes, Option<Reservation>), Unread> {
+    let size = hyper::body::Body::size_hint(&body);
+    if size.lower() > bytes_max as u64 {
         return Err(Unread::TooLarge(bytes_max));
     }
+    let bytes = size.upper().map_or(bytes_max, |bytes| bytes as usize);
+    // Only routes that need a sign-in take more than `BYTES_MAX`.
+    let reservation = match head.extensions.get::<InputAllowance>() {
+        Some(allowance) if bytes > BYTES_MAX => Some(allowance.reserve(bytes).await),
+        _ => None,
+    };
     let read = tokio::time::timeout(TIMEOUT, axum::body::to_bytes(body, bytes_max));
-    read.await.map_err(|_| Unread::TooSlow)?.map_err(|_| Unread::TooLarge(bytes_max))
+    Ok((read.await.map_err(|_| Unread::TooSlow)?.map_err(|_| Unread::TooLarge(bytes_max))?, reservation))
 }

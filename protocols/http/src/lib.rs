@@ -30,7 +30,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
-use triq_core::{Broker, ListenerInfo};
+use triq_core::{Broker, InputAllowance, ListenerInfo};
 
 use openapi::{Api, about};
 
@@ -82,13 +82,19 @@ pub struct Service {
     router: Router,
     slot: BrokerSlot,
     closing: CancellationToken,
+    allowance: Option<InputAllowance>,
 }
 
 impl Service {
     pub fn new(broker: BrokerSlot, metrics: PrometheusHandle) -> Self {
         let router = api().router.merge(dashboard::routes()).layer(axum::middleware::from_fn(guard::screen));
         let router = router.with_state(Shared { slot: broker.clone(), metrics, rates: Arc::default() });
-        Self { router, slot: broker, closing: CancellationToken::new() }
+        Self { router, slot: broker, closing: CancellationToken::new(), allowance: None }
+    }
+
+    /// Makes large request bodies share the node's allowance with the other protocols.
+    pub fn with_allowance(self, allowance: InputAllowance) -> Self {
+        Self { allowance: Some(allowance), ..self }
     }
 
     /// Ends each connection once it has answered the request that it is serving, if any.
@@ -112,6 +118,9 @@ impl Service {
             let unauthenticated = self.slot.borrow().clone().map(|broker| broker.unauthenticated(origin.clone()));
             request.extensions_mut().insert(guard::Visitor { unauthenticated, peer });
             request.extensions_mut().insert(ConnectInfo(peer));
+            if let Some(allowance) = &self.allowance {
+                request.extensions_mut().insert(allowance.clone());
+            }
             request
         });
         let connection = http1::Builder::new()

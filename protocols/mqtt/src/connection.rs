@@ -4,6 +4,7 @@
 //! at last `close`.
 
 use std::convert::Infallible;
+use std::io;
 use std::pin::{Pin, pin};
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use tokio::time::{Instant, Sleep, sleep_until, timeout, timeout_at};
 use triq_core::session::{Ending, Parting};
 use triq_core::{Throttle, Transfer, Wire};
 
-use crate::codec::{Code, Fault};
+use crate::codec::{self, Code, Fault};
 use crate::state::ConnectionState;
 
 /// With this much unwritten, no more events are taken from the session, so messages wait where their number is bounded.
@@ -102,15 +103,28 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
     }
 
     fn wants_input(&self) -> bool {
-        self.state.session.has_room() && self.reply_bytes < REPLY_BYTES
+        let Socket { wire, input, .. } = &self.socket;
+        let has_room = self.state.session.has_room()
+            || wire.is_receiving_large()
+            || self.state.is_held_back() && self.state.deferred.has_room_for(codec::announced_bytes(input));
+        has_room && self.reply_bytes < REPLY_BYTES
     }
 
     async fn handle_input(&mut self) -> Result<(), End> {
-        let Socket { input, output, .. } = &mut self.socket;
+        let Socket { wire, input, output } = &mut self.socket;
+        if !self.state.deferred.is_empty() && !self.state.is_held_back() {
+            self.state.deferred.restore(input);
+        }
         if !input.is_empty() {
-            let before = output.len();
-            self.state.handle_packets(input, output).await?;
-            self.reply_bytes += output.len() - before;
+            let (input_bytes, output_bytes) = (input.len(), output.len());
+            self.state.handle_packets(input, output, wire.is_receiving_large()).await?;
+            self.reply_bytes += output.len() - output_bytes;
+            if input.len() < input_bytes {
+                wire.finish_request(input_bytes - input.len(), input);
+            }
+            // A packet that will be set aside is bounded by the room for that, and must not pass as admitted.
+            let will_defer = !wire.is_receiving_large() && self.state.is_deferring();
+            wire.announce(if will_defer { 0 } else { codec::announced_bytes(input) });
         }
         Ok(())
     }
@@ -142,17 +156,19 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         mut timer: Pin<&mut Sleep>,
     ) -> Result<(), End> {
         let wants_input = self.wants_input();
-        // Silence is not the client's fault while the broker does not read it, unless it takes no output either.
-        let is_excused = wants_events && !self.state.session.has_room();
         let Socket { wire, input, output } = &mut self.socket;
+        wire.watch_for_close(self.state.is_held_back());
+        let is_unread = |wire: &Wire<S>| !wants_input || wire.waits_for_allowance();
         let mut outcome = Ok(());
         tokio::select! {
             transfer = wire.transfer(input, output, wants_input) => match transfer {
                 Ok(Transfer::Read) => self.heard_at = Instant::now(),
                 // Its packets may be waiting unread, and a client that takes output is alive.
-                Ok(Transfer::Wrote) if !wants_input => self.heard_at = Instant::now(),
+                Ok(Transfer::Wrote) if is_unread(wire) => self.heard_at = Instant::now(),
                 Ok(Transfer::Wrote) => {}
                 Ok(Transfer::Ended) => outcome = Err(End::Lost),
+                // A client that was too slow may still be sending, so the rest of its input is not read.
+                Err(error) if error.kind() == io::ErrorKind::TimedOut => outcome = Err(End::Lost),
                 Err(error) => {
                     tracing::debug!(client = ?self.state.client_id, %error, "MQTT connection lost");
                     outcome = Err(Box::pin(self.handle_remaining_input()).await);
@@ -160,7 +176,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             },
             () = self.state.session.wait(), if wants_events => {}
             why = closing => outcome = Err(why.into()),
-            () = &mut timer, if self.keep_alive.is_some() => outcome = self.handle_timeout(is_excused, timer),
+            () = &mut timer, if self.keep_alive.is_some() => {
+                // Silence is not the client's fault while the broker does not read it, unless it takes no output either.
+                let is_excused = wants_events && is_unread(wire);
+                outcome = self.handle_timeout(is_excused, timer);
+            }
         }
         self.committed = self.socket.output.len();
         outcome
@@ -181,6 +201,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
     /// publishes and acknowledgements, and the DISCONNECT that cancels its will.
     async fn handle_remaining_input(&mut self) -> End {
         let Socket { wire, input, output } = &mut self.socket;
+        // No more can come than the system has buffered, so that needs no reservation.
+        wire.announce(0);
         loop {
             output.clear();
             self.committed = 0;
@@ -189,7 +211,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             else {
                 return End::Lost;
             };
-            match self.state.handle_packets(input, output).await {
+            match self.state.handle_packets(input, output, false).await {
                 Err(End::Requested(parting)) => return End::Requested(parting),
                 Ok(()) if self.state.session.flush().await.is_ok() => {}
                 _ => return End::Lost,
@@ -217,7 +239,13 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             End::Lost => (None, Parting::default()),
             End::Refused(fault) | End::Aborted(fault) => (Some(fault), Parting::default()),
         };
-        let mut flushed = if let End::Refused(_) = end { self.send_last_answers().await } else { Ok(()) };
+        let mut flushed = Ok(());
+        if !self.state.deferred.is_empty() {
+            flushed = self.state.publish_deferred().map_err(End::from).and(self.flush().await);
+        }
+        if let End::Refused(_) = end {
+            flushed = flushed.and(self.send_last_answers().await);
+        }
         if self.socket.output.len() > self.committed && !matches!(end, End::Lost) {
             flushed = flushed.and(self.flush().await);
         }

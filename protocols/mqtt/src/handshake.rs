@@ -7,7 +7,8 @@ use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite};
 use triq_core::session::{Destination, Session, SessionError, SessionOptions, Will};
 use triq_core::{
-    Broker, Credentials, Denied, Identity, Message, Protocol, Settings, SignInError, Throttle, Transfer, Wire,
+    Broker, Credentials, DeferredInput, Denied, Identity, Message, Protocol, Settings, SignInError, Throttle, Transfer,
+    Wire,
 };
 
 use crate::aliases::{InboundAliases, OutboundAliases};
@@ -56,12 +57,12 @@ impl From<SignInError> for Fault {
     }
 }
 
-pub(crate) async fn accept<S>(stream: S, peer: SocketAddr, broker: Broker) -> Option<Box<Connection<S>>>
+pub(crate) async fn accept<S>(wire: Wire<S>, peer: SocketAddr, broker: Broker) -> Option<Box<Connection<S>>>
 where
     S: AsyncRead + AsyncWrite + Unpin,
 {
     static LOG: Throttle = Throttle::new();
-    let mut socket = Socket { wire: Wire::new(stream), input: BytesMut::new(), output: BytesMut::new() };
+    let mut socket = Socket { wire, input: BytesMut::new(), output: BytesMut::new() };
     // A client whose version is unknown is answered as the specification that most clients follow says.
     let mut encoder = Encoder::new(Version::V311);
     match read_connect(&mut socket, &mut encoder, peer, &broker).await {
@@ -195,6 +196,8 @@ async fn open(
     let state = ConnectionState {
         client_id: session.client_id().into(),
         session,
+        broker: broker.clone(),
+        deferred: DeferredInput::default(),
         encoder: *encoder,
         limits,
         may_outlast_connection: expiry_s > 0,

@@ -16,14 +16,25 @@ mod websocket;
 use std::net::SocketAddr;
 
 use tokio::io::{AsyncRead, AsyncWrite};
-use triq_core::Broker;
+use triq_core::{Broker, Wire, WireOptions};
 
-pub use websocket::serve_websocket;
+pub use websocket::{serve_websocket, serve_websocket_with};
 
 /// Serves one connection until it ends.
 pub async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + Send, peer: SocketAddr, broker: Broker) {
+    serve_with(stream, peer, broker, WireOptions::default()).await;
+}
+
+/// As [`serve`], with what the listener has for the connection.
+pub async fn serve_with(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send,
+    peer: SocketAddr,
+    broker: Broker,
+    options: WireOptions,
+) {
     // The handshake and the close are boxed, so that their futures do not add to the size of every open connection.
-    let Some(mut connection) = Box::pin(handshake::accept(stream, peer, broker)).await else { return };
+    let accepting = Box::pin(handshake::accept(Wire::with_options(stream, options), peer, broker));
+    let Some(mut connection) = accepting.await else { return };
     let Err(end) = connection.run().await;
     Box::pin(connection.close(end)).await;
 }

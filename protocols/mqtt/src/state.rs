@@ -2,7 +2,7 @@
 
 use bytes::{Buf, BytesMut};
 use triq_core::session::{Destination, Outcome, Parting, Session, SessionEvent, SubscribeError, SubscriptionOptions};
-use triq_core::{Refusal, Settings, topic};
+use triq_core::{Broker, DeferredInput, Refusal, Settings, topic};
 
 use crate::aliases::{InboundAliases, OutboundAliases};
 use crate::codec::encode::Encoder;
@@ -32,6 +32,9 @@ impl Limits {
 
 pub(crate) struct ConnectionState {
     pub session: Session,
+    pub broker: Broker,
+    /// The publishes that wait for an alarm to end.
+    pub deferred: DeferredInput,
     pub client_id: Box<str>,
     pub encoder: Encoder,
     pub limits: Limits,
@@ -41,18 +44,58 @@ pub(crate) struct ConnectionState {
 }
 
 impl ConnectionState {
-    /// Acts on every whole packet of the input.
-    pub(crate) async fn handle_packets(&mut self, input: &mut BytesMut, output: &mut BytesMut) -> Result<(), End> {
+    /// Whether an alarm keeps the client from publishing.
+    pub(crate) fn is_held_back(&self) -> bool {
+        !self.session.has_room() && self.broker.alarm().is_some()
+    }
+
+    /// Whether the next publish is to be set aside. None may pass those that already are.
+    pub(crate) fn is_deferring(&self) -> bool {
+        !self.deferred.is_empty() || self.is_held_back()
+    }
+
+    /// Acts on every whole packet of the input. While the client is held back, its publishes are set aside instead,
+    /// until one does not fit. A packet that `was_admitted` before the alarm is first in the input, and is never set
+    /// aside.
+    pub(crate) async fn handle_packets(
+        &mut self,
+        input: &mut BytesMut,
+        output: &mut BytesMut,
+        was_admitted: bool,
+    ) -> Result<(), End> {
         let (settings, mut used) = (self.session.settings(), 0);
         while let Some(frame) = codec::frame(&input[used..], self.limits.packet_bytes)? {
-            used += frame.bytes;
-            match frame.packet(self.encoder.version)? {
-                Packet::Publish(publish) => self.publish(&publish, &settings)?,
-                Packet::Ack(kind, packet_id, code) => self.acknowledge(kind, packet_id, code, output),
-                packet => Box::pin(self.handle_other(packet, output)).await?,
+            // A plain publisher's ping waits too: the missing answer is its only sign that it is held back.
+            let may_wait = frame.is_publish() || frame.is_ping() && !self.deferred.is_consumer();
+            if may_wait && !(was_admitted && used == 0) && self.is_deferring() {
+                if !self.deferred.push(&input[used..used + frame.bytes]) {
+                    break;
+                }
+            } else {
+                match frame.packet(self.encoder.version)? {
+                    Packet::Publish(publish) => self.publish(&publish, &settings)?,
+                    Packet::Ack(kind, packet_id, code) => self.acknowledge(kind, packet_id, code, output),
+                    packet => Box::pin(self.handle_other(packet, output)).await?,
+                }
             }
+            used += frame.bytes;
         }
         input.advance(used);
+        Ok(())
+    }
+
+    /// Publishes what is set aside, alarm or not, when the connection ends. Acknowledgements that came later have been
+    /// acted on, so dropping it would lose the results of work that counts as done.
+    pub(crate) fn publish_deferred(&mut self) -> Result<(), Fault> {
+        let (settings, mut input) = (self.session.settings(), BytesMut::new());
+        self.deferred.restore(&mut input);
+        let mut rest = &input[..];
+        while let Some(frame) = codec::frame(rest, self.limits.packet_bytes)? {
+            rest = &rest[frame.bytes..];
+            if let Packet::Publish(publish) = frame.packet(self.encoder.version)? {
+                self.publish(&publish, &settings)?;
+            }
+        }
         Ok(())
     }
 
@@ -94,7 +137,10 @@ impl ConnectionState {
 
     async fn handle_other(&mut self, packet: Packet<'_>, output: &mut BytesMut) -> Result<(), End> {
         match packet {
-            Packet::Subscribe(packet_id, filters) => self.subscribe(packet_id, filters, output).await,
+            Packet::Subscribe(packet_id, filters) => {
+                self.deferred.mark_consumer();
+                self.subscribe(packet_id, filters, output).await;
+            }
             Packet::Unsubscribe(packet_id, filters) => {
                 let mut codes = Vec::with_capacity(filters.len());
                 for filter in filters {
@@ -140,6 +186,7 @@ impl ConnectionState {
         match self.session.next_event() {
             None => return Ok(false),
             Some(SessionEvent::Offer(offer)) => {
+                self.deferred.mark_consumer();
                 if outbound::write(output, self.encoder, &mut self.outbound_aliases, &offer).is_err() {
                     self.session.withdraw(&offer);
                 }

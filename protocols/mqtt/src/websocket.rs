@@ -16,7 +16,7 @@ use tokio_tungstenite::tungstenite::http::header::{HOST, ORIGIN, SEC_WEBSOCKET_P
 use tokio_tungstenite::tungstenite::http::{HeaderValue, StatusCode};
 use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
 use triq_core::access::is_local_host;
-use triq_core::{Broker, ListenerInfo};
+use triq_core::{Broker, ListenerInfo, WireOptions};
 
 const SUBPROTOCOLS: [&str; 5] = ["mqtt", "mqttv3.1", "mqtt-v3", "mqtt-v3.1.1", "mqtt-v5"];
 const READ_BYTES: usize = 4 << 10;
@@ -25,7 +25,17 @@ const WRITE_BYTES: usize = 32 << 10;
 const MESSAGE_BYTES_MIN: usize = 1 << 20;
 
 /// As [`crate::serve`], for a connection that starts with a WebSocket handshake, at any path.
-pub async fn serve_websocket(stream: impl AsyncRead + AsyncWrite + Unpin + Send, peer: SocketAddr, mut broker: Broker) {
+pub async fn serve_websocket(stream: impl AsyncRead + AsyncWrite + Unpin + Send, peer: SocketAddr, broker: Broker) {
+    serve_websocket_with(stream, peer, broker, WireOptions::default()).await;
+}
+
+/// As [`serve_websocket`], with what the listener has for the connection.
+pub async fn serve_websocket_with(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send,
+    peer: SocketAddr,
+    mut broker: Broker,
+    options: WireOptions,
+) {
     let settings = broker.settings();
     let message_bytes = Some(crate::handshake::packet_bytes_max(&settings).max(MESSAGE_BYTES_MIN));
     let config = WebSocketConfig::default()
@@ -37,7 +47,7 @@ pub async fn serve_websocket(stream: impl AsyncRead + AsyncWrite + Unpin + Send,
     let upgrade = tokio_tungstenite::accept_hdr_async_with_config(stream, Upgrade(&mut broker), Some(config));
     let time_limit = Duration::from_millis(settings.mqtt.idle_timeout.ms());
     match Box::pin(tokio::time::timeout(time_limit, upgrade)).await {
-        Ok(Ok(socket)) => crate::serve(Stream { socket, unread: Bytes::new() }, peer, broker).await,
+        Ok(Ok(socket)) => crate::serve_with(Stream { socket, unread: Bytes::new() }, peer, broker, options).await,
         Ok(Err(error)) => tracing::debug!(%peer, %error, "a WebSocket handshake failed"),
         Err(_) => tracing::debug!(%peer, "a WebSocket handshake took too long"),
     }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::{Instant, sleep_until};
-use triq_core::{Broker, Closing, Transfer, Wire};
+use triq_core::{Broker, Closing, Transfer, Wire, WireOptions};
 
 use crate::commands::{self, Run};
 use crate::reply::Error;
@@ -26,6 +26,16 @@ const UNAUTHENTICATED_BYTES_MAX: usize = 16 << 10;
 
 /// Serves one connection until it ends.
 pub async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, peer: SocketAddr, broker: Broker) {
+    serve_with(stream, peer, broker, WireOptions::default()).await;
+}
+
+/// As [`serve`], with what the listener has for the connection.
+pub async fn serve_with(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    peer: SocketAddr,
+    broker: Broker,
+    options: WireOptions,
+) {
     if let Some(limit) = broker.listener().refusal {
         let refusal = format!("-ERR max number of clients reached: {limit}\r\n");
         return Box::pin(Wire::new(stream).close(refusal.as_str().into())).await;
@@ -33,7 +43,7 @@ pub async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     let origin = Origin { unauthenticated: broker, peer };
     let broker = Box::pin(origin.without_credentials()).await;
     let mut connection = Connection {
-        state: ConnectionState::new(origin, broker, Box::new(stream)),
+        state: ConnectionState::new(origin, broker, Wire::with_options(Box::new(stream), options)),
         parser: Parser::default(),
         input: BytesMut::new(),
         has_run_a_command: false,
@@ -90,11 +100,19 @@ impl Connection {
         let due = (self.state.needs_auth() || !self.has_run_a_command && !self.input.is_empty())
             .then(|| self.first_command_due.unwrap_or_else(|| Instant::now() + FIRST_COMMAND_TIMEOUT));
         self.first_command_due = due;
-        let ConnectionState { client, pipeline, is_ending, wire, closing, .. } = &mut self.state;
+        // A client that has not signed in is cut off long before its request is large, and gets no reservation.
+        let announced_bytes = if self.state.needs_auth() { 0 } else { self.parser.announced_bytes() };
+        let ConnectionState { client, pipeline, is_ending, wire, closing, multi, .. } = &mut self.state;
+        wire.announce(announced_bytes);
+        wire.watch_for_close(client.held_back().is_some());
         let wants_events = pipeline.has_room_for_events();
         tokio::select! {
             transfer = wire.transfer(&mut self.input, pipeline.output(), wants_input) => {
                 *is_ending |= transfer.map_err(End::Lost)? == Transfer::Ended;
+                // The rest of an `EXEC` would keep the connection until the alarm ends.
+                if *is_ending && multi.is_running() && client.held_back().is_some() {
+                    return Err(End::Finished);
+                }
             }
             () = client.wait(), if wants_events => {}
             why = closing, if !*is_ending => match why {
@@ -140,7 +158,7 @@ impl Connection {
         let bulk_bytes_max = state.broker.settings().max_body_bytes as usize;
         while (!state.is_ending || state.multi.is_running())
             && state.pipeline.has_room_for_commands()
-            && state.client.has_room()
+            && (state.client.has_room() || state.wire.is_receiving_large())
         {
             let args = match self.parser.parse(&self.input, bulk_bytes_max) {
                 Ok(Some(args)) => args,
@@ -182,7 +200,9 @@ impl Connection {
                     state.multi.ran_one();
                 }
             }
-            self.input.advance(self.parser.finish());
+            let request_bytes = self.parser.finish();
+            self.input.advance(request_bytes);
+            state.wire.finish_request(request_bytes, &mut self.input);
             if !state.read_ahead.is_empty() {
                 self.input.unsplit(std::mem::take(&mut state.read_ahead));
             }

@@ -13,4 +13,4 @@ mod reply;
 mod request;
 mod state;
 
-pub use connection::serve;
+pub use connection::{serve, serve_with};

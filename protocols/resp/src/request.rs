@@ -86,6 +86,8 @@ pub(crate) struct Parser {
     at: usize,
     /// How many words the request has, once that is known.
     expected: Option<usize>,
+    /// Where the latest bulk string ends, which may not have arrived yet.
+    announced_bytes: usize,
     spans: Vec<Range<usize>>,
     /// The words of an inline command, without their quotes and escapes.
     unquoted: Vec<u8>,
@@ -107,9 +109,14 @@ impl Parser {
         Ok(whole.then_some(Args { bytes, spans: &self.spans }))
     }
 
+    /// The least size that the current request will have.
+    pub(crate) fn announced_bytes(&self) -> usize {
+        self.announced_bytes
+    }
+
     /// Ends a whole request, and returns how many bytes of the input it took.
     pub(crate) fn finish(&mut self) -> usize {
-        self.expected = None;
+        (self.expected, self.announced_bytes) = (None, 0);
         self.spans.clear();
         self.spans.shrink_to(SPANS_KEPT);
         self.unquoted = Vec::new();
@@ -140,6 +147,7 @@ impl Parser {
             if end > bulk_bytes_max + OVERHEAD_BYTES_MAX {
                 return Err(FramingError::TooBig);
             }
+            self.announced_bytes = end + 2;
             match input.get(end..end + 2) {
                 None => return Ok(false),
                 Some(b"\r\n") => self.spans.push(start..end),

@@ -17,7 +17,7 @@ use crate::commands::{Multi, Subscriptions, Txn};
 use crate::pipeline::Pipeline;
 use crate::reply::Error;
 
-/// What is read ahead while a command blocks. Reading is the only way to notice that the client has gone.
+/// How much is read ahead while a command blocks, so that a client which goes away is noticed at once.
 const READ_AHEAD_BYTES_MAX: usize = 1 << 20;
 
 pub(crate) trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
@@ -83,7 +83,7 @@ pub(crate) enum Woken {
 }
 
 impl ConnectionState {
-    pub(crate) fn new(origin: Origin, broker: Broker, stream: Box<dyn Stream>) -> Self {
+    pub(crate) fn new(origin: Origin, broker: Broker, wire: Wire<Box<dyn Stream>>) -> Self {
         let client = origin.client(&broker);
         Self {
             origin,
@@ -92,7 +92,7 @@ impl ConnectionState {
             broker,
             client,
             pipeline: Pipeline::default(),
-            wire: Wire::new(stream),
+            wire,
             read_ahead: BytesMut::new(),
             input_bytes: 0,
             is_named: false,
@@ -189,6 +189,8 @@ impl ConnectionState {
     /// waits as long as the client stays. With `None` for `until` it waits regardless, for an answer that is sure to
     /// come.
     pub(crate) async fn block(&mut self, tickets: &[Ticket], until: Option<Deadline>) -> Woken {
+        self.wire.announce(0);
+        self.wire.watch_for_close(until.is_some());
         loop {
             while self.has_room_for_events()
                 && let Some(event) = self.client.next_event()

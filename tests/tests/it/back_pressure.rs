@@ -19,7 +19,7 @@ use crate::triq;
 const MIB: u64 = 1 << 20;
 /// The largest that a queue keeps in its own memory, and not as a blob.
 const BODY_BYTES: usize = 32_000;
-const MQTT_CONNECT: &[u8] = b"\x10\x0c\0\x04MQTT\x04\x02\0\0\0\0";
+pub(crate) const MQTT_CONNECT: &[u8] = b"\x10\x0c\0\x04MQTT\x04\x02\0\0\0\0";
 
 fn with_websocket() -> Triq {
     triq().arguments(&["--mqtt-ws", "127.0.0.1:0"]).start()
@@ -53,7 +53,7 @@ async fn assert_others_are_served(triq: &Triq) {
 }
 
 /// Returns how much the broker has grown by it for good: the least that it had in the second half. The store's write
-/// buffers, up to five of 16 MiB, come and go meanwhile. `after_each` is given the number of messages in each batch.
+/// buffers, of 16 MiB each, come and go meanwhile. `after_each` is given the number of messages in each batch.
 async fn publish_mib(triq: &Triq, mib: u64, mut after_each: impl AsyncFnMut(usize)) -> u64 {
     let (mut publisher, batch) = (Mqtt::connect(triq).await, vec![vec![7; BODY_BYTES]; 32]);
     let (before, mut sizes) = (resident_bytes(triq), Vec::new());

@@ -222,3 +222,30 @@ async fn a_node_cut_off_from_its_peers_serves_its_own_queues_and_loses_nothing()
     }
     assert!(nodes.iter().all(|node| node.log().matches("INFO ready").count() == 1), "a node was evicted");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_disk_alarm_follows_the_room_that_the_cluster_reports() {
+    let server = FdbServer::start();
+    let [roomy, short] =
+        ["1MB", "1000TB"].map(|floor| server.node(triq().env("TRIQ_LIMITS__FREE_DISK", floor)).start());
+    let alarm = |node: &Triq| node.metric("triq_alarm{resource=\"disk\"}");
+
+    eventually(Some(1.0), async || alarm(&short)).await;
+    eventually(true, async || roomy.metric("triq_disk_free_bytes") > Some(1e6)).await;
+
+    assert_eq!(alarm(&roomy), Some(0.0));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_node_says_why_it_cannot_use_its_cluster() {
+    let mut server = FdbServer::start_without_database();
+    let node = server.node(triq()).start_unready();
+    let says = async |reason: &str| {
+        eventually(true, async || node.request("GET", "/readyz", None).1.contains(reason)).await;
+        assert!(node.log().contains(reason));
+    };
+
+    says("the cluster has no database yet").await;
+    server.kill();
+    says("no quorum of the coordinators (127.0.0.1:").await;
+}

@@ -1,6 +1,8 @@
 //! Every test that drives triq from outside, linked into one binary.
 
 mod access;
+#[cfg(target_os = "linux")]
+mod alarms;
 mod amqp;
 #[cfg(target_os = "linux")]
 mod back_pressure;
@@ -13,6 +15,7 @@ mod draining;
 mod durability;
 #[cfg(feature = "fdb")]
 mod foundationdb;
+mod large_bodies;
 mod limits;
 mod management;
 mod mqtt;

@@ -35,6 +35,14 @@ groups:
           summary: "{{ $labels.instance }} cannot reach its store"
           description: "It confirms nothing until it can. Its /readyz gives the error."
 
+      - alert: TriqCommitStuck
+        expr: triq_store_oldest_commit_seconds{job="triq"} > 10
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} has commits that do not finish"
+          description: "Their publishers are not confirmed. Its disk hangs, or FoundationDB is full or overloaded, though reads may work."
+
       - alert: TriqPublishersHeldBack
         expr: triq_alarm{job="triq"} == 1
         for: 1m

@@ -64,6 +64,11 @@ impl Channel {
         self.serial == serial && !self.is_closing
     }
 
+    /// Whether the frames of a publish have begun to arrive, so that the next frame must continue it.
+    pub(crate) fn is_amid_publish(&self) -> bool {
+        self.partial.is_some()
+    }
+
     /// Deals with the frames that move messages. It may take more of them from `rest`.
     pub(crate) fn handle_frame(
         &mut self,

@@ -3,7 +3,7 @@
 use bytes::BufMut;
 use triq_amqp_model::encoding::put_short_string;
 use triq_amqp_model::{Code, Exception, Incoming, Scratch};
-use triq_core::{Parts, PublishOptions};
+use triq_core::{InputAllowance, Parts, PublishOptions};
 
 use super::{Channel, Mode, precondition_failed};
 use crate::frame::{Frame, Kind};
@@ -103,10 +103,16 @@ impl Channel {
         match (frame.kind, partial.size) {
             (Kind::Header, None) => {
                 let (size, properties) = frame.content_header()?;
-                (partial.size, partial.properties) = (Some(check_size(state, size)?), properties.into());
+                let size = check_size(state, size)?;
+                (partial.size, partial.properties) = (Some(size), properties.into());
+                state.announced_bytes += size;
                 state.partial_bytes += properties.len();
             }
             (Kind::Body, Some(size)) if partial.body.len() + frame.payload.len() <= size => {
+                if partial.body.len() > InputAllowance::SMALL_BYTES_MAX {
+                    // Growing by doubling would copy a large body several times.
+                    partial.body.reserve_exact(size - partial.body.len());
+                }
                 partial.body.extend_from_slice(frame.payload);
                 state.partial_bytes += frame.payload.len();
             }
@@ -128,7 +134,11 @@ impl Channel {
     }
 
     pub(super) fn drop_partial(&mut self, state: &mut ConnectionState) -> Option<Partial> {
-        self.partial.take().inspect(|partial| state.partial_bytes -= partial.properties.len() + partial.body.len())
+        let partial = self.partial.take()?;
+        state.partial_bytes -= partial.properties.len() + partial.body.len();
+        state.announced_bytes -= partial.size.unwrap_or(0);
+        state.has_finished_large |= partial.size > Some(InputAllowance::SMALL_BYTES_MAX);
+        Some(partial)
     }
 
     fn publish(

@@ -116,6 +116,7 @@ pub(super) struct Call {
     pub rates: Arc<Mutex<Rates>>,
     query: HashMap<String, String>,
     body: Map<String, Value>,
+    _reservation: Option<triq_core::Reservation>,
 }
 
 impl Call {
@@ -131,7 +132,9 @@ impl Call {
             path if path.ends_with("/publish") => body::publish_bytes_max(&broker),
             _ => body::BYTES_MAX,
         };
-        let body = match &body::read(body, most).await.map_err(|unread| Failure::new(unread.status(), unread))?[..] {
+        let read = body::read(&head, body, most).await;
+        let (bytes, reservation) = read.map_err(|unread| Failure::new(unread.status(), unread))?;
+        let body = match &bytes[..] {
             [] => Map::new(),
             bytes => {
                 let text = decode_text(bytes).ok_or_else(|| {
@@ -143,7 +146,7 @@ impl Call {
         if body.values().any(|value| is_deeper_than(value, DEPTH_MAX)) {
             return Err(Failure::bad(format_args!("a body may be nested {DEPTH_MAX} levels deep")));
         }
-        Ok(Self { broker, rates, query, body })
+        Ok(Self { broker, rates, query, body, _reservation: reservation })
     }
 
     pub(super) fn parameter(&self, name: &str) -> Option<&str> {

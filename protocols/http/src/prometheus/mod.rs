@@ -62,7 +62,7 @@ fn write_node(page: &mut Page, broker: &Broker) {
         ("triq_cluster_nodes", "Members, as this node last saw them.", Some(reach.members as u64)),
         ("triq_cluster_links", "Other members that this node has a link to.", Some(reach.linked as u64)),
         ("triq_memory_limit_bytes", "Resident memory above which publishers are held back.", resources.memory_limit),
-        ("triq_disk_free_bytes", "Free space where the embedded store is.", resources.disk_free),
+        ("triq_disk_free_bytes", "Free space on the store's disk, or its fullest server.", resources.disk_free),
         ("triq_disk_free_limit_bytes", "Free space below which publishers are held back.", resources.disk_free_limit),
     ] {
         page.single(name, help, value.map(|value: u64| value as f64));

@@ -89,20 +89,24 @@ impl<T: DeserializeOwned> FromRequest<Shared> for Body<T> {
     type Rejection = Error;
 
     async fn from_request(request: Request, _: &Shared) -> Result<Self, Error> {
-        read_json(request, body::BYTES_MAX).await.map(Self)
+        read_json(request, body::BYTES_MAX).await.map(|(value, _)| Self(value))
     }
 }
 
 /// Insisting on the content type keeps a web page from sending a request without the browser asking leave first.
-pub(super) async fn read_json<T: DeserializeOwned>(request: Request, bytes_max: usize) -> Result<T, Error> {
+pub(super) async fn read_json<T: DeserializeOwned>(
+    request: Request,
+    bytes_max: usize,
+) -> Result<(T, Option<triq_core::Reservation>), Error> {
     let content_type = request.headers().get(CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
     if !content_type.is_some_and(|name| name.trim().eq_ignore_ascii_case("application/json")) {
         let message = "Content-Type must be application/json";
         return Err(Error::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "UNSUPPORTED_MEDIA_TYPE", message));
     }
-    let text = body::read(request.into_body(), bytes_max).await.map_err(|unread| {
+    let (head, body) = request.into_parts();
+    let (text, reservation) = body::read(&head, body, bytes_max).await.map_err(|unread| {
         let code = if matches!(unread, Unread::TooSlow) { "REQUEST_TIMEOUT" } else { "PAYLOAD_TOO_LARGE" };
         Error::new(unread.status(), code, unread.to_string())
     })?;
-    Ok(FieldError::read_json(text.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(&text))?)
+    Ok((FieldError::read_json(text.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(&text))?, reservation))
 }

@@ -143,7 +143,7 @@ pub(super) async fn one(
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
     request: Request,
 ) -> Result<(StatusCode, Json<Value>), Error> {
-    let publish: Publish = read_json(request, publish_bytes_max(&broker)).await?;
+    let (publish, _reservation): (Publish, _) = read_json(request, publish_bytes_max(&broker)).await?;
     let (status, answer) = send(&broker, vhost, peer, vec![publish.message(&broker)?]).await?.remove(0);
     Ok((status, Json(answer)))
 }
@@ -155,7 +155,7 @@ pub(super) async fn bulk(
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
     request: Request,
 ) -> Result<(StatusCode, Json<Vec<Value>>), Error> {
-    let publishes: Vec<Publish> = read_json(request, publish_bytes_max(&broker)).await?;
+    let (publishes, _reservation): (Vec<Publish>, _) = read_json(request, publish_bytes_max(&broker)).await?;
     let messages = publishes.into_iter().enumerate().map(|(at, publish)| {
         publish.message(&broker).map_err(|error| FieldError::new(format!("[{at}].{}", error.field), error.problem))
     });

@@ -34,6 +34,11 @@ pub(crate) fn frame(input: &[u8], bytes_max: usize) -> Result<Option<Frame<'_>>,
     Ok(body.map(|body| Frame { first_byte: header.byte1, body, bytes }))
 }
 
+/// The size of the frame that `input` starts with, or 0 until its fixed header is there.
+pub(crate) fn announced_bytes(input: &[u8]) -> usize {
+    primitives::parse_fixed_header(input.iter()).map_or(0, |header| header.frame_length())
+}
+
 /// The version that a connection's first bytes ask for, or `None` until enough have come. It is known before the
 /// whole CONNECT is, so that a bad one can be refused in the client's own terms.
 pub(crate) fn connect_version(input: &[u8]) -> Result<Option<Version>, Fault> {
@@ -59,6 +64,14 @@ pub(crate) fn connect_version(input: &[u8]) -> Result<Option<Version>, Fault> {
 }
 
 impl<'a> Frame<'a> {
+    pub(crate) fn is_publish(self) -> bool {
+        self.first_byte >> 4 == 3
+    }
+
+    pub(crate) fn is_ping(self) -> bool {
+        self.first_byte >> 4 == 12
+    }
+
     pub(crate) fn packet(self, version: Version) -> Result<Packet<'a>, Fault> {
         let mut body = Body { reader: Reader(self.body), version };
         // MQTT 3.1 marks any packet that it sends again, where later versions reserve the bit.

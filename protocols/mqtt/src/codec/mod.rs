@@ -10,7 +10,7 @@ mod reader;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use decode::{connect_version, frame};
+pub(crate) use decode::{announced_bytes, connect_version, frame};
 pub(crate) use properties::{Properties, PropertyWriter, property};
 use triq_core::session::SubscriptionOptions;
 

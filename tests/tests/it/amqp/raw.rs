@@ -50,7 +50,7 @@ pub(crate) fn opening_with_channels(heartbeat: u8, product: &str, channel_max: u
 }
 
 /// A broker that has the queue `q`.
-async fn broker() -> Broker {
+pub(crate) async fn broker() -> Broker {
     let clock = Clock::virtual_from(Timestamp(1_000_000));
     let broker =
         Broker::start(BrokerOptions { clock, ..BrokerOptions::new(Arc::new(MemoryStore::default())) }).await.unwrap();
@@ -58,7 +58,7 @@ async fn broker() -> Broker {
     broker
 }
 
-async fn ready(broker: &Broker) -> u64 {
+pub(crate) async fn ready(broker: &Broker) -> u64 {
     // On virtual time, this returns once all else is idle.
     tokio::time::sleep(Duration::from_secs(1)).await;
     broker.queues().inspect(broker.queues().get("/", "q").unwrap().id).await.unwrap().ready.count

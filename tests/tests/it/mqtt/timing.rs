@@ -26,8 +26,7 @@ impl Node {
     }
 
     async fn broker(options: &BrokerOptions) -> Broker {
-        let broker = Broker::start(options.clone()).await.unwrap();
-        broker
+        Broker::start(options.clone()).await.unwrap()
     }
 
     async fn crash(&mut self) {
