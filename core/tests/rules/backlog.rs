@@ -165,3 +165,43 @@ async fn held_messages_that_are_all_headers_stay_on_disk_too_even_after_a_peek()
         assert!(world.store.bytes_read() - read > 20 << 20);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn peek_newest_reads_only_the_end_of_a_backlog() {
+    let mut world = World::with(QueueSpec::default()).await;
+    let all: Vec<String> = (0..10_000).map(|number| format!("{number:0500}")).collect();
+    world.user().send("q", &all).await;
+    world.crash().await;
+    let (queues, read) = (world.broker().queues(), world.store.bytes_read());
+
+    let last = queues.peek_newest(world.id("q"), MessageId::MIN..=MessageId::MAX, 10, true).await.unwrap();
+    let before = queues.peek_newest(world.id("q"), MessageId::MIN..=last[0].id.previous(), 200, true).await.unwrap();
+
+    assert!(bodies(&last) == all[9990..] && bodies(&before) == all[9790..9990]);
+    assert!(world.store.bytes_read() - read < 250_000);
+}
+
+#[tokio::test(start_paused = true)]
+async fn peek_newest_goes_by_id_across_priorities_from_any_id_with_no_memory_to_spare() {
+    let mut world = World::with(spec(|spec| spec.max_priority = 2)).await;
+    let mut user = world.user();
+    for (number, body) in numbers(0..60).iter().enumerate() {
+        let parts = Parts { priority: number as u8 % 3, ..to_queue("q", body) };
+        user.client.publish(&parts, PublishOptions::CONFIRMED).unwrap();
+        if number % 10 == 9 {
+            user.events().await;
+        }
+    }
+    let held = user.pop("q", 1).await;
+    world.crash().await;
+    world.broker().set_resources(Resources { memory_limit: Some(0), ..Resources::default() });
+    let (queues, id) = (world.broker().queues(), world.id("q"));
+    let all = queues.peek(id, MessageId::MIN..=MessageId::MAX, 100).await.unwrap();
+
+    for end in 0..60 {
+        let newest = queues.peek_newest(id, all[1].id..=all[end].id, 15, false).await.unwrap();
+        assert_eq!(bodies(&newest), numbers(end.saturating_sub(14).max(1)..end + 1));
+    }
+    let ready = queues.peek_newest(id, MessageId::MIN..=all[4].id, 15, true).await.unwrap();
+    assert_eq!((bodies(&held), bodies(&ready).concat()), (numbers(2..3), "0134".into()));
+}

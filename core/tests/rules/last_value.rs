@@ -97,3 +97,38 @@ async fn start_up_reads_keys_but_no_bodies_and_gc_frees_what_was_replaced() {
         world.user().drain_messages("q").await.iter().map(|got| got.parts().from.to_owned()).collect();
     assert_eq!(senders, numbers(0..60));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_value_on_disk_is_replaced_in_any_state_and_leaves_nothing_behind() {
+    let backoff = Some(Backoff { first_ms: 3_600_000, max_ms: 3_600_000 });
+    let mut world = World::with(QueueSpec { backoff, ..keyed_by_sender() }).await;
+    let mut user = world.user();
+    set(&mut user, &["a1"]).await;
+    let delayed = user.pop("q", 1).await;
+    user.settle_claims("q", &delayed, Settlement::Retry).await;
+    set(&mut user, &[&"b".repeat(100_000)]).await;
+    user.publish(Parts { from: "c", ttl_ms: Some(3_600_000), ..to_queue("q", "c1") }).await.unwrap();
+    world.crash().await;
+
+    set(&mut world.user(), &["a2", "b2", "c2"]).await;
+
+    world.crash().await;
+    assert_eq!(world.user().drain("q").await, ["a2", "b2", "c2"]);
+    assert_eq!((world.stats("q").await.total().count, world.removed("q", Reason::Superseded).await), (0, 3));
+    pass(30_000).await;
+    let is_left = |key: &[u8]| key[0] == b'b' || key[0] == b'q' && b"pgkwB".contains(&key[9]);
+    assert_eq!(world.store.entries().into_iter().find(|(key, _)| is_left(key)), None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_age_of_the_oldest_value_follows_its_replacement() {
+    let world = World::with(keyed_by_sender()).await;
+    let mut user = world.user();
+    set(&mut user, &["a1"]).await;
+    pass(10_000).await;
+    set(&mut user, &["b1"]).await;
+    pass(10_000).await;
+    set(&mut user, &["a2"]).await;
+    pass(1100).await;
+    assert_eq!(world.stats("q").await.oldest, Some(START.plus(10_000)));
+}

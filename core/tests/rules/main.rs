@@ -2,7 +2,9 @@
 
 mod attempts;
 mod backlog;
+mod clock;
 mod cluster;
+mod commit_sizes;
 mod dead_letters;
 mod dispatch;
 mod expiry;
@@ -13,10 +15,13 @@ mod handles;
 mod last_value;
 mod layers;
 mod limits;
+mod memory;
+mod metered;
 mod policies;
 mod removals;
 mod simulation;
 mod stalls;
 mod transactions;
 mod triggers;
+mod upkeep;
 mod world;
