@@ -23,6 +23,8 @@ const DEATH_BYTES: usize = 400;
 const ASSUMED_FAN_OUT: usize = 16;
 /// Commands wait while upkeep reads, so upkeep gets only this many reads for each commit.
 const UPKEEP_READS_MAX: u32 = 16;
+/// [`Spender::HeadExpiry`] comes on top of other upkeep, and gets this many times less.
+const HEAD_EXPIRY_DIVISOR: u32 = 4;
 /// A pack with a message or two.
 const SMALL_COMMIT_BYTES: usize = 2700;
 
@@ -57,11 +59,13 @@ pub(crate) enum CommitNeed {
     Now,
 }
 
-/// Whose part of the budget is being spent. Commands and upkeep have one each, so neither starves the other.
+/// Whose part of the budget is being spent. Each has its own, so none starves another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Spender {
     Commands,
     Upkeep,
+    /// The upkeep that deliveries wait for: removing expired messages from the head of the queue.
+    HeadExpiry,
 }
 
 /// Proof that the next commit has room for a change to one message. Only [`Commits::reserve`] makes one, and every
@@ -97,8 +101,9 @@ pub(crate) struct Commits {
     need: CommitNeed,
     spender: Spender,
     /// What each [`Spender`] has put in the next commit.
-    spent: [usize; 2],
-    upkeep_reads: u32,
+    spent: [usize; 3],
+    /// How many reads each has asked for since the last commit was taken.
+    reads: [u32; 3],
     /// The most queues that one dead letter went to, in the last commit that had any.
     fan_out: Option<usize>,
 }
@@ -112,8 +117,8 @@ impl Commits {
             next: Commit::default(),
             need: CommitNeed::None,
             spender: Spender::Commands,
-            spent: [0; 2],
-            upkeep_reads: 0,
+            spent: [0; 3],
+            reads: [0; 3],
             fan_out: None,
         }
     }
@@ -179,17 +184,27 @@ impl Commits {
         self.limits.suspends_upkeep
     }
 
-    /// Counts a read for upkeep, or ends upkeep's turn if it has had its reads. It always gets enough of them to make one
+    /// Counts a read for upkeep, or ends its turn if it has had its reads. It always gets enough of them to make one
     /// change.
-    pub(super) fn allows_upkeep_read(&mut self) -> bool {
-        self.upkeep_reads += 1;
-        let spent = &mut self.spent[Spender::Upkeep as usize];
-        let is_allowed = *spent == 0 || (self.upkeep_reads <= UPKEEP_READS_MAX && *spent < self.limits.commit_bytes);
+    pub(super) fn allows_read(&mut self, spender: Spender) -> bool {
+        let budget = self.budget(spender);
+        let reads_max = UPKEEP_READS_MAX / if spender == Spender::HeadExpiry { HEAD_EXPIRY_DIVISOR } else { 1 };
+        let (reads, spent) = (&mut self.reads[spender as usize], &mut self.spent[spender as usize]);
+        *reads = reads.saturating_add(1);
+        let is_allowed = *spent == 0 || (*reads <= reads_max && *spent < budget);
         if !is_allowed {
             // Otherwise upkeep would go on with each page that a command reads, and leave the command nothing.
-            *spent = self.limits.commit_bytes.max(*spent);
+            *spent = budget.max(*spent);
         }
         is_allowed
+    }
+
+    fn budget(&self, spender: Spender) -> usize {
+        match spender {
+            Spender::Commands => 2 * self.limits.commit_bytes,
+            Spender::Upkeep => self.limits.commit_bytes,
+            Spender::HeadExpiry => self.limits.commit_bytes.div_ceil(HEAD_EXPIRY_DIVISOR as usize),
+        }
     }
 
     /// A job starts with at least half of the commands' budget left, so all but the largest are stored whole.
@@ -203,10 +218,7 @@ impl Commits {
 
     /// Reserves room for one change to `subject`.
     pub(super) fn reserve<T>(&self, subject: T) -> Step<Reserved<T>> {
-        let budget = match self.spender {
-            Spender::Commands => 2 * self.limits.commit_bytes,
-            Spender::Upkeep => self.limits.commit_bytes,
-        };
+        let budget = self.budget(self.spender);
         if self.spent[self.spender as usize] < budget { Ok(Reserved(subject)) } else { Err(Blocked::CommitFull) }
     }
 
@@ -222,7 +234,7 @@ impl Commits {
 
     /// A command is never held back for its dead letters: two queues that are each other's target would deadlock.
     pub(super) fn check_dead_letters_flow(&self) -> Step {
-        let is_held_back = self.limits.holds_back_dead_letters && self.spender == Spender::Upkeep;
+        let is_held_back = self.limits.holds_back_dead_letters && self.spender != Spender::Commands;
         if is_held_back { Err(Blocked::DeadLettersPending) } else { Ok(()) }
     }
 
@@ -274,7 +286,7 @@ impl Commits {
     /// Makes the next commit the one in flight, and starts a new budget.
     pub(super) fn take(&mut self) -> Commit {
         assert!(!self.is_in_flight, "one commit at a time");
-        (self.is_in_flight, self.need, self.spent, self.upkeep_reads) = (true, CommitNeed::None, [0; 2], 0);
+        (self.is_in_flight, self.need, self.spent, self.reads) = (true, CommitNeed::None, [0; 3], [0; 3]);
         std::mem::take(&mut self.next)
     }
 

@@ -5,20 +5,16 @@ const COMMIT_BYTES_MAX: usize = 1 << 20;
 /// Keeps a pack within one stored value.
 const PACK_BYTES_MAX: usize = 64 << 10;
 const PAGE_BYTES_MAX: usize = 256 << 10;
-/// The embedded store visits every key of a range that it deletes, and at worst each message is a pack of its own.
-const UNREAD_PURGE_MAX: u64 = 5000;
 
 /// The driver works these out from the store and from the node's memory, and may change them between runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct QueueLimits {
     /// No job starts once commands have put this much in the next commit. One that has started may go on to twice as
-    /// much, and upkeep may add as much as this again.
+    /// much, and upkeep may add a little more than this again.
     pub commit_bytes: usize,
     pub pack_bytes: usize,
     /// For copies of stored messages: those that were read ahead, and the bodies of those that consumers hold.
     pub cache_bytes: usize,
-    /// A purge of up to this many messages deletes ranges of keys unread. A larger one goes pack by pack.
-    pub unread_purge_max: u64,
     /// Set while the dead letters of earlier commits have yet to be taken in.
     pub holds_back_dead_letters: bool,
     /// Set for a while after the store has refused a commit, in case upkeep was the cause.
@@ -27,14 +23,13 @@ pub(crate) struct QueueLimits {
 
 impl QueueLimits {
     /// The limits for a store that takes batches of up to `batch_bytes_max`, with no cache.
-    pub(crate) fn for_store(batch_bytes_max: usize, deletes_ranges_cheaply: bool) -> Self {
-        // Three shares can be spent, and the last step of each may overshoot. The sizes are estimates too.
+    pub(crate) fn for_store(batch_bytes_max: usize) -> Self {
+        // A commit can reach 3.25 times this, and the last steps may overshoot. The sizes are estimates too.
         let commit_bytes = (batch_bytes_max / 8).clamp(1, COMMIT_BYTES_MAX);
         Self {
             commit_bytes,
             pack_bytes: commit_bytes.min(PACK_BYTES_MAX),
             cache_bytes: 0,
-            unread_purge_max: if deletes_ranges_cheaply { u64::MAX } else { UNREAD_PURGE_MAX },
             holds_back_dead_letters: false,
             suspends_upkeep: false,
         }

@@ -42,7 +42,7 @@ pub(crate) use time::ClockReading;
 use self::backlog::Backlog;
 use self::blocked::{Blocked, Step};
 use self::callers::{CallerSession, Callers};
-use self::commit::Commits;
+use self::commit::{Commits, Spender};
 use self::consumers::Consumers;
 use self::inbox::InboxReader;
 use self::jobs::JobQueue;
@@ -155,9 +155,9 @@ impl Queue {
         state.backlog.recover()?;
         state.trigger.fire_if_due(&state.rules, state.now.time, &mut state.commits);
         while state.lifetime.retirement().is_none() {
-            state.as_upkeep(expiry::expire)?;
+            state.as_upkeep(Spender::Upkeep, expiry::expire)?;
             dispatch::dispatch(state)?;
-            state.as_upkeep(|state| self.trimmer.trim(state))?;
+            state.as_upkeep(Spender::Upkeep, |state| self.trimmer.trim(state))?;
             if !self.jobs.run_next(state)? {
                 lifetime::retire_if_due(state);
                 break;

@@ -33,18 +33,18 @@ pub(crate) struct QueueState {
 }
 
 impl QueueState {
-    /// Runs work that no command is waiting behind, on upkeep's budget. Returns `false` if the work has to go on later,
-    /// and commands can then have their turn.
-    pub(super) fn as_upkeep(&mut self, work: impl FnOnce(&mut Self) -> Step) -> Step<bool> {
+    /// Runs work that no command is waiting behind, on the budget of `spender`. Returns `false` if the work has to go on
+    /// later, and commands can then have their turn.
+    pub(super) fn as_upkeep(&mut self, spender: Spender, work: impl FnOnce(&mut Self) -> Step) -> Step<bool> {
         if self.commits.is_upkeep_suspended() {
             return Ok(false);
         }
-        let spender = self.commits.set_spender(Spender::Upkeep);
+        let before = self.commits.set_spender(spender);
         let result = work(self);
-        self.commits.set_spender(spender);
+        self.commits.set_spender(before);
         match result {
             Ok(()) => return Ok(true),
-            Err(Blocked::Read(read)) if self.commits.allows_upkeep_read() => return Err(Blocked::Read(read)),
+            Err(Blocked::Read(read)) if self.commits.allows_read(spender) => return Err(Blocked::Read(read)),
             Err(Blocked::Read(_) | Blocked::CommitFull) => self.commits.hurry(),
             Err(Blocked::DeadLettersPending) => {}
         }

@@ -71,10 +71,9 @@ impl Pacing {
     fn store_limits(&self) -> QueueLimits {
         #[cfg(feature = "testing")]
         if let Some(bytes) = self.services.budget.scrutiny.get().and_then(|scrutiny| scrutiny.commit_bytes) {
-            return QueueLimits { unread_purge_max: 20, ..QueueLimits::for_store(8 * bytes, false) };
+            return QueueLimits::for_store(8 * bytes);
         }
-        // A cluster's store is FoundationDB, which deletes a range without visiting its keys.
-        QueueLimits::for_store(self.services.storage.store().batch_bytes_max(), self.services.local.is_clustered())
+        QueueLimits::for_store(self.services.storage.store().batch_bytes_max())
     }
 
     pub(super) fn note_cached(&mut self, bytes: usize) {

@@ -81,9 +81,11 @@ async fn a_publish_over_several_commits_stores_each_message_once_when_its_owner_
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_large_purge_deletes_a_little_in_each_commit_and_spares_what_arrives_meanwhile() {
+async fn a_purge_that_must_read_deletes_a_little_in_each_commit_and_spares_what_arrives_meanwhile() {
     let mut world = World::with(QueueSpec::default()).await;
-    send_singly(&mut world.user(), 8000).await;
+    send_singly(&mut world.user(), 5000).await;
+    // Only its pack says which blob to let go of.
+    world.user().send("q", &["x".repeat(100_000)]).await;
     let meter = world.meter().await;
     let (mut user, broker, id) = (world.user(), world.broker().clone(), world.id("q"));
     let held = user.pop("q", 1).await;
@@ -93,11 +95,29 @@ async fn a_large_purge_deletes_a_little_in_each_commit_and_spares_what_arrives_m
     user.send("q", &["meanwhile"]).await;
 
     assert!(!purge.is_finished(), "the publish waited for the purge");
-    assert_eq!(purge.await.unwrap(), Ok(7999));
+    assert_eq!(purge.await.unwrap(), Ok(5000));
     assert!(meter.most_keys_deleted() < 2000, "{}", meter.most_keys_deleted());
     world.crash().await;
     world.user().settle_claims("q", &held, Settlement::Retry).await;
     assert_eq!(world.user().drain("q").await, ["0", "meanwhile"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_purge_between_many_held_messages_takes_several_commits() {
+    let mut world = World::with(QueueSpec::default()).await;
+    let mut user = world.user();
+    send_singly(&mut user, 1000).await;
+    let taken = user.pop("q", TAKE_MAX).await;
+    let returned: Vec<Delivery> = taken.into_iter().step_by(2).collect();
+    user.settle_claims("q", &returned, Settlement::Retry).await;
+    pass(5000).await;
+    world.store.set_batch_bytes_max(150_000);
+
+    assert_eq!(world.broker().queues().purge(world.id("q")).await, Ok(500));
+
+    world.crash().await;
+    let stats = world.stats("q").await;
+    assert_eq!((stats.ready.count, stats.unacked.count, world.store.batches_refused()), (0, 500, 0));
 }
 
 #[tokio::test(start_paused = true)]

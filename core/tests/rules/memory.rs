@@ -101,11 +101,11 @@ fn a_peek_does_not_load_a_backlog_that_is_in_back_off() {
 
 const VALUE_BYTES: usize = 100;
 
-async fn set_values(world: &World, keys: impl Iterator<Item = usize>, batch: usize) {
+async fn set_values(world: &World, keys: impl Iterator<Item = usize>, batch: usize, ttl_ms: Option<u64>) {
     let (mut user, value, keys) = (world.user(), "v".repeat(VALUE_BYTES), keys.collect::<Vec<_>>());
     for some in keys.chunks(batch) {
         for key in some {
-            let parts = Parts { from: &key.to_string(), ..to_queue("q", &value) };
+            let parts = Parts { from: &key.to_string(), ttl_ms, ..to_queue("q", &value) };
             user.client.publish(&parts, PublishOptions::CONFIRMED).unwrap();
         }
         for _ in some {
@@ -127,10 +127,10 @@ fn random_keys(keys: usize, count: usize) -> impl Iterator<Item = usize> {
 fn a_last_value_key_costs_at_most_100_bytes() {
     const KEYS: usize = 4000;
     let runtime = runtime();
-    let weigh = |keys: usize, batch: usize, restarts: bool| {
+    let weigh = |keys: usize, batch: usize, ttl_ms: Option<u64>, restarts: bool| {
         let world = runtime.block_on(async {
             let mut world = keyed_world().await;
-            set_values(&world, (0..keys).chain(random_keys(keys, keys)), batch).await;
+            set_values(&world, (0..keys).chain(random_keys(keys, keys)), batch, ttl_ms).await;
             if restarts {
                 world.crash().await;
             }
@@ -140,9 +140,11 @@ fn a_last_value_key_costs_at_most_100_bytes() {
         });
         stop_and_weigh(&runtime, world)
     };
-    let empty = weigh(1, 1, false);
-    for (batch, restarts) in [(1, false), (3, false), (500, false), (500, true)] {
-        let each = (weigh(KEYS, batch, restarts) - empty) / KEYS;
+    let empty = weigh(1, 1, None, false);
+    for (batch, ttl_ms, restarts) in
+        [(1, Some(3_600_000), false), (2, None, false), (4, None, false), (500, None, false), (500, None, true)]
+    {
+        let each = (weigh(KEYS, batch, ttl_ms, restarts) - empty) / KEYS;
         println!("{each} bytes for each key, in batches of {batch}");
         assert!((16..=100).contains(&each), "{each} bytes for each key, in batches of {batch}");
     }
@@ -152,12 +154,12 @@ fn a_last_value_key_costs_at_most_100_bytes() {
 async fn overwriting_values_writes_at_most_4_times_their_size() {
     const KEYS: usize = 20_000;
     let mut world = keyed_world().await;
-    set_values(&world, 0..KEYS, 1000).await;
+    set_values(&world, 0..KEYS, 1000, None).await;
     let meter = world.meter().await;
     world.ready("q").await;
     let read = world.store.bytes_read();
 
-    set_values(&world, random_keys(KEYS, KEYS), 50).await;
+    set_values(&world, random_keys(KEYS, KEYS), 50, None).await;
 
     let each = meter.bytes_written() / KEYS;
     println!("{each} bytes written for each value of {VALUE_BYTES}");

@@ -36,7 +36,7 @@ impl Metered {
         self.written.load(Relaxed)
     }
 
-    /// The most keys that one commit has deleted, singly or by range.
+    /// The most deletions that one commit has had.
     pub(crate) fn most_keys_deleted(&self) -> usize {
         self.most_deleted.load(Relaxed)
     }
@@ -60,10 +60,7 @@ impl Store for Metered {
             bytes += write.key().len();
             match write {
                 Write::Put(_, value) => bytes += value.len(),
-                Write::Delete(_) => deleted += 1,
-                Write::DeleteRange(range) => {
-                    deleted += self.store.entries().iter().filter(|(key, _)| range.contains(key)).count();
-                }
+                Write::Delete(_) | Write::DeleteRange(_) => deleted += 1,
             }
         }
         self.written.fetch_add(bytes, Relaxed);

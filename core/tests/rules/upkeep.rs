@@ -55,6 +55,30 @@ async fn a_long_run_of_expired_messages_before_a_consumer_does_not_hold_up_publi
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_take_steps_aside_for_a_long_run_of_expired_messages() {
+    const BACKLOG: u64 = 5000;
+    let mut world = World::with(dead_lettering_to("dead", |_| {})).await;
+    world.declare("dead", QueueSpec::default()).await;
+    world.user().send("q", &vec!["x".repeat(4000); BACKLOG as usize]).await;
+    world.meter().await;
+    let (mut user, mut taker, mut impatient) = (world.user(), world.user(), world.user());
+    pass(60_000).await;
+    user.send("q", &["fresh"]).await;
+    world.update("q", |spec| spec.message_ttl_ms = Some(30_000)).await;
+
+    taker.client.take(world.id("q"), claim(1));
+    taker.client.flush().await;
+    let ticket = impatient.client.take(world.id("q"), Take { wait: true, ..claim(1) });
+    impatient.client.stop_waiting(ticket);
+
+    assert!(matches!(impatient.answer().await, Ok(Answer::Messages(taken, _)) if taken.is_empty()));
+    user.send("q", &["meanwhile"]).await;
+    assert!(world.ready("q").await > BACKLOG / 4, "the others waited behind the take");
+    assert!(matches!(taker.answer().await, Ok(Answer::Messages(taken, _)) if bodies(&taken) == ["fresh"]));
+    assert!(world.ready("dead").await > BACKLOG * 3 / 4, "the dead letters were not paced");
+}
+
+#[tokio::test(start_paused = true)]
 async fn scattered_expiries_read_little_and_are_on_time() {
     const COUNT: u64 = 10_000;
     let mut world = World::with(dead_lettering_to("dead", |_| {})).await;

@@ -133,12 +133,12 @@ impl Backlog {
         self.settle(*at, commits);
     }
 
-    /// Whether [`Self::purge_unread`] may be used. Blobs and last-value keys have to be let go of one by one.
+    /// Whether [`Self::purge_unread`] may be used. Blobs and last-value keys have to be let go of one by one, and
+    /// the ranges to delete must fit in one commit.
     pub(crate) fn can_purge_unread(&self) -> bool {
         let gaps: usize = self.packs.logs().iter().map(|log| log.gaps.len()).sum();
         self.counts.stored().blobs == 0
             && self.last_values.is_none()
-            && self.counts.waiting().count <= self.limits.unread_purge_max
             && gaps * 2 * WRITE_BYTES <= self.limits.commit_bytes
     }
 

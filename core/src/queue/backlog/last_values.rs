@@ -9,14 +9,16 @@ use bytes::Bytes;
 use triq_storage::Batch;
 
 use super::encoding::ProgressRecord;
-use super::pack::{MessageState, Pack, Slot, is_sparse};
+use super::pack::{MessageState, Pack, Slot, is_sparse, wake_for};
 use crate::model::entry::KeyHash;
 use crate::model::ids::MessageId;
+use crate::model::time::Timestamp;
 use crate::queue::commit::{Commits, WRITE_BYTES};
 use crate::store::layout::{self, QueueKeys};
 
-/// A key's newest message.
+/// A key's newest message. There is one for each key, so it is packed into 20 bytes.
 #[derive(Clone, Copy, Debug)]
+#[repr(Rust, packed(4))]
 pub(super) struct Newest {
     pub id: MessageId,
     pub bytes: u32,
@@ -24,6 +26,20 @@ pub(super) struct Newest {
     pub shard: u8,
     /// Only the message's pack says which blob, so replacing it does take a read.
     pub is_blob: bool,
+    /// The message's own TTL, or 0 if it has none or this cannot hold it.
+    ttl_ms: u32,
+}
+
+impl Newest {
+    fn of(priority: u8, Slot { id, entry, .. }: &Slot) -> Self {
+        let ttl_ms = entry.ttl_ms.and_then(|ms| ms.try_into().ok()).unwrap_or(0);
+        Self { id: *id, bytes: entry.bytes, priority, shard: entry.shard, is_blob: entry.blob().is_some(), ttl_ms }
+    }
+
+    /// The time in the wake index of a pack that has only this message, as far as it is known here.
+    fn wake(self) -> Option<Timestamp> {
+        (self.ttl_ms > 0).then(|| wake_for(self.id.time().plus(self.ttl_ms.into())))
+    }
 }
 
 /// A pack that is not in memory.
@@ -35,11 +51,17 @@ struct PackSummary {
 }
 
 impl PackSummary {
-    /// `None` for a pack of which [`Newest`] says enough: only its last message is left, and nothing is pending for it.
-    /// Each message of a slow publisher makes such a pack.
-    fn new(last: MessageId, record: &ProgressRecord, live: u16, stored: u16) -> Option<Self> {
+    /// `None` for a pack of which [`Newest`] says enough: only its last message is left, that is ready, and the pack's
+    /// wake is the `implied_wake`. Each message of a slow publisher makes such a pack.
+    fn new(
+        last: MessageId,
+        record: &ProgressRecord,
+        implied_wake: Option<Timestamp>,
+        live: u16,
+        stored: u16,
+    ) -> Option<Self> {
         let is_plain = live == 1
-            && record.wake.is_none()
+            && record.wake == implied_wake
             && !is_sparse(1, stored.into())
             && record.status_of(last).is_some_and(|status| status.state == MessageState::Ready);
         (!is_plain).then(|| Self { progress: layout::encode(record).as_ref().into(), live, stored })
@@ -76,14 +98,12 @@ impl LastValues {
 
     /// Whether a message has not been replaced. The store may not know yet that it has.
     pub(super) fn is_current(&self, slot: &Slot) -> bool {
-        slot.entry.key.is_none_or(|key| self.get(&key).is_some_and(|newest| newest.id == slot.id))
+        slot.entry.key.is_none_or(|key| self.get(&key).is_some_and(|newest| slot.id == { newest.id }))
     }
 
-    pub(super) fn insert(&mut self, priority: u8, Slot { id, entry, status }: &Slot) {
-        if let Some(key) = entry.key.filter(|_| !status.stale) {
-            let is_blob = entry.blob().is_some();
-            let newest = Newest { id: *id, bytes: entry.bytes, priority, shard: entry.shard, is_blob };
-            self.newest.insert(u128::from_le_bytes(key), newest);
+    pub(super) fn insert(&mut self, priority: u8, slot: &Slot) {
+        if let Some(key) = slot.entry.key.filter(|_| !slot.status.stale) {
+            self.newest.insert(u128::from_le_bytes(key), Newest::of(priority, slot));
         }
     }
 
@@ -96,7 +116,8 @@ impl LastValues {
     pub(super) fn note_left_memory(&mut self, pack: &Pack) {
         let Some(stored) = &pack.stored else { return };
         let record = ProgressRecord::of(pack, stored.wake);
-        if let Some(summary) = PackSummary::new(pack.last, &record, pack.live as u16, stored.count as u16) {
+        let wake = pack.live_slots().next().and_then(|slot| Newest::of(pack.priority, slot).wake());
+        if let Some(summary) = PackSummary::new(pack.last, &record, wake, pack.live as u16, stored.count as u16) {
             self.summaries[usize::from(pack.priority)].insert(pack.last, summary);
         }
     }
@@ -127,20 +148,17 @@ impl LastValues {
     pub(super) fn settle_on_disk(&mut self, message: Newest, keys: QueueKeys, commits: &mut Commits) -> MessageState {
         let priority = message.priority;
         let Some((last, mut record, state)) = self.summarised(message) else {
-            self.delete_pack(priority, message.id, commits);
+            self.delete_pack(priority, message.id, message.wake(), keys, commits);
             return MessageState::Ready;
         };
         let summaries = &mut self.summaries[usize::from(priority)];
         let PackSummary { live, stored, .. } = summaries.remove(&last).expect("it was just found");
         if live == 1 {
-            if let Some(at) = record.wake {
-                commits.own().delete(keys.wake(at, priority, last));
-            }
-            self.delete_pack(priority, last, commits);
+            self.delete_pack(priority, last, record.wake, keys, commits);
             return state;
         }
         record.remove(message.id);
-        summaries.extend(PackSummary::new(last, &record, live - 1, stored).map(|summary| (last, summary)));
+        summaries.extend(PackSummary::new(last, &record, None, live - 1, stored).map(|summary| (last, summary)));
         let encoded = layout::encode(&record);
         let bytes = WRITE_BYTES + encoded.len();
         let earlier = self.changes.insert((priority, last), Some(encoded)).flatten();
@@ -148,7 +166,17 @@ impl LastValues {
         state
     }
 
-    fn delete_pack(&mut self, priority: u8, last: MessageId, commits: &mut Commits) {
+    fn delete_pack(
+        &mut self,
+        priority: u8,
+        last: MessageId,
+        wake: Option<Timestamp>,
+        keys: QueueKeys,
+        commits: &mut Commits,
+    ) {
+        if let Some(at) = wake {
+            commits.own().delete(keys.wake(at, priority, last));
+        }
         self.changes.insert((priority, last), None);
         commits.charge(3 * WRITE_BYTES);
     }

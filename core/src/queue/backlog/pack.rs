@@ -14,6 +14,11 @@ use crate::model::time::{Timestamp, lowest};
 /// Expiries in the wake index are rounded up to this, so a pack with many is not read again for each.
 pub(super) const WAKE_STEP_MS: u64 = 250;
 
+/// The time in the wake index for a message that expires at `expiry`.
+pub(super) fn wake_for(expiry: Timestamp) -> Timestamp {
+    Timestamp(expiry.plus(WAKE_STEP_MS - 1).0 / WAKE_STEP_MS * WAKE_STEP_MS)
+}
+
 /// The order of the variants and fields is part of the stored format.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum MessageState {
@@ -237,9 +242,7 @@ impl Pack {
     /// When the pack must be read again if it is not in memory by then.
     pub(super) fn wake(&self, queue_ttl_ms: Option<u64>) -> Option<Timestamp> {
         let due = self.slots.iter().filter_map(|slot| match slot.status.state {
-            MessageState::Ready => {
-                slot.own_expiry().map(|at| Timestamp(at.plus(WAKE_STEP_MS - 1).0 / WAKE_STEP_MS * WAKE_STEP_MS))
-            }
+            MessageState::Ready => slot.own_expiry().map(wake_for),
             MessageState::Delayed(_) => slot.due(queue_ttl_ms),
             _ => None,
         });

@@ -1,5 +1,6 @@
 //! The jobs of a consumer: attaching and leaving, taking messages, and settling them.
 
+use super::Finish;
 use crate::model::command::{ConsumerRules, Hold, Op, QueueError, Reply, Settlement, Take};
 use crate::model::ids::{ConsumerId, MessageId, NodeId};
 use crate::queue::backlog::MessageState;
@@ -45,21 +46,22 @@ pub(super) fn stop_waiting(queue: &mut QueueState, node: NodeId, request: u64) -
 pub(super) struct TakeJob(Taken);
 
 impl TakeJob {
-    /// `None` if the take now waits for a message.
     pub(super) fn run(
         &mut self,
         queue: &mut QueueState,
         session: CallerSession,
         request: u64,
         take: &Take,
-    ) -> Step<Option<Response>> {
+    ) -> Step<Finish> {
         queue.lifetime.note_use(queue.now.time);
-        self.0.fill(queue, session.node, take)?;
+        if !self.0.fill(queue, session.node, take)? && self.0.is_empty() {
+            return Ok(Finish::BehindExpired);
+        }
         if self.0.is_empty() && take.wait {
             queue.consumers.start_waiting(WaitingTake { session, request, take: take.clone() });
-            return Ok(None);
+            return Ok(Finish::Waiting);
         }
-        Ok(Some(self.0.respond(queue)))
+        Ok(Finish::Response(self.0.respond(queue)))
     }
 }
 

@@ -13,14 +13,17 @@ mod sessions;
 
 use std::any::Any;
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use self::deleting::PurgeJob;
 use self::publishing::InboxScanJob;
 use self::sessions::{NodeLeftJob, ResumeJob};
 use super::blocked::Step;
 use super::callers::CallerSession;
+use super::commit::Spender;
 use super::notices::Response;
 use super::records::Receipt;
+use super::rules::dispatch::{self, NextInLine};
 use super::state::QueueState;
 use crate::model::command::{Command, Op, QueueError, Reply};
 use crate::model::ids::NodeId;
@@ -29,6 +32,15 @@ enum Job {
     Command(CallerSession, Command),
     NodeLeft(NodeId),
     ScanInbox,
+}
+
+/// How a request leaves the line.
+enum Finish {
+    Response(Response),
+    /// A take waits for a message, as a consumer does.
+    Waiting,
+    /// A take steps aside until the expired messages at the head of the queue are gone.
+    BehindExpired,
 }
 
 /// The state of the job that is first in line, if that job has blocked. Few ever do, so only then is it boxed.
@@ -59,6 +71,8 @@ pub(super) struct JobQueue {
     line: VecDeque<Job>,
     saved: SavedJob,
     long_purges: VecDeque<LongPurge>,
+    /// The takes that have stepped aside, with their request numbers.
+    deferred: Vec<(CallerSession, u64, Arc<Op>)>,
 }
 
 impl JobQueue {
@@ -77,7 +91,15 @@ impl JobQueue {
     /// Gives long purges their turn, and then finishes the first job in line. Returns `false` if there was none.
     pub(super) fn run_next(&mut self, queue: &mut QueueState) -> Step<bool> {
         if !self.long_purges.is_empty() {
-            queue.as_upkeep(|queue| self.run_long_purges(queue))?;
+            queue.as_upkeep(Spender::Upkeep, |queue| self.run_long_purges(queue))?;
+        }
+        if !self.deferred.is_empty()
+            && self.saved.0.is_none()
+            && !matches!(dispatch::next_in_line(queue)?, NextInLine::Expired)
+        {
+            for (session, request, op) in self.deferred.drain(..).rev() {
+                self.line.push_front(Job::Command(session, Command::Request(request, op)));
+            }
         }
         let Some(job) = self.line.front() else { return Ok(false) };
         let saved = &mut self.saved;
@@ -92,18 +114,33 @@ impl JobQueue {
                 self.long_purges.push_back(LongPurge { session, request, job });
             }
             Job::Command(session, Command::Request(request, ref op)) => {
-                if let Some(response) = requests::carry_out(queue, session, request, op, saved)? {
-                    queue.respond(session, request, response);
+                if let Op::StopWaiting(take) = **op
+                    && let Some(place) =
+                        self.deferred.iter().position(|(by, number, _)| (*by, *number) == (session, take))
+                {
+                    self.deferred.remove(place);
+                    queue.respond(session, take, Response::now(Reply::Messages(Vec::new(), queue.ready_count())));
+                }
+                match requests::carry_out(queue, session, request, op, saved)? {
+                    Finish::Response(response) => queue.respond(session, request, response),
+                    Finish::Waiting => {}
+                    Finish::BehindExpired => self.deferred.push((session, request, op.clone())),
                 }
             }
             Job::Command(session, Command::Credit(id, credit)) => {
                 queue.consumers.give_credit((session.node, id), credit)
             }
-            Job::Command(session, Command::Suspend) => sessions::suspend(queue, session.node),
+            Job::Command(session, Command::Suspend) => {
+                self.deferred.retain(|(earlier, ..)| earlier.node != session.node);
+                sessions::suspend(queue, session.node);
+            }
             Job::Command(session, Command::Resume(ref consumers)) => {
                 saved.resume(|job: &mut ResumeJob| job.run(queue, session, consumers))?
             }
-            Job::NodeLeft(node) => saved.resume(|job: &mut NodeLeftJob| job.run(queue, node))?,
+            Job::NodeLeft(node) => {
+                self.deferred.retain(|(session, ..)| session.node != node);
+                saved.resume(|job: &mut NodeLeftJob| job.run(queue, node))?;
+            }
             Job::ScanInbox => saved.resume(|job: &mut InboxScanJob| job.run(queue))?,
         }
         self.line.pop_front();

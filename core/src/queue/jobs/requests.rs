@@ -1,11 +1,11 @@
 //! Which job each request is, and the requests that are too small to need one.
 
-use super::SavedJob;
 use super::browse::{PeekJob, PeekNewestJob};
 use super::claims::{self, ExtendJob, ReclaimJob};
 use super::consuming::{self, RepeatTakeJob, SettleJob, TakeJob};
 use super::deleting::{DeleteJob, MoveJob, PurgeJob, TrimJob};
 use super::publishing::{AbsorbJob, PublishJob};
+use super::{Finish, SavedJob};
 use crate::model::command::{Op, QueueError, Reply};
 use crate::queue::blocked::{Read, Step};
 use crate::queue::callers::CallerSession;
@@ -14,25 +14,24 @@ use crate::queue::records::Receipt;
 use crate::queue::rules::{admission, lifetime};
 use crate::queue::state::QueueState;
 
-/// `None` if the response comes later.
 pub(super) fn carry_out(
     queue: &mut QueueState,
     session: CallerSession,
     request: u64,
     op: &Op,
     saved: &mut SavedJob,
-) -> Step<Option<Response>> {
+) -> Step<Finish> {
     let node = session.node;
     // A request that is sent again gets its first reply. A publish sees to that itself, as its receipt may be partial.
     match queue.callers.receipt(node, request) {
-        Some(&Receipt::Count(count)) => return Ok(Some(queue.once_committed(Reply::Count(count)))),
+        Some(&Receipt::Count(count)) => return Ok(Finish::Response(queue.once_committed(Reply::Count(count)))),
         Some(Receipt::Taken(ids)) => {
             let ids = ids.clone();
-            return saved.resume(|job: &mut RepeatTakeJob| job.run(queue, node, op, &ids)).map(Some);
+            return saved.resume(|job: &mut RepeatTakeJob| job.run(queue, node, op, &ids)).map(Finish::Response);
         }
         Some(Receipt::Published(_)) | None => {}
     }
-    Ok(Some(match op {
+    Ok(Finish::Response(match op {
         Op::Publish(entries) => saved.resume(|job: &mut PublishJob| job.run(queue, node, request, entries))?,
         Op::Fits(arriving, keys) if admission::would_refuse(queue, *arriving, keys) => {
             Response::refused(QueueError::Full)

@@ -7,7 +7,7 @@ use crate::model::ids::NodeId;
 use crate::model::stats::Reason;
 use crate::queue::backlog::{Backlog, Loaded, MessageState, Position};
 use crate::queue::blocked::Step;
-use crate::queue::commit::Reserved;
+use crate::queue::commit::{Reserved, Spender};
 use crate::queue::consumers::{Recipient, WaitingTake};
 use crate::queue::notices::Response;
 use crate::queue::records::Receipt;
@@ -19,14 +19,7 @@ const REPLY_BYTES: u64 = 64 << 20;
 /// Pushes ready messages to consumers, for as long as there are both.
 pub(crate) fn dispatch(queue: &mut QueueState) -> Step {
     while queue.consumers.any_has_room(&queue.rules) {
-        let Some(at) = queue.backlog.next_ready()? else { return Ok(()) };
-        if queue.backlog.is_expired(at) {
-            // A long run of expired messages must not use up the commands' budget.
-            if queue.as_upkeep(|queue| next_unexpired(queue).map(drop))? {
-                continue;
-            }
-            return Ok(());
-        }
+        let NextInLine::Ready(at) = next_in_line(queue)? else { return Ok(()) };
         let at = queue.commits.reserve(queue.backlog.load(at)?)?;
         if !offer(queue, at) {
             break;
@@ -40,15 +33,32 @@ pub(crate) fn dispatch(queue: &mut QueueState) -> Step {
     Ok(())
 }
 
-/// The ready message that is next in turn. Expired ones in front of it are removed.
-fn next_unexpired(queue: &mut QueueState) -> Step<Option<Position>> {
+#[derive(Clone, Copy)]
+pub(crate) enum NextInLine {
+    Ready(Position),
+    Nothing,
+    /// More expired messages are in the way than may be removed now.
+    Expired,
+}
+
+/// The message to deliver next. Expired ones in front of it are removed, as upkeep, since there can be millions.
+pub(crate) fn next_in_line(queue: &mut QueueState) -> Step<NextInLine> {
     while let Some(at) = queue.backlog.next_ready()? {
         if !queue.backlog.is_expired(at) {
-            return Ok(Some(at));
+            return Ok(NextInLine::Ready(at));
         }
+        if !queue.as_upkeep(Spender::HeadExpiry, remove_expired_head)? {
+            return Ok(NextInLine::Expired);
+        }
+    }
+    Ok(NextInLine::Nothing)
+}
+
+fn remove_expired_head(queue: &mut QueueState) -> Step {
+    while let Some(at) = queue.backlog.next_ready()?.filter(|at| queue.backlog.is_expired(*at)) {
         settlement::remove(queue, at, Reason::Expired)?;
     }
-    Ok(None)
+    Ok(())
 }
 
 /// Delivers a ready message, or returns `false` if no consumer that it may go to has room.
@@ -126,15 +136,18 @@ impl Taken {
         self.messages.deliveries.is_empty()
     }
 
-    /// Takes ready messages until the take has enough or none is left.
-    pub(crate) fn fill(&mut self, queue: &mut QueueState, node: NodeId, take: &Take) -> Step {
-        while self.messages.has_room(take.max)
-            && let Some(at) = next_unexpired(queue)?
-        {
-            let at = queue.commits.reserve(queue.backlog.load(at)?)?;
+    /// Takes ready messages until the take has enough or none is left. Returns `false` if it has stopped short of that
+    /// for expired messages in the way.
+    pub(crate) fn fill(&mut self, queue: &mut QueueState, node: NodeId, take: &Take) -> Step<bool> {
+        while self.messages.has_room(take.max) {
+            let at = match next_in_line(queue)? {
+                NextInLine::Ready(at) => queue.commits.reserve(queue.backlog.load(at)?)?,
+                NextInLine::Nothing => break,
+                NextInLine::Expired => return Ok(false),
+            };
             self.add(queue, at, node, take);
         }
-        Ok(())
+        Ok(true)
     }
 
     fn add(&mut self, queue: &mut QueueState, at: Reserved<Loaded>, node: NodeId, take: &Take) {
