@@ -26,15 +26,17 @@ pub async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin + Send, peer: Soc
 }
 
 /// As [`serve`], with what the listener has for the connection.
-pub async fn serve_with(
+pub fn serve_with(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send,
     peer: SocketAddr,
     broker: Broker,
     options: WireOptions,
-) {
-    // The handshake and the close are boxed, so that their futures do not add to the size of every open connection.
+) -> impl Future<Output = ()> {
+    // The handshake with its arguments, and the close, are boxed, so that they do not add to every open connection.
     let accepting = Box::pin(handshake::accept(Wire::with_options(stream, options), peer, broker));
-    let Some(mut connection) = accepting.await else { return };
-    let Err(end) = connection.run().await;
-    Box::pin(connection.close(end)).await;
+    async move {
+        let Some(mut connection) = accepting.await else { return };
+        let Err(end) = connection.run().await;
+        Box::pin(connection.close(end)).await;
+    }
 }
