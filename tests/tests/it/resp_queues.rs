@@ -355,3 +355,26 @@ async fn scan_returns_queues_and_strings_a_few_at_a_time_and_each_once() {
     found.sort();
     assert_eq!(found, all);
 }
+
+#[tokio::test]
+async fn lrange_reads_only_the_end_of_the_list_that_it_is_near() {
+    const LENGTH: usize = 12_000;
+    let cluster = Cluster::start(1).await;
+    let redis = &mut connect(&cluster[0]);
+    let pushed: Vec<String> = (0..LENGTH).map(|number| format!("{number:04000}")).collect();
+    for some in pushed.chunks(500) {
+        redis::cmd("RPUSH").arg("k").arg(some).exec(redis).unwrap();
+    }
+    let before = cluster.store.bytes_read();
+
+    assert!(call::<Vec<String>>(redis, "LRANGE k -10 -1") == pushed[LENGTH - 10..]);
+
+    let read = cluster.store.bytes_read() - before;
+    assert!(read < 8 << 20, "{read} of the list's 48 MB were read");
+    // This takes several pages, and skips some elements first.
+    assert!(call::<Vec<String>>(redis, "LRANGE k -2500 -1200") == pushed[LENGTH - 2500..=LENGTH - 1200]);
+    call::<()>(redis, "LPUSH left a b c d e");
+    for (range, expected) in [("0 1", "ed"), ("1 2", "dc"), ("-2 -1", "ba"), ("0 -1", "edcba"), ("3 1", "")] {
+        assert_eq!(call::<Vec<String>>(redis, &format!("LRANGE left {range}")).concat(), expected);
+    }
+}

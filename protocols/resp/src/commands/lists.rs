@@ -2,11 +2,12 @@
 //!
 //! The first push fixes which end is which. An element is a message's body, and popping it acknowledges it.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use triq_core::{
-    Address, Answer, Hold, ListEnd, MessageId, Parts, Protocol, PublishOptions, QueueInfo, QueueSpec, Settlement,
-    TAKE_MAX, Take,
+    Address, Answer, Broker, Delivery, Hold, ListEnd, MessageId, Parts, Protocol, PublishOptions, QueueInfo, QueueSpec,
+    Settlement, TAKE_MAX, Take,
 };
 
 use super::{Command, CommandResult, keys, strings, taking};
@@ -158,7 +159,7 @@ async fn length(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     Ok(())
 }
 
-/// `LRANGE key start stop`. It reads from the oldest element up to the last that is asked for.
+/// `LRANGE key start stop`. It reads from whichever end of the list is nearer to the elements asked for.
 async fn range(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let bounds = [strings::integer(&args[1])?, strings::integer(&args[2])?];
     let mut elements = Vec::new();
@@ -168,22 +169,10 @@ async fn range(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
         let (start, stop, newest_first) =
             (start.max(0), stop.min(length - 1), queue.spec.push_end() == Some(ListEnd::Left));
         let (first, last) = if newest_first { (length - 1 - stop, length - 1 - start) } else { (start, stop) };
-        let (mut from, mut place, mut bytes) = (MessageId::MIN, 0, 0);
-        while first <= last && place <= last {
-            let max = (last + 1 - place).min(TAKE_MAX.into()) as u32;
-            let page = keys::or_empty(state.broker.queues().peek_ready(queue.id, from..=MessageId::MAX, max).await)?;
-            let Some(newest) = page.last() else { break };
-            from = newest.id.next();
-            for delivery in page {
-                if place >= first {
-                    bytes += 64 + delivery.message.size();
-                    elements.push(delivery);
-                }
-                place += 1;
-            }
-            Error::check_reply_size(bytes)?;
-        }
-        if newest_first {
+        let is_from_newest = length - 1 - first < last;
+        let places = if is_from_newest { length - 1 - last..=length - 1 - first } else { first..=last };
+        elements = read_from_end(&state.broker, &queue, is_from_newest, places).await?;
+        if newest_first != is_from_newest {
             elements.reverse();
         }
     }
@@ -191,4 +180,38 @@ async fn range(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     out.array(elements.len());
     elements.iter().for_each(|element| out.bulk(element.parts().body));
     Ok(())
+}
+
+/// The elements at these distances from the newest or the oldest one, nearest first.
+async fn read_from_end(
+    broker: &Broker,
+    queue: &QueueInfo,
+    is_from_newest: bool,
+    places: RangeInclusive<i64>,
+) -> Result<Vec<Delivery>, Error> {
+    let (mut elements, mut ids, mut place, mut bytes) = (Vec::new(), MessageId::MIN..=MessageId::MAX, 0, 0);
+    while !places.is_empty() && place <= *places.end() {
+        let (queues, max) = (broker.queues(), (places.end() + 1 - place).min(TAKE_MAX.into()) as u32);
+        let mut page = keys::or_empty(match is_from_newest {
+            true => queues.peek_newest(queue.id, ids, max, true).await,
+            false => queues.peek_ready(queue.id, ids, max).await,
+        })?;
+        if is_from_newest {
+            page.reverse();
+        }
+        let Some(farthest) = page.last().map(|delivery| delivery.id) else { break };
+        ids = match is_from_newest {
+            true => MessageId::MIN..=farthest.previous(),
+            false => farthest.next()..=MessageId::MAX,
+        };
+        for delivery in page {
+            if places.contains(&place) {
+                bytes += 64 + delivery.message.size();
+                elements.push(delivery);
+            }
+            place += 1;
+        }
+        Error::check_reply_size(bytes)?;
+    }
+    Ok(elements)
 }
