@@ -27,8 +27,8 @@ const PREFIX_BYTES_MAX: usize = 64;
 /// A conflict means that a guarded key was written meanwhile, and reading it again tells whether the guard still holds.
 const CONFLICT_TRIES: usize = 8;
 const STATUS_KEY: &[u8] = b"\xFF\xFF/status/json";
-/// The cluster takes five seconds to report that it has no database.
-const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
+/// A cluster that has no database takes twelve seconds to say so.
+const STATUS_TIMEOUT: Duration = Duration::from_secs(30);
 const NOT_COMMITTED: i32 = 1020;
 
 /// The client library's network thread. A process starts it once, and drops it after its last [`FdbStore`].

@@ -23,6 +23,8 @@ pub(super) fn problem(cluster: &Value, client: &Value, has_certificate: bool) ->
         "the cluster runs another version of FoundationDB than this client library; their major and minor versions must \
          be the same"
             .into()
+    } else if cluster.is_null() {
+        "the cluster does not report its status".into()
     } else if matches!(recovery["name"].as_str(), Some("configuration_never_created" | "configuration_missing")) {
         "the cluster has no database yet; make one with `configure new` in fdbcli".into()
     } else if is_reached {
@@ -69,12 +71,14 @@ mod tests {
                 "cluster": {"recovery_state": {"name": state, "description": "Recruiting."}},
             })
         };
+        let unreached = json!({"client": {"coordinators": {"quorum_reachable": false}}});
         let (plain, tls) = ("127.0.0.1:4500", "127.0.0.1:4500:tls");
         for (cluster, client, has_certificate, expected) in [
             (Value::Null, client(plain, false), false, "another version"),
-            (Value::Null, client(plain, true), false, "(127.0.0.1:4500) answers; if the cluster uses TLS"),
-            (Value::Null, client(tls, true), false, "FDB_TLS_CERTIFICATE_FILE is not set"),
-            (Value::Null, client(tls, true), true, "trusts the other's certificate"),
+            (Value::Null, client(plain, true), false, "does not report its status"),
+            (unreached.clone(), client(plain, true), false, "(127.0.0.1:4500) answers; if the cluster uses TLS"),
+            (unreached.clone(), client(tls, true), false, "FDB_TLS_CERTIFICATE_FILE is not set"),
+            (unreached, client(tls, true), true, "trusts the other's certificate"),
             (reached("configuration_never_created"), client(plain, true), false, "`configure new`"),
             (reached("recruiting_transaction_servers"), client(plain, true), false, "unavailable: Recruiting."),
         ] {

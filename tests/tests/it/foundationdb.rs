@@ -249,3 +249,16 @@ async fn a_node_says_why_it_cannot_use_its_cluster() {
     server.kill();
     says("no quorum of the coordinators (127.0.0.1:").await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_node_without_a_certificate_says_that_its_cluster_file_asks_for_tls() {
+    let server = FdbServer::start_without_database();
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("fdb.cluster");
+    std::fs::write(&file, std::fs::read_to_string(server.cluster_file()).unwrap().replace('\n', ":tls\n")).unwrap();
+
+    let node =
+        triq().arguments(&["--fdb-cluster-file", file.to_str().unwrap(), "--cluster", "127.0.0.1:0"]).start_unready();
+
+    eventually(true, async || node.log().contains("FDB_TLS_CERTIFICATE_FILE is not set")).await;
+}
