@@ -7,7 +7,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio_util::task::TaskTracker;
-use triq_core::{Broker, BrokerOptions, ClusterOptions, StartError, Stopped};
+use triq_core::{Broker, BrokerOptions, ClusterOptions, ExtendedSettings, StartError, Stopped};
 use triq_storage::{Store, StoreStatus};
 
 use crate::accounts::Accounts;
@@ -94,7 +94,7 @@ async fn serve(
 
     let outcome = loop {
         let broker = tokio::select! {
-            started = start(&options) => started?,
+            started = start(&options, &config.extended) => started?,
             () = stop.next() => break Ok(()),
             never = explain_wait(&slot, status.clone()) => never,
         };
@@ -161,9 +161,9 @@ async fn explain_wait(slot: &watch::Sender<Result<Broker, String>>, mut status: 
     match std::future::pending::<std::convert::Infallible>().await {}
 }
 
-async fn start(options: &BrokerOptions) -> Result<Broker, StartError> {
+async fn start(options: &BrokerOptions, extended: &ExtendedSettings) -> Result<Broker, StartError> {
     loop {
-        match Broker::start(options.clone()).await {
+        match Broker::start_with(options.clone(), extended.clone()).await {
             Err(error @ StartError::Join(_)) if options.cluster.is_some() => tracing::warn!(%error, "trying again"),
             outcome => return outcome,
         }

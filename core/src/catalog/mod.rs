@@ -60,7 +60,7 @@ impl Catalog {
         local: Arc<LocalNode>,
         storage: Arc<Storage>,
         tokens: Arc<TokenPool>,
-        settings: Settings,
+        definitions: Definitions,
         observer: Weak<dyn CatalogObserver>,
     ) -> Self {
         Self {
@@ -68,7 +68,7 @@ impl Catalog {
             local,
             storage,
             tokens,
-            current: RwLock::new(Arc::new(Definitions::new(settings))),
+            current: RwLock::new(Arc::new(definitions)),
             version: AtomicU64::new(0),
             applying: Mutex::new(()),
             committing: tokio::sync::Mutex::new(()),
@@ -137,7 +137,8 @@ impl Catalog {
     pub(crate) async fn load(&self) -> Result<(), StoreError> {
         loop {
             let (version, changes) = self.log.read_all().await?;
-            let mut loaded = Definitions::new(self.read().base_settings().clone());
+            let old = self.snapshot();
+            let mut loaded = Definitions::new(old.base_settings().clone(), old.base_extended_settings().clone());
             loaded.apply(version, changes);
             *self.current.write() = Arc::new(loaded);
             self.version.store(version, Ordering::Release);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::key_expression::KeyExpression;
-use super::settings::{QueueExpiry, Settings, Sharing};
+use super::settings::{ExtendedSettings, QueueExpiry, Settings, Sharing};
 use super::spec::{Backoff, Dispatch, NAME_BYTES_MAX, Overflow, QueueSpec, StandsFor, Trigger};
 use super::time::lowest;
 
@@ -126,7 +126,12 @@ impl Rules {
     }
 
     /// Where the declaration and the policy both speak, the lower number wins, and otherwise the declaration.
-    pub(crate) fn resolve(spec: &QueueSpec, policy: &PolicyRules, settings: &Settings) -> Self {
+    pub(crate) fn resolve(
+        spec: &QueueSpec,
+        policy: &PolicyRules,
+        settings: &Settings,
+        extended: &ExtendedSettings,
+    ) -> Self {
         let regular_retention = (spec.follows_regular_retention && spec.last_value.is_none())
             .then(|| settings.mq.regular_queue_retention_period.ms());
         let dead_letter = match spec.dead_letter_exchange.as_ref().or(policy.dead_letter_exchange.as_ref()) {
@@ -163,7 +168,10 @@ impl Rules {
             max_shard_message_bytes: spec.max_shard_message_bytes,
             gc_interval_ms: settings.mq.gc_interval.ms().max(1),
             attempts_max: lowest(spec.max_deliveries, delivery_limit.map(|limit| limit.saturating_add(1))),
-            backoff: spec.backoff,
+            backoff: match (spec.stands_for, &extended.mqtt.shared_subscription_retry.0) {
+                (Some(StandsFor::Group), Some(first)) => Some(Backoff::starting_at(first.ms())),
+                _ => spec.backoff,
+            },
             ack_timeout_ms: spec.ack_timeout_ms,
             consumer_timeout_ms: lowest(spec.consumer_timeout_ms, policy.consumer_timeout_ms),
             dead_letter,

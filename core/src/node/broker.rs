@@ -17,7 +17,7 @@ use crate::model::identity::{DEFAULT_VHOST, Identity};
 use crate::model::ids::{ClientId, NodeId, QueueId};
 use crate::model::message::Protocol;
 use crate::model::rights::{Denied, Right, Role};
-use crate::model::settings::Settings;
+use crate::model::settings::{ExtendedSettings, Settings};
 use crate::model::time::Timestamp;
 use crate::runtime::alarms::{Alarm, Resources};
 use crate::runtime::services::Services;
@@ -42,7 +42,12 @@ pub struct Broker {
 impl Broker {
     /// Waits for as long as the store is unavailable.
     pub async fn start(options: BrokerOptions) -> Result<Self, StartError> {
-        Ok(Self { node: lifecycle::start(options).await?, access: Access::Own })
+        Self::start_with(options, ExtendedSettings::default()).await
+    }
+
+    /// As [`Self::start`], with the settings that `options` has no place for.
+    pub async fn start_with(options: BrokerOptions, extended: ExtendedSettings) -> Result<Self, StartError> {
+        Ok(Self { node: lifecycle::start(options, extended).await?, access: Access::Own })
     }
 
     /// Hands over the queues, asks the clients to close, commits what they settled, and leaves the cluster.
@@ -125,6 +130,10 @@ impl Broker {
 
     pub fn settings(&self) -> Arc<Settings> {
         self.services().catalog.settings()
+    }
+
+    pub fn extended_settings(&self) -> Arc<ExtendedSettings> {
+        self.services().catalog.read().extended_settings().clone()
     }
 
     pub fn queues(&self) -> Queues<'_> {

@@ -14,7 +14,7 @@ use crate::cluster::ClusterOptions;
 use crate::cluster::membership::Membership;
 use crate::model::identity::DEFAULT_VHOST;
 use crate::model::ids::NodeId;
-use crate::model::settings::Settings;
+use crate::model::settings::{ExtendedSettings, Settings};
 use crate::model::time::Timestamp;
 use crate::routing::mailbox::Closing;
 use crate::runtime::due::DueScan;
@@ -67,8 +67,8 @@ impl Drop for Starting<'_> {
     }
 }
 
-pub(super) async fn start(options: BrokerOptions) -> Result<Arc<Node>, StartError> {
-    let node = Node::new(&options);
+pub(super) async fn start(options: BrokerOptions, extended: ExtendedSettings) -> Result<Arc<Node>, StartError> {
+    let node = Node::new(&options, extended);
     let Services { local, storage, catalog, links, calls, .. } = &*node.services;
     let mut starting = Starting(Some(local));
     check_format(storage).await?;

@@ -7,13 +7,14 @@ use tokio::sync::Notify;
 use super::deprecated::Extensions;
 use super::lifecycle::BrokerOptions;
 use crate::catalog::access::Authenticator;
-use crate::catalog::definitions::Affected;
+use crate::catalog::definitions::{Affected, Definitions};
 use crate::catalog::{Catalog, CatalogObserver};
 use crate::client::reports::Reports;
 use crate::cluster::Payload;
 use crate::cluster::calls::Calls;
 use crate::cluster::links::{LinkObserver, Links};
 use crate::model::ids::{ClientId, NodeId};
+use crate::model::settings::ExtendedSettings;
 use crate::routing::connections::Connections;
 use crate::routing::dead_letters::Forwarder;
 use crate::routing::mailbox::Closing;
@@ -46,9 +47,9 @@ pub(super) struct Node {
 }
 
 impl Node {
-    pub(super) fn new(options: &BrokerOptions) -> Arc<Self> {
+    pub(super) fn new(options: &BrokerOptions, extended: ExtendedSettings) -> Arc<Self> {
         Arc::new_cyclic(|node| {
-            let services = Arc::new(build_services(options, node));
+            let services = Arc::new(build_services(options, extended, node));
             Self {
                 authenticator: Authenticator::new(services.local.clone(), services.catalog.clone()),
                 sessions: Arc::new(SessionManager::new(services.clone())),
@@ -62,13 +63,13 @@ impl Node {
     }
 }
 
-fn build_services(options: &BrokerOptions, node: &Weak<Node>) -> Services {
+fn build_services(options: &BrokerOptions, extended: ExtendedSettings, node: &Weak<Node>) -> Services {
     let local = Arc::new(LocalNode::new(options.clock.clone(), options.cluster.is_some(), node.clone()));
     let storage = Arc::new(Storage::new(local.clone(), options.store.clone()));
     let tokens = Arc::new(TokenPool::new(local.clone(), storage.clone()));
     let blobs = Arc::new(Blobs::new(local.clone(), storage.clone()));
-    let settings = options.settings.clone();
-    let catalog = Arc::new(Catalog::new(local.clone(), storage.clone(), tokens.clone(), settings, node.clone()));
+    let definitions = Definitions::new(options.settings.clone(), extended);
+    let catalog = Arc::new(Catalog::new(local.clone(), storage.clone(), tokens.clone(), definitions, node.clone()));
     let links = Arc::new(Links::new(local.clone(), catalog.clone(), node.clone()));
     let connections = Arc::new(Connections::new(local.clone(), catalog.clone(), links.clone()));
     let subscribers = Arc::new(Subscribers::new(local.clone(), links.clone()));

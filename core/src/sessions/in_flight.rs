@@ -19,6 +19,8 @@ const REMEMBERED_MAX: usize = 2048;
 pub(super) enum Origin {
     Topic,
     Queue(ConsumerId, MessageId),
+    /// The queue of a group of subscribers.
+    Group(ConsumerId, MessageId),
     /// The session's own queue, which gives the message again if the connection ends first.
     Own(ConsumerId, MessageId),
     /// As `Own`, on an earlier connection. It has not come again yet.
@@ -116,6 +118,10 @@ impl InFlight {
         self.by_packet_id.get(&packet_id).map(|(awaiting, _)| *awaiting)
     }
 
+    pub(super) fn origin(&self, packet_id: u16) -> Option<Origin> {
+        self.by_packet_id.get(&packet_id).map(|(_, origin)| *origin)
+    }
+
     pub(super) fn end(&mut self, client: &mut Client, packet_id: u16, settlement: Settlement) {
         let origin = match if packet_id == 0 { None } else { self.by_packet_id.remove(&packet_id) } {
             Some((_, origin)) => origin,
@@ -127,12 +133,9 @@ impl InFlight {
         };
         match origin {
             Origin::Topic => client.settle_topic_message(),
-            Origin::Queue(consumer, message) => client.settle(consumer, message, settlement),
-            // There is nobody else to try.
-            Origin::Own(consumer, message) if settlement == Settlement::Retry => {
-                client.settle(consumer, message, Settlement::Reject);
+            Origin::Queue(consumer, message) | Origin::Group(consumer, message) | Origin::Own(consumer, message) => {
+                client.settle(consumer, message, settlement)
             }
-            Origin::Own(consumer, message) => client.settle(consumer, message, settlement),
             Origin::Earlier(message) => drop(self.earlier.remove(&message)),
             Origin::Orphan => self.count_orphans(client, -1),
         }
@@ -209,7 +212,10 @@ impl InFlight {
     pub(super) fn settle_received(&mut self, client: &mut Client) {
         self.finish_offer(client);
         for (awaiting, origin) in self.by_packet_id.values() {
-            if let (Awaiting::Completion, Origin::Queue(consumer, id) | Origin::Own(consumer, id)) = (awaiting, origin)
+            if let (
+                Awaiting::Completion,
+                Origin::Queue(consumer, id) | Origin::Group(consumer, id) | Origin::Own(consumer, id),
+            ) = (awaiting, origin)
             {
                 client.settle(*consumer, *id, Settlement::Ack);
             }

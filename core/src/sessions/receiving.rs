@@ -122,12 +122,30 @@ impl Session {
         }
     }
 
-    /// The client has answered a message at QoS 1. One that it does not accept is tried again, if anyone else could
-    /// have it.
+    /// The client has answered a message at QoS 1.
     pub fn acknowledge(&mut self, packet_id: u16, accepted: bool) {
-        if self.in_flight.awaiting(packet_id) == Some(Awaiting::Acknowledgement) {
-            self.in_flight.end(&mut self.client, packet_id, if accepted { Settlement::Ack } else { Settlement::Retry });
+        match self.in_flight.awaiting(packet_id) {
+            Some(Awaiting::Acknowledgement) if accepted => {
+                self.in_flight.end(&mut self.client, packet_id, Settlement::Ack)
+            }
+            Some(Awaiting::Acknowledgement) => self.end_as_refused(packet_id),
+            _ => {}
         }
+    }
+
+    /// A queue tries a refused message again. Anything else discards it, as MQTT-4.8.2-6 demands of a group, unless a
+    /// setting has groups try again too.
+    fn end_as_refused(&mut self, packet_id: u16) {
+        let groups_retry = self.manager.definitions().extended_settings().mqtt.shared_subscription_retry.0.is_some();
+        let settlement = match self.in_flight.origin(packet_id) {
+            Some(Origin::Queue(..)) => Settlement::Retry,
+            Some(Origin::Group(..)) if groups_retry => Settlement::Retry,
+            _ => {
+                count_dropped("refused");
+                Settlement::Reject
+            }
+        };
+        self.in_flight.end(&mut self.client, packet_id, settlement);
     }
 
     /// The client has received a message at QoS 2, and is to be told to let go of its packet id. `false` if none has the packet id.
@@ -140,7 +158,7 @@ impl Session {
     /// The client will not take a message at QoS 2, which ends the exchange.
     pub fn decline(&mut self, packet_id: u16) {
         if self.in_flight.awaiting(packet_id) == Some(Awaiting::Receipt) {
-            self.in_flight.end(&mut self.client, packet_id, Settlement::Retry);
+            self.end_as_refused(packet_id);
         }
     }
 
@@ -216,13 +234,15 @@ impl Session {
         let Some((_, subscription)) = self.subscriptions.of_consumer(consumer) else {
             return self.offer_own(consumer, delivery);
         };
-        let qos = match subscription.source {
-            Source::Group { .. } => subscription.options.qos.min(delivery.message.parts().qos),
+        let (qos, origin) = match subscription.source {
+            Source::Group { .. } => {
+                (subscription.options.qos.min(delivery.message.parts().qos), Origin::Group(consumer, id))
+            }
             // A queue's promise does not depend on how a message reached it.
-            _ => subscription.options.qos,
+            _ => (subscription.options.qos, Origin::Queue(consumer, id)),
         };
         let offer = Offer::of(delivery, qos, subscription.options, now);
-        self.launch(offer, Origin::Queue(consumer, id))
+        self.launch(offer, origin)
     }
 
     fn offer_own(&mut self, consumer: ConsumerId, delivery: Delivery) -> Option<Offer> {

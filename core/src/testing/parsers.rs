@@ -11,7 +11,7 @@ use crate::model::identity::{DEFAULT_VHOST, Identity};
 use crate::model::ids::{NodeId, UniqueId};
 use crate::model::key_expression::{KeyContext, KeyExpression};
 use crate::model::message::Parts;
-use crate::model::settings::Settings;
+use crate::model::settings::{ExtendedSettings, Settings};
 use crate::queue::{InboxRecord, LoadedPack, QueueHead, ReceiptRecord};
 use crate::store::layout;
 use crate::system::clock::Clock;
@@ -53,6 +53,6 @@ fn definition<T: Serialize + DeserializeOwned>(
     let read: T = serde_json::from_slice(value).map_err(|error| layout::damaged(key, error))?;
     let again = to_json(&read);
     let vhost = Change::Put(Definition::Vhost(DEFAULT_VHOST.into()));
-    Definitions::new(Settings::default()).apply(1, vec![vhost, change(read)]);
+    Definitions::new(Settings::default(), ExtendedSettings::default()).apply(1, vec![vhost, change(read)]);
     Ok(again.into())
 }

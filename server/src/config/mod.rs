@@ -7,7 +7,7 @@ mod listening;
 mod node;
 
 use serde_json::{Map, Value, json};
-use triq_core::{Broker, FieldError, Settings};
+use triq_core::{Broker, ExtendedSettings, FieldError, Settings};
 
 pub(crate) use command::ConfigCommand;
 pub(crate) use listening::{ListenerConfig, Service};
@@ -20,6 +20,7 @@ use node::{ListenerSection, NodeSections};
 
 pub(crate) struct Config {
     pub settings: Settings,
+    pub extended: ExtendedSettings,
     pub node: NodeSections,
     pub listeners: Vec<ListenerConfig>,
     /// The keys that only EMQX has.
@@ -30,9 +31,13 @@ fn object(value: impl serde::Serialize) -> Map<String, Value> {
     if let Value::Object(fields) = json!(value) { fields } else { Map::new() }
 }
 
+fn default_settings() -> Value {
+    ExtendedSettings::default().join_tree(&Settings::default())
+}
+
 /// Every key that there is, with its default. `*` stands for any name.
 fn schema() -> Value {
-    let mut schema = Settings::default().to_tree();
+    let mut schema = default_settings();
     object(NodeSections::default()).into_iter().for_each(|(name, section)| schema[name] = section);
     for (kind, has_tls) in listening::kinds() {
         let mut listener = object(ListenerSection::default());
@@ -73,8 +78,9 @@ impl Config {
         keys::move_aliases(&mut tree);
         let read = keys::fit(&mut tree, &schema, "", &mut ignored).and_then(|()| {
             let node = read_node_sections(&mut tree)?;
-            let (settings, listeners) = (Settings::from_tree(&tree.into())?, listening::choose(&node, arguments)?);
-            Ok(Self { settings, node, listeners, ignored })
+            let (settings, extended) = ExtendedSettings::split_tree(tree.into())?;
+            let listeners = listening::choose(&node, arguments)?;
+            Ok(Self { settings, extended, node, listeners, ignored })
         });
         read.map_err(|error| {
             let origin = document.origin(&error.field).unwrap_or("the configuration");
@@ -89,7 +95,7 @@ impl Config {
 
     /// The configuration as JSON, without passwords.
     fn to_tree(&self) -> Value {
-        object(&self.settings).into_iter().chain(object(&self.node)).collect()
+        object(self.extended.join_tree(&self.settings)).into_iter().chain(object(&self.node)).collect()
     }
 }
 
@@ -117,7 +123,11 @@ fn read_node_sections(tree: &mut Map<String, Value>) -> Result<NodeSections, Fie
 /// A setting that was changed at run time wins over the file, which would puzzle whoever edits the file.
 pub(crate) fn warn_of_overrides(broker: &Broker) {
     let definitions = broker.definitions();
-    let trees = [&Settings::default(), definitions.base_settings(), definitions.settings()].map(Settings::to_tree);
+    let trees = [
+        default_settings(),
+        definitions.base_extended_settings().join_tree(definitions.base_settings()),
+        definitions.extended_settings().join_tree(definitions.settings()),
+    ];
     for key in definitions.overrides().keys() {
         let pointer = format!("/{}", key.replace('.', "/"));
         let [default, configured, stored] = trees.each_ref().map(|tree| tree.pointer(&pointer).unwrap_or(&Value::Null));

@@ -222,7 +222,7 @@ impl<'a> Draft<'a> {
                     .extend(overrides.remove(&key).map(|value| Change::Remove(Definition::Setting { key, value }))),
             }
         }
-        self.current.base_settings.overridden(&overrides)?;
+        self.current.base_extended.overridden(&self.current.base_settings, &overrides)?;
         Ok(())
     }
 

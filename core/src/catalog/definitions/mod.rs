@@ -25,7 +25,7 @@ use super::access::{Accounts, User};
 use crate::model::ids::{ClientId, NodeId, QueueId};
 use crate::model::message::Parts;
 use crate::model::rules::{PolicyRules, Rules};
-use crate::model::settings::Settings;
+use crate::model::settings::{ExtendedSettings, Settings};
 use crate::model::spec::{QueueSpec, StandsFor};
 
 /// A queue's definition at one moment. A change makes a new one.
@@ -87,6 +87,8 @@ pub struct Definitions {
     base_settings: Settings,
     overrides: BTreeMap<String, serde_json::Value>,
     settings: Arc<Settings>,
+    base_extended: ExtendedSettings,
+    extended: Arc<ExtendedSettings>,
 }
 
 /// What a node must look at again after some changes.
@@ -101,7 +103,7 @@ pub(crate) struct Affected {
 }
 
 impl Definitions {
-    pub(crate) fn new(settings: Settings) -> Self {
+    pub(crate) fn new(settings: Settings, extended: ExtendedSettings) -> Self {
         Self {
             version: 0,
             vhosts: BTreeMap::new(),
@@ -113,6 +115,8 @@ impl Definitions {
             accounts: Accounts::default(),
             settings: Arc::new(settings.clone()),
             base_settings: settings,
+            extended: Arc::new(extended.clone()),
+            base_extended: extended,
             overrides: BTreeMap::new(),
         }
     }
@@ -128,6 +132,15 @@ impl Definitions {
     /// The settings that this node started with, before the stored overrides.
     pub fn base_settings(&self) -> &Settings {
         &self.base_settings
+    }
+
+    pub fn extended_settings(&self) -> &Arc<ExtendedSettings> {
+        &self.extended
+    }
+
+    /// As [`Self::base_settings`].
+    pub fn base_extended_settings(&self) -> &ExtendedSettings {
+        &self.base_extended
     }
 
     pub fn overrides(&self) -> &BTreeMap<String, serde_json::Value> {
@@ -371,8 +384,8 @@ impl Definitions {
 
     /// Returns the queues whose rules or policy have changed.
     fn resolve_rules(&mut self) -> Vec<QueueId> {
-        match self.base_settings.overridden(&self.overrides) {
-            Ok(settings) => self.settings = Arc::new(settings),
+        match self.base_extended.overridden(&self.base_settings, &self.overrides) {
+            Ok((settings, extended)) => (self.settings, self.extended) = (Arc::new(settings), Arc::new(extended)),
             Err(error) => tracing::warn!(%error, "a stored setting is not valid for this version, so none is applied"),
         }
         for vhost in self.vhosts.values_mut() {
@@ -391,8 +404,10 @@ impl Definitions {
 
     fn resolve(&self, vhost: &str, name: &str, spec: &QueueSpec) -> (Option<Arc<Policy>>, Rules) {
         match self.vhosts.get(vhost).and_then(|vhost| vhost.policies.for_queue(name, spec)) {
-            Some(found) => (Some(found.policy.clone()), Rules::resolve(spec, &found.rules, &self.settings)),
-            None => (None, Rules::resolve(spec, &PolicyRules::default(), &self.settings)),
+            Some(found) => {
+                (Some(found.policy.clone()), Rules::resolve(spec, &found.rules, &self.settings, &self.extended))
+            }
+            None => (None, Rules::resolve(spec, &PolicyRules::default(), &self.settings, &self.extended)),
         }
     }
 }

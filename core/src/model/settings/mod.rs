@@ -3,22 +3,23 @@
 //! A node starts from the settings that it is given. Overrides, each a dotted key and a JSON value, are stored with the
 //! definitions and laid over them on every node.
 
+mod extended;
 mod mqtt;
 mod queue_fields;
 mod units;
 
-use std::collections::BTreeMap;
 use std::num::NonZeroU16;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+pub use extended::{ExtendedMqttSettings, ExtendedSettings, ManagementSettings};
 pub use mqtt::{AutoSubscribe, AutoSubscription, DelayedSettings, MqttSettings, Sharing};
 pub use queue_fields::{BackoffFields, QueueFields, ShardLimits};
 pub use units::{Limit, Size, Span};
 
-use super::spec::{QueueSpec, SpecError};
+use super::spec::QueueSpec;
 
 /// A value that is not right, named as its writer would name it: `limits.max_shard_message_count`, `topics[2].qos`.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -141,18 +142,6 @@ impl Settings {
 
     pub fn to_tree(&self) -> Value {
         serde_json::to_value(self).expect("settings always encode")
-    }
-
-    pub(crate) fn overridden(&self, overrides: &BTreeMap<String, Value>) -> Result<Self, SpecError> {
-        if overrides.is_empty() {
-            return Ok(self.clone());
-        }
-        let mut tree = self.to_tree();
-        for (key, value) in overrides {
-            let slot = key.split('.').try_fold(&mut tree, |node, name| node.get_mut(name));
-            *slot.ok_or_else(|| SpecError::new("settings", format!("{key}: no such setting")))? = value.clone();
-        }
-        Self::from_tree(&tree).map_err(|error| SpecError::new("settings", error))
     }
 }
 

@@ -10,7 +10,7 @@ use super::Error;
 use super::extract::{Body, Running};
 
 fn section(broker: &Broker, name: &str) -> Value {
-    broker.settings().to_tree()[name].take()
+    broker.extended_settings().join_tree(&broker.settings())[name].take()
 }
 
 /// Replaces the keys that are sent. `null` gives one back to the configuration file.

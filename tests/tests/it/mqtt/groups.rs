@@ -111,3 +111,25 @@ async fn each_group_gets_one_copy_and_no_retained_message() {
         assert_eq!(publisher.subscribe(bad, 0).await, 0x8F, "{bad}");
     }
 }
+
+#[tokio::test]
+async fn a_message_that_a_member_refuses_is_discarded_unless_a_setting_has_it_tried_again() {
+    let cluster = triq_tests::Cluster::start(1).await;
+    let (mut member, mut publisher) = (Mqtt::connect(&cluster[0]).await, Mqtt::connect(&cluster[0]).await);
+    member.subscribe("$share/g/t", 2).await;
+    for (qos, answer) in [(1, PUBACK), (2, PUBREC)] {
+        publisher.publish(message("t", "bad", qos)).await;
+        let bad = member.next().await;
+        member.answer(answer, bad.pkid, 0x99).await;
+        member.ping().await;
+        publisher.publish(message("t", "next", 1)).await;
+        assert_eq!(member.bodies(1).await, ["next"]);
+    }
+
+    put(&cluster[0], "configs/mqtt", serde_json::json!({ "shared_subscription_retry": "300ms" }));
+    publisher.publish(message("t", "bad", 1)).await;
+    let (bad, refused_at) = (member.next().await, std::time::Instant::now());
+    member.answer(PUBACK, bad.pkid, 0x80).await;
+    assert_eq!(member.bodies(1).await, ["bad"]);
+    assert!(refused_at.elapsed().as_millis() >= 290, "it came back without a back-off");
+}
