@@ -200,6 +200,7 @@ async fn open(
         deferred: DeferredInput::default(),
         encoder: *encoder,
         limits,
+        is_bridge: connect.is_bridge,
         may_outlast_connection: expiry_s > 0,
         inbound_aliases: InboundAliases::new(mqtt.max_topic_alias),
         outbound_aliases: OutboundAliases::new(asked.topic_alias_maximum.unwrap_or(0)),

@@ -8,7 +8,7 @@ use std::fmt::Write;
 
 use bytes::BytesMut;
 use triq_core::session::{Offer, reply_topic};
-use triq_core::{Address, Parts, Protocol};
+use triq_core::{Parts, Protocol};
 
 use crate::aliases::{Alias, OutboundAliases};
 use crate::codec::encode::{Encoder, Publish, TooLarge};
@@ -26,11 +26,7 @@ pub(crate) fn write(
 ) -> Result<(), TooLarge> {
     let parts = offer.parts();
     let address = parts.address.topic();
-    let whole_topic = match parts.address {
-        Address::Topic(_) if parts.protocol == Protocol::Mqtt => Cow::Borrowed(&*address),
-        _ if address.is_empty() => EMPTY_TOPIC.as_bytes().into(),
-        _ => escape(&address, b"+#"),
-    };
+    let whole_topic = if address.is_empty() { EMPTY_TOPIC.as_bytes().into() } else { escape(&address, b"+#") };
     let topic = longest_string(&whole_topic);
     let (mut properties, mut alias) = (PropertyWriter::default(), None);
     if encoder.version == Version::V5 {
@@ -61,7 +57,7 @@ pub(crate) fn write(
 }
 
 fn write_properties(properties: &mut PropertyWriter, parts: &Parts<'_>) {
-    // What came as MQTT goes as it came.
+    // What came as MQTT goes as it came. Only topics are escaped even then, since any subscriber must check those.
     let text = |bytes| if parts.protocol == Protocol::Mqtt { Cow::Borrowed(bytes) } else { escape(bytes, b"") };
     let (format, spelled_reply_topic) = match (parts.protocol, parts.native) {
         (Protocol::Mqtt | Protocol::Http, [format, topic @ ..]) => (*format, topic),
@@ -83,10 +79,9 @@ fn write_properties(properties: &mut PropertyWriter, parts: &Parts<'_>) {
     parts.content_type.inspect(|value| write(property::CONTENT_TYPE, "content_type", &text(value)));
     parts.correlation.inspect(|value| write(property::CORRELATION_DATA, "correlation_id", value));
     if !spelled_reply_topic.is_empty() {
-        write(property::RESPONSE_TOPIC, "reply_to", spelled_reply_topic);
+        write(property::RESPONSE_TOPIC, "reply_to", &escape(spelled_reply_topic, b""));
     } else if let Some(topic) = parts.reply_to.filter(|address| !address.is_empty()).map(reply_topic) {
-        let topic = if parts.protocol == Protocol::Mqtt { Cow::Borrowed(&*topic) } else { escape(&topic, b"") };
-        write(property::RESPONSE_TOPIC, "reply_to", &topic);
+        write(property::RESPONSE_TOPIC, "reply_to", &escape(&topic, b""));
     }
 }
 

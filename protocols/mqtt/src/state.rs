@@ -38,6 +38,7 @@ pub(crate) struct ConnectionState {
     pub client_id: Box<str>,
     pub encoder: Encoder,
     pub limits: Limits,
+    pub is_bridge: bool,
     pub may_outlast_connection: bool,
     pub inbound_aliases: InboundAliases,
     pub outbound_aliases: OutboundAliases,
@@ -165,7 +166,11 @@ impl ConnectionState {
 
     async fn subscribe(&mut self, packet_id: u16, filters: Vec<(&str, SubscriptionOptions)>, output: &mut BytesMut) {
         let (mut codes, mut why) = (Vec::with_capacity(filters.len()), None);
-        for (filter, options) in filters {
+        for (filter, mut options) in filters {
+            // A bridge cannot ask for these before MQTT 5. Without them it would echo messages, and clear retain flags.
+            if self.is_bridge {
+                (options.no_local, options.retain_as_published) = (!filter.starts_with("$share/"), true);
+            }
             codes.push(self.session.subscribe(filter, options).await.map(Code).unwrap_or_else(|error| {
                 why.get_or_insert_with(|| error.to_string());
                 match error {

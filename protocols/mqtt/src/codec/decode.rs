@@ -39,11 +39,12 @@ pub(crate) fn announced_bytes(input: &[u8]) -> usize {
     primitives::parse_fixed_header(input.iter()).map_or(0, |header| header.frame_length())
 }
 
+/// A bridge sets this bit in the protocol level.
+const BRIDGE: u8 = 0x80;
+
 /// The version that a connection's first bytes ask for, or `None` until enough have come. It is known before the
 /// whole CONNECT is, so that a bad one can be refused in the client's own terms.
 pub(crate) fn connect_version(input: &[u8]) -> Result<Option<Version>, Fault> {
-    /// A bridge sets this in the protocol level.
-    const BRIDGE: u8 = 0x80;
     Fault::protocol("the first packet must be CONNECT").when(input.first().is_some_and(|byte| *byte != CONNECT))?;
     let header = match primitives::parse_fixed_header(input.iter()) {
         Err(Error::InsufficientBytes(_)) => return Ok(None),
@@ -141,7 +142,7 @@ impl<'a> Body<'a> {
     fn connect(&mut self) -> Result<Connect<'a>, Fault> {
         // The name and the level have given the version.
         self.reader.binary()?;
-        self.reader.byte()?;
+        let is_bridge = self.reader.byte()? & BRIDGE != 0;
         let flags = self.reader.byte()?;
         let [reserved, clean_start, has_will, _, _, will_retain, has_password, has_username] =
             std::array::from_fn(|bit| flags >> bit & 1 == 1);
@@ -158,7 +159,7 @@ impl<'a> Body<'a> {
         let will = has_will.then(|| self.will(will_qos, will_retain)).transpose()?;
         let username = has_username.then(|| self.reader.string()).transpose()?;
         let password = has_password.then(|| self.reader.binary()).transpose()?;
-        Ok(Connect { clean_start, keep_alive_s, properties, client_id, will, username, password })
+        Ok(Connect { is_bridge, clean_start, keep_alive_s, properties, client_id, will, username, password })
     }
 
     fn will(&mut self, qos: u8, retain: bool) -> Result<Publish<'a>, Fault> {

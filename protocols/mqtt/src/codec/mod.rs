@@ -116,6 +116,7 @@ pub(crate) enum AckKind {
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Connect<'a> {
+    pub is_bridge: bool,
     pub clean_start: bool,
     pub keep_alive_s: u16,
     pub properties: Properties<'a>,

@@ -191,3 +191,28 @@ async fn a_retained_message_that_waits_for_the_window_does_not_follow_a_newer_on
         assert_eq!(late.map(|publish| text(&publish.payload)).or(last).as_deref(), Some("new"));
     }
 }
+
+#[tokio::test]
+async fn a_bridge_gets_no_echo_and_sees_retain_flags_as_they_were_published() {
+    let cluster = triq_tests::Cluster::start(1).await;
+    let (mut bridge, mut other) = (Mqtt::dial(&cluster[0]).await, Mqtt::connect(&cluster[0]).await);
+    // MQTT 3.1.1 with the bridge bit: CONNECT, SUBSCRIBE to `t`, and a publish to it at QoS 1.
+    bridge.write(b"\x10\x0d\0\x04MQTT\x84\x02\0\0\0\x01b\x82\x06\0\x01\0\x01t\0\x32\x09\0\x01t\0\x02mine").await;
+    for expected in [&b"\x20\x02\0\0"[..], b"\x90\x03\0\x01\0", b"\x40\x02\0\x02"] {
+        assert_eq!(bridge.frame().await.unwrap(), expected);
+    }
+    other.publish(retained("t", "theirs")).await;
+    assert_eq!(bridge.frame().await.unwrap(), &b"\x31\x09\0\x01ttheirs"[..]);
+}
+
+#[tokio::test]
+async fn a_control_character_in_a_topic_reaches_subscribers_escaped() {
+    let cluster = triq_tests::Cluster::start(1).await;
+    let (mut publisher, mut subscriber) = (Mqtt::connect(&cluster[0]).await, Mqtt::connect(&cluster[0]).await);
+    publisher.publish(retained("home/\thall", "21")).await;
+    subscriber.subscribe("home/#", 1).await;
+    publisher.publish(message("home/größe\u{85}", "22", 1)).await;
+    let mut topics = [text(&subscriber.receive().await.topic), text(&subscriber.receive().await.topic)];
+    topics.sort();
+    assert_eq!(topics, ["home/%09hall", "home/größe%C2%85"]);
+}
