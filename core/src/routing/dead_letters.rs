@@ -11,7 +11,7 @@ use crate::catalog::Catalog;
 use crate::catalog::definitions::{DefineError, QueueInfo};
 use crate::model::entry::{Content, Death, Entry, History};
 use crate::model::ids::QueueId;
-use crate::model::message::{Address, Message, Parts};
+use crate::model::message::{Address, Header, Message, Parts};
 use crate::model::rules::{DeadLetterTarget, dead_letter_queue_name};
 use crate::model::spec::QueueSpec;
 use crate::model::throttle::Throttle;
@@ -54,7 +54,11 @@ impl Forwarder {
             let mut parts = message.parts();
             let came_by = entry.history.as_deref().map_or(parts.address.clone(), History::address);
             let (came_through, own_key) = came_by.exchange_and_key();
-            let also = if let Address::Exchange { also, .. } = came_by.clone() { also } else { Vec::new() };
+            // A message keeps its further keys for as long as no dead-letter target has replaced its own key.
+            let also = match &parts.address {
+                Address::Exchange { key, also, .. } if **key == *own_key => also.clone(),
+                _ => Vec::new(),
+            };
             let keys = [own_key.to_vec()].into_iter().chain(also.iter().map(|key| key.as_bytes().into())).collect();
             let death = Death {
                 queue: from.name.clone(),
@@ -111,7 +115,11 @@ impl Forwarder {
         content: &Content,
         writes: &mut InboxWrites<'_>,
     ) -> Option<&'static str> {
-        let Ok(plan) = self.router.plan(cache, sender, parts, &[]) else { return Some("no_route") };
+        let with_deaths =
+            if let Sender::DeadLetter(_, history) = sender { Some(as_delivered(parts, history)) } else { None };
+        let Ok(plan) = self.router.plan(cache, sender, with_deaths.as_ref().unwrap_or(parts), &[]) else {
+            return Some("no_route");
+        };
         let copies = writes.follow(&plan, content, || Message::new(parts));
         if copies.is_empty() && plan.subscribers() == 0 {
             return Some(if plan.breaks_cycle() { "cycle" } else { "no_route" });
@@ -148,4 +156,21 @@ impl Forwarder {
         }
         name
     }
+}
+
+/// A dead letter with the headers that tell of its deaths, which a headers exchange may be bound on.
+fn as_delivered<'a>(parts: &Parts<'a>, history: &'a History) -> Parts<'a> {
+    const FIRST: [&str; 3] = ["x-first-death-reason", "x-first-death-queue", "x-first-death-exchange"];
+    const LAST: [&str; 3] = ["x-last-death-reason", "x-last-death-queue", "x-last-death-exchange"];
+    let mut delivered = parts.clone();
+    // A dead letter that a client has published again brings its first death along.
+    let first = Some(&history.first).filter(|_| parts.header(FIRST[0].as_bytes()).is_none());
+    for (names, death) in [(FIRST, first), (LAST, history.deaths.first())] {
+        let values = death.into_iter().flat_map(|death| [death.reason.name(), &death.queue, &death.exchange]);
+        let headers = names.into_iter().zip(values);
+        delivered
+            .headers
+            .extend(headers.map(|(name, value)| Header { name: name.as_bytes(), value: value.as_bytes() }));
+    }
+    delivered
 }

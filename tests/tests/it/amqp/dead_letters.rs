@@ -89,3 +89,39 @@ async fn limits_on_deliveries_and_length_give_their_reasons() {
     }
     assert_eq!(deaths(&next(&mut grave).await), json!([["q", "delivery_limit", 1]]));
 }
+
+#[tokio::test]
+async fn dead_letters_are_routed_by_the_headers_that_they_are_delivered_with() {
+    let cluster = Cluster::start(1).await;
+    let amqp = Amqp::connect(&cluster[0]).await;
+    amqp.declare("q", json!({ "x-dead-letter-exchange": "amq.headers" })).await;
+    for (queue, header) in [("rejected", "x-first-death-reason"), ("expired", "x-last-death-reason")] {
+        amqp.declare(queue, json!({})).await;
+        amqp.bind(queue, "amq.headers", "", json!({ "x-match": "all-with-x", header: queue })).await;
+    }
+    amqp.send("q", &["bad"]).await;
+    amqp.get("q").await.unwrap().nack(requeue(false)).await.unwrap();
+    amqp.publish("", "q", b"late", BasicProperties::default().with_expiration("1".into())).await.unwrap();
+
+    for (queue, expected) in [("rejected", "bad"), ("expired", "late")] {
+        triq_tests::eventually(Some(1), async || amqp.depth(queue).await).await;
+        assert_eq!(amqp.drain(queue).await, [expected]);
+    }
+}
+
+#[tokio::test]
+async fn a_dead_letter_keeps_its_further_keys_through_a_second_death() {
+    let cluster = Cluster::start(1).await;
+    let amqp = Amqp::connect(&cluster[0]).await;
+    amqp.declare("first", json!({ "x-message-ttl": 0, "x-dead-letter-exchange": "amq.fanout" })).await;
+    amqp.declare("second", json!({ "x-message-ttl": 0, "x-dead-letter-exchange": "amq.topic" })).await;
+    amqp.declare("last", json!({})).await;
+    for (queue, exchange, key) in
+        [("first", "amq.direct", "own"), ("second", "amq.fanout", ""), ("last", "amq.topic", "cc")]
+    {
+        amqp.bind(queue, exchange, key, json!({})).await;
+    }
+    let properties = BasicProperties::default().with_headers(fields(json!({ "CC": ["cc"] })));
+    amqp.publish("amq.direct", "own", b"twice dead", properties).await.unwrap();
+    assert_eq!(body(&next(&mut amqp.consume("last", json!({})).await).await), "twice dead");
+}
