@@ -10,6 +10,9 @@ use super::message::{Message, TOPIC_AS_QUEUE_PREFIX};
 use super::topic::Pattern;
 
 pub const NAME_BYTES_MAX: usize = 255;
+/// What the names of the internal queues of groups and of sessions start with.
+pub(crate) const GROUP_QUEUE_PREFIX: &str = "$share/";
+pub(crate) const SESSION_QUEUE_PREFIX: &str = "$session/";
 const SHARDS_MAX: u16 = 256;
 const WEEK_MS: u64 = 7 * 24 * 3_600_000;
 
@@ -260,11 +263,11 @@ fn first_broken<const N: usize>(checks: [(&'static str, bool, &str); N]) -> Resu
 
 /// A queue with such a name would take the messages of a topic, whoever may read that.
 pub(crate) fn check_queue_name(name: &str) -> Result<(), SpecError> {
-    first_broken([(
-        "name",
-        name.starts_with(TOPIC_AS_QUEUE_PREFIX),
-        "cannot start with $topic/, which addresses a topic",
-    )])?;
+    let is_internal = [GROUP_QUEUE_PREFIX, SESSION_QUEUE_PREFIX].iter().any(|prefix| name.starts_with(prefix));
+    first_broken([
+        ("name", name.starts_with(TOPIC_AS_QUEUE_PREFIX), "cannot start with $topic/, which addresses a topic"),
+        ("name", is_internal, "cannot start with $share/ or $session/, which the broker's own queues do"),
+    ])?;
     check_name(name)
 }
 

@@ -15,7 +15,7 @@ use super::{SessionError, SessionId, encode};
 use crate::admin::queues::DeleteIf;
 use crate::catalog::definitions::DefineError;
 use crate::model::ids::QueueId;
-use crate::model::spec::{QueueSpec, StandsFor};
+use crate::model::spec::{GROUP_QUEUE_PREFIX, QueueSpec, StandsFor};
 use crate::model::time::Timestamp;
 use crate::runtime::timers::{Job, JobError, RunsOn, Schedule};
 use crate::store::kinds::RecordKind;
@@ -31,7 +31,7 @@ pub(super) struct Group {
 
 impl Group {
     pub(super) fn new(vhost: &str, group: &str, filter: &str) -> Self {
-        Self { vhost: vhost.into(), queue: format!("$share/{group}/{filter}"), filter: filter.into() }
+        Self { vhost: vhost.into(), queue: format!("{GROUP_QUEUE_PREFIX}{group}/{filter}"), filter: filter.into() }
     }
 
     /// What the key of each member starts with.

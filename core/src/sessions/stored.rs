@@ -22,7 +22,7 @@ use crate::model::command::QueueError;
 use crate::model::identity::Identity;
 use crate::model::ids::{ClientId, ConsumerId, NodeId};
 use crate::model::message::Protocol;
-use crate::model::spec::{QueueSpec, StandsFor};
+use crate::model::spec::{QueueSpec, SESSION_QUEUE_PREFIX, StandsFor};
 use crate::model::time::{Timestamp, lowest};
 use crate::store::kinds::RecordKind;
 use crate::store::records::Record;
@@ -56,7 +56,7 @@ pub(super) struct Stored {
 impl SessionId {
     /// A later session of the same name has another queue, so clearing away this one can never harm that one.
     pub(super) fn queue_name(self) -> String {
-        format!("$session/{}", self.0)
+        format!("{SESSION_QUEUE_PREFIX}{}", self.0)
     }
 }
 

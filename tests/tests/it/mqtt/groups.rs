@@ -133,3 +133,15 @@ async fn a_message_that_a_member_refuses_is_discarded_unless_a_setting_has_it_tr
     assert_eq!(member.bodies(1).await, ["bad"]);
     assert!(refused_at.elapsed().as_millis() >= 290, "it came back without a back-off");
 }
+
+#[tokio::test]
+async fn no_client_can_take_the_name_of_a_groups_queue() {
+    let cluster = triq_tests::Cluster::start(1).await;
+    let mut redis = redis::Client::open(cluster[0].redis_url()).unwrap();
+    for name in ["$share/g/t", "$session/any"] {
+        let refusal = redis::cmd("RPUSH").arg(&[name, "x"]).exec(&mut redis).unwrap_err();
+        assert!(refusal.to_string().contains("the broker's own queues"), "{refusal}");
+    }
+    let mut member = Mqtt::connect(&cluster[0]).await;
+    assert_eq!(member.subscribe("$share/g/t", 1).await, 1);
+}
