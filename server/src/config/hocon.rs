@@ -165,13 +165,24 @@ impl<'a> Parser<'a> {
             }
             let name = self.key()?;
             self.skip_spaces();
-            if name == ["include"] && self.rest.starts_with('"') {
-                let path = self.file.and_then(Path::parent).unwrap_or(Path::new("")).join(self.quoted()?);
+            if name == ["include"] && !self.rest.starts_with(['=', ':', '{', '\n']) {
+                let path = self.file.and_then(Path::parent).unwrap_or(Path::new("")).join(self.included_path()?);
                 self.deeper(8, |parser| parser.document.include(&path, at, parser.depth))?;
             } else {
                 self.deeper(name.len(), |parser| parser.field(&[at, &name].concat(), start))?;
             }
         }
+    }
+
+    /// EMQX also takes a path without quotes, which ends at a space.
+    fn included_path(&mut self) -> Result<String, String> {
+        if self.rest.starts_with('"') {
+            return self.quoted();
+        }
+        let end = self.rest.find(|c: char| c.is_whitespace() || matches!(c, ',' | '}' | '#'));
+        let (path, rest) = self.rest.split_at(end.unwrap_or(self.rest.len()));
+        self.rest = rest;
+        Ok(path.into())
     }
 
     fn field(&mut self, key: &[String], start: &str) -> Result<(), String> {

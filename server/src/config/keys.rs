@@ -5,7 +5,8 @@ use triq_core::FieldError;
 
 /// What a real `emqx.conf` may hold, and triq lacks. Refusing these would keep such a file from being used as it is.
 const EMQX_ONLY: &str = "
-    actions alarm api_key authentication authorization bridges broker cluster config_sync conn_congestion connectors
+    a2a_registry actions ai alarm api_key authentication authorization banned bridges broker cluster
+    config_backup_interval config_sync conn_congestion connectors
     crl_cache dashboard durable_sessions durable_storage exhook file_transfer flapping_detect force_gc force_shutdown
     gateway license message_transformation multi_tenancy node opentelemetry overload_protection plugins
     prometheus psk_authentication retainer rewrite rpc rule_engine schema_registry schema_validation slow_subs sources
@@ -17,6 +18,7 @@ const EMQX_ONLY: &str = "
     mqtt.keepalive_backoff mqtt.keepalive_check_interval mqtt.limiter mqtt.max_awaiting_rel
     mqtt.message_expiry_interval mqtt.mqueue_default_priority mqtt.mqueue_priorities mqtt.mqueue_store_qos0
     mqtt.peer_cert_as_clientid mqtt.response_information mqtt.retry_interval
+    mqtt.max_session_expiry_interval mqtt.namespace_as_mountpoint mqtt.subscription_message_filter
     mqtt.strict_mode mqtt.subscription_max_qos_rules mqtt.upgrade_qos mqtt.use_username_as_clientid
     listeners.quic
 ";
@@ -24,6 +26,8 @@ const EMQX_ONLY: &str = "
 const EMQX_LISTENER_ONLY: &str = "
     acceptors access_rules authentication bytes_burst bytes_rate enable_authn limiter max_conn_burst max_conn_rate
     messages_burst messages_rate mountpoint parse_unit proxy_protocol_timeout tcp_options websocket zone
+    allow_log_packet_data_from tcp_backend
+    ssl_options.managed_certs ssl_options.session_tickets ssl_options.user_lookup_fun
     ssl_options.ciphers ssl_options.client_renegotiation ssl_options.depth ssl_options.dhfile
     ssl_options.gc_after_handshake ssl_options.handshake_timeout ssl_options.hibernate_after
     ssl_options.honor_cipher_order ssl_options.log_level ssl_options.ocsp ssl_options.partial_chain
@@ -62,6 +66,9 @@ pub(super) fn fit(
             (Value::String(text), Some(Value::Number(_) | Value::Bool(_))) => {
                 serde_json::from_str(&text.to_ascii_lowercase()).unwrap_or(text.into())
             }
+            (Value::String(text), Some(default)) if default == "infinity" => {
+                text.parse::<u64>().map_or(text.into(), Value::from)
+            }
             (Value::Number(number), Some(Value::String(_))) if NAMES.contains(&key.as_str()) => {
                 number.to_string().into()
             }
@@ -72,14 +79,37 @@ pub(super) fn fit(
     Ok(())
 }
 
+/// Rewrites the values that EMQX spells otherwise, or allows beyond triq's limits.
+pub(super) fn translate_values(tree: &mut Map<String, Value>, notes: &mut Vec<String>) {
+    let Some(mqtt) = tree.get_mut("mqtt").and_then(Value::as_object_mut) else { return };
+    for (key, value) in mqtt {
+        match (key.as_str(), value.as_u64()) {
+            ("max_mqueue_len", Some(0)) => *value = "infinity".into(),
+            ("idle_timeout", _) if value == "infinity" => *value = "3650d".into(),
+            ("max_inflight", Some(32_768..=65_535)) => {
+                notes.push("mqtt.max_inflight above 32767".into());
+                *value = 32_767.into();
+            }
+            _ => {}
+        }
+    }
+}
+
 fn is_only_emqxs(key: &str) -> bool {
     let in_listener = key.strip_prefix("listeners.").and_then(|rest| rest.splitn(3, '.').nth(2));
     EMQX_ONLY.split_whitespace().any(|known| known == key)
         || EMQX_LISTENER_ONLY.split_whitespace().any(|known| Some(known) == in_listener)
 }
 
-/// EMQX has this among its MQTT settings. Here it holds for every protocol.
+/// Moves the keys that have another name or place in EMQX.
 pub(super) fn move_aliases(tree: &mut Map<String, Value>) {
+    let kinds = tree.get_mut("listeners").and_then(Value::as_object_mut).into_iter().flat_map(Map::values_mut);
+    for listener in kinds.filter_map(Value::as_object_mut).flat_map(Map::values_mut).filter_map(Value::as_object_mut) {
+        if let Some(value) = listener.remove("enabled") {
+            listener.entry("enable").or_insert(value);
+        }
+    }
+    // EMQX has this among its MQTT settings. Here it holds for every protocol.
     const KEY: &str = "peer_cert_as_username";
     if let Some(value) = tree.get_mut("mqtt").and_then(|mqtt| mqtt.as_object_mut()?.remove(KEY))
         && let Some(tls) = tree.entry("tls").or_insert(Map::new().into()).as_object_mut()

@@ -77,6 +77,7 @@ impl Config {
         let (mut tree, mut ignored) = (std::mem::take(&mut document.root), Vec::new());
         keys::move_aliases(&mut tree);
         let read = keys::fit(&mut tree, &schema, "", &mut ignored).and_then(|()| {
+            keys::translate_values(&mut tree, &mut ignored);
             let node = read_node_sections(&mut tree)?;
             let (settings, extended) = ExtendedSettings::split_tree(tree.into())?;
             let listeners = listening::choose(&node, arguments)?;
@@ -165,6 +166,23 @@ mod tests {
         assert_eq!((settings.mq.gc_interval.ms(), settings.mq.max_queue_count), (7_200_000, 7));
         assert_eq!((settings.max_body_bytes, memory_budget, fdb_prefix.as_str()), (1 << 20, Some(1 << 30), "42"));
         assert_eq!(settings.auto_subscribe.topics[0].topic, "c/${clientid}");
+    }
+
+    #[test]
+    fn what_emqx_takes_is_taken_with_its_meaning_or_named() {
+        let text = r#"
+            mqtt { max_mqueue_len = 0, idle_timeout = infinity, max_inflight = 65535, subscription_message_filter = disable }
+            listeners.tcp.default { enabled = true, bind = ":1884", max_connections = "5000", tcp_backend = socket }
+            listeners.resp.default.enabled = false
+        "#;
+        let config = read(text, &[]).unwrap();
+        let (mqtt, listener) = (&config.settings.mqtt, &config.listeners[0]);
+        assert_eq!((mqtt.max_mqueue_len.0, mqtt.max_inflight), (None, 32_767));
+        assert_eq!((listener.address.port(), listener.max_connections), (1884, Some(5000)));
+        assert!(listener.is_on_loopback() && config.listeners.iter().all(|it| it.service != Service::Resp));
+        let named =
+            ["listeners.tcp.default.tcp_backend", "mqtt.subscription_message_filter", "mqtt.max_inflight above 32767"];
+        assert_eq!(config.ignored, named);
     }
 
     #[test]

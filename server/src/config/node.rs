@@ -141,5 +141,7 @@ fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<SocketAd
         Value::String(text) => text,
         port => port.to_string(),
     };
-    crate::cli::socket_address(&text).map(Some).map_err(serde::de::Error::custom)
+    crate::cli::socket_address(text.strip_prefix(':').filter(|port| !port.contains(':')).unwrap_or(&text))
+        .map(Some)
+        .map_err(serde::de::Error::custom)
 }

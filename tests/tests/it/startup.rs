@@ -91,3 +91,17 @@ fn both_signals_stop_it_cleanly() {
         triq.restart();
     }
 }
+
+#[test]
+fn a_file_is_included_with_or_without_quotes() {
+    let folder = tempfile::tempdir().unwrap();
+    let files = [
+        ("a.conf", "include b.conf # more\nmqtt { include \"c.conf\" }"),
+        ("b.conf", "mq.max_queue_count = 77"),
+        ("c.conf", "max_inflight = 55"),
+    ];
+    files.iter().for_each(|(name, text)| std::fs::write(folder.path().join(name), text).unwrap());
+    let triq = triq().arguments(&["--config", folder.path().join("a.conf").to_str().unwrap()]).start();
+    let setting = |path: &str, key: &str| triq.json("GET", &format!("/api/v5/{path}"), None).1[key].clone();
+    assert_eq!([setting("queues/config", "max_queue_count"), setting("configs/mqtt", "max_inflight")], [77, 55]);
+}

@@ -114,7 +114,7 @@ async fn each_group_gets_one_copy_and_no_retained_message() {
 
 #[tokio::test]
 async fn a_message_that_a_member_refuses_is_discarded_unless_a_setting_has_it_tried_again() {
-    let cluster = triq_tests::Cluster::start(1).await;
+    let cluster = Cluster::start(1).await;
     let (mut member, mut publisher) = (Mqtt::connect(&cluster[0]).await, Mqtt::connect(&cluster[0]).await);
     member.subscribe("$share/g/t", 2).await;
     for (qos, answer) in [(1, PUBACK), (2, PUBREC)] {
@@ -126,7 +126,7 @@ async fn a_message_that_a_member_refuses_is_discarded_unless_a_setting_has_it_tr
         assert_eq!(member.bodies(1).await, ["next"]);
     }
 
-    put(&cluster[0], "configs/mqtt", serde_json::json!({ "shared_subscription_retry": "300ms" }));
+    put(&cluster[0], "configs/mqtt", json!({ "shared_subscription_retry": "300ms" }));
     publisher.publish(message("t", "bad", 1)).await;
     let (bad, refused_at) = (member.next().await, std::time::Instant::now());
     member.answer(PUBACK, bad.pkid, 0x80).await;
@@ -136,7 +136,7 @@ async fn a_message_that_a_member_refuses_is_discarded_unless_a_setting_has_it_tr
 
 #[tokio::test]
 async fn no_client_can_take_the_name_of_a_groups_queue() {
-    let cluster = triq_tests::Cluster::start(1).await;
+    let cluster = Cluster::start(1).await;
     let mut redis = redis::Client::open(cluster[0].redis_url()).unwrap();
     for name in ["$share/g/t", "$session/any"] {
         let refusal = redis::cmd("RPUSH").arg(&[name, "x"]).exec(&mut redis).unwrap_err();
