@@ -126,7 +126,9 @@ impl Client {
         self.publishing.arena = Arena::default();
         self.lend_credit();
         self.outbox.send(&self.services.ports);
-        self.services.subscribers.send(&mut self.publishing.for_subscribers);
+        if let Some(gathered) = &mut self.publishing.for_subscribers {
+            self.services.subscribers.send(gathered);
+        }
         let meter = self.services.meters.of(self.mailbox.identity.protocol);
         meter.published.take_from(&mut self.published);
         meter.unrouted.take_from(&mut self.unrouted);

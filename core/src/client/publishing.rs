@@ -39,21 +39,27 @@ pub(super) struct Publishing {
     /// The ticket of the first that is pending.
     first: u64,
     bytes: usize,
-    route: RouteCache,
+    /// Boxed, as is `for_subscribers`, so that a connection that only receives has neither.
+    route: Option<Box<RouteCache>>,
     /// For the messages of one flush that take the same route.
     pub arena: Arena,
     /// Whether the last publish came during an alarm.
     in_alarm: AtomicBool,
     /// Blobs to store before the publishes that refer to them may go.
     pub unstaged: Vec<(UniqueId, Bytes)>,
-    pub for_subscribers: TopicBatch,
+    pub for_subscribers: Option<Box<TopicBatch>>,
 }
 
 impl Client {
     /// Routes a message by its address, and has the next [`Self::flush`] send it.
     pub fn publish(&mut self, parts: &Parts<'_>, options: PublishOptions<'_>) -> Result<Accepted, RouteError> {
         let Self { services, mailbox, publishing, outbox, .. } = self;
-        let plan = services.router.plan(&mut publishing.route, Sender::Client(mailbox), parts, options.blind_keys)?;
+        let plan = services.router.plan(
+            publishing.route.get_or_insert_default(),
+            Sender::Client(mailbox),
+            parts,
+            options.blind_keys,
+        )?;
         let ticket = Ticket(publishing.first + publishing.pending.len() as u64);
         let (subscribers, refusal, matched) = (plan.subscribers(), plan.refusal(), plan.is_matched());
         let mut pending = Pending {
@@ -68,7 +74,9 @@ impl Client {
         }
         if matched && refusal.is_none() {
             let message = publishing.arena.message(parts);
-            plan.gather(&mut publishing.for_subscribers, &message);
+            if subscribers > 0 {
+                plan.gather(publishing.for_subscribers.get_or_insert_default(), &message);
+            }
             let encoded = message.encoded();
             // A queue that is not durable keeps even a large message in memory.
             let needs_blob = encoded.len() > INLINE_BYTES_MAX && plan.queues().any(|queue| queue.spec.durable);
@@ -102,7 +110,8 @@ impl Client {
     /// Whether to go on reading from the connection. Events make room again.
     pub fn has_room(&self) -> bool {
         self.publishing.pending.len() < UNANSWERED_MAX
-            && self.publishing.bytes + self.publishing.for_subscribers.copy_bytes() < UNANSWERED_BYTES_MAX
+            && self.publishing.bytes + self.publishing.for_subscribers.as_ref().map_or(0, |it| it.copy_bytes())
+                < UNANSWERED_BYTES_MAX
             && self.held_back().is_none()
     }
 
