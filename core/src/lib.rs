@@ -61,7 +61,7 @@ pub use model::identity::{DEFAULT_VHOST, Identity};
 pub use model::ids::{ClientId, ConsumerId, MessageId, NodeId, QueueId};
 pub use model::key_expression::{KeyExpression, KeyExpressionError};
 pub use model::message::{Address, Header, Message, Parts, Protocol, TOPIC_AS_QUEUE_PREFIX, TOPIC_EXCHANGE};
-pub use model::rules::{DeadLetterTarget, GroupRules, Rules, dead_letter_queue_name};
+pub use model::rules::{DeadLetterTarget, GroupRules, Rules, dead_letter_queue_name, is_storage_tuning};
 pub use model::settings::{
     AmqpSettings, AutoCreate, AutoSubscribe, AutoSubscription, BackoffFields, DelayedSettings, ExtendedMqttSettings,
     ExtendedSettings, FieldError, Limit, ManagementSettings, MonitoringSettings, MqSettings, MqttSettings, QueueExpiry,

@@ -76,6 +76,17 @@ pub(crate) struct PolicyRules {
     pub alternate_exchange: Option<String>,
 }
 
+/// Whether a policy's key, or an argument without its `x-`, only chooses how RabbitMQ places, replicates or stores a
+/// queue. Here the store sees to all that, and a dead letter is always moved at least once.
+pub fn is_storage_tuning(key: &str) -> bool {
+    const KEYS: &str = "
+        dead-letter-strategy initial-cluster-size max-in-memory-bytes max-in-memory-length member-placement-tag
+        queue-leader-locator queue-master-locator queue-mode queue-version quorum-initial-group-size
+        stream-filter-size-bytes stream-max-segment-size-bytes target-group-size
+    ";
+    KEYS.split_whitespace().any(|known| known == key)
+}
+
 impl PolicyRules {
     pub(crate) fn set(&mut self, key: &str, value: &Value) -> Result<(), &'static str> {
         let count = || value.as_u64().map(Some).ok_or("must be an integer of at least 0");
@@ -100,9 +111,7 @@ impl PolicyRules {
             "delivery-limit" => self.delivery_limit = count()?.map(|limit| limit.try_into().unwrap_or(u32::MAX)),
             "consumer-timeout" => self.consumer_timeout_ms = positive()?,
             "alternate-exchange" => self.alternate_exchange = name()?,
-            // These choose how RabbitMQ replicates and stores a queue. Here the store sees to both.
-            "queue-mode" => {}
-            _ if key.starts_with("ha-") => {}
+            _ if key.starts_with("ha-") || is_storage_tuning(key) => {}
             _ => return Err("is not a known key"),
         }
         Ok(())

@@ -30,6 +30,9 @@ pub(crate) enum DefinitionsCommand {
         /// With its users even though none exists yet, after which everyone must sign in
         #[arg(long, conflicts_with = "vhost")]
         users: bool,
+        /// Leave out and name the queues, exchanges, bindings and policies that triq cannot honour
+        #[arg(long)]
+        skip_unsupported: bool,
     },
 }
 
@@ -50,9 +53,10 @@ impl Run for DefinitionsCommand {
                 written.map_err(|error| format!("cannot write {}: {error}", file.display()))?;
                 api.done(format!("Wrote {}.", file.display()))
             }
-            Self::Import { file, users } => {
+            Self::Import { file, users, skip_unsupported } => {
                 let bytes = Some(read_file(&file)?).filter(|bytes| !bytes.is_empty()).ok_or("the file is empty")?;
-                api.show(&api.send_bytes("POST", &path(users), Some(bytes))?, report)
+                let path = format!("{}&skip_unsupported={skip_unsupported}", path(users));
+                api.show(&api.send_bytes("POST", &path, Some(bytes))?, report)
             }
         }
     }

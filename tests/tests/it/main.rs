@@ -18,6 +18,7 @@ mod foundationdb;
 mod large_bodies;
 mod limits;
 mod management;
+mod moving_in;
 mod mqtt;
 mod operating;
 mod resp;

@@ -44,11 +44,24 @@ impl Import {
 
     /// All that would be refused, each with the name of the definition at fault.
     pub fn problems(&self, current: &Definitions) -> Vec<String> {
-        let mut problems = Vec::new();
-        let vhosts: HashSet<&str> = current.vhosts().chain(self.vhosts.iter().map(String::as_str)).collect();
-        let mut seen = HashSet::default();
-        let mut check = |kind: &'static str, vhost: &str, name: &str, rest: Result<(), DefineError>| {
-            let outcome = match vhosts.contains(vhost) {
+        let mut rest = self.clone();
+        let mut problems = rest.remove_invalid(current);
+        let added = rest.queues.iter().filter(|(vhost, name, _)| current.queue(vhost, name).is_none()).count() as u64;
+        let most = current.settings.mq.max_queue_count;
+        if added > 0 && current.visible_queues + added > most {
+            problems.push(DefineError::TooManyQueues(most).to_string());
+        }
+        let vhosts = current.vhosts().chain(rest.vhosts.iter().map(String::as_str)).collect();
+        problems.extend(rest.user_problems(current, &vhosts));
+        problems
+    }
+
+    /// Leaves out each definition, other than a user, that would be refused, and says why.
+    pub fn remove_invalid(&mut self, current: &Definitions) -> Vec<String> {
+        let (mut problems, mut seen) = (Vec::new(), HashSet::default());
+        let mut vhosts: HashSet<String> = current.vhosts().map(String::from).collect();
+        let mut is_valid = |kind: &'static str, vhost: &str, name: &str, rest: Result<(), DefineError>| {
+            let outcome = match kind == "vhost" || vhosts.contains(vhost) {
                 false => Err(DefineError::NoVhost(vhost.into())),
                 true if kind == "binding from" => rest,
                 true if !seen.insert((kind, vhost.to_owned(), name.to_owned())) => {
@@ -56,36 +69,26 @@ impl Import {
                 }
                 true => check_name(name).map_err(DefineError::from).and(rest),
             };
-            problems.extend(outcome.err().map(|error| format!("{kind} '{name}' in vhost '{vhost}': {error}")));
+            vhosts.extend((kind == "vhost" && outcome.is_ok()).then(|| name.to_owned()));
+            outcome.map_err(|error| problems.push(format!("{kind} '{name}' in vhost '{vhost}': {error}"))).is_ok()
         };
-        self.vhosts.iter().for_each(|vhost| check("vhost", vhost, vhost, Ok(())));
-        for policy in &self.policies {
-            check("policy", &policy.vhost, &policy.name, check_size(policy).and(policy.check().map_err(Into::into)));
-        }
-        self.exchanges
-            .iter()
-            .for_each(|exchange| check("exchange", &exchange.vhost, &exchange.name, check_size(exchange)));
-        for (vhost, name, spec) in &self.queues {
-            check(
-                "queue",
-                vhost,
-                name,
-                check_size(spec).and(check_queue_name(name).and(spec.check()).map_err(Into::into)),
-            );
-        }
+        self.vhosts.retain(|vhost| is_valid("vhost", vhost, vhost, Ok(())));
+        self.policies.retain(|policy| {
+            is_valid("policy", &policy.vhost, &policy.name, check_size(policy).and(policy.check().map_err(Into::into)))
+        });
+        self.exchanges.retain(|exchange| is_valid("exchange", &exchange.vhost, &exchange.name, check_size(exchange)));
+        self.queues.retain(|(vhost, name, spec)| {
+            let checked = check_queue_name(name).and(spec.check()).map_err(Into::into);
+            is_valid("queue", vhost, name, check_size(spec).and(checked))
+        });
+        let mut bindings = std::mem::take(&mut self.bindings);
         let queues: HashSet<(&str, &str)> = self.queues.iter().map(|(vhost, name, _)| (&**vhost, &**name)).collect();
         let has_queue =
             |vhost: &str, name: &str| queues.contains(&(vhost, name)) || current.queue(vhost, name).is_some();
         let kinds = self.exchange_kinds(current);
-        for binding in &self.bindings {
-            check("binding from", &binding.vhost, &binding.source, check_binding(binding, &kinds, has_queue));
-        }
-        let added = queues.iter().filter(|(vhost, name)| current.queue(vhost, name).is_none()).count() as u64;
-        let most = current.settings.mq.max_queue_count;
-        if added > 0 && current.visible_queues + added > most {
-            problems.push(DefineError::TooManyQueues(most).to_string());
-        }
-        problems.extend(self.user_problems(current, &vhosts));
+        bindings.retain(|it| is_valid("binding from", &it.vhost, &it.source, check_binding(it, &kinds, has_queue)));
+        drop(kinds);
+        self.bindings = bindings;
         problems
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde_json::Value;
-use triq_core::{Backoff, Dispatch, Overflow, QueueSpec};
+use triq_core::{Backoff, Dispatch, Overflow, QueueSpec, is_storage_tuning};
 
 use crate::{Exception, Named};
 
@@ -169,9 +169,11 @@ pub(crate) fn name_of(field: &'static str) -> &'static str {
     ARGUMENTS.iter().find(|argument| argument.field == field).map_or(field, |argument| argument.name)
 }
 
-/// Whether triq does what the argument asks. Any other is only stored.
+/// Whether triq does what the argument asks, or has no need to. Any other is only stored.
 pub fn is_known(name: &str) -> bool {
-    ARGUMENTS.iter().any(|argument| argument.name == name) || STORAGE.iter().any(|(known, _)| *known == name)
+    ARGUMENTS.iter().any(|argument| argument.name == name)
+        || STORAGE.iter().any(|(known, _)| *known == name)
+        || name.strip_prefix("x-").is_some_and(is_storage_tuning)
 }
 
 /// `classic` or `quorum`, as it was declared.
@@ -205,11 +207,15 @@ pub fn to_spec(
     Ok(QueueSpec { arguments, ..spec })
 }
 
-/// The arguments that would declare this queue as it is now, whoever made or changed it.
+/// The arguments that would declare this queue as it is now, whoever made or changed it. Those that it was declared
+/// with stay as they were written, or a tool that compares the two would delete the queue to put that right.
 pub fn of(spec: &QueueSpec) -> Arguments {
     let mut arguments = spec.arguments.clone();
+    let mut declared = QueueSpec { arguments: arguments.clone(), ..QueueSpec::default() };
     for argument in ARGUMENTS {
+        let is_readable = arguments.get(argument.name).is_none_or(|value| (argument.set)(&mut declared, value).is_ok());
         match (argument.get)(spec) {
+            now if is_readable && now == (argument.get)(&declared) => continue,
             Some(value) => arguments.insert(argument.name.into(), value),
             None => arguments.remove(argument.name),
         };
@@ -252,6 +258,17 @@ pub(crate) fn check_value(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn arguments_are_reported_as_they_were_declared_until_the_queue_is_changed() {
+        let json =
+            serde_json::json!({ "x-delivery-limit": -1, "x-backoff": 5, "x-max-priority": 0, "x-max-length": 3 });
+        let declared: Arguments = serde_json::from_value(json).unwrap();
+        let mut spec = to_spec(Named::queue("/", "q"), true, false, declared.clone()).unwrap();
+        assert_eq!(of(&spec), declared);
+        (spec.max_length, spec.delivery_limit) = (None, Some(2));
+        assert_eq!((of(&spec).get("x-max-length"), &of(&spec)["x-delivery-limit"]), (None, &Value::from(2)));
+    }
 
     #[test]
     fn the_arguments_of_any_queue_declare_the_same_queue() {

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use triq_amqp_model::{Named, arguments, define};
-use triq_core::{Binding, Definitions, Import, Matching, Role, Target};
+use triq_core::{Binding, Definitions, Exchange, Import, Matching, Role, Target, Throttle};
 
 use super::listing::merged;
 use super::request::{Call, CallResult, Failure, Fields, created, ok};
@@ -47,11 +47,20 @@ pub(super) fn export(call: &Call, only: Option<&str>) -> CallResult {
         let vhosts: Vec<Value> = vhosts.iter().map(|name| json!({ "name": name })).collect();
         file = merged(file, json!({ "vhosts": vhosts, "users": [], "permissions": [] }));
         // A hash can be attacked at leisure, so it is only given to an administrator who asks.
-        if call.is_set("users") {
+        let is_set_up_to = call.parameter("users").is_none() && broker.extended_settings().management.export_users;
+        if call.is_set("users") || is_set_up_to && broker.role() == Some(Role::Administrator) {
             broker.check_role(Role::Administrator)?;
             file["users"] = broker.definitions().users().map(users::definition).collect();
             file["permissions"] = users::permissions(call, None, None).into();
             file["topic_permissions"] = users::topic_permissions(call, None, None).into();
+        } else if call.parameter("users").is_none() && broker.definitions().has_users() {
+            static LOG: Throttle = Throttle::new();
+            if LOG.allow(broker.now()).is_some() {
+                tracing::warn!(
+                    "definitions were exported without the users: an administrator gets them with ?users=true, or \
+                     always with management.export_users = true"
+                );
+            }
         }
     }
     ok(merged(file, Value::from_iter(sections)))
@@ -84,6 +93,9 @@ impl<'a> Reading<'a> {
 
     fn import(&mut self) -> Result<Import, Failure> {
         let vhosts = if self.only.is_some() { Vec::new() } else { self.file.objects("vhosts")? };
+        let is_quorum =
+            |vhost: &&Fields<'_>| vhost_metadata(**vhost, "default_queue_type").is_some_and(|it| it == "quorum");
+        let quorum_by_default: Vec<&str> = vhosts.iter().filter(is_quorum).map(|vhost| label(*vhost)).collect();
         Ok(Import {
             vhosts: vhosts.iter().map(|vhost| vhost.required("name").map(String::from)).collect::<Result<_, _>>()?,
             policies: self.section("policies", |vhost, entry| policies::read(vhost, entry.required("name")?, entry))?,
@@ -91,14 +103,23 @@ impl<'a> Reading<'a> {
                 .section("exchanges", |vhost, entry| match entry.required("name")? {
                     // Every virtual host has its own already.
                     name if name.is_empty() || name.starts_with("amq.") => Ok(None),
-                    name => exchanges::read(Named::exchange(vhost, name), entry).map(Some),
+                    name => {
+                        let exchange = exchanges::read(Named::exchange(vhost, name), entry)?;
+                        Ok(Some(Exchange { durable: entry.flag_or("durable", true)?, ..exchange }))
+                    }
                 })?
                 .into_iter()
                 .flatten()
                 .collect(),
             queues: self.section("queues", |vhost, entry| {
                 let name = entry.required("name")?;
-                Ok((vhost.into(), name.into(), queues::read(Named::queue(vhost, name), entry)?))
+                let mut spec = queues::read(Named::queue(vhost, name), entry)?;
+                // Unlike a declaration, a file means durable unless it says otherwise.
+                spec.durable = entry.flag_or("durable", true)?;
+                if spec.durable && !spec.auto_delete && quorum_by_default.contains(&vhost) {
+                    spec.arguments.entry("x-queue-type".into()).or_insert("quorum".into());
+                }
+                Ok((vhost.into(), name.into(), spec))
             })?,
             bindings: self.section("bindings", |vhost, entry| {
                 let destination = entry.required("destination")?.into();
@@ -118,19 +139,58 @@ fn label(entry: Fields<'_>) -> &str {
     ["name", "user", "source"].iter().find_map(|key| entry.0.get(*key)?.as_str()).unwrap_or_default()
 }
 
-fn binding_problems(import: &Import, current: &Definitions) -> Vec<String> {
+/// Newer versions keep these under `metadata`, and older ones beside the name.
+fn vhost_metadata<'a>(vhost: Fields<'a>, key: &str) -> Option<&'a Value> {
+    vhost.0.get(key).or_else(|| vhost.0.get("metadata")?.get(key))
+}
+
+/// Whether a field says something that RabbitMQ would not assume without it.
+fn is_stated(value: &Value) -> bool {
+    match value {
+        Value::Null | Value::Bool(false) => false,
+        Value::String(text) => !["", "undefined", "classic", "Default virtual host"].contains(&text.as_str()),
+        Value::Array(items) => !items.is_empty(),
+        Value::Object(fields) => !fields.is_empty(),
+        _ => true,
+    }
+}
+
+/// Names the fields of virtual hosts and users that triq has no place for.
+fn skipped_fields(file: Fields<'_>, with_users: bool) -> Result<Vec<String>, Failure> {
+    const OF_VHOSTS: [&str; 6] =
+        ["default_queue_type", "description", "limits", "protected_from_deletion", "tags", "tracing"];
+    let mut skipped = Vec::new();
+    for vhost in file.objects("vhosts")? {
+        let stated = OF_VHOSTS.into_iter().filter(|key| vhost_metadata(vhost, key).is_some_and(is_stated));
+        skipped.extend(stated.map(|key| format!("{key} of vhost '{}'", label(vhost))));
+    }
+    for user in file.objects("users")?.into_iter().filter(|_| with_users) {
+        skipped.extend(
+            user.0.get("limits").filter(|it| is_stated(it)).map(|_| format!("limits of user '{}'", label(user))),
+        );
+        skipped.extend(users::tags_without_a_role(user).map(|tag| format!("tag '{tag}' of user '{}'", label(user))));
+    }
+    Ok(skipped)
+}
+
+/// Leaves out the bindings whose arguments their exchange would refuse, and says why.
+fn remove_invalid_bindings(import: &mut Import, current: &Definitions) -> Vec<String> {
+    let (mut bindings, mut problems) = (std::mem::take(&mut import.bindings), Vec::new());
     let kinds = import.exchange_kinds(current);
     let problem = |binding: &Binding| {
         let kind = kinds(&binding.vhost, &binding.source)?;
         let exception = define::check_binding(binding, kind).err()?;
         Some(format!("'{}' in bindings: {}", binding.source, exception.detail))
     };
-    import.bindings.iter().filter(|binding| !binding.arguments.is_empty()).filter_map(problem).collect()
+    bindings.retain(|it| it.arguments.is_empty() || problem(it).map(|problem| problems.push(problem)).is_none());
+    drop(kinds);
+    import.bindings = bindings;
+    problems
 }
 
 /// Names the parts of a definitions file that triq ignores, and that the rest works without.
 fn skipped(file: Fields<'_>, import: &Import, with_users: bool) -> Result<Vec<String>, Failure> {
-    let mut skipped = Vec::new();
+    let mut skipped = skipped_fields(file, with_users)?;
     for (key, kind) in ABOUT_USERS.into_iter().filter(|_| !with_users).chain(SKIPPED) {
         let entries = file.objects(key)?.into_iter().map(label).filter(|name| !BOOKKEEPING.contains(name));
         skipped.extend(entries.map(|name| format!("{kind} '{name}'")));
@@ -142,6 +202,10 @@ fn skipped(file: Fields<'_>, import: &Import, with_users: bool) -> Result<Vec<St
     for (vhost, name, spec) in &import.queues {
         let unknown = spec.arguments.keys().filter(|key| key.starts_with("x-") && !arguments::is_known(key));
         skipped.extend(unknown.map(|key| format!("argument '{key}' of {}", Named::queue(vhost, name))));
+    }
+    for Exchange { vhost, name, arguments, .. } in &import.exchanges {
+        let unknown = arguments.keys().filter(|key| key.starts_with("x-"));
+        skipped.extend(unknown.map(|key| format!("argument '{key}' of {}", Named::exchange(vhost, name))));
     }
     Ok(skipped)
 }
@@ -163,22 +227,34 @@ pub(super) async fn import(call: &Call, only: Option<&str>) -> CallResult {
     // The first user shuts out all who have no account, which must not come as a surprise.
     let with_users = only.is_none() && (call.broker.user().is_some() || call.is_set("users"));
     let (mut problems, mut skipped) = (reading.problems, skipped(call.body(), &import, with_users)?);
+    {
+        let current = call.broker.definitions();
+        problems.extend(remove_invalid_bindings(&mut import, &current));
+        problems.extend(import.remove_invalid(&current));
+    }
+    if call.is_set("skip_unsupported") {
+        skipped.append(&mut problems);
+    }
+    let mut users_left_out = Vec::new();
     if with_users {
         let imported = users::Imported::read(call).await?;
         import.users = imported.users.into_values().collect();
         problems.extend(imported.problems);
-        skipped.extend(imported.skipped);
+        users_left_out = imported.skipped;
     }
     let (conflicts, replaced) = {
         let current = call.broker.definitions();
-        problems.extend(import.problems(&current).into_iter().chain(binding_problems(&import, &current)));
+        problems.extend(import.problems(&current));
         let replaced =
             import.users.iter().filter(|new| current.user(&new.name).is_some_and(|old| old.password != new.password));
         (conflicts(&import, &current), Value::from_iter(replaced.map(|user| &*user.name)))
     };
     if !problems.is_empty() {
+        // The user that was left out may be why no administrator remains.
+        problems.extend(users_left_out.iter().map(|user| format!("{user}, is never imported")));
         return Err(Failure::bad(format_args!("nothing was imported: {}", problems.join("; "))));
     }
+    skipped.append(&mut users_left_out);
     call.broker.topology().import(import).await?;
     if !(skipped.is_empty() && conflicts.is_empty()) {
         tracing::warn!(?skipped, ?conflicts, "definitions were imported, but for these");

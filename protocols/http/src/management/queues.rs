@@ -100,7 +100,7 @@ pub(super) async fn show(call: &Call, vhost: &str, name: &str) -> CallResult {
 
 pub(super) fn read(queue: Named<'_>, fields: Fields<'_>) -> Result<QueueSpec, Failure> {
     let mut arguments = fields.arguments()?;
-    if let Some(kind) = fields.text("type")?.filter(|kind| *kind != "classic") {
+    if let Some(kind) = fields.text("type")?.filter(|kind| !["", "classic"].contains(kind)) {
         arguments.entry("x-queue-type".into()).or_insert(kind.into());
     }
     Ok(arguments::to_spec(queue, fields.flag("durable")?, fields.flag("auto_delete")?, arguments)?)

@@ -192,8 +192,12 @@ impl<'a> Fields<'a> {
 
     /// `false` if it is absent.
     pub(super) fn flag(self, key: &str) -> Result<bool, Failure> {
+        self.flag_or(key, false)
+    }
+
+    pub(super) fn flag_or(self, key: &str, default: bool) -> Result<bool, Failure> {
         let read = |value: &Value| value.as_bool().or_else(|| value.as_str()?.parse().ok());
-        Ok(self.read(key, "true or false", read)?.unwrap_or(false))
+        Ok(self.read(key, "true or false", read)?.unwrap_or(default))
     }
 
     pub(super) fn integer(self, key: &str) -> Result<Option<i64>, Failure> {

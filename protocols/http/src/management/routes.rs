@@ -45,7 +45,7 @@ const fn put(summary: &'static str) -> About {
 }
 
 const BIND: About = about("Make a binding").by_permission().takes("Binding").statuses(&[201]);
-const IMPORT: About = about("Import definitions").query("users report").takes("Object");
+const IMPORT: About = about("Import definitions").query("users report skip_unsupported").takes("Object");
 
 routes! { call;
     "GET" ["overview"] show("Sum up the broker") => overview::overview(call).await,

@@ -18,6 +18,19 @@ fn tags(role: Role) -> Value {
     TAGS.iter().find(|(_, tagged)| *tagged == role).into_iter().map(|(tag, _)| *tag).collect()
 }
 
+/// An array, or before RabbitMQ 3.9 one string with commas.
+fn read_tags(fields: Fields<'_>) -> Result<Option<Vec<&str>>, Failure> {
+    Ok(match fields.0.get("tags") {
+        Some(Value::Array(tags)) => Some(tags.iter().filter_map(Value::as_str).collect()),
+        _ => fields.text("tags")?.map(|tags| tags.split(',').map(str::trim).collect()),
+    })
+}
+
+pub(super) fn tags_without_a_role(user: Fields<'_>) -> impl Iterator<Item = &str> {
+    let tags = read_tags(user).ok().flatten().unwrap_or_default();
+    tags.into_iter().filter(|tag| !tag.is_empty() && TAGS.iter().all(|(known, _)| known != tag))
+}
+
 fn row(user: &User) -> Value {
     json!({
         "name": user.name, "role": user.role, "tags": tags(user.role), "has_password": user.password.is_some(),
@@ -60,12 +73,8 @@ struct UserFields {
 
 impl UserFields {
     async fn read(fields: Fields<'_>) -> Result<Self, Failure> {
-        let tags: Option<Vec<&str>> = match fields.0.get("tags") {
-            Some(Value::Array(tags)) => Some(tags.iter().filter_map(Value::as_str).collect()),
-            _ => fields.text("tags")?.map(|tags| tags.split(',').map(str::trim).collect()),
-        };
-        let tagged =
-            tags.map(|tags| TAGS.iter().find(|(tag, _)| tags.contains(tag)).map_or(Role::Client, |(_, role)| *role));
+        let tagged = read_tags(fields)?
+            .map(|tags| TAGS.iter().find(|(tag, _)| tags.contains(tag)).map_or(Role::Client, |(_, role)| *role));
         let unknown = || Failure::bad("'role' must be administrator, viewer or client");
         let role = fields.text("role")?.map(|name| Role::from_name(name).ok_or_else(unknown)).transpose()?;
         let password = match (fields.text("password")?, fields.text("password_hash")?) {

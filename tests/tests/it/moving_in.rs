@@ -1,0 +1,86 @@
+//! The files and tools that people bring from RabbitMQ and EMQX.
+
+use serde_json::{Value, json};
+use triq_tests::{Cluster, Endpoints};
+
+fn get(node: &Endpoints, path: &str) -> Value {
+    let (status, body) = node.json("GET", &format!("/api/{path}"), None);
+    assert_eq!(status, 200, "{path}: {body}");
+    body
+}
+
+fn import(node: &Endpoints, query: &str, file: &Value) -> (u16, Value) {
+    node.json("POST", &format!("/api/definitions?{query}"), Some(file))
+}
+
+#[tokio::test]
+async fn a_file_means_what_it_means_to_rabbitmq_and_the_rest_is_named() {
+    let cluster = Cluster::start(1).await;
+    let file = json!({
+        "vhosts": [
+            { "name": "/", "limits": [], "metadata": { "description": "Default virtual host", "tags": [] } },
+            { "name": "shop", "limits": { "max-queues": 5 }, "metadata": { "default_queue_type": "quorum" } },
+        ],
+        "policies": [{
+            "vhost": "shop", "name": "p", "pattern": "", "apply-to": "quorum_queues",
+            "definition": { "max-length": 9, "queue-leader-locator": "balanced", "dead-letter-strategy": "at-least-once" },
+        }],
+        "exchanges": [{ "vhost": "shop", "name": "x", "type": "topic", "arguments": { "x-cache-size": 1 } }],
+        "queues": [
+            { "vhost": "shop", "name": "q", "type": "", "arguments": { "x-quorum-initial-group-size": 3 } },
+            { "vhost": "shop", "name": "passing", "durable": false },
+        ],
+    });
+    let skipped = [
+        "default_queue_type of vhost 'shop'",
+        "limits of vhost 'shop'",
+        "argument 'x-cache-size' of exchange 'x' in vhost 'shop'",
+    ];
+    assert_eq!(import(&cluster[0], "", &file).1["skipped"], json!(skipped));
+    let queues = json!([
+        { "durable": false, "type": "classic", "policy": null }, { "durable": true, "type": "quorum", "policy": "p" },
+    ]);
+    assert_eq!(get(&cluster[0], "queues/shop?columns=durable,type,policy"), queues);
+    assert_eq!(get(&cluster[0], "exchanges/shop/x")["durable"], true);
+}
+
+#[tokio::test]
+async fn an_import_can_leave_out_what_cannot_be_honoured_with_all_that_depends_on_it() {
+    let cluster = Cluster::start(1).await;
+    let bound =
+        |source: &str| json!({ "vhost": "/", "source": source, "destination": "q", "destination_type": "queue" });
+    let file = json!({
+        "policies": [{ "vhost": "/", "name": "federate", "pattern": "", "definition": { "federation-upstream": "a" } }],
+        "exchanges": [{ "vhost": "/", "name": "recent", "type": "x-recent-history" }],
+        "queues": [{ "vhost": "/", "name": "q" }],
+        "bindings": [bound("recent"), bound("amq.fanout")],
+    });
+    assert_eq!(import(&cluster[0], "", &file).0, 400);
+    let (status, report) = import(&cluster[0], "skip_unsupported=true", &file);
+    assert_eq!((status, report["skipped"].as_array().unwrap().len()), (200, 3), "{report}");
+    assert_eq!(
+        get(&cluster[0], "queues/%2F/q/bindings?columns=source"),
+        json!([{ "source": "" }, { "source": "amq.fanout" }])
+    );
+}
+
+#[tokio::test]
+async fn a_file_whose_only_administrator_is_guest_is_refused_for_that_reason() {
+    let cluster = Cluster::start(1).await;
+    let users =
+        json!([{ "name": "guest", "password": "guest", "tags": "administrator" }, { "name": "shop", "tags": "" }]);
+    let (status, answer) = import(&cluster[0], "users=true", &json!({ "users": users }));
+    assert!(status == 400 && answer["reason"].as_str().unwrap().contains("user 'guest'"), "{answer}");
+}
+
+#[test]
+fn a_setting_puts_the_users_into_an_export_that_does_not_ask_for_them() {
+    for (setting, users) in [("false", 0), ("true", 1)] {
+        let triq =
+            crate::triq().config(&format!("management.export_users = {setting}\nadmin.password = secret")).start();
+        let admin = triq.signed_in("admin", "secret");
+        assert_eq!(get(&admin, "definitions")["users"].as_array().unwrap().len(), users);
+        assert_eq!(get(&admin, "definitions?users=false")["users"], json!([]));
+        assert_eq!(triq.log().contains("exported without the users"), users == 0);
+    }
+}
