@@ -217,9 +217,13 @@ fn start(has_certificate: bool) -> connection::Start {
         capabilities.insert(capability.into(), AMQPValue::Boolean(true));
     }
     server_properties.insert("capabilities".into(), AMQPValue::FieldTable(capabilities));
-    for (name, value) in
-        [("product", "triq"), ("version", env!("CARGO_PKG_VERSION")), ("platform", "Rust"), ("cluster_name", "triq")]
-    {
+    for (name, value) in [
+        ("product", "triq"),
+        ("version", triq_amqp_model::RABBITMQ_VERSION),
+        ("triq_version", env!("CARGO_PKG_VERSION")),
+        ("platform", "Rust"),
+        ("cluster_name", "triq"),
+    ] {
         server_properties.insert(name.into(), AMQPValue::LongString(value.into()));
     }
     let mechanisms = if has_certificate { "PLAIN AMQPLAIN EXTERNAL" } else { "PLAIN AMQPLAIN" };

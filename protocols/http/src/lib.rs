@@ -62,7 +62,12 @@ fn api() -> Api {
     api.add(Method::GET, "/healthz", probes::alive, about("Whether the process runs").gives("text").open());
     api.add(Method::GET, "/readyz", probes::ready, about("Whether clients can be served").gives("text").open());
     api.add(Method::GET, "/metrics", prometheus::scrape, about("This node's series, for Prometheus").gives("text"));
-    api.add(Method::GET, "/status", v5::status, about("Whether this node is serving").query("format").gives("text"));
+    api.add(
+        Method::GET,
+        "/status",
+        v5::status,
+        about("Whether this node is serving").query("format").gives("text").open(),
+    );
     api.add(Method::GET, "/api-docs/swagger.json", openapi::serve, about("This document").gives("Object"));
     api.include("/api/v5", v5::api());
     api.include("", management::api());

@@ -84,3 +84,21 @@ fn a_setting_puts_the_users_into_an_export_that_does_not_ask_for_them() {
         assert_eq!(triq.log().contains("exported without the users"), users == 0);
     }
 }
+
+#[tokio::test]
+async fn health_checks_and_nodes_tell_of_an_alarm_on_any_node() {
+    let cluster = Cluster::start(2).await;
+    let check = |name: &str| cluster[0].json("GET", &format!("/api/{name}"), None);
+    let checks =
+        ["health/checks/alarms", "health/checks/local-alarms", "health/checks/is-in-service", "aliveness-test/%2F"];
+    assert_eq!(checks.map(check), [(); 4].map(|()| (200, json!({ "status": "ok" }))));
+    assert_eq!(check("aliveness-test/nowhere").0, 404);
+
+    cluster.broker(1).set_alarm(Some(triq_core::Alarm::Disk));
+    let node = format!("triq@{}", cluster.broker(1).node_id());
+    assert_eq!(checks.map(|name| check(name).0), [503, 200, 200, 200]);
+    assert_eq!(check(checks[0]).1["alarms"], json!([{ "node": node, "resource": "disk" }]));
+    let shown = get(&cluster[0], &format!("nodes/{node}?columns=running,mem_alarm,disk_free_alarm"));
+    assert_eq!(shown, json!({ "running": true, "mem_alarm": false, "disk_free_alarm": true }));
+    assert_eq!(get(&cluster[0], "feature-flags?name=stream")[0]["state"], "enabled");
+}

@@ -27,3 +27,6 @@ pub const REPORT_CALL: &str = "amqp.report";
 pub fn is_reply_queue(name: &str) -> bool {
     name.starts_with(triq_core::access::REPLY_QUEUE_PREFIX)
 }
+
+/// The RabbitMQ whose behaviour and management API triq follows. Clients and tools choose what they do by it.
+pub const RABBITMQ_VERSION: &str = "4.2.0";

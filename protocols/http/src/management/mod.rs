@@ -4,6 +4,7 @@ mod bindings;
 mod clients;
 mod definitions;
 mod exchanges;
+mod health;
 mod listing;
 mod messages;
 mod overview;
@@ -57,8 +58,10 @@ async fn answer(State(shared): State<Shared>, request: Request) -> axum::respons
 
 async fn dispatch(call: &Call, method: &str, path: &[&str]) -> CallResult {
     let vhost = path.get(1).copied();
-    let names_a_vhost =
-        !matches!((method, path[0]), (_, "connections" | "channels" | "nodes" | "users") | ("PUT", "vhosts"));
+    let names_a_vhost = !matches!(
+        (method, path[0]),
+        (_, "connections" | "channels" | "nodes" | "users" | "health" | "healthchecks") | ("PUT", "vhosts")
+    );
     if names_a_vhost && vhost.is_some_and(|vhost| !call.broker.topology().has_vhost(vhost)) {
         return Err(Failure::not_found());
     }

@@ -1,15 +1,15 @@
 //! `/api/overview`, `/api/nodes` and `/api/vhosts`
 
 use serde_json::{Value, json};
-use triq_core::ReportSubject;
+use triq_amqp_model::RABBITMQ_VERSION;
+use triq_core::{Alarm, NodeId, NodeStatus, ReportSubject};
 
 use super::listing::{self, merged};
 use super::queues::{self, Inspected, node_name};
 use super::request::{Call, CallResult};
 use super::{clients, exchanges};
 
-/// The RabbitMQ whose API this follows. Tools choose their requests by it.
-const RABBITMQ_VERSION: &str = "4.2.0";
+const CLUSTER_NAME: &str = "triq";
 
 pub(super) fn versions() -> Value {
     json!({ "product_name": "triq", "product_version": env!("CARGO_PKG_VERSION"), "rabbitmq_version": RABBITMQ_VERSION })
@@ -29,7 +29,7 @@ pub(super) async fn overview(call: &Call) -> CallResult {
     let exchanges = call.vhosts(None).into_iter().map(|vhost| exchanges::all(&call.broker.definitions(), &vhost).len());
     let overview = json!({
         "management_version": RABBITMQ_VERSION,
-        "cluster_name": "triq",
+        "cluster_name": CLUSTER_NAME,
         "node": node_name(call.broker.node_id()),
         "queue_totals": totals(&inspected),
         "object_totals": {
@@ -43,11 +43,28 @@ pub(super) async fn overview(call: &Call) -> CallResult {
     listing::one(call, Some(merged(overview, versions())))
 }
 
-pub(super) fn nodes(call: &Call) -> CallResult {
-    let rows = (call.broker.definitions().nodes())
-        .map(|node| json!({ "name": node_name(node.id), "running": true, "being_drained": node.draining }))
-        .collect();
-    listing::many(call, rows)
+pub(super) fn cluster_name() -> Value {
+    json!({ "name": CLUSTER_NAME })
+}
+
+/// A member that does not answer is listed as not running.
+pub(super) async fn nodes(call: &Call) -> Vec<Value> {
+    let statuses = call.broker.monitor().node_statuses().await;
+    let (now, definitions) = (call.broker.now(), call.broker.definitions());
+    let row = |(node, status): (NodeId, Option<NodeStatus>)| {
+        let is_drained = definitions.node(node).is_some_and(|node| node.draining);
+        let row = json!({ "name": node_name(node), "running": status.is_some(), "being_drained": is_drained });
+        let Some(NodeStatus { started, alarm, resources, .. }) = status else { return row };
+        let is_short_of = |resource: Alarm| alarm.as_deref() == Some(resource.name());
+        let figures = json!({
+            "type": "disc", "partitions": [], "uptime": now.ms_since(started),
+            "mem_used": resources.memory_used, "mem_limit": resources.memory_limit, "mem_alarm": is_short_of(Alarm::Memory),
+            "disk_free": resources.disk_free, "disk_free_limit": resources.disk_free_limit,
+            "disk_free_alarm": is_short_of(Alarm::Disk),
+        });
+        merged(row, figures)
+    };
+    statuses.into_iter().map(row).collect()
 }
 
 async fn vhost_row(call: &Call, name: &str) -> Value {

@@ -5,7 +5,7 @@ use triq_core::ReportSubject;
 
 use super::bindings::{self, Ends};
 use super::request::{Call, CallResult, Failure, created, deleted};
-use super::{clients, definitions, exchanges, listing, messages, overview, policies, queues, users};
+use super::{clients, definitions, exchanges, health, listing, messages, overview, policies, queues, users};
 use crate::openapi::{About, about};
 
 /// Each row is a method, the segments of a path, a description, and the answer.
@@ -44,12 +44,31 @@ const fn put(summary: &'static str) -> About {
     about(summary).statuses(&[201, 204])
 }
 
+/// 503 if the check fails.
+const fn check(summary: &'static str) -> About {
+    about(summary).gives("Object")
+}
+
+const IN_SERVICE: About = check("Whether this node can serve clients");
 const BIND: About = about("Make a binding").by_permission().takes("Binding").statuses(&[201]);
 const IMPORT: About = about("Import definitions").query("users report skip_unsupported").takes("Object");
 
 routes! { call;
     "GET" ["overview"] show("Sum up the broker") => overview::overview(call).await,
-    "GET" ["nodes"] list("List nodes") => overview::nodes(call),
+    "GET" ["nodes"] list("List nodes") => listing::many(call, overview::nodes(call).await),
+    "GET" ["nodes", name] show("Show a node")
+        => listing::one(call, overview::nodes(call).await.into_iter().find(|node| node["name"] == name)),
+    "GET" ["cluster-name"] show("Show the cluster's name") => listing::one(call, Some(overview::cluster_name())),
+    "GET" ["feature-flags"] list("List the feature flags that libraries ask for") => health::feature_flags(call),
+
+    "GET" ["health", "checks", "alarms"] check("Whether no node has an alarm") => health::alarms(call).await,
+    "GET" ["health", "checks", "local-alarms"] check("Whether this node has no alarm") => health::local_alarms(call),
+    "GET" ["health", "checks", "is-in-service"] IN_SERVICE => health::in_service(call),
+    "GET" ["health", "checks", "ready-to-serve-clients"] IN_SERVICE => health::in_service(call),
+    "GET" ["health", "checks", "virtual-hosts"] IN_SERVICE => health::in_service(call),
+    "GET" ["health", "checks", "metadata-store", "initialized"] IN_SERVICE => health::in_service(call),
+    "GET" ["healthchecks", "node"] IN_SERVICE => health::in_service(call),
+    "GET" ["aliveness-test", vhost] IN_SERVICE => health::in_service(call),
 
     "GET" ["vhosts"] list("List virtual hosts") => overview::vhosts(call).await,
     "GET" ["vhosts", vhost] show("Show a virtual host") => overview::vhost(call, vhost).await,
@@ -138,7 +157,10 @@ routes! { call;
     "GET" ["topic-permissions"] list("List rules on routing keys").for_administrators()
         => listing::many(call, users::topic_permissions(call, None, None)),
     "GET" ["topic-permissions", vhost, user] list("List a user's rules on routing keys").for_administrators()
-        => listing::many(call, users::topic_permissions(call, Some(vhost), Some(user))),
+        => match users::topic_permissions(call, Some(vhost), Some(user)) {
+            rules if rules.is_empty() => Err(Failure::not_found()),
+            rules => listing::many(call, rules),
+        },
     "PUT" ["topic-permissions", vhost, user] put("Set a rule on an exchange's routing keys").takes("TopicPermission")
         => users::set_topic_permission(call, vhost, user).await,
     "DELETE" ["topic-permissions", vhost, user] about("Delete a user's rules on routing keys")

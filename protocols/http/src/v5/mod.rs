@@ -103,7 +103,7 @@ pub(crate) fn api() -> Api {
     api.section("Monitoring");
     api.add(GET, "/overview", cluster::overview, about("Sum up all nodes and virtual hosts").gives("Overview"));
     api.add(GET, "/nodes", cluster::nodes, about("List nodes").gives("[Node]"));
-    api.add(GET, "/status", status, about("Whether this node is serving").query("format").gives("text"));
+    api.add(GET, "/status", status, about("Whether this node is serving").query("format").gives("text").open());
     api.add(GET, "/openapi.json", crate::openapi::serve, about("This document").gives("Object"));
 
     let wrong_method = async || {
