@@ -3,6 +3,8 @@
 use serde_json::{Value, json};
 use triq_tests::{Cluster, Endpoints};
 
+use crate::mqtt::{clean, persistent};
+
 fn get(node: &Endpoints, path: &str) -> Value {
     let (status, body) = node.json("GET", &format!("/api/{path}"), None);
     assert_eq!(status, 200, "{path}: {body}");
@@ -101,4 +103,34 @@ async fn health_checks_and_nodes_tell_of_an_alarm_on_any_node() {
     let shown = get(&cluster[0], &format!("nodes/{node}?columns=running,mem_alarm,disk_free_alarm"));
     assert_eq!(shown, json!({ "running": true, "mem_alarm": false, "disk_free_alarm": true }));
     assert_eq!(get(&cluster[0], "feature-flags?name=stream")[0]["state"], "enabled");
+}
+
+#[tokio::test]
+async fn a_filter_is_applied_or_refused_and_never_ignored() {
+    let cluster = Cluster::start(2).await;
+    let (node, _here, _there) =
+        (&cluster[0], clean("here").to(&cluster[0]).await, persistent("there").to(&cluster[1]).await);
+    let found = |query: &str| {
+        let page = get(node, &format!("v5/clients?{query}"));
+        page["data"].as_array().unwrap().iter().map(|client| client["clientid"].as_str().unwrap()).collect::<String>()
+    };
+    assert_eq!(found(&format!("node=triq@{}", cluster.broker(1).node_id())), "there");
+    assert_eq!(
+        found("clean_start=true&proto_ver=5&ip_address=127.0.0.1&gte_connected_at=2020-01-01T00:00:00Z"),
+        "here"
+    );
+    for nobody in ["ip_address=192.0.2.1", "proto_ver=4", "lte_connected_at=1000"] {
+        assert_eq!(found(nobody), "");
+    }
+    for (method, path) in [
+        ("GET", "clients?gte_created_at=0"),
+        ("GET", "clients?gte_connected_at=yesterday"),
+        ("GET", "subscriptions?node=n"),
+        ("GET", "queues?name=q"),
+        ("DELETE", "mqtt/retainer/messages?topic=only/this"),
+    ] {
+        assert_eq!(node.json(method, &format!("/api/v5/{path}"), None).0, 400, "{path}");
+    }
+    assert_eq!(node.json("POST", "/api/v5/clients/kickout/bulk", Some(&json!(["there", "absent"]))).0, 204);
+    assert_eq!(found(""), "here");
 }

@@ -103,6 +103,10 @@ impl Api {
         let filter = MethodFilter::try_from(method.clone()).expect("a standard method");
         for path in paths.split_whitespace() {
             let mut route = on(filter, handler.clone());
+            // Someone who lists or deletes by a filter that is ignored would act on everything.
+            if method == Method::DELETE || about.query.split_whitespace().any(|name| name == "limit") {
+                route = route.route_layer(axum::middleware::from_fn_with_state(about.query, crate::v5::refuse_unknown));
+            }
             if !about.is_open {
                 route =
                     route.route_layer(axum::middleware::from_fn_with_state(about.role(&method), crate::guard::require));

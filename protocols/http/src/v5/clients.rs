@@ -1,8 +1,10 @@
 //! MQTT clients and their subscriptions, on all nodes, with the persistent sessions that are not connected.
 
+use std::net::IpAddr;
+
 use axum::Json;
 use axum::http::StatusCode;
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use triq_core::session::{SessionInfo, Source, SubscriptionInfo, SubscriptionOptions};
@@ -11,7 +13,7 @@ use triq_core::{AutoSubscription, Broker, Reason};
 
 use super::Error;
 use super::extract::{Body, Name, Query, Running, Vhost};
-use super::paging::{Paging, time};
+use super::paging::{Moment, Paging, time};
 use super::status::node_name;
 
 const INSPECTED_AT_ONCE: usize = 64;
@@ -60,6 +62,12 @@ pub(super) struct ClientFilter {
     like_clientid: Option<String>,
     like_username: Option<String>,
     conn_state: Option<ConnectionState>,
+    node: Option<String>,
+    ip_address: Option<IpAddr>,
+    clean_start: Option<bool>,
+    proto_ver: Option<u8>,
+    gte_connected_at: Option<Moment>,
+    lte_connected_at: Option<Moment>,
 }
 
 #[derive(PartialEq, Deserialize)]
@@ -91,6 +99,12 @@ pub(super) async fn list(
             && passes(&filter.like_username, |part| username.is_some_and(|name| name.contains(part)))
             && passes(&filter.like_clientid, |part| session.client_id.contains(part))
             && passes(&filter.conn_state, |state| (*state == ConnectionState::Connected) == session.node.is_some())
+            && passes(&filter.node, |wanted| session.node.is_some_and(|node| node_name(node) == *wanted))
+            && passes(&filter.ip_address, |wanted| session.peer.is_some_and(|peer| peer.ip().to_canonical() == *wanted))
+            && passes(&filter.clean_start, |wanted| *wanted == session.clean_start)
+            && passes(&filter.proto_ver, |wanted| *wanted == session.protocol_version)
+            && passes(&filter.gte_connected_at, |from| session.connected_at >= from.0)
+            && passes(&filter.lte_connected_at, |until| session.connected_at <= until.0)
     });
     let count = found.len();
     let described: Vec<_> = found
@@ -109,6 +123,18 @@ pub(super) async fn show(Running(broker): Running, Vhost(vhost): Vhost, Name(id)
 
 pub(super) async fn kick(Running(broker): Running, Vhost(vhost): Vhost, Name(id): Name) -> Result<StatusCode, Error> {
     broker.mqtt_sessions().end(&vhost, &id).await?.then_some(StatusCode::NO_CONTENT).ok_or_else(no_client)
+}
+
+/// An id that has no session is passed over.
+pub(super) async fn kick_all(
+    Running(broker): Running,
+    Vhost(vhost): Vhost,
+    Body(ids): Body<Vec<String>>,
+) -> Result<StatusCode, Error> {
+    let (sessions, vhost) = (broker.mqtt_sessions(), &vhost);
+    let kicks = stream::iter(ids).map(|id| async move { sessions.end(vhost, &id).await.map(drop) });
+    kicks.buffer_unordered(INSPECTED_AT_ONCE).try_collect::<()>().await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 fn describe_subscription(session: &SessionInfo, text: &str, subscription: &SubscriptionInfo) -> Value {

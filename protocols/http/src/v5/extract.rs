@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
-use axum::extract::{FromRequest, FromRequestParts, Path, Request};
+use axum::extract::{FromRequest, FromRequestParts, Path, Request, State};
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::http::request::Parts;
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -79,6 +81,16 @@ impl<T: DeserializeOwned> FromRequestParts<Shared> for Query<T> {
     async fn from_request_parts(parts: &mut Parts, _: &Shared) -> Result<Self, Error> {
         let query = axum::extract::Query::try_from_uri(&parts.uri);
         query.map(|query| Self(query.0)).map_err(|rejection| Error::bad_request(rejection.body_text()))
+    }
+}
+
+/// Lets a request through only if `known` names all its query parameters. Any route may be given a `vhost`.
+pub(crate) async fn refuse_unknown(State(known): State<&'static str>, request: Request, next: Next) -> Response {
+    let given = axum::extract::Query::<Vec<(String, String)>>::try_from_uri(request.uri());
+    let mut names = given.into_iter().flat_map(|query| query.0).map(|(name, _)| name);
+    match names.find(|name| name != "vhost" && !known.split_whitespace().any(|known| known == name)) {
+        Some(unknown) => Error::field(&unknown, "this route takes no such parameter").into_response(),
+        None => next.run(request).await,
     }
 }
 

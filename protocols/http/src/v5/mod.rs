@@ -17,6 +17,7 @@ mod status;
 use axum::http::{Method, StatusCode};
 
 use error::Error;
+pub(crate) use extract::refuse_unknown;
 pub(crate) use status::status;
 
 use crate::openapi::{Api, about};
@@ -59,7 +60,9 @@ pub(crate) fn api() -> Api {
         about("List the connections of all protocols").query("vhost protocol search page limit").gives("ConnectionPage"));
     api.add(DELETE, "/connections/{id}", cluster::close_connection, about("Close a connection"));
     api.add(GET, "/clients", clients::list, about("List MQTT sessions").gives("ClientPage")
-        .query("vhost clientid username like_clientid like_username conn_state page limit"));
+        .query("vhost clientid username like_clientid like_username conn_state node ip_address clean_start proto_ver \
+                gte_connected_at lte_connected_at page limit"));
+    api.add(POST, "/clients/kickout/bulk", clients::kick_all, about("End sessions").query("vhost").takes("ClientIds"));
     api.add(GET, "/clients/{id}", clients::show, about("Show a session").query("vhost").gives("Client"));
     api.add(DELETE, "/clients/{id}", clients::kick, about("End a session").query("vhost"));
     api.add(GET, "/clients/{id}/subscriptions", clients::subscriptions_of,

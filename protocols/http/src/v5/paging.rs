@@ -47,3 +47,18 @@ pub(super) fn time(at: Timestamp) -> String {
     let since_epoch = std::time::Duration::from_millis(at.0.min(LAST_MS));
     humantime::format_rfc3339_millis(std::time::UNIX_EPOCH + since_epoch).to_string()
 }
+
+/// A time in a query: Unix milliseconds, or as [`time`] writes it.
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+pub(super) struct Moment(pub Timestamp);
+
+impl TryFrom<String> for Moment {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let written = || humantime::parse_rfc3339(&text).ok()?.duration_since(std::time::UNIX_EPOCH).ok();
+        let ms = text.parse().ok().or_else(|| Some(written()?.as_millis() as u64));
+        ms.map(|ms| Self(Timestamp(ms))).ok_or("must be Unix milliseconds, or a time such as 2026-01-31T12:00:00Z")
+    }
+}
