@@ -92,7 +92,8 @@ pub struct Service {
 
 impl Service {
     pub fn new(broker: BrokerSlot, metrics: PrometheusHandle) -> Self {
-        let router = api().router.merge(dashboard::routes()).layer(axum::middleware::from_fn(guard::screen));
+        let router = api().router.merge(dashboard::routes()).fallback(management::not_found);
+        let router = router.layer(axum::middleware::from_fn(guard::screen));
         let router = router.with_state(Shared { slot: broker.clone(), metrics, rates: Arc::default() });
         Self { router, slot: broker, closing: CancellationToken::new(), allowance: None }
     }

@@ -80,9 +80,12 @@ fn a_setting_puts_the_users_into_an_export_that_does_not_ask_for_them() {
     for (setting, users) in [("false", 0), ("true", 1)] {
         let triq =
             crate::triq().config(&format!("management.export_users = {setting}\nadmin.password = secret")).start();
-        let admin = triq.signed_in("admin", "secret");
-        assert_eq!(get(&admin, "definitions")["users"].as_array().unwrap().len(), users);
-        assert_eq!(get(&admin, "definitions?users=false")["users"], json!([]));
+        let exported = |path: &str| {
+            let signed_in = [("Authorization", "Basic YWRtaW46c2VjcmV0")];
+            let (_, file) = triq.try_request_with(&signed_in, "GET", path, None).unwrap();
+            serde_json::from_str::<Value>(&file).unwrap()["users"].as_array().unwrap().len()
+        };
+        assert_eq!([exported("/api/definitions"), exported("/api/definitions?users=false")], [users, 0]);
         assert_eq!(triq.log().contains("exported without the users"), users == 0);
     }
 }
@@ -94,7 +97,8 @@ async fn health_checks_and_nodes_tell_of_an_alarm_on_any_node() {
     let checks =
         ["health/checks/alarms", "health/checks/local-alarms", "health/checks/is-in-service", "aliveness-test/%2F"];
     assert_eq!(checks.map(check), [(); 4].map(|()| (200, json!({ "status": "ok" }))));
-    assert_eq!(check("aliveness-test/nowhere").0, 404);
+    let missing = (404, json!({ "error": "Object Not Found", "reason": "Not Found" }));
+    assert_eq!(["aliveness-test/nowhere", "shovels"].map(check), [missing.clone(), missing]);
 
     cluster.broker(1).set_alarm(Some(triq_core::Alarm::Disk));
     let node = format!("triq@{}", cluster.broker(1).node_id());

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::listing;
 use super::queues::node_name;
-use super::request::{Call, CallResult, ok};
+use super::request::{Call, CallResult, Failure, ok};
 
 /// Flags that the RabbitMQ whose API this follows always has on. Libraries read them as a test of its version.
 const FEATURE_FLAGS: [&str; 3] = ["implicit_default_bindings", "quorum_queue", "stream_queue"];
@@ -21,6 +21,10 @@ fn verdict(problem: Option<String>, details: Value) -> CallResult {
 /// Whether this node can serve clients. All its virtual hosts and its definitions depend on the same store.
 pub(super) fn in_service(call: &Call) -> CallResult {
     verdict(call.broker.unready_reason(), json!({}))
+}
+
+pub(super) fn vhost_in_service(call: &Call, vhost: &str) -> CallResult {
+    if call.broker.topology().has_vhost(vhost) { in_service(call) } else { Err(Failure::not_found()) }
 }
 
 pub(super) async fn alarms(call: &Call) -> CallResult {

@@ -19,7 +19,7 @@ use std::collections::BTreeSet;
 
 use axum::Router;
 use axum::extract::{Request, State};
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use axum::routing::any;
 use triq_core::Role;
 
@@ -47,6 +47,11 @@ pub(crate) fn api() -> Api {
     api
 }
 
+/// For a path that no route has. Clients read an error's body as JSON.
+pub(crate) async fn not_found() -> impl IntoResponse {
+    Failure::not_found()
+}
+
 async fn answer(State(shared): State<Shared>, request: Request) -> axum::response::Result<Response> {
     let (head, body) = request.into_parts();
     let (method, path) = (head.method.clone(), request::segments(head.uri.path())?);
@@ -60,7 +65,8 @@ async fn dispatch(call: &Call, method: &str, path: &[&str]) -> CallResult {
     let vhost = path.get(1).copied();
     let names_a_vhost = !matches!(
         (method, path[0]),
-        (_, "connections" | "channels" | "nodes" | "users" | "health" | "healthchecks") | ("PUT", "vhosts")
+        (_, "connections" | "channels" | "nodes" | "users" | "health" | "healthchecks" | "aliveness-test")
+            | ("PUT", "vhosts")
     );
     if names_a_vhost && vhost.is_some_and(|vhost| !call.broker.topology().has_vhost(vhost)) {
         return Err(Failure::not_found());

@@ -68,7 +68,7 @@ routes! { call;
     "GET" ["health", "checks", "virtual-hosts"] IN_SERVICE => health::in_service(call),
     "GET" ["health", "checks", "metadata-store", "initialized"] IN_SERVICE => health::in_service(call),
     "GET" ["healthchecks", "node"] IN_SERVICE => health::in_service(call),
-    "GET" ["aliveness-test", vhost] IN_SERVICE => health::in_service(call),
+    "GET" ["aliveness-test", vhost] IN_SERVICE => health::vhost_in_service(call, vhost),
 
     "GET" ["vhosts"] list("List virtual hosts") => overview::vhosts(call).await,
     "GET" ["vhosts", vhost] show("Show a virtual host") => overview::vhost(call, vhost).await,
