@@ -228,5 +228,5 @@ async fn every_route_but_the_probes_and_the_sign_in_refuses_a_stranger() {
             }
         }
     }
-    assert_eq!(open, ["/api/v5/login", "/healthz", "/readyz"]);
+    assert_eq!(open, ["/api/v5/login", "/api/v5/status", "/healthz", "/readyz", "/status"]);
 }

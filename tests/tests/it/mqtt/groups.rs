@@ -126,7 +126,7 @@ async fn a_message_that_a_member_refuses_is_discarded_unless_a_setting_has_it_tr
         assert_eq!(member.bodies(1).await, ["next"]);
     }
 
-    put(&cluster[0], "configs/mqtt", json!({ "shared_subscription_retry": "300ms" }));
+    put(&cluster[0], "/configs/mqtt", json!({ "shared_subscription_retry": "300ms" }));
     publisher.publish(message("t", "bad", 1)).await;
     let (bad, refused_at) = (member.next().await, std::time::Instant::now());
     member.answer(PUBACK, bad.pkid, 0x80).await;
