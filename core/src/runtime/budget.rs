@@ -36,7 +36,7 @@ impl QueueBudget {
             limit: AtomicUsize::new(0),
             used: AtomicUsize::new(0),
             users: AtomicUsize::new(0),
-            used_gauge: metrics::gauge!("triq_queue_cache_bytes"),
+            used_gauge: metrics::gauge!("triq_cache_bytes"),
             #[cfg(feature = "testing")]
             scrutiny: std::sync::OnceLock::new(),
         };
@@ -49,7 +49,7 @@ impl QueueBudget {
         let bytes =
             memory_limit.map_or(DEFAULT_BYTES, |bytes| (bytes / MEMORY_DIVISOR).try_into().unwrap_or(usize::MAX));
         self.limit.store(bytes, Relaxed);
-        metrics::gauge!("triq_queue_cache_limit_bytes").set(bytes as f64);
+        metrics::gauge!("triq_cache_limit_bytes").set(bytes as f64);
     }
 
     #[cfg(feature = "testing")]

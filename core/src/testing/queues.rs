@@ -9,7 +9,7 @@ pub fn scrutinize_queues(broker: &Broker, commit_bytes: Option<usize>) {
     broker.services().budget.scrutiny.get_or_init(|| Scrutiny { commit_bytes });
 }
 
-/// What the metric `triq_queue_cache_bytes` shows for this node.
+/// What the metric `triq_cache_bytes` shows for this node.
 pub fn queue_cache_bytes(broker: &Broker) -> usize {
     broker.services().budget.used()
 }
