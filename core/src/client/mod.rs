@@ -2,7 +2,7 @@
 //!
 //! Calls only buffer. An adapter's loop is:
 //!
-//! 1. Read from the socket, if [`Client::has_room`], and make the calls for all that was read.
+//! 1. Read from the socket and make the calls for what was read, for as long as [`Client::has_room`].
 //! 2. Take [`Client::next_event`] into the write buffer until it gives `None` or the buffer is full.
 //! 3. [`Client::flush`].
 //! 4. Wait for the socket, for [`Client::wait`] (if step 2 ended in `None`), or for [`Client::closing`].
@@ -126,8 +126,13 @@ impl Client {
         self.publishing.arena = Arena::default();
         self.lend_credit();
         self.outbox.send(&self.services.ports);
+        let had_no_room = !self.has_room();
         if let Some(gathered) = &mut self.publishing.for_subscribers {
             self.services.subscribers.send(gathered);
+        }
+        // Sending to subscribers makes room, and no event tells the adapter so.
+        if had_no_room && self.has_room() {
+            self.mailbox.wake();
         }
         let meter = self.services.meters.of(self.mailbox.identity.protocol);
         meter.published.take_from(&mut self.published);

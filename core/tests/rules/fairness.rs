@@ -91,3 +91,20 @@ fn topic_messages(user: &mut User) -> impl Iterator<Item = String> {
         other => panic!("{other:?}"),
     })
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_publisher_whose_room_went_to_copies_for_subscribers_is_woken_once_they_are_sent() {
+    let world = World::alone().await;
+    let mut subscribers: Vec<User> = (0..100).map(|_| world.user()).collect();
+    for (subscriber, topic) in subscribers.iter_mut().zip([b"a", b"b"].into_iter().cycle()) {
+        subscriber.client.subscribe(0, Pattern::exactly(topic), SubscribeOptions::default()).await.unwrap();
+    }
+    let (mut publisher, mut topics) = (world.user(), ["a", "b"].into_iter().cycle().take(100_000));
+    while publisher.client.has_room() {
+        let topic = topics.next().expect("the copies are charged");
+        publisher.client.publish(&to_topic(topic, "x"), PublishOptions::default()).unwrap();
+    }
+    publisher.client.flush().await;
+    tokio::time::timeout(Duration::from_secs(1), publisher.client.wait()).await.unwrap();
+    assert!(publisher.client.has_room());
+}

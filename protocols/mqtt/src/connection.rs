@@ -155,7 +155,12 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         closing: Pin<&mut impl Future<Output = Ending>>,
         mut timer: Pin<&mut Sleep>,
     ) -> Result<(), End> {
-        let wants_input = self.wants_input();
+        if self.state.is_paused && (self.state.session.has_room() || self.state.is_held_back()) {
+            // The subscribers get their turn before the rest of the input is published.
+            tokio::task::yield_now().await;
+            return Ok(());
+        }
+        let wants_input = self.wants_input() && !self.state.is_paused;
         let Socket { wire, input, output } = &mut self.socket;
         wire.watch_for_close(self.state.is_held_back());
         let is_unread = |wire: &Wire<S>| !wants_input || wire.waits_for_allowance();
@@ -206,12 +211,13 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         loop {
             output.clear();
             self.committed = 0;
-            let Ok(Ok(Transfer::Read)) =
-                timeout(Duration::ZERO, tokio::task::unconstrained(wire.transfer(input, output, true))).await
-            else {
-                return End::Lost;
-            };
-            match self.state.handle_packets(input, output, false).await {
+            let was_paused = self.state.is_paused;
+            if !was_paused {
+                let read = timeout(Duration::ZERO, tokio::task::unconstrained(wire.transfer(input, output, true)));
+                let Ok(Ok(Transfer::Read)) = read.await else { return End::Lost };
+            }
+            // Nobody takes the answers any more, so no room will come.
+            match self.state.handle_packets(input, output, was_paused).await {
                 Err(End::Requested(parting)) => return End::Requested(parting),
                 Ok(()) if self.state.session.flush().await.is_ok() => {}
                 _ => return End::Lost,

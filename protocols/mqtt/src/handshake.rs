@@ -200,6 +200,7 @@ async fn open(
         deferred: DeferredInput::default(),
         encoder: *encoder,
         limits,
+        is_paused: false,
         is_bridge: connect.is_bridge,
         may_outlast_connection: expiry_s > 0,
         inbound_aliases: InboundAliases::new(mqtt.max_topic_alias),

@@ -35,6 +35,8 @@ pub(crate) struct ConnectionState {
     pub broker: Broker,
     /// The publishes that wait for an alarm to end.
     pub deferred: DeferredInput,
+    /// Whether the input starts with a publish that waits for earlier ones to make room.
+    pub is_paused: bool,
     pub client_id: Box<str>,
     pub encoder: Encoder,
     pub limits: Limits,
@@ -55,7 +57,7 @@ impl ConnectionState {
         !self.deferred.is_empty() || self.is_held_back()
     }
 
-    /// Acts on every whole packet of the input. While the client is held back, its publishes are set aside instead,
+    /// Acts on the whole packets of the input, until a publish finds no room. While the client is held back, its publishes are set aside instead,
     /// until one does not fit. A packet that `was_admitted` before the alarm is first in the input, and is never set
     /// aside.
     pub(crate) async fn handle_packets(
@@ -65,6 +67,7 @@ impl ConnectionState {
         was_admitted: bool,
     ) -> Result<(), End> {
         let (settings, mut used) = (self.session.settings(), 0);
+        self.is_paused = false;
         while let Some(frame) = codec::frame(&input[used..], self.limits.packet_bytes)? {
             // A plain publisher's ping waits too: the missing answer is its only sign that it is held back.
             let may_wait = frame.is_publish() || frame.is_ping() && !self.deferred.is_consumer();
@@ -72,6 +75,10 @@ impl ConnectionState {
                 if !self.deferred.push(&input[used..used + frame.bytes]) {
                     break;
                 }
+            } else if frame.is_publish() && !(was_admitted && used == 0) && !self.session.has_room() {
+                // A few bytes of input can make a copy for each of thousands of sessions.
+                self.is_paused = true;
+                break;
             } else {
                 match frame.packet(self.encoder.version)? {
                     Packet::Publish(publish) => self.publish(&publish, &settings)?,

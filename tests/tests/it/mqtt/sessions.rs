@@ -151,3 +151,18 @@ async fn a_delayed_publish_survives_a_crash() {
     client.subscribe("$queue/q", 1).await;
     assert_eq!(client.bodies(2).await, ["$delayed/1/t", "$delayed/1/$queue/q"]);
 }
+
+#[tokio::test]
+async fn a_burst_with_more_copies_than_there_is_room_for_is_published_whole_even_if_its_sender_leaves() {
+    let node = crate::triq().start();
+    for number in 0..40 {
+        let mut device = persistent(&format!("d{number}")).to(&node).await;
+        device.subscribe("all", 1).await;
+        device.disconnect().await;
+    }
+    let mut publisher = Mqtt::connect(&node).await;
+    let publish = |id: u16| [&b"\x32\x09\0\x03all"[..], &id.to_be_bytes(), b"\0x"].concat();
+    publisher.write(&[(1..=2000).flat_map(publish).collect(), b"\xe0\0".to_vec()].concat()).await;
+    while publisher.frame().await.is_some() {}
+    triq_tests::eventually(serde_json::json!(2000), async || get(&node, "/clients/d39")["mqueue_len"].clone()).await;
+}
