@@ -48,7 +48,7 @@ pub struct Client {
     last_request: u64,
     /// Taken from the mailbox, and not yet turned into events.
     mail: VecDeque<Mail>,
-    fetching: Option<receiving::Fetching>,
+    fetching: Option<Box<receiving::Fetching>>,
     subscriptions: IdMap<u64, Pattern>,
     topic_messages: VecDeque<TopicMessage>,
     topics_are_windowed: bool,

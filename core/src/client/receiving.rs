@@ -182,10 +182,10 @@ impl Client {
         let ids = found.iter().map(|delivery| delivery.id).collect();
         let blobs = self.services.blobs.clone();
         let task = self.services.local.spawn(async move { blobs.fetch_all(found).await });
-        self.fetching = Some(Fetching { purpose, task, done: None, ids });
+        self.fetching = Some(Box::new(Fetching { purpose, task, done: None, ids }));
     }
 
-    fn finish_fetch(&mut self, mut fetched: Fetching) -> Option<Event> {
+    fn finish_fetch(&mut self, mut fetched: Box<Fetching>) -> Option<Event> {
         let mut found = fetched.done.take()?;
         let (holder, wanted) = match fetched.purpose {
             Purpose::Delivery(consumer) => (Some(consumer), self.hand_pushed(consumer)),

@@ -32,6 +32,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use serde::{Deserialize, Serialize};
 use tokio::time::Sleep;
 use xxhash_rust::xxh3::xxh3_128;
@@ -119,14 +120,13 @@ impl Session {
 
     /// Resolves when the connection should be closed. Make it once, and pin it beside the loop.
     pub fn ending(&self) -> impl Future<Output = Ending> + Send + use<> {
-        let (closing, presence) = (self.client.closing(), Arc::clone(&self.presence));
-        async move {
-            match closing.await {
-                Closing::ShuttingDown => Ending::ShuttingDown,
-                Closing::Failed => Ending::Failed,
-                Closing::Kicked => presence.ending.get().copied().unwrap_or(Ending::Kicked),
-            }
-        }
+        let presence = Arc::clone(&self.presence);
+        // An `async` block would be twice the size, and every connection holds one.
+        self.client.closing().map(move |closing| match closing {
+            Closing::ShuttingDown => Ending::ShuttingDown,
+            Closing::Failed => Ending::Failed,
+            Closing::Kicked => presence.ending.get().copied().unwrap_or(Ending::Kicked),
+        })
     }
 
     /// Takes a message for [`Self::flush`] to send on. Above QoS 0 it has a packet id, and gets a
