@@ -4,12 +4,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
-use lapin::options::{BasicAckOptions, BasicQosOptions};
+use lapin::options::{BasicAckOptions, BasicQosOptions, QueueDeclareOptions};
 use rustix::process::Signal;
 use serde_json::json;
 use triq_tests::{Endpoints, FdbServer, Proxy, Triq, eventually, in_time};
 
-use crate::amqp::Amqp;
+use crate::amqp::{Amqp, fields};
 use crate::clients::*;
 use crate::traffic::{Traffic, assert_each_stored_once};
 use crate::{crossing, triq};
@@ -147,6 +147,30 @@ async fn a_rolling_restart_under_load_spends_no_attempt() {
     eventually(0, async || count(&nodes[0], "load", "claimed").await).await;
     assert_eq!(command::<u64>(&nodes[0], "MQ DLQLEN load").await, 0);
     assert_each_stored_once(&confirmed, &[acknowledged, drain(&nodes[0], "load").await].concat());
+}
+
+/// The queues' definitions come to 12 MB, which is more than one commit. `TRIQ_EXCLUSIVE_QUEUES` sets how many there are.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_node_that_dies_with_many_exclusive_queues_is_evicted() {
+    let count: usize = std::env::var("TRIQ_EXCLUSIVE_QUEUES").map_or(700, |count| count.parse().unwrap());
+    let server = FdbServer::start();
+    let mut nodes = cluster(&server, 2);
+    command::<()>(&nodes[0], "MQ CREATE load MAXDELIVERY 0").await;
+    let owner = owner_of(&nodes, "load").await;
+    let (amqp, arguments) = (Amqp::connect(&nodes[owner]).await, json!({"note": "n".repeat(12_000_000 / count)}));
+    for number in 0..count {
+        let name = format!("reply-{number}").into();
+        amqp.queue_declare(name, QueueDeclareOptions::exclusive(), fields(arguments.clone())).await.unwrap();
+    }
+
+    nodes[owner].kill();
+
+    let (began, survivor) = (Instant::now(), &nodes[1 - owner]);
+    println!("kill -9 of the owner, with {count} exclusive queues: {:?}", time_to_confirm(survivor).await);
+    for number in (0..count).step_by(100).chain([count - 1]) {
+        eventually(0, async || command::<u64>(survivor, &format!("EXISTS reply-{number}")).await).await;
+    }
+    println!("they are gone: {:?}", began.elapsed());
 }
 
 /// Creates queues until one falls to this node, and returns its name.
