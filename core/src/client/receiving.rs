@@ -92,7 +92,7 @@ impl Client {
                 return Some(Event::Confirmed(confirmation));
             }
             let event = match self.fetching.take_if(|fetching| fetching.done.is_some()) {
-                Some(fetched) => self.finish_fetch(fetched),
+                Some(fetched) => self.finish_fetch(*fetched),
                 None if self.fetching.is_some() => return None,
                 None => match self.mail.front_mut()? {
                     Mail::Deliveries(consumer, deliveries) if deliveries.len() > 0 => {
@@ -185,7 +185,7 @@ impl Client {
         self.fetching = Some(Box::new(Fetching { purpose, task, done: None, ids }));
     }
 
-    fn finish_fetch(&mut self, mut fetched: Box<Fetching>) -> Option<Event> {
+    fn finish_fetch(&mut self, mut fetched: Fetching) -> Option<Event> {
         let mut found = fetched.done.take()?;
         let (holder, wanted) = match fetched.purpose {
             Purpose::Delivery(consumer) => (Some(consumer), self.hand_pushed(consumer)),

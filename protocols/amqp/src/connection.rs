@@ -50,7 +50,7 @@ pub async fn serve_with(
         Ok((broker, identity, negotiated)) => {
             let mut connection = Connection::new(ConnectionState::new(broker, identity, negotiated, out));
             let Err(end) = connection.run(&mut socket).await;
-            out = Box::pin(connection.close(&end)).await;
+            out = Box::pin(connection.close(&end, &socket.input)).await;
             end
         }
         Err(end) => end,
@@ -192,6 +192,7 @@ impl Connection {
         }
         let mut rest = &input[..];
         let needs_input = self.handle_frames(&mut rest).await;
+        self.deferred.note_handled(input.len() - rest.len());
         input.advance(input.len() - rest.len());
         needs_input
     }
@@ -244,10 +245,9 @@ impl Connection {
 
     /// Publishes what is set aside, alarm or not, when the connection ends. Acknowledgements that came later have been
     /// acted on, so dropping it would lose the results of work that counts as done.
-    async fn publish_deferred(&mut self) {
-        let mut input = BytesMut::new();
-        self.deferred.restore(&mut input);
-        let mut rest = &input[..];
+    async fn publish_deferred(&mut self, input: &[u8]) {
+        let frames = self.deferred.take_unhandled(input);
+        let mut rest = &frames[..];
         while let Ok(Some(frame)) = Frame::take(&mut rest, self.state.out.frame_max) {
             if let Some(channel) = self.channels.get_mut(&frame.channel).filter(|channel| !channel.is_closing)
                 && let Err(exception) = channel.handle_frame(&mut self.state, frame, &mut rest)
@@ -437,8 +437,8 @@ impl Connection {
 
     /// Releases what the connection holds in the broker. By the time a client gets its `close-ok`, all that it published
     /// is stored and its exclusive queues are gone.
-    async fn close(mut self, end: &End) -> Output {
-        self.publish_deferred().await;
+    async fn close(mut self, end: &End, input: &[u8]) -> Output {
+        self.publish_deferred(input).await;
         self.state.client.flush().await;
         if let End::Lost(_) = end {
             self.channels.values().for_each(|channel| channel.return_unwritten(&mut self.state));

@@ -117,7 +117,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         }
         if !input.is_empty() {
             let (input_bytes, output_bytes) = (input.len(), output.len());
-            self.state.handle_packets(input, output, wire.is_receiving_large()).await?;
+            let handled = self.state.handle_packets(input, output, wire.is_receiving_large()).await;
+            // Nothing is acted on after a packet that ends the connection.
+            self.state.deferred.note_handled(if handled.is_ok() { input_bytes - input.len() } else { input_bytes });
+            handled?;
             self.reply_bytes += output.len() - output_bytes;
             if input.len() < input_bytes {
                 wire.finish_request(input_bytes - input.len(), input);
@@ -208,6 +211,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         let Socket { wire, input, output } = &mut self.socket;
         // No more can come than the system has buffered, so that needs no reservation.
         wire.announce(0);
+        self.state.deferred.note_handled(input.len());
         loop {
             output.clear();
             self.committed = 0;
@@ -246,8 +250,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             End::Refused(fault) | End::Aborted(fault) => (Some(fault), Parting::default()),
         };
         let mut flushed = Ok(());
-        if !self.state.deferred.is_empty() {
-            flushed = self.state.publish_deferred().map_err(End::from).and(self.flush().await);
+        let deferred = self.state.deferred.take_unhandled(&self.socket.input);
+        if !deferred.is_empty() {
+            flushed = self.state.publish_deferred(&deferred).map_err(End::from).and(self.flush().await);
         }
         if let End::Refused(_) = end {
             flushed = flushed.and(self.send_last_answers().await);

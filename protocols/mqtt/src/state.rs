@@ -57,9 +57,9 @@ impl ConnectionState {
         !self.deferred.is_empty() || self.is_held_back()
     }
 
-    /// Acts on the whole packets of the input, until a publish finds no room. While the client is held back, its publishes are set aside instead,
-    /// until one does not fit. A packet that `was_admitted` before the alarm is first in the input, and is never set
-    /// aside.
+    /// Acts on the whole packets of the input, until a publish finds no room. While the client is held back, its
+    /// publishes are set aside instead, until one does not fit. A packet that `was_admitted` before the alarm is first
+    /// in the input, and is never set aside.
     pub(crate) async fn handle_packets(
         &mut self,
         input: &mut BytesMut,
@@ -94,10 +94,8 @@ impl ConnectionState {
 
     /// Publishes what is set aside, alarm or not, when the connection ends. Acknowledgements that came later have been
     /// acted on, so dropping it would lose the results of work that counts as done.
-    pub(crate) fn publish_deferred(&mut self) -> Result<(), Fault> {
-        let (settings, mut input) = (self.session.settings(), BytesMut::new());
-        self.deferred.restore(&mut input);
-        let mut rest = &input[..];
+    pub(crate) fn publish_deferred(&mut self, mut rest: &[u8]) -> Result<(), Fault> {
+        let settings = self.session.settings();
         while let Some(frame) = codec::frame(rest, self.limits.packet_bytes)? {
             rest = &rest[frame.bytes..];
             if let Packet::Publish(publish) = frame.packet(self.encoder.version)? {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use triq_core::Alarm;
+use triq_core::{Alarm, ConnectionFilter, Protocol};
 use triq_tests::{Cluster, Triq, eventually, in_time};
 
 use crate::amqp::Amqp;
@@ -158,4 +158,28 @@ async fn the_memory_alarm_ends_on_an_idle_node_once_its_queues_are_empty() {
 
     // Asking for the metrics would keep the allocator at work.
     eventually(true, async || triq.log().contains("publishers may go on")).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn publishes_that_were_set_aside_survive_a_close_just_after_the_alarm() {
+    // More than a connection may have unconfirmed, so that some wait again once the alarm has ended.
+    const STATUSES: u64 = 50_000;
+    let cluster = cluster_with_jobs(&["a"]).await;
+    let subscribe = b"\x82\x06\0\x01\0\x01t\0";
+    let statuses = b"\x30\x10\0\x0d$queue/statusx".repeat(STATUSES as usize);
+    let mut worker = say(cluster[0].mqtt, &[MQTT_CONNECT, subscribe, &statuses, b"\xc0\0"].concat()).await;
+    let mut heard = Vec::new();
+    while !heard.ends_with(b"\xd0\0") {
+        assert!(in_time(worker.read_buf(&mut heard)).await.unwrap() > 0);
+    }
+    let before = count(&cluster[0], "status", "ready").await;
+    assert!(before < STATUSES - 20_000, "{before}");
+    let filter = ConnectionFilter { id: None, vhost: None, protocol: Some(Protocol::Mqtt), search: None, max: 1 };
+    let (connections, _) = cluster.broker(0).monitor().connections(filter).await;
+
+    cluster.broker(0).set_alarm(None);
+    tokio::time::sleep(Duration::from_millis(20)).await;
+    cluster.broker(0).kick(connections[0].id);
+
+    eventually(STATUSES, async || count(&cluster[0], "status", "ready").await).await;
 }

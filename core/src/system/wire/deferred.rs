@@ -12,6 +12,8 @@ const PUBLISHER_BYTES_MAX: usize = 4 << 10;
 #[derive(Default)]
 pub struct DeferredInput {
     frames: Vec<u8>,
+    /// How much of the input's start has been put back there, and is not handled yet.
+    restored_bytes: u32,
     is_consumer: bool,
 }
 
@@ -45,8 +47,21 @@ impl DeferredInput {
     /// Puts the frames back in front of `input`, in the order in which they came.
     pub fn restore(&mut self, input: &mut BytesMut) {
         if !self.is_empty() {
+            self.restored_bytes += self.frames.len() as u32;
             let later = std::mem::replace(input, BytesMut::from(&std::mem::take(&mut self.frames)[..]));
             input.extend_from_slice(&later);
         }
+    }
+
+    /// Says that so many bytes have been taken off the input's start.
+    pub fn note_handled(&mut self, bytes: usize) {
+        self.restored_bytes = (self.restored_bytes as usize).saturating_sub(bytes) as u32;
+    }
+
+    /// Takes every frame that was set aside and has not been handled, whether or not it is back in `input`.
+    pub fn take_unhandled(&mut self, input: &[u8]) -> Vec<u8> {
+        let mut frames = std::mem::take(&mut self.frames);
+        frames.extend(input.iter().take(std::mem::take(&mut self.restored_bytes) as usize));
+        frames
     }
 }
