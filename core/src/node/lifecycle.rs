@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::FutureExt;
-use triq_storage::{Store, StoreError};
+use triq_storage::{Batch, Store, StoreError};
 
 use super::monitor;
 use super::wiring::Node;
@@ -128,12 +129,24 @@ impl Job for Leftovers {
     }
 }
 
+/// Older data is read as it is. It is marked with this version before anything else is written, so that the older triq
+/// refuses it from then on.
 async fn check_format(storage: &Storage) -> Result<(), StartError> {
-    let stored = storage.get_or_put(layout::format().into(), FORMAT_VERSION.to_string().into()).await?;
-    let stored = String::from_utf8_lossy(&stored);
-    match stored.parse::<u32>() {
-        Ok(version) if version <= FORMAT_VERSION => Ok(()),
-        _ => Err(StartError::NewerFormat(stored.escape_debug().to_string())),
+    let (key, own) = (Bytes::from(layout::format()), Bytes::from(FORMAT_VERSION.to_string()));
+    loop {
+        let stored = storage.get_or_put(key.clone(), own.clone()).await?;
+        let text = String::from_utf8_lossy(&stored);
+        match text.parse::<u32>() {
+            Ok(FORMAT_VERSION) => return Ok(()),
+            Ok(..FORMAT_VERSION) => {}
+            _ => return Err(StartError::NewerFormat(text.escape_debug().to_string())),
+        }
+        let mut batch = Batch::default();
+        batch.guard(key.clone(), Some(stored)).put(key.clone(), own.clone());
+        match storage.commit(batch).await {
+            Ok(()) | Err(StoreError::GuardFailed(_)) => {}
+            Err(error) => return Err(error.into()),
+        }
     }
 }
 

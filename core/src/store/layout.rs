@@ -14,7 +14,7 @@ use crate::model::ids::{MessageId, NodeId, QueueId, UniqueId};
 use crate::model::time::Timestamp;
 
 /// Rises with any change that an older triq would misread.
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Key(Vec<u8>);

@@ -116,10 +116,21 @@ async fn a_newer_format_is_refused_by_name() {
     let world = World::alone().await;
     world.nodes[0].halt();
     let mut batch = Batch::default();
-    batch.put("F", "2");
+    batch.put("F", "3");
     world.store.commit(batch).await.unwrap();
     let refusal = Broker::start(world.options()).await.err().unwrap().to_string();
-    assert!(refusal.contains("format version 2"), "{refusal}");
+    assert!(refusal.contains("format version 3"), "{refusal}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_older_format_is_marked_so_that_the_older_version_refuses_it() {
+    let world = World::alone().await;
+    world.nodes[0].halt();
+    let mut batch = Batch::default();
+    batch.put("F", "1");
+    world.store.commit(batch).await.unwrap();
+    Broker::start(world.options()).await.unwrap();
+    assert_eq!(world.store.get(b"F").await.unwrap().unwrap(), "2");
 }
 
 #[tokio::test(start_paused = true)]
