@@ -22,6 +22,7 @@ const SERIES: &[(&str, &str, &str, &[&str])] = &[
     ("triq_connections_refused_total", "Connections that came when a limit on their number was reached.", "", &[]),
     ("triq_connections_abandoned_total", "Connections that their client closed while they were not being read.", "", &[]),
     ("triq_protocol_errors_total", "Connections ended for breaking their protocol.", "protocol", &["resp", "amqp"]),
+    ("triq_resp_unsupported_commands_total", "Redis commands that triq does not have.", "", &[]),
     ("triq_sign_in_failures_total", "Sign-ins that were refused.", "protocol", &["mqtt", "resp", "amqp", "http"]),
     ("triq_permission_denials_total", "Actions that a user's permissions did not allow.", "", &[]),
     ("triq_messages_published_total", "Messages received from publishers.", "protocol", &[]),

@@ -1,6 +1,11 @@
 //! [`Queues`]: finding, declaring, changing, inspecting and deleting queues.
 
+use std::future::pending;
 use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 
 use crate::catalog::access::Access;
 use crate::catalog::definitions::{DefineError, QueueInfo};
@@ -46,6 +51,13 @@ impl<'a> Queues<'a> {
     /// A queue that clients may name, which an internal one is not.
     pub fn get(self, vhost: &str, name: &str) -> Option<Arc<QueueInfo>> {
         self.services.catalog.read().queue(vhost, name).filter(|queue| !queue.spec.internal).cloned()
+    }
+
+    /// Resolves once a queue with one of these names has been declared or redefined, counting from this call. A deletion
+    /// need not resolve it: takes that wait on the queue hear of that themselves.
+    pub fn watch<'n>(self, vhost: &str, names: impl Iterator<Item = &'n str>) -> BoxFuture<'static, ()> {
+        let each: FuturesUnordered<_> = names.map(|name| self.services.catalog.watch_queue(vhost, name)).collect();
+        if each.is_empty() { pending().boxed() } else { each.into_future().map(drop).boxed() }
     }
 
     /// The queues that this node owns, without asking them. Over all nodes, each queue appears once.

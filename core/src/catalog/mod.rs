@@ -7,6 +7,7 @@ pub(crate) mod access;
 pub(crate) mod definitions;
 pub(crate) mod log;
 mod replicas;
+mod watchers;
 
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -19,6 +20,7 @@ use triq_storage::StoreError;
 use self::definitions::{Affected, Change, DefineError, Definitions, Draft, QueueInfo};
 use self::log::DefinitionsLog;
 use self::replicas::Replicas;
+use self::watchers::QueueWatchers;
 use crate::model::ids::{NodeId, QueueId};
 use crate::model::settings::Settings;
 use crate::model::throttle::Throttle;
@@ -52,6 +54,7 @@ pub(crate) struct Catalog {
     /// Keeps this node's own changes from conflicting with each other.
     committing: tokio::sync::Mutex<()>,
     replicas: Replicas,
+    watchers: QueueWatchers,
     observer: Weak<dyn CatalogObserver>,
 }
 
@@ -73,6 +76,7 @@ impl Catalog {
             applying: Mutex::new(()),
             committing: tokio::sync::Mutex::new(()),
             replicas: Replicas::default(),
+            watchers: QueueWatchers::new(),
             observer,
         }
     }
@@ -93,6 +97,21 @@ impl Catalog {
 
     pub(crate) fn queue(&self, id: QueueId) -> Option<Arc<QueueInfo>> {
         self.read().queue_by_id(id).cloned()
+    }
+
+    /// Resolves once a queue of this name has been declared or redefined, counting from this call.
+    pub(crate) fn watch_queue(self: &Arc<Self>, vhost: &str, name: &str) -> impl Future<Output = ()> + Send + use<> {
+        let (catalog, vhost, name) = (self.clone(), vhost.to_owned(), name.to_owned());
+        let seen = self.read().queue(&vhost, &name).cloned();
+        async move {
+            loop {
+                let woken = catalog.watchers.next_wake(&name);
+                if catalog.read().queue(&vhost, &name).map(Arc::as_ptr) != seen.as_ref().map(Arc::as_ptr) {
+                    return;
+                }
+                woken.await;
+            }
+        }
     }
 
     pub(crate) fn is_member(&self, node: NodeId) -> bool {
@@ -182,6 +201,7 @@ impl Catalog {
         let was_member = self.is_member(own);
         let affected = self.edit(|definitions| definitions.apply(version, changes));
         self.version.store(version, Ordering::Release);
+        affected.queues.iter().filter_map(|id| self.queue(*id)).for_each(|queue| self.watchers.wake(&queue.name));
         let Some(observer) = self.observer.upgrade() else { return };
         if self.is_member(own) {
             if affected.members {

@@ -2,8 +2,9 @@
 
 use super::Client;
 use crate::model::command::Settlement;
-use crate::model::ids::{ConsumerId, MessageId};
+use crate::model::ids::{ConsumerId, MessageId, QueueId};
 use crate::model::message::{Message, Parts};
+use crate::model::rights::Right;
 use crate::txn::transaction::{Transaction, TransactionError};
 
 impl Transaction {
@@ -12,6 +13,22 @@ impl Transaction {
         by.check_publish(parts, blind_keys)?;
         by.note_publish();
         self.add_message(by.mailbox().clone(), Message::new(parts), blind_keys)
+    }
+
+    /// Acknowledges a claimed message and publishes `parts` in its place. If no queue is there to take the new message,
+    /// the commit fails with a conflict, so that the old one stays.
+    pub fn move_claim(
+        &mut self,
+        by: &Client,
+        queue: QueueId,
+        message: MessageId,
+        parts: &Parts<'_>,
+    ) -> Result<(), TransactionError> {
+        by.mailbox.access.check_queue(Right::Read, &by.services.catalog, queue)?;
+        self.publish(by, parts, &[])?;
+        self.add_settlement(queue, message, false);
+        self.needs_queues = true;
+        Ok(())
     }
 
     /// Makes an acknowledgement or a rejection part of the commit. A return needs none, since a crash brings it about

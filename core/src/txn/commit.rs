@@ -120,6 +120,11 @@ impl Committer<'_> {
             }
             routed.push((reached, copies));
         }
+        if transaction.needs_queues
+            && routed.iter().any(|(reached, copies)| copies.is_empty() && reached.refusal.is_none())
+        {
+            return Err(TransactionError::Conflict);
+        }
         self.admit(routed, arriving, if asks_first { Admission::Admitted } else { Admission::Offered }).await
     }
 

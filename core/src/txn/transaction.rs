@@ -84,6 +84,8 @@ pub struct Transaction {
     pub(super) writes: BTreeMap<Bytes, Option<Bytes>>,
     pub(super) expected: BTreeMap<Bytes, Option<Bytes>>,
     pub(super) on_refusal: OnRefusal,
+    /// Whether a message that goes to no queue fails the commit.
+    pub(crate) needs_queues: bool,
     bytes: usize,
     buffered: usize,
 }

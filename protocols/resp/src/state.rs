@@ -75,10 +75,13 @@ pub(crate) struct ConnectionState {
     pub is_ending: bool,
 }
 
+/// Resolves when the queue under one of a blocked command's keys has been declared or redefined.
+pub(crate) type Watch = Pin<Box<dyn Future<Output = ()> + Send>>;
+
 /// Why [`ConnectionState::block`] returned.
 pub(crate) enum Woken {
     Answer(Ticket, Result<Answer, QueueError>),
-    /// The time is up, or the connection is ending.
+    /// The time is up, a watched queue has been redefined, or the connection is ending.
     GaveUp,
 }
 
@@ -132,6 +135,11 @@ impl ConnectionState {
 
     pub(crate) fn queue(&self, key: &[u8]) -> Option<Arc<QueueInfo>> {
         self.broker.queues().get(self.vhost(), str::from_utf8(key).ok()?)
+    }
+
+    /// Call this before looking at the keys, so that no change falls between the look and the wait.
+    pub(crate) fn watch<'k>(&self, keys: impl Iterator<Item = &'k [u8]>) -> Watch {
+        self.broker.queues().watch(self.vhost(), keys.filter_map(|key| str::from_utf8(key).ok()))
     }
 
     /// A queue that this connection may take from or change, if there is one of that name.
@@ -188,7 +196,12 @@ impl ConnectionState {
     /// Waits for an answer with one of the tickets, while earlier replies go on being written. Without a deadline it
     /// waits as long as the client stays. With `None` for `until` it waits regardless, for an answer that is sure to
     /// come.
-    pub(crate) async fn block(&mut self, tickets: &[Ticket], until: Option<Deadline>) -> Woken {
+    pub(crate) async fn block(
+        &mut self,
+        tickets: &[Ticket],
+        until: Option<Deadline>,
+        mut watch: Option<Watch>,
+    ) -> Woken {
         self.wire.announce(0);
         self.wire.watch_for_close(until.is_some());
         loop {
@@ -214,6 +227,7 @@ impl ConnectionState {
                 transfer = self.wire.transfer(&mut self.read_ahead, self.pipeline.output(), may_read), if !self.is_ending => {
                     self.is_ending = !matches!(transfer, Ok(Transfer::Read | Transfer::Wrote));
                 }
+                Some(()) = async { Some(watch.as_mut()?.await) } => return Woken::GaveUp,
                 _ = &mut self.closing, if !self.is_ending => self.is_ending = true,
                 () = async { sleep_until(deadline.unwrap_or_else(Instant::now)).await }, if deadline.is_some() => {
                     return Woken::GaveUp;
@@ -231,6 +245,11 @@ impl Deadline {
     /// As in Redis, 0 means never.
     pub(crate) fn after_ms(ms: u64) -> Self {
         Self((ms > 0).then(|| Instant::now().checked_add(std::time::Duration::from_millis(ms))).flatten())
+    }
+
+    /// For a command that does not block.
+    pub(crate) fn now() -> Self {
+        Self(Some(Instant::now()))
     }
 
     pub(crate) fn has_passed(self) -> bool {

@@ -22,6 +22,7 @@ mod moving_in;
 mod mqtt;
 mod operating;
 mod resp;
+mod resp_blocking;
 mod resp_queues;
 mod resp_side_by_side;
 mod rest;

@@ -8,10 +8,11 @@ use triq_core::{
 };
 
 use super::streams::{self, Reading};
+use super::taking::Taken;
 use super::{Command, CommandResult, is, keys, mq, ok, pending, strings, taking};
 use crate::reply::{Error, Writer, echo};
 use crate::request::Args;
-use crate::state::ConnectionState;
+use crate::state::{ConnectionState, Deadline};
 
 /// As in Redis, a group's claim stays until someone settles it or takes it over.
 const NEVER_LAPSES: Option<u64> = Some(u64::MAX);
@@ -24,6 +25,7 @@ pub(super) const COMMANDS: &[Command] = &[
         &[
             Command::alone("create", -5, |state, args| Box::pin(create(state, args))),
             Command::alone("destroy", 4, |state, args| Box::pin(destroy(state, args))),
+            Command::alone("delconsumer", 5, |state, args| Box::pin(delete_consumer(state, args))),
         ],
     ),
     Command::alone("xclaim", -6, |state, args| Box::pin(claim(state, args))),
@@ -51,6 +53,12 @@ pub(super) fn consumer_name(word: &[u8]) -> Result<Arc<str>, Error> {
     name.map(Arc::from).ok_or(Error::fixed("ERR a consumer's name must be UTF-8, and at most 64 bytes"))
 }
 
+fn needs_key() -> Error {
+    let advice =
+        "Note that for CREATE you may want to use the MKSTREAM option to create an empty stream automatically.";
+    Error::because(format_args!("The XGROUP subcommand requires the key to exist. {advice}"))
+}
+
 /// `XGROUP CREATE key group id [MKSTREAM]`
 async fn create(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let group =
@@ -60,11 +68,7 @@ async fn create(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
         (_, Some(option)) if !is(option, "mkstream") || args.len() > 4 => return Err(Error::SYNTAX),
         (Some(queue), _) => queue,
         (None, Some(_)) => keys::queue_to_write(state, &args[0], QueueSpec::default()).await?,
-        (None, None) => {
-            let advice =
-                "Note that for CREATE you may want to use the MKSTREAM option to create an empty stream automatically.";
-            return Err(Error::because(format_args!("The XGROUP subcommand requires the key to exist. {advice}")));
-        }
+        (None, None) => return Err(needs_key()),
     };
     state.broker.queues().create_group(&queue, group, after).await?;
     ok(state)
@@ -79,14 +83,69 @@ async fn destroy(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
         && state.broker.queues().remove_group(queue, group).await?
     {
         was_removed = true;
-        let mut pages = pending::Pages::all(queue);
-        while let Some(page) = pages.next(state).await? {
-            let ids = page.iter().filter(|claim| claim.claimant.is_some()).map(|claim| claim.id).collect();
-            state.pipeline.ignore(state.client.settle_claims(queue.id, ids, Settlement::Interrupted));
-        }
+        release_claims(state, queue, None).await?;
     }
     state.pipeline.reply().count(was_removed.into());
     Ok(())
+}
+
+/// `XGROUP DELCONSUMER key group consumer`. What it had pending becomes ready again.
+async fn delete_consumer(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
+    let queue = keys::queue_to_read(state, &args[0]).await?.ok_or_else(needs_key)?;
+    if !has_group(&queue, &args[1]) {
+        let (group, key) = (echo(&args[1]), echo(&args[0]));
+        return Err(Error(format!("NOGROUP No such consumer group '{group}' for key name '{key}'").into()));
+    }
+    let released = release_claims(state, &queue, Some(consumer_name(&args[2])?)).await?;
+    state.pipeline.reply().count(released);
+    Ok(())
+}
+
+/// Returns the pending entries of one consumer, or of all, to the queue, and says how many they were.
+async fn release_claims(
+    state: &mut ConnectionState,
+    queue: &QueueInfo,
+    consumer: Option<Arc<str>>,
+) -> Result<u64, Error> {
+    let (mut pages, mut released) = (pending::Pages::of(queue, consumer), 0);
+    while let Some(page) = pages.next(state).await? {
+        let ids: Vec<_> = page.iter().filter(|claim| claim.claimant.is_some()).map(|claim| claim.id).collect();
+        released += ids.len() as u64;
+        state.pipeline.ignore(state.client.settle_claims(queue.id, ids, Settlement::Interrupted));
+    }
+    state.client.flush().await;
+    Ok(released)
+}
+
+/// Waits for new entries in any of the streams, for as long as each of them has the group.
+async fn wait_for_entries(
+    state: &mut ConnectionState,
+    queues: &[Arc<QueueInfo>],
+    group: &[u8],
+    take: &Take,
+    until: Deadline,
+) -> Result<Option<Taken>, Error> {
+    let check = |state: &ConnectionState| {
+        queues.iter().try_for_each(|queue| match state.broker.queues().by_id(queue.id) {
+            None => Err(Error::fixed("UNBLOCKED the stream key no longer exists")),
+            Some(queue) if has_group(&queue, group) => Ok(()),
+            Some(_) => Err(Error::fixed("NOGROUP the consumer group this client was blocked on no longer exists")),
+        })
+    };
+    loop {
+        let watch = state.watch(queues.iter().map(|queue| queue.name.as_bytes()));
+        check(state)?;
+        let taken = taking::take_first(state, queues, take, until, Some(watch)).await?;
+        if let Err(error) = check(state) {
+            if let Some((place, entries)) = taken {
+                state.settle_without_reply(queues[place].id, &Answer::Messages(entries, 0), Settlement::Unsent);
+            }
+            return Err(error);
+        }
+        if taken.is_some() || !taking::should_go_on(state, until) {
+            return Ok(taken);
+        }
+    }
 }
 
 /// `XREADGROUP GROUP group consumer [COUNT n] [BLOCK ms] [NOACK] STREAMS key … id …`
@@ -121,7 +180,7 @@ async fn read(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     }
     if let Some(until) = reading.until.filter(|_| found.is_empty()) {
         let mut queues: Vec<Arc<QueueInfo>> = streams.into_iter().map(|(queue, _)| queue).collect();
-        if let Some((place, entries)) = taking::take_first(state, &queues, &take, until).await? {
+        if let Some((place, entries)) = wait_for_entries(state, &queues, &args[1], &take, until).await? {
             new.push(found.len());
             found.push((queues.swap_remove(place), entries));
         }

@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
-use triq_core::{DeleteIf, QueueError, QueueInfo, QueueSpec, StoredString, string_position};
+use triq_core::{DeleteIf, QueueError, QueueInfo, QueueSpec, StoredString};
 
 use super::strings::{self, Edit};
-use super::{Command, CommandResult, is};
-use crate::glob;
+use super::{Command, CommandResult};
 use crate::reply::Error;
-use crate::request::{Args, number};
+use crate::request::Args;
 use crate::state::ConnectionState;
 
 pub(super) const COMMANDS: &[Command] = &[
@@ -20,7 +19,7 @@ pub(super) const COMMANDS: &[Command] = &[
     Command::alone("pexpire", 3, |state, args| Box::pin(expire(state, args, 1))).joining_txn(),
     Command::alone("ttl", 2, |state, args| Box::pin(ttl(state, args, 1000))),
     Command::alone("pttl", 2, |state, args| Box::pin(ttl(state, args, 1))),
-    Command::alone("scan", -2, |state, args| Box::pin(scan(state, args))),
+    Command::alone("persist", 2, |state, args| Box::pin(persist(state, args))).joining_txn(),
 ];
 
 /// The error for a queue command on a key that names no queue.
@@ -100,7 +99,7 @@ async fn delete(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     Ok(())
 }
 
-fn queue_type(queue: &QueueInfo) -> &'static str {
+pub(super) fn queue_type(queue: &QueueInfo) -> &'static str {
     if queue.spec.was_made_as_list() { "list" } else { "stream" }
 }
 
@@ -155,50 +154,11 @@ async fn ttl(state: &mut ConnectionState, args: Args<'_>, unit: u64) -> CommandR
     Ok(())
 }
 
-/// `SCAN cursor [MATCH pattern] [COUNT n] [TYPE type]`. Keys come in the order of their hashes, and a cursor is a hash.
-async fn scan(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
-    let from: u64 = number(&args[0]).ok_or(Error::fixed("ERR invalid cursor"))?;
-    let (mut pattern, mut count, mut kind) = (&b"*"[..], 10, None);
-    for (option, value) in args.skip(1).pairs() {
-        match option {
-            _ if is(option, "match") => pattern = value,
-            _ if is(option, "type") => kind = Some(value),
-            _ if is(option, "count") => count = strings::integer(value)?.min(1000),
-            _ => return Err(Error::SYNTAX),
-        }
-    }
-    if count < 1 || args.len().is_multiple_of(2) {
-        return Err(Error::SYNTAX);
-    }
-    let vhost = &state.client.identity().vhost;
-    let (mut names, next) = state.broker.strings().names(vhost, from, count as usize).await?;
-    // The store has the strings in order, up to `next`. The queues in that stretch are merged in.
-    let definitions = state.broker.definitions();
-    let mut queues: Vec<(u64, &Arc<QueueInfo>)> = (definitions.queues().filter(|queue| queue.vhost == *vhost))
-        .map(|queue| (string_position(queue.name.as_bytes()), queue))
-        .filter(|(position, _)| *position >= from && next.is_none_or(|next| *position < next))
-        .filter(|(_, queue)| state.broker.may_see(vhost, queue.name.as_bytes()))
-        .collect();
-    let positions = names.iter().map(|name| string_position(name)).chain(queues.iter().map(|(position, _)| *position));
-    let next = cursor_after(positions.collect(), count as usize).or(next);
-    let in_page = |position| next.is_none_or(|next| position < next);
-    names.retain(|name| in_page(string_position(name)) && kind.is_none_or(|kind| is(kind, "string")));
-    queues.retain(|(position, queue)| in_page(*position) && kind.is_none_or(|kind| is(kind, queue_type(queue))));
-    let queues: Vec<Arc<QueueInfo>> = queues.into_iter().map(|(_, queue)| queue.clone()).collect();
-    drop(definitions);
-    names.retain(|name| glob::matches(pattern, name));
-    for queue in queues.into_iter().filter(|queue| glob::matches(pattern, queue.name.as_bytes())) {
-        names.extend(visible_queue(state, queue.name.as_bytes()).await?.map(|queue| queue.name.clone().into()));
-    }
-    let out = state.pipeline.reply();
-    out.array(2);
-    out.bulk(next.unwrap_or(0).to_string());
-    out.array(names.len());
-    names.iter().for_each(|name| out.bulk(name));
+async fn persist(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
+    let changed = |old: StoredString| (Edit::Write(Some(StoredString { expires_at: None, ..old })), 1);
+    let decide =
+        |old: Option<StoredString>| Ok(old.filter(|old| old.expires_at.is_some()).map_or((Edit::Keep, 0), changed));
+    let count = strings::edit(state, &args[0], decide).await?;
+    state.pipeline.reply().count(count);
     Ok(())
-}
-
-/// The cursor that follows the lowest `count` positions, if there are more. Keys with equal positions stay together.
-fn cursor_after(mut positions: Vec<u64>, count: usize) -> Option<u64> {
-    (positions.len() > count).then(|| positions.select_nth_unstable(count - 1).1.checked_add(1))?
 }

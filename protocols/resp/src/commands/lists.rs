@@ -6,8 +6,8 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use triq_core::{
-    Address, Answer, Broker, Delivery, Hold, ListEnd, MessageId, Parts, Protocol, PublishOptions, QueueInfo, QueueSpec,
-    Settlement, TAKE_MAX, Take,
+    Address, Answer, Broker, Delivery, Hold, ListEnd, MessageId, Parts, Protocol, PublishOptions, QueueId, QueueInfo,
+    QueueSpec, Settlement, TAKE_MAX, Take,
 };
 
 use super::{Command, CommandResult, keys, strings, taking};
@@ -34,16 +34,29 @@ async fn ready(state: &mut ConnectionState, queue: &QueueInfo) -> Result<u64, Er
     Ok(keys::or_empty(state.broker.queues().inspect(queue.id).await)?.ready.count)
 }
 
-/// `LPUSH key element …` and `RPUSH key element …`
-async fn push(state: &mut ConnectionState, args: Args<'_>, end: ListEnd) -> CommandResult {
-    let queue = match state.queue(&args[0]) {
+pub(super) fn has_newest_first(queue: &QueueInfo) -> bool {
+    queue.spec.push_end() == Some(ListEnd::Left)
+}
+
+pub(super) async fn queue_to_push(
+    state: &mut ConnectionState,
+    key: &[u8],
+    end: ListEnd,
+) -> Result<Arc<QueueInfo>, Error> {
+    let queue = match state.queue(key) {
         Some(queue) => queue,
-        None => keys::queue_to_write(state, &args[0], QueueSpec::list(end)).await?,
+        None => keys::queue_to_write(state, key, QueueSpec::list(end)).await?,
     };
     if queue.spec.push_end() != Some(end) {
         state.client.flush().await;
         state.broker.queues().set_push_end(&queue, end).await?;
     }
+    Ok(queue)
+}
+
+/// `LPUSH key element …` and `RPUSH key element …`
+async fn push(state: &mut ConnectionState, args: Args<'_>, end: ListEnd) -> CommandResult {
+    let queue = queue_to_push(state, &args[0], end).await?;
     for element in args.skip(1).iter() {
         let parts = Parts::new(Protocol::Resp, Address::Queue(&queue.name), &state.from, element);
         state.client.publish(&parts, PublishOptions::CONFIRMED)?;
@@ -110,43 +123,64 @@ async fn pop(state: &mut ConnectionState, args: Args<'_>, end: ListEnd) -> Comma
     Ok(())
 }
 
-/// `BLPOP key … seconds` and `BRPOP key … seconds`
-async fn pop_blocking(state: &mut ConnectionState, args: Args<'_>, end: ListEnd) -> CommandResult {
-    let seconds = number::<f64>(&args[args.len() - 1]).filter(|seconds| seconds.is_finite());
-    let seconds = seconds.ok_or(Error::fixed("ERR timeout is not a float or out of range"))?;
-    if seconds < 0.0 {
-        return Err(Error::fixed("ERR timeout is negative"));
-    } else if args.len() - 1 > KEYS_MAX {
-        return Err(Error::fixed("ERR a command can wait on at most 1024 keys"));
+pub(super) fn timeout(seconds: &[u8]) -> Result<Deadline, Error> {
+    let seconds = number::<f64>(seconds).filter(|seconds| seconds.is_finite());
+    match seconds.ok_or(Error::fixed("ERR timeout is not a float or out of range"))? {
+        ..0.0 => Err(Error::fixed("ERR timeout is negative")),
+        seconds => Ok(Deadline::after_ms((seconds * 1000.0).ceil() as u64)),
     }
-    let until = Deadline::after_ms((seconds * 1000.0).ceil() as u64);
-    let (queue, found) = 'found: loop {
-        let mut queues = Vec::new();
-        for key in args.iter().take(args.len() - 1) {
-            let Some(queue) = queue_to_pop(state, key, end).await? else { continue };
-            // Of the keys that have something now, the first counts. With one key, waiting does the same.
-            if args.len() > 2
-                && let found = taking::take_now(state, &queue, &popping(1)).await?
-                && !found.is_empty()
+}
+
+/// Claims an element from the first of the lists that has one, or else from the first that gets one.
+pub(super) async fn claim_first(
+    state: &mut ConnectionState,
+    keys: &[&[u8]],
+    end: ListEnd,
+    until: Deadline,
+) -> Result<Option<(Arc<QueueInfo>, Delivery)>, Error> {
+    loop {
+        let (watch, mut queues, mut round) = (state.watch(keys.iter().copied()), Vec::new(), until);
+        for key in keys {
+            let Some(queue) = queue_to_pop(state, key, end).await? else {
+                // An empty list that is pushed at this end cannot be waited on, and its next push changes no definition.
+                if state.queue(key).is_some() {
+                    round = until.at_most_ms(taking::LOOK_AGAIN_MS);
+                }
+                continue;
+            };
+            // With one key, waiting does the same.
+            if keys.len() > 1
+                && let Some(element) = taking::take_now(state, &queue, &popping(1)).await?.pop()
             {
-                break 'found (queue, found);
+                return Ok(Some((queue, element)));
             }
             queues.push(queue);
         }
-        let round = if queues.len() + 1 < args.len() { until.at_most_ms(taking::LOOK_AGAIN_MS) } else { until };
-        if let Some((place, found)) = taking::take_first(state, &queues, &popping(1), round).await? {
-            break (queues.swap_remove(place), found);
+        if let Some((place, mut found)) = taking::take_first(state, &queues, &popping(1), round, Some(watch)).await? {
+            return Ok(found.pop().map(|element| (queues.swap_remove(place), element)));
         }
         if !taking::should_go_on(state, until) {
-            state.pipeline.reply().null_array();
-            return Ok(());
+            return Ok(None);
         }
+    }
+}
+
+/// `BLPOP key … seconds` and `BRPOP key … seconds`
+async fn pop_blocking(state: &mut ConnectionState, args: Args<'_>, end: ListEnd) -> CommandResult {
+    let until = timeout(&args[args.len() - 1])?;
+    if args.len() - 1 > KEYS_MAX {
+        return Err(Error::fixed("ERR a command can wait on at most 1024 keys"));
+    }
+    let keys: Vec<&[u8]> = args.iter().take(args.len() - 1).collect();
+    let Some((queue, element)) = claim_first(state, &keys, end, until).await? else {
+        state.pipeline.reply().null_array();
+        return Ok(());
     };
     let out = state.pipeline.reply();
     out.array(2);
     out.bulk(&queue.name);
-    out.bulk(found[0].parts().body);
-    state.settle_without_reply(queue.id, &Answer::Messages(found, 0), Settlement::Ack);
+    out.bulk(element.parts().body);
+    state.settle_without_reply(queue.id, &Answer::Messages(vec![element], 0), Settlement::Ack);
     Ok(())
 }
 
@@ -166,8 +200,7 @@ async fn range(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     if let Some(queue) = keys::queue_to_read(state, &args[0]).await? {
         let length = ready(state, &queue).await? as i64;
         let [start, stop] = bounds.map(|index| if index < 0 { index + length } else { index });
-        let (start, stop, newest_first) =
-            (start.max(0), stop.min(length - 1), queue.spec.push_end() == Some(ListEnd::Left));
+        let (start, stop, newest_first) = (start.max(0), stop.min(length - 1), has_newest_first(&queue));
         let (first, last) = if newest_first { (length - 1 - stop, length - 1 - start) } else { (start, stop) };
         let is_from_newest = length - 1 - first < last;
         let places = if is_from_newest { length - 1 - last..=length - 1 - first } else { first..=last };
@@ -182,32 +215,58 @@ async fn range(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     Ok(())
 }
 
+/// Reads a list's elements a page at a time, from the oldest or from the newest.
+pub(super) struct Walk {
+    queue: QueueId,
+    is_from_newest: bool,
+    ids: RangeInclusive<MessageId>,
+}
+
+impl Walk {
+    pub(super) const ALL: RangeInclusive<MessageId> = MessageId::MIN..=MessageId::MAX;
+
+    pub(super) fn new(queue: &QueueInfo, is_from_newest: bool, ids: RangeInclusive<MessageId>) -> Self {
+        Self { queue: queue.id, is_from_newest, ids }
+    }
+
+    /// Nearest first.
+    pub(super) async fn next(&mut self, broker: &Broker, max: u32) -> Result<Option<Vec<Delivery>>, Error> {
+        if self.ids.is_empty() {
+            return Ok(None);
+        }
+        let mut page = keys::or_empty(match self.is_from_newest {
+            true => broker.queues().peek_newest(self.queue, self.ids.clone(), max, true).await,
+            false => broker.queues().peek_ready(self.queue, self.ids.clone(), max).await,
+        })?;
+        if self.is_from_newest {
+            page.reverse();
+        }
+        let Some(farthest) = page.last().map(|element| element.id) else { return Ok(None) };
+        self.ids = match self.is_from_newest {
+            true => *self.ids.start()..=farthest.previous(),
+            false => farthest.next()..=*self.ids.end(),
+        };
+        Ok(Some(page))
+    }
+}
+
 /// The elements at these distances from the newest or the oldest one, nearest first.
-async fn read_from_end(
+pub(super) async fn read_from_end(
     broker: &Broker,
     queue: &QueueInfo,
     is_from_newest: bool,
     places: RangeInclusive<i64>,
 ) -> Result<Vec<Delivery>, Error> {
-    let (mut elements, mut ids, mut place, mut bytes) = (Vec::new(), MessageId::MIN..=MessageId::MAX, 0, 0);
-    while !places.is_empty() && place <= *places.end() {
-        let (queues, max) = (broker.queues(), (places.end() + 1 - place).min(TAKE_MAX.into()) as u32);
-        let mut page = keys::or_empty(match is_from_newest {
-            true => queues.peek_newest(queue.id, ids, max, true).await,
-            false => queues.peek_ready(queue.id, ids, max).await,
-        })?;
-        if is_from_newest {
-            page.reverse();
-        }
-        let Some(farthest) = page.last().map(|delivery| delivery.id) else { break };
-        ids = match is_from_newest {
-            true => MessageId::MIN..=farthest.previous(),
-            false => farthest.next()..=MessageId::MAX,
-        };
-        for delivery in page {
+    let (mut elements, mut walk, mut place, mut bytes) =
+        (Vec::new(), Walk::new(queue, is_from_newest, Walk::ALL), 0, 0);
+    while !places.is_empty()
+        && place <= *places.end()
+        && let Some(page) = walk.next(broker, (places.end() + 1 - place).min(TAKE_MAX.into()) as u32).await?
+    {
+        for element in page {
             if places.contains(&place) {
-                bytes += 64 + delivery.message.size();
-                elements.push(delivery);
+                bytes += 64 + element.message.size();
+                elements.push(element);
             }
             place += 1;
         }

@@ -4,11 +4,13 @@ mod create;
 mod groups;
 mod handshake;
 mod keys;
+mod list_edits;
 mod lists;
 mod manage;
 mod mq;
 mod multi;
 mod pending;
+mod scanning;
 mod server;
 mod streams;
 mod strings;
@@ -23,6 +25,7 @@ use std::pin::Pin;
 pub(crate) use keys::why_no_queue;
 pub(crate) use multi::Multi;
 pub(crate) use subscriptions::Subscriptions;
+use triq_core::Throttle;
 pub(crate) use txn::Txn;
 
 use crate::reply::{Error, echo};
@@ -119,7 +122,7 @@ impl Command {
 }
 
 /// The busiest come first.
-const GROUPS: [&[Command]; 13] = [
+const GROUPS: [&[Command]; 15] = [
     mq::COMMANDS,
     topics::COMMANDS,
     lists::COMMANDS,
@@ -128,11 +131,13 @@ const GROUPS: [&[Command]; 13] = [
     strings::COMMANDS,
     multi::COMMANDS,
     keys::COMMANDS,
+    list_edits::COMMANDS,
     txn::COMMANDS,
     pending::COMMANDS,
     subscriptions::COMMANDS,
     handshake::COMMANDS,
     server::COMMANDS,
+    scanning::COMMANDS,
 ];
 
 fn all() -> impl Iterator<Item = &'static Command> + Clone {
@@ -145,7 +150,11 @@ pub(crate) fn admit<'a>(state: &mut ConnectionState, args: Args<'a>) -> Result<O
         // A web page can make a browser send these, with commands of its choice in the body that follows.
         let is_http = [&b"post"[..], b"host:"].iter().any(|word| args[0].eq_ignore_ascii_case(word));
         state.multi.spoil();
-        return if is_http { Ok(Some((Run::Ahead(refuse_http), args))) } else { Err(unknown_command(args)) };
+        if is_http {
+            return Ok(Some((Run::Ahead(refuse_http), args)));
+        }
+        report_unsupported(state, &args[0]);
+        return Err(unknown_command(args));
     };
     if !command.before_auth && state.needs_auth() {
         return Err(Error::fixed("NOAUTH Authentication required."));
@@ -187,6 +196,16 @@ fn choose<'a>(command: &Command, args: Args<'a>) -> Result<(Run, Args<'a>), Erro
             None if is_mq => Err(Error::fixed("ERR unknown MQ subcommand")),
             None => Err(Error::because(format_args!("unknown subcommand '{}'", echo(&args[1])))),
         },
+    }
+}
+
+/// Some job libraries take the error for an empty queue, so the operator may be the only one who can notice.
+fn report_unsupported(state: &ConnectionState, command: &[u8]) {
+    static LOG: Throttle = Throttle::new();
+    metrics::counter!("triq_resp_unsupported_commands_total").increment(1);
+    if let Some(held_back) = LOG.allow(state.broker.now()) {
+        let (command, client, library, peer) = (echo(command), &state.from, &state.library_name, state.origin.peer);
+        tracing::warn!(?command, ?client, ?library, %peer, held_back, "a client sent a Redis command that triq lacks");
     }
 }
 

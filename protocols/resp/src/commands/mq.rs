@@ -97,7 +97,7 @@ async fn pop(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let take = Take { max, hold: Hold::Claim { timeout_ms: None, claimant: None }, wait: false };
     match until {
         Some(until) => {
-            let taken = taking::take_first(state, &[queue], &take, until).await?;
+            let taken = taking::take_first(state, &[queue], &take, until, None).await?;
             streams::write_entries(state.pipeline.reply(), &taken.unwrap_or_default().1);
         }
         None => state.pipeline.reply_on_answer(state.client.take(queue.id, take), max as usize, write_taken),

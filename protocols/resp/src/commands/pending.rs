@@ -30,8 +30,9 @@ pub(super) const COMMANDS: &[Command] = &[
 pub(super) struct Pages(QueueId, ClaimFilter);
 
 impl Pages {
-    pub(super) fn all(queue: &QueueInfo) -> Self {
-        Self(queue.id, ClaimFilter { ids: MessageId::MIN..=MessageId::MAX, max: TAKE_MAX, claimant: None, idle_ms: 0 })
+    /// Those of one consumer, or all.
+    pub(super) fn of(queue: &QueueInfo, claimant: Option<Arc<str>>) -> Self {
+        Self(queue.id, ClaimFilter { ids: MessageId::MIN..=MessageId::MAX, max: TAKE_MAX, claimant, idle_ms: 0 })
     }
 
     pub(super) async fn next(&mut self, state: &mut ConnectionState) -> Result<Option<Vec<Claim>>, Error> {
@@ -51,7 +52,7 @@ struct Summary {
 }
 
 async fn summarise(state: &mut ConnectionState, queue: &QueueInfo) -> Result<Summary, Error> {
-    let (mut summary, mut pages) = (Summary::default(), Pages::all(queue));
+    let (mut summary, mut pages) = (Summary::default(), Pages::of(queue, None));
     while let Some(page) = pages.next(state).await? {
         for claim in page {
             summary.count += 1;

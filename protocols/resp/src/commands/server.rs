@@ -1,4 +1,4 @@
-//! What clients ask about the server: `INFO`, `COMMAND` and `CONFIG GET`.
+//! What clients ask about the server: `INFO`, `TIME`, `COMMAND` and `CONFIG GET`.
 
 use super::{Action, Command, CommandResult, Run, all, is};
 use crate::reply::{Error, Writer};
@@ -13,6 +13,7 @@ const CONFIG: [(&str, &str); 4] = [("save", ""), ("appendonly", "yes"), ("append
 
 pub(super) const COMMANDS: &[Command] = &[
     Command::ahead("info", -1, info),
+    Command::ahead("time", 1, time),
     Command::new(
         "command",
         -1,
@@ -48,6 +49,13 @@ fn info(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let wanted = sections.iter().filter(|(title, _)| is_wanted(title));
     let text: Vec<String> = wanted.map(|(title, lines)| format!("# {title}\r\n{lines}\r\n")).collect();
     state.pipeline.reply().text(&text.join("\r\n"));
+    Ok(())
+}
+
+fn time(state: &mut ConnectionState, _: Args<'_>) -> CommandResult {
+    let (ms, out) = (state.broker.now().0, state.pipeline.reply());
+    out.array(2);
+    [ms / 1000, ms % 1000 * 1000].into_iter().for_each(|part| out.bulk(part.to_string()));
     Ok(())
 }
 

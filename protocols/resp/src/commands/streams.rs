@@ -245,7 +245,7 @@ async fn read(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
         }
         // A queue wakes only clients that take from it, so a blocked `XREAD` polls.
         match reading.until.filter(|until| found.is_empty() && taking::should_go_on(state, *until)) {
-            Some(until) => drop(state.block(&[], Some(until.at_most_ms(taking::LOOK_AGAIN_MS))).await),
+            Some(until) => drop(state.block(&[], Some(until.at_most_ms(taking::LOOK_AGAIN_MS)), None).await),
             None => break,
         }
     }

@@ -15,7 +15,11 @@ pub(super) const COMMANDS: &[Command] = &[
     Command::alone("get", 2, |state, args| Box::pin(get(state, args))),
     Command::alone("mget", -2, |state, args| Box::pin(mget(state, args))),
     Command::alone("set", -3, |state, args| Box::pin(set(state, args))).joining_txn(),
-    Command::alone("setex", 4, |state, args| Box::pin(setex(state, args))).joining_txn(),
+    Command::alone("setex", 4, |state, args| Box::pin(set_expiring(state, args, 1000, "setex"))).joining_txn(),
+    Command::alone("psetex", 4, |state, args| Box::pin(set_expiring(state, args, 1, "psetex"))).joining_txn(),
+    Command::alone("setnx", 3, |state, args| Box::pin(set_if_absent(state, args))).joining_txn(),
+    Command::alone("mset", -3, |state, args| Box::pin(set_many(state, args))).joining_txn(),
+    Command::alone("getdel", 2, |state, args| Box::pin(get_and_delete(state, args))).joining_txn(),
     Command::alone("incr", 2, |state, args| Box::pin(add(state, args, Ok(1)))).joining_txn(),
     Command::alone("decr", 2, |state, args| Box::pin(add(state, args, Ok(-1)))).joining_txn(),
     Command::alone("incrby", 3, |state, args| Box::pin(add(state, args, integer(&args[1])))).joining_txn(),
@@ -68,10 +72,16 @@ pub(super) async fn edit<T>(
     Err(TransactionError::Conflict.into())
 }
 
-async fn overwrite(state: &mut ConnectionState, key: &[u8], string: StoredString) -> CommandResult {
+/// Sets all the strings in one commit.
+async fn overwrite<'k>(
+    state: &mut ConnectionState,
+    strings: impl IntoIterator<Item = (&'k [u8], StoredString)>,
+) -> CommandResult {
     let mut own = StringTransaction::default();
     let writes = state.txn.as_mut().map_or(&mut own, |txn| &mut txn.writes);
-    writes.write(&state.client.identity().vhost, key, Some(string))?;
+    strings
+        .into_iter()
+        .try_for_each(|(key, string)| writes.write(&state.client.identity().vhost, key, Some(string)))?;
     if !own.transaction.is_empty() {
         state.broker.commit(own.transaction).await?;
     }
@@ -90,6 +100,15 @@ async fn get(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
         return Err(Error::WRONG_TYPE);
     }
     let string = read(state, &args[0]).await?;
+    write_value(state, string);
+    Ok(())
+}
+
+async fn get_and_delete(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
+    if keys::visible_queue(state, &args[0]).await?.is_some() {
+        return Err(Error::WRONG_TYPE);
+    }
+    let string = edit(state, &args[0], |old| Ok((old.as_ref().map_or(Edit::Keep, |_| Edit::Write(None)), old))).await?;
     write_value(state, string);
     Ok(())
 }
@@ -118,29 +137,38 @@ fn expiring(
     Ok(StoredString { value: Bytes::copy_from_slice(value), expires_at })
 }
 
-/// `SET key value [NX | XX] [EX seconds | PX ms]`
+/// `SET key value [NX | XX] [EX seconds | PX ms | KEEPTTL]`
 async fn set(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
-    let (mut options, mut must_exist, mut ttl) = (args.skip(2), None, None);
+    let (mut options, mut must_exist, mut ttl, mut keeps_ttl) = (args.skip(2), None, None, false);
     while let Some(option) = options.get(0) {
         let unit = [("ex", 1000), ("px", 1)].into_iter().find(|(name, _)| is(option, name)).map(|(_, unit)| unit);
         let condition =
             [("nx", false), ("xx", true)].into_iter().find(|(name, _)| is(option, name)).map(|(_, exists)| exists);
         match (unit, condition, options.get(1)) {
-            (Some(unit), _, Some(word)) if ttl.is_none() => (ttl, options) = (Some((word, unit)), options.skip(2)),
+            (Some(unit), _, Some(word)) if ttl.is_none() && !keeps_ttl => {
+                (ttl, options) = (Some((word, unit)), options.skip(2));
+            }
             (_, Some(exists), _) if must_exist != Some(!exists) => {
                 (must_exist, options) = (Some(exists), options.skip(1))
             }
-            _ if ["get", "keepttl", "exat", "pxat"].iter().any(|name| is(option, name)) => {
-                return Err(Error::fixed("ERR SET takes only the options NX, XX, EX and PX"));
+            _ if is(option, "keepttl") && ttl.is_none() => (keeps_ttl, options) = (true, options.skip(1)),
+            _ if ["get", "exat", "pxat"].iter().any(|name| is(option, name)) => {
+                return Err(Error::fixed("ERR SET takes only the options NX, XX, EX, PX and KEEPTTL"));
             }
             _ => return Err(Error::SYNTAX),
         }
     }
     let string = expiring(state, &args[1], ttl, "set")?;
     keys::make_way_for_string(state, &args[0]).await?;
-    let Some(must_exist) = must_exist else { return overwrite(state, &args[0], string).await };
+    if must_exist.is_none() && !keeps_ttl {
+        return overwrite(state, [(&args[0], string)]).await;
+    }
     let decide = |old: Option<StoredString>| {
-        Ok(if old.is_some() == must_exist { (Edit::Write(Some(string.clone())), true) } else { (Edit::Keep, false) })
+        if must_exist.is_some_and(|must_exist| old.is_some() != must_exist) {
+            return Ok((Edit::Keep, false));
+        }
+        let expires_at = if keeps_ttl { old.and_then(|old| old.expires_at) } else { string.expires_at };
+        Ok((Edit::Write(Some(StoredString { expires_at, ..string.clone() })), true))
     };
     if !edit(state, &args[0], decide).await? {
         state.pipeline.reply().null();
@@ -149,11 +177,38 @@ async fn set(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     ok(state)
 }
 
-/// `SETEX key seconds value`
-async fn setex(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
-    let string = expiring(state, &args[2], Some((&args[1], 1000)), "setex")?;
+/// `SETEX key seconds value` and `PSETEX key ms value`
+async fn set_expiring(state: &mut ConnectionState, args: Args<'_>, unit: i64, command: &str) -> CommandResult {
+    let string = expiring(state, &args[2], Some((&args[1], unit)), command)?;
     keys::make_way_for_string(state, &args[0]).await?;
-    overwrite(state, &args[0], string).await
+    overwrite(state, [(&args[0], string)]).await
+}
+
+fn lasting(value: &[u8]) -> StoredString {
+    StoredString { value: Bytes::copy_from_slice(value), expires_at: None }
+}
+
+/// `SETNX key value`
+async fn set_if_absent(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
+    let mut count = 0;
+    if keys::visible_queue(state, &args[0]).await?.is_none() {
+        keys::make_way_for_string(state, &args[0]).await?;
+        let new = || (Edit::Write(Some(lasting(&args[1]))), 1);
+        count = edit(state, &args[0], |old| Ok(old.map_or_else(new, |_| (Edit::Keep, 0)))).await?;
+    }
+    state.pipeline.reply().count(count);
+    Ok(())
+}
+
+/// `MSET key value [key value …]`
+async fn set_many(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
+    if !args.len().is_multiple_of(2) {
+        return Err(Error::arity("mset"));
+    }
+    for (key, _) in args.pairs() {
+        keys::make_way_for_string(state, key).await?;
+    }
+    overwrite(state, args.pairs().map(|(key, value)| (key, lasting(value))).collect::<Vec<_>>()).await
 }
 
 async fn add(state: &mut ConnectionState, args: Args<'_>, amount: Result<i64, Error>) -> CommandResult {

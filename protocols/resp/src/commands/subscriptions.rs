@@ -25,17 +25,26 @@ pub(super) const COMMANDS: &[Command] = &[
         .even_if_subscribed(),
     Command::alone("punsubscribe", -1, |state, args| Box::pin(unsubscribe(state, args, Kind::Pattern)))
         .even_if_subscribed(),
+    Command::alone("ssubscribe", -2, |state, args| Box::pin(subscribe(state, args, Kind::Shard))).even_if_subscribed(),
+    Command::alone("sunsubscribe", -1, |state, args| Box::pin(unsubscribe(state, args, Kind::Shard)))
+        .even_if_subscribed(),
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Kind {
     Channel,
     Pattern,
+    /// A channel under the commands of Redis Cluster, whose replies have other names and their own count.
+    Shard,
 }
 
 impl Kind {
     fn prefix(self) -> &'static [u8] {
-        if self == Self::Pattern { b"p" } else { b"" }
+        match self {
+            Self::Channel => b"",
+            Self::Pattern => b"p",
+            Self::Shard => b"s",
+        }
     }
 }
 
@@ -46,6 +55,7 @@ pub(crate) struct Subscriptions {
     keys: BTreeMap<Name, u64>,
     names: HashMap<u64, Name>,
     last_key: u64,
+    shard_count: usize,
     held: VecDeque<TopicMessage>,
 }
 
@@ -90,7 +100,8 @@ fn confirm(state: &mut ConnectionState, kind: Kind, what: &str, name: Option<&[u
     } else {
         out.null()
     }
-    out.count(state.subscriptions.keys.len() as u64);
+    let Subscriptions { keys, shard_count, .. } = &state.subscriptions;
+    out.count(if kind == Kind::Shard { *shard_count } else { keys.len() - shard_count } as u64);
 }
 
 /// The subscribe commands give one reply for each name, which the reply to an `EXEC` has no place for.
@@ -106,7 +117,7 @@ async fn subscribe(state: &mut ConnectionState, args: Args<'_>, kind: Kind) -> C
         return Err(Error::fixed("ERR a connection can have 100000 subscriptions, with names of up to 1024 bytes"));
     }
     let pattern = |word| match kind {
-        Kind::Channel => Pattern::exactly(word),
+        Kind::Channel | Kind::Shard => Pattern::exactly(word),
         Kind::Pattern => Pattern::starting_with(glob::literal_prefix(word)),
     };
     args.iter().try_for_each(|word| state.client.check_subscription(&pattern(word)))?;
@@ -114,6 +125,7 @@ async fn subscribe(state: &mut ConnectionState, args: Args<'_>, kind: Kind) -> C
         let (all, name): (_, Name) = (&mut state.subscriptions, (kind, word.into()));
         if !all.keys.contains_key(&name) {
             all.last_key += 1;
+            all.shard_count += usize::from(kind == Kind::Shard);
             all.keys.insert(name.clone(), all.last_key);
             all.names.insert(all.last_key, name.clone());
             let filter = (kind == Kind::Pattern)
@@ -137,6 +149,7 @@ async fn unsubscribe(state: &mut ConnectionState, args: Args<'_>, kind: Kind) ->
     for name in names {
         if let Some(key) = state.subscriptions.keys.remove(&name) {
             state.subscriptions.names.remove(&key);
+            state.subscriptions.shard_count -= usize::from(kind == Kind::Shard);
             state.client.unsubscribe(key);
         }
         confirm(state, kind, "unsubscribe", Some(&name.1));
@@ -147,4 +160,5 @@ async fn unsubscribe(state: &mut ConnectionState, args: Args<'_>, kind: Kind) ->
 pub(super) fn end_all(state: &mut ConnectionState) {
     std::mem::take(&mut state.subscriptions.keys).into_values().for_each(|key| state.client.unsubscribe(key));
     state.subscriptions.names.clear();
+    state.subscriptions.shard_count = 0;
 }

@@ -6,9 +6,9 @@ use triq_core::{Answer, Delivery, QueueError, QueueInfo, Settlement, Take, Ticke
 
 use super::keys;
 use crate::reply::Error;
-use crate::state::{ConnectionState, Deadline, Woken};
+use crate::state::{ConnectionState, Deadline, Watch, Woken};
 
-/// How often a blocked command looks again for what no queue can announce, such as a key that does not exist yet.
+/// How often a blocked command looks again for what no queue can announce, such as an entry for `XREAD`.
 pub(super) const LOOK_AGAIN_MS: u64 = 50;
 
 /// The place of a queue among those asked, and what was taken from it.
@@ -24,7 +24,7 @@ pub(super) async fn take_now(
     take: &Take,
 ) -> Result<Vec<Delivery>, Error> {
     let ticket = state.client.take(queue.id, Take { wait: false, ..take.clone() });
-    match state.block(&[ticket], None).await {
+    match state.block(&[ticket], None, None).await {
         Woken::Answer(_, answer) => messages(answer),
         Woken::GaveUp => Ok(Vec::new()),
     }
@@ -36,13 +36,14 @@ pub(super) async fn take_first(
     queues: &[Arc<QueueInfo>],
     take: &Take,
     until: Deadline,
+    mut watch: Option<Watch>,
 ) -> Result<Option<Taken>, Error> {
-    let wait = !state.multi.is_running();
+    let wait = !state.multi.is_running() && !until.has_passed();
     let tickets: Vec<Ticket> =
         queues.iter().map(|queue| state.client.take(queue.id, Take { wait, ..take.clone() })).collect();
     let (mut open, mut until, mut outcome) = (tickets.clone(), wait.then_some(until), Ok(None));
     while !open.is_empty() || until.is_some() {
-        let woken = state.block(&open, until).await;
+        let woken = state.block(&open, until, watch.take()).await;
         // Whatever ended the wait, every take must be heard from: it may have found something at the last moment.
         if until.take().is_some() {
             open.iter().for_each(|ticket| state.client.stop_waiting(*ticket));

@@ -6,7 +6,8 @@ use super::{Command, CommandResult};
 use crate::request::Args;
 use crate::state::ConnectionState;
 
-pub(super) const COMMANDS: &[Command] = &[Command::ahead("publish", 3, publish)];
+pub(super) const COMMANDS: &[Command] =
+    &[Command::ahead("publish", 3, publish), Command::ahead("spublish", 3, publish)];
 
 /// `PUBLISH channel message`. The reply counts the subscribers and the queues that took it.
 fn publish(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {

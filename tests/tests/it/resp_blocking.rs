@@ -1,0 +1,123 @@
+//! Blocked commands and moves between lists, across nodes.
+
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use redis::{FromRedisValue, RedisResult, Value};
+use triq_tests::{Cluster, Endpoints};
+
+use crate::resp::{Entries, call, connect, try_call};
+use crate::triq;
+
+/// Starts a command, and gives it time to block. The tests hold even if that was too short.
+async fn blocked<T: FromRedisValue + Send + 'static>(node: &Endpoints, line: &str) -> JoinHandle<RedisResult<T>> {
+    let (mut redis, line) = (connect(node), line.to_owned());
+    let command = std::thread::spawn(move || try_call(&mut redis, &line));
+    tokio::time::sleep(Duration::from_millis(200)).await;
+    command
+}
+
+#[tokio::test]
+async fn a_blocked_reader_hears_that_its_group_or_its_stream_is_gone() {
+    let cluster = Cluster::start(2).await;
+    let redis = &mut connect(&cluster[0]);
+    for ending in ["XGROUP DESTROY s g", "DEL s"] {
+        call::<()>(redis, "XGROUP CREATE s g 0 MKSTREAM");
+        let reader = blocked::<Value>(&cluster[1], "XREADGROUP GROUP g c BLOCK 0 STREAMS s >").await;
+
+        call::<()>(redis, ending);
+
+        let error = reader.join().unwrap().unwrap_err();
+        assert!(matches!(error.code(), Some("NOGROUP" | "UNBLOCKED")), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn a_blocked_reader_outlasts_other_changes_to_its_stream() {
+    let cluster = Cluster::start(2).await;
+    let redis = &mut connect(&cluster[0]);
+    call::<()>(redis, "XGROUP CREATE s g 0 MKSTREAM");
+    let reader = blocked::<Vec<(String, Entries)>>(&cluster[1], "XREADGROUP GROUP g c BLOCK 0 STREAMS s >").await;
+
+    call::<()>(redis, "MQ CREATE s MAXDELIVERY 7");
+    let id: String = call(redis, "XADD s * f v");
+
+    assert_eq!(reader.join().unwrap().unwrap()[0].1[0].0, id);
+}
+
+#[tokio::test]
+async fn what_a_deleted_consumer_held_goes_to_another() {
+    let triq = triq().start();
+    let redis = &mut connect(&triq);
+    call::<()>(redis, "XGROUP CREATE s g 0 MKSTREAM");
+    let ids = [0, 1].map(|_| call::<String>(redis, "XADD s * f v"));
+    for consumer in ["gone", "alive"] {
+        call::<()>(redis, &format!("XREADGROUP GROUP g {consumer} COUNT 1 STREAMS s >"));
+    }
+
+    assert_eq!(call::<u64>(redis, "XGROUP DELCONSUMER s g gone"), 1);
+
+    let read: Vec<(String, Entries)> = call(redis, "XREADGROUP GROUP g next STREAMS s >");
+    assert_eq!(read[0].1.iter().map(|(id, _)| id).collect::<Vec<_>>(), [&ids[0]]);
+}
+
+#[tokio::test]
+async fn a_blocked_move_is_woken_by_a_list_that_another_node_makes() {
+    let cluster = Cluster::start(2).await;
+    let mover = blocked::<String>(&cluster[1], "BLMOVE todo doing RIGHT LEFT 0").await;
+    let redis = &mut connect(&cluster[0]);
+
+    call::<()>(redis, "LPUSH todo job");
+
+    assert_eq!(mover.join().unwrap().unwrap(), "job");
+    assert_eq!(call::<Vec<String>>(redis, "LRANGE doing 0 -1"), ["job"]);
+    assert_eq!(call::<u64>(redis, "LREM doing 1 job"), 1);
+}
+
+#[tokio::test]
+async fn a_move_that_is_refused_leaves_the_element_first_in_its_list() {
+    let triq = triq().start();
+    let redis = &mut connect(&triq);
+    call::<()>(redis, "MQ CREATE doing MAXLEN 1 OVERFLOW reject-publish");
+    call::<()>(redis, "LPUSH todo a b c");
+    assert_eq!(call::<String>(redis, "RPOPLPUSH todo doing"), "a");
+
+    assert!(try_call::<Value>(redis, "RPOPLPUSH todo doing").is_err());
+
+    assert_eq!(call::<Vec<String>>(redis, "RPOP todo 5"), ["b", "c"]);
+}
+
+#[test]
+fn after_a_crash_each_moved_element_is_in_exactly_one_list() {
+    let mut triq = triq().start();
+    let elements: Vec<u32> = (0..2000).collect();
+    let redis = &mut connect(&triq);
+    redis::cmd("LPUSH").arg("todo").arg(&elements).exec(redis).unwrap();
+    let mut worker = connect(&triq);
+    let mover = std::thread::spawn(move || while try_call::<u32>(&mut worker, "RPOPLPUSH todo doing").is_ok() {});
+    while call::<u64>(redis, "LLEN doing") < 50 {}
+
+    triq.restart();
+
+    mover.join().unwrap();
+    let redis = &mut connect(&triq);
+    let mut found: Vec<u32> = ["todo", "doing"]
+        .iter()
+        .flat_map(|list| call::<Entries>(redis, &format!("XRANGE {list} - +")))
+        .map(|(_, fields)| fields[1].parse().unwrap())
+        .collect();
+    found.sort_unstable();
+    assert_eq!(found, elements);
+}
+
+#[test]
+fn an_unsupported_command_is_counted_and_logged_with_its_client() {
+    let triq = triq().start();
+    let redis = &mut connect(&triq);
+    call::<()>(redis, "CLIENT SETNAME scheduler");
+
+    assert!(try_call::<Value>(redis, "ZADD jobs 1 a").is_err());
+
+    assert_eq!(triq.metric("triq_resp_unsupported_commands_total"), Some(1.0));
+    assert!(triq.log().lines().any(|line| line.contains("ZADD") && line.contains("scheduler")), "{}", triq.log());
+}
