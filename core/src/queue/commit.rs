@@ -19,8 +19,9 @@ use crate::store::blob;
 pub(super) const WRITE_BYTES: usize = 250;
 /// What the record of a death adds to an entry.
 const DEATH_BYTES: usize = 400;
-/// How many queues a dead-letter exchange is assumed to lead to, until a commit has shown the real number.
+/// How many queues a dead-letter exchange is assumed to lead to, unless a recent commit has shown the real number.
 const ASSUMED_FAN_OUT: usize = 16;
+const FAN_OUT_TRUSTED_MS: u64 = 1000;
 /// Commands wait while upkeep reads, so upkeep gets only this many reads for each commit.
 const UPKEEP_READS_MAX: u32 = 16;
 /// [`Spender::HeadExpiry`] comes on top of other upkeep, and gets this many times less.
@@ -105,7 +106,10 @@ pub(crate) struct Commits {
     /// How many reads each has asked for since the last commit was taken.
     reads: [u32; 3],
     /// The most queues that one dead letter went to, in the last commit that had any.
-    fan_out: Option<usize>,
+    fan_out: usize,
+    /// After this, new bindings may well have raised `fan_out`.
+    fan_out_trusted_until: Timestamp,
+    now: Timestamp,
 }
 
 impl Commits {
@@ -119,16 +123,18 @@ impl Commits {
             spender: Spender::Commands,
             spent: [0; 3],
             reads: [0; 3],
-            fan_out: None,
+            fan_out: 1,
+            fan_out_trusted_until: Timestamp::default(),
+            now: Timestamp::default(),
         }
     }
 
-    pub(super) fn set_limits(&mut self, limits: QueueLimits) {
-        self.limits = limits;
+    pub(super) fn begin_run(&mut self, now: Timestamp, limits: QueueLimits) {
+        (self.now, self.limits) = (now, limits);
     }
 
     pub(super) fn set_fan_out(&mut self, queues: usize) {
-        self.fan_out = Some(queues.max(1));
+        (self.fan_out, self.fan_out_trusted_until) = (queues, self.now.plus(FAN_OUT_TRUSTED_MS));
     }
 
     pub(super) fn next_number(&self) -> u64 {
@@ -243,7 +249,8 @@ impl Commits {
             DeadLetterTarget::Exchange { exchange, .. } => exchange.is_empty(),
             DeadLetterTarget::OwnQueue => true,
         };
-        let copies = self.fan_out.unwrap_or(if names_one_queue { 1 } else { ASSUMED_FAN_OUT });
+        let is_known = names_one_queue || self.now < self.fan_out_trusted_until;
+        let copies = if is_known { self.fan_out } else { self.fan_out.max(ASSUMED_FAN_OUT) };
         self.charge((letter.entry.weight() + DEATH_BYTES) * copies);
         self.next.dead_letters.push(letter.0);
         self.next.dead_letter_target.get_or_insert_with(|| target.clone());

@@ -4,8 +4,8 @@
 //! [`Queue::take_commit`] gives, if none is in flight; and send the notices that [`Queue::take_notices`] releases.
 //!
 //! Only some messages are in memory. Work that needs another blocks, as on a page fault: `run` returns a [`Read`], the
-//! driver hands its result to [`Queue::fill`], and the work resumes. The driver must not take or report a commit between
-//! those two calls. Work also blocks when the next commit is full, which spreads a large job over many commits.
+//! driver hands its result to [`Queue::fill`], and the work resumes. The driver must not take or report a commit
+//! between those two calls. Work also blocks when the next commit is full, which spreads a large job over many commits.
 //!
 //! | Where | What |
 //! |---|---|
@@ -133,7 +133,7 @@ impl Queue {
     pub(crate) fn run(&mut self, clock: ClockReading, limits: QueueLimits) -> Option<Read> {
         self.state.now = self.time.advance(clock);
         self.state.backlog.begin_run(self.state.now, limits);
-        self.state.commits.set_limits(limits);
+        self.state.commits.begin_run(self.state.now.time, limits);
         self.state.lifetime.begin_run(self.state.now.time);
         let result = self.work();
         let state = &mut self.state;
@@ -176,8 +176,8 @@ impl Queue {
         }
     }
 
-    /// How long after the last run the queue has work even if nothing is submitted. Work that waits for a commit, or for
-    /// a change of limits, does not count.
+    /// How long after the last run the queue has work even if nothing is submitted. Work that waits for a commit, or
+    /// for a change of limits, does not count.
     pub(crate) fn next_work_in_ms(&self) -> Option<u64> {
         let (state, now) = (&self.state, self.state.now.time);
         let deadlines = [

@@ -153,6 +153,29 @@ async fn dead_letters_that_fan_out_stay_within_the_limit_of_the_store() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_fan_out_that_has_grown_since_the_last_dead_letter_does_not_fill_a_commit() {
+    let world = World::with(QueueSpec {
+        dead_letter_exchange: Some(TOPIC_EXCHANGE.into()),
+        ..dead_lettering_to("dead", |_| {})
+    })
+    .await;
+    world.store.set_batch_bytes_max(400_000);
+    let mut user = world.user();
+    for targets in [0..1, 1..12] {
+        for target in numbers(targets) {
+            world.declare(&target, spec(|spec| spec.topic_filter = Some("dead".into()))).await;
+        }
+        pass(2000).await;
+        user.send("q", &vec!["x".repeat(1000); 50]).await;
+        let taken = user.pop("q", TAKE_MAX).await;
+        assert_eq!(user.settle_claims("q", &taken, Settlement::Reject).await, 50);
+    }
+    // A full commit would have sent the rest of its copies ahead, where a crash can repeat them.
+    assert!(world.store.largest_batch_bytes() < 200_000, "{}", world.store.largest_batch_bytes());
+    assert_eq!((world.ready("0").await, world.ready("11").await), (100, 50));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_refused_commit_fails_its_requests_once_and_the_queue_serves_on() {
     for nodes in [1, 2] {
         let world = if nodes == 1 { World::alone().await } else { World::cluster(nodes).await };
