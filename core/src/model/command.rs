@@ -1,4 +1,4 @@
-//! What a node's port and a queue's owner say to each other. All of it can cross a network.
+//! What a node's port and a queue's owner say to each other. Every type here can cross a network.
 //!
 //! A port sends [`Commands`] and gets [`Notice`]s back, both in order and within a *session*. It starts a new session
 //! whenever the owner changes or something may have been lost: [`Command::Suspend`], then every request that has no
@@ -31,11 +31,13 @@ pub(crate) struct Commands {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Command {
-    /// Gets exactly one [`Notice::Reply`]. A request that is sent again under its number gets the first answer.
+    /// A numbered request, which gets exactly one [`Notice::Reply`]. If it is sent again, it gets the first answer.
     Request(u64, Arc<Op>),
     /// Lets the queue send this many more deliveries.
     Credit(ConsumerId, u32),
+    /// Starts a session. The queue drops the node's consumers, and keeps the messages that they hold.
     Suspend,
+    /// Restores the node's consumers. The queue takes back any message that none of them lists as held.
     Resume(Vec<ConsumerState>),
 }
 
@@ -50,7 +52,7 @@ pub(crate) enum Op {
     /// Settles what a consumer holds or, without one, what anyone has claimed.
     Settle(Option<ConsumerId>, Settlement, Vec<MessageId>),
     Take(Take),
-    /// Answers the waiting take with this number now, with nothing.
+    /// Ends the waiting take with this request number, which is answered with no messages.
     StopWaiting(u64),
     Peek {
         ids: RangeInclusive<MessageId>,
@@ -65,7 +67,7 @@ pub(crate) enum Op {
         keep: u64,
         below: MessageId,
     },
-    /// Moves those that are ready to another queue's inbox.
+    /// Moves the messages that are ready, of those named, to another queue's inbox.
     Move {
         ids: Vec<MessageId>,
         to: QueueId,
@@ -80,11 +82,11 @@ pub(crate) enum Op {
         if_unused: bool,
         if_empty: bool,
     },
-    /// Takes in an inbox record that was committed to the queue's inbox.
+    /// Takes in a record that was committed to the queue's inbox.
     Absorb(UniqueId),
     /// Takes in the first page of the inbox, whatever is in it.
     AbsorbWaiting,
-    /// Asks whether the queue would accept these messages now, which have these last-value keys.
+    /// Asks whether the queue would now accept messages of this number and size, with these last-value keys.
     Fits(Tally, Vec<KeyHash>),
     /// As [`Op::Peek`], for the last messages in `ids`. They come oldest first too.
     PeekNewest {
@@ -105,7 +107,7 @@ pub(crate) struct ConsumerRules {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct ConsumerState {
     pub id: ConsumerId,
-    /// `None` if it only holds messages, and takes no more.
+    /// `None` if the consumer only holds messages, and takes no more.
     pub rules: Option<ConsumerRules>,
     pub credit: u32,
     pub held: Vec<MessageId>,
@@ -114,15 +116,15 @@ pub(crate) struct ConsumerState {
 /// How a delivery ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Settlement {
-    /// Done with.
+    /// The message is done with.
     Ack,
-    /// Try again, if it has attempts left.
+    /// Deliver the message again, if it has attempts left.
     Retry,
-    /// Do not try again: dead-letter it.
+    /// Do not deliver the message again: dead-letter it.
     Reject,
-    /// The client got it, but the broker cut its work short. Spends no attempt.
+    /// The client got the message, but the broker cut its work short. Spends no attempt.
     Interrupted,
-    /// The client never got it. Spends no attempt, and does not mark it as redelivered.
+    /// The client never got the message. Spends no attempt, and does not mark it as redelivered.
     Unsent,
 }
 
@@ -132,7 +134,7 @@ pub struct Take {
     /// Capped at [`TAKE_MAX`]. Fewer may come if they are large.
     pub max: u32,
     pub hold: Hold,
-    /// If there are none, compete with the consumers for the next, until `Client::stop_waiting`.
+    /// If no message is ready, compete with the consumers for the next one, until `Client::stop_waiting`.
     pub wait: bool,
 }
 
@@ -148,7 +150,7 @@ pub enum Hold {
 pub struct Claim {
     pub id: MessageId,
     pub claimant: Option<Arc<str>>,
-    /// Since it was made, extended or passed on.
+    /// The time since the claim was made, extended or passed on.
     pub idle_ms: u64,
     pub attempts: u32,
 }
@@ -159,14 +161,14 @@ pub struct ClaimFilter {
     /// Capped at [`TAKE_MAX`].
     pub max: u32,
     pub claimant: Option<Arc<str>>,
-    /// The least.
+    /// Only claims that have been idle for at least this long.
     pub idle_ms: u64,
 }
 
 /// A request to pass claims to another claimant, if they have been idle for at least `idle_ms`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Reclaim {
-    /// Only the first [`TAKE_MAX`] that are found, and fewer if they are large.
+    /// Only the first [`TAKE_MAX`] claims that are found are passed on, and fewer if their messages are large.
     pub ids: Vec<MessageId>,
     pub idle_ms: u64,
     pub claimant: Arc<str>,
@@ -189,7 +191,7 @@ pub(crate) enum Reply {
     Done,
     Count(u64),
     Published(Vec<PublishedRun>),
-    /// With the number of messages that are still ready.
+    /// The messages, and the number that are still ready in the queue.
     Messages(Vec<Delivery<Content>>, u64),
     Stats(Box<QueueStats>),
     Claims(Vec<Claim>),
@@ -215,7 +217,7 @@ impl Reply {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct PublishedRun {
     pub count: u32,
-    /// The id of the first. The rest follow it one by one.
+    /// The id of the first message, which the others follow one by one, or why they were all refused.
     pub first: Result<MessageId, Refusal>,
 }
 

@@ -23,12 +23,12 @@ const DEATH_KEYS_BYTES_MAX: usize = 1024;
 pub(crate) enum Content {
     Inline(Message),
     Blob(BlobRef),
-    /// Left on disk, while the rest of the entry is in memory for its last-value key or because it is held.
+    /// The message is on disk only. The rest of the entry is in a key list, or in memory for a message that is held.
     Unloaded,
 }
 
 impl Content {
-    /// For a blob, a little more than that.
+    /// The size of the message's body. For a blob, it includes the headers.
     pub(crate) fn body_bytes(&self) -> u32 {
         match self {
             Self::Inline(message) => message.parts().body.len() as u32,
@@ -51,7 +51,7 @@ pub(crate) type KeyHash = [u8; 16];
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Entry {
     pub content: Content,
-    /// Of the body alone, which is what length limits count.
+    /// The size of the body alone, which is what length limits count.
     pub bytes: u32,
     pub priority: u8,
     pub ttl_ms: Option<u64>,
@@ -81,7 +81,7 @@ impl Entry {
         }
     }
 
-    /// Whether a queue with these rules refuses it for want of a last-value key.
+    /// Whether a queue with these rules refuses the message because it has no last-value key.
     pub(crate) fn lacks_key(&self, rules: &Rules) -> bool {
         rules.last_value.is_some() && self.key.is_none()
     }
@@ -93,12 +93,12 @@ impl Entry {
         }
     }
 
-    /// What it takes in memory once it is fetched, headers included.
+    /// What the message takes in memory once it is fetched, headers included.
     pub(crate) fn fetched_bytes(&self) -> u64 {
         self.blob().map_or(self.weight() as u64, |blob| blob.bytes.into())
     }
 
-    /// At least what the entry adds to a commit.
+    /// An upper bound on the bytes that the entry adds to a pack.
     pub(crate) fn weight(&self) -> usize {
         const FIELDS: usize = 56;
         const BLOB_HOLD: usize = 800;
@@ -126,7 +126,7 @@ pub struct History {
     pub key: Vec<u8>,
     /// Newest first, one for each queue and reason, and at most 16.
     pub deaths: Vec<Death>,
-    /// The very first, as it was then.
+    /// The very first death, as it was recorded then.
     pub first: Death,
 }
 

@@ -166,7 +166,8 @@ impl Callers {
                     Some(next)
                 });
                 self.last_record += 1;
-                // A waiting take does not hold back `answered_below`, so a record stays until a later request is answered.
+                // A waiting take does not hold back `answered_below`, so a record stays until a later request is
+                // answered.
                 let (number, kept_through) = (self.last_record, caller.highest_request + 1);
                 let record = ReceiptRecord { sender, number, kept_through, receipts: receipts.collect() };
                 batch.put(self.keys.receipts(sender).number(number), layout::encode(&record));

@@ -231,8 +231,9 @@ impl Consumers {
         (self.take_credit(key, 1) == 1).then_some(key)
     }
 
-    /// The consumers that are out of credit and have yet to be told of waiting messages, each with its session and gate.
-    /// One that is standing by for a single active consumer could not use credit, so it is told only when its turn comes.
+    /// The consumers that are out of credit and have yet to be told of waiting messages, each with its session and
+    /// gate. One that is standing by for a single active consumer could not use credit, so it is told only when its
+    /// turn comes.
     pub(super) fn take_starved(&mut self, rules: &Rules) -> impl Iterator<Item = (ConsumerId, CallerSession, u64)> {
         let active = self.single_active(rules);
         self.out_of_credit.extract_if(.., move |key| active.is_none_or(|active| active == *key)).filter_map(|key| {

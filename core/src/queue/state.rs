@@ -33,8 +33,8 @@ pub(crate) struct QueueState {
 }
 
 impl QueueState {
-    /// Runs work that no command is waiting behind, on the budget of `spender`. Returns `false` if the work has to go on
-    /// later, and commands can then have their turn.
+    /// Runs work that no command is waiting behind, on the budget of `spender`. Returns `false` if the work has to go
+    /// on later, and commands can then have their turn.
     pub(super) fn as_upkeep(&mut self, spender: Spender, work: impl FnOnce(&mut Self) -> Step) -> Step<bool> {
         if self.commits.is_upkeep_suspended() {
             return Ok(false);

@@ -194,8 +194,8 @@ impl QueueLease {
         Ok(Committed { fan_out, records })
     }
 
-    /// Adds inbox records to `batch` while it has room. The rest are committed ahead of it, where a crash can make a dead
-    /// letter arrive twice. The queue sizes its commits so that this takes a sudden fan-out to dozens of queues.
+    /// Adds inbox records to `batch` while it has room. The rest are committed ahead of it, where a crash can make a
+    /// dead letter arrive twice. The queue sizes its commits so that this takes a sudden fan-out to dozens of queues.
     async fn add_records(&self, batch: &mut Batch, records: Vec<Batch>) -> Result<(), LeaseLost> {
         let (bytes_max, owner) = (self.batch_bytes_max(), Some(self.services.local.id()));
         // If the batch is too large already, nothing may go ahead of it, or each attempt would send the same again.

@@ -3,8 +3,8 @@
 use crate::node::broker::Broker;
 use crate::runtime::budget::Scrutiny;
 
-/// Has every queue of the node panic if its invariants do not hold after a step. With `commit_bytes`, its commits, packs
-/// and pages are about that small too. Only the first call for a node counts.
+/// Has every queue of the node panic if its invariants do not hold after a step. With `commit_bytes`, its commits,
+/// packs and pages are about that small too. Only the first call for a node counts.
 pub fn scrutinize_queues(broker: &Broker, commit_bytes: Option<usize>) {
     broker.services().budget.scrutiny.get_or_init(|| Scrutiny { commit_bytes });
 }

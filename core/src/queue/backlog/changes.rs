@@ -14,7 +14,8 @@ use crate::queue::commit::{Commits, Reserved, WRITE_BYTES};
 const FIND_OLDEST_MS: u64 = 1000;
 
 impl Backlog {
-    /// Adds a ready message at the tail. An older one with its last-value key goes, or if it is held, will not come back.
+    /// Adds a ready message at the tail. An older one with its last-value key goes, or if it is held, will not come
+    /// back.
     pub(crate) fn append(&mut self, entry: Reserved<&Entry>, commits: &mut Commits) -> Step<Reserved<Loaded>> {
         self.supersede(*entry, commits)?;
         Ok(entry.map(|entry| Loaded(self.push(entry.clone(), commits))))

@@ -206,7 +206,8 @@ mod tests {
             }
             pack.live = pack.live_slots().count() as u32;
             prop_assume!(pack.live > 0);
-            let progress = pack.encode_progress(&StoredPack { count: pack.slots.len(), has_progress: false, wake: None });
+            let stored = StoredPack { count: pack.slots.len(), has_progress: false, wake: None };
+            let progress = pack.encode_progress(&stored);
 
             let loaded = LoadedPack::decode(&key, &value, progress.as_ref()).unwrap();
 

@@ -106,7 +106,8 @@ impl Slot {
         lowest(self.entry.ttl_ms, queue_ttl_ms).map(|ttl| self.id.time().plus(ttl))
     }
 
-    /// When the message's state runs out. The queue's TTL needs no timer for ready messages, which expire from the head.
+    /// When the message's state runs out. The queue's TTL needs no timer for ready messages, which expire from the
+    /// head.
     pub(super) fn due(&self, queue_ttl_ms: Option<u64>) -> Option<Timestamp> {
         match self.status.state {
             MessageState::Ready => self.own_expiry(),

@@ -195,7 +195,8 @@ impl Backlog {
         None
     }
 
-    /// Moves `cursor` to the next wanted message of `pack`, or else past it. Without a pack, moves to the next priority.
+    /// Moves `cursor` to the next wanted message of `pack`, or else past it. Without a pack, moves to the next
+    /// priority.
     fn advance(&self, cursor: &mut LogCursor, pack: Option<usize>, wanted: impl Fn(&Slot) -> bool) -> Option<Position> {
         let Some(pack) = pack else {
             cursor.next_log();

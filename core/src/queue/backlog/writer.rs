@@ -96,7 +96,8 @@ impl PackWriter {
         stored
     }
 
-    /// An emptied pack stays in memory until its deletion has landed, or a read of the gaps around it could bring it back.
+    /// An emptied pack stays in memory until its deletion has landed, or a read of the gaps around it could bring it
+    /// back.
     pub(super) fn commit_landed(&mut self, packs: &mut ResidentPacks, commits: &Commits) {
         for index in std::mem::take(&mut self.in_flight) {
             if packs[index].live == 0 && commits.has_landed(packs[index].changed_in) {

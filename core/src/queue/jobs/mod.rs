@@ -28,7 +28,7 @@ use super::state::QueueState;
 use crate::model::command::{Command, Op, QueueError, Reply};
 use crate::model::ids::NodeId;
 
-enum Job {
+enum QueuedJob {
     Command(CallerSession, Command),
     NodeLeft(NodeId),
     ScanInbox,
@@ -68,7 +68,7 @@ struct LongPurge {
 
 #[derive(Default)]
 pub(super) struct JobQueue {
-    line: VecDeque<Job>,
+    line: VecDeque<QueuedJob>,
     saved: SavedJob,
     long_purges: VecDeque<LongPurge>,
     /// The takes that have stepped aside, with their request numbers.
@@ -77,15 +77,15 @@ pub(super) struct JobQueue {
 
 impl JobQueue {
     pub(super) fn add_commands(&mut self, session: CallerSession, commands: Vec<Command>) {
-        self.line.extend(commands.into_iter().map(|command| Job::Command(session, command)));
+        self.line.extend(commands.into_iter().map(|command| QueuedJob::Command(session, command)));
     }
 
     pub(super) fn add_node_left(&mut self, node: NodeId) {
-        self.line.push_back(Job::NodeLeft(node));
+        self.line.push_back(QueuedJob::NodeLeft(node));
     }
 
     pub(super) fn add_inbox_scan(&mut self) {
-        self.line.push_back(Job::ScanInbox);
+        self.line.push_back(QueuedJob::ScanInbox);
     }
 
     /// Gives long purges their turn, and then finishes the first job in line. Returns `false` if there was none.
@@ -98,7 +98,7 @@ impl JobQueue {
             && !matches!(dispatch::next_in_line(queue)?, NextInLine::Expired)
         {
             for (session, request, op) in self.deferred.drain(..).rev() {
-                self.line.push_front(Job::Command(session, Command::Request(request, op)));
+                self.line.push_front(QueuedJob::Command(session, Command::Request(request, op)));
             }
         }
         let Some(job) = self.line.front() else { return Ok(false) };
@@ -107,13 +107,13 @@ impl JobQueue {
             queue.commits.check_room_for_job()?;
         }
         match *job {
-            Job::Command(session, Command::Request(request, ref op))
+            QueuedJob::Command(session, Command::Request(request, ref op))
                 if matches!(**op, Op::Purge) && !(self.long_purges.is_empty() && queue.backlog.can_purge_unread()) =>
             {
                 let job = saved.resume(|job: &mut PurgeJob| Ok(std::mem::take(job)))?.up_to_newest(queue);
                 self.long_purges.push_back(LongPurge { session, request, job });
             }
-            Job::Command(session, Command::Request(request, ref op)) => {
+            QueuedJob::Command(session, Command::Request(request, ref op)) => {
                 if let Op::StopWaiting(take) = **op
                     && let Some(place) =
                         self.deferred.iter().position(|(by, number, _)| (*by, *number) == (session, take))
@@ -127,21 +127,21 @@ impl JobQueue {
                     Finish::BehindExpired => self.deferred.push((session, request, op.clone())),
                 }
             }
-            Job::Command(session, Command::Credit(id, credit)) => {
+            QueuedJob::Command(session, Command::Credit(id, credit)) => {
                 queue.consumers.give_credit((session.node, id), credit)
             }
-            Job::Command(session, Command::Suspend) => {
+            QueuedJob::Command(session, Command::Suspend) => {
                 self.deferred.retain(|(earlier, ..)| earlier.node != session.node);
                 sessions::suspend(queue, session.node);
             }
-            Job::Command(session, Command::Resume(ref consumers)) => {
+            QueuedJob::Command(session, Command::Resume(ref consumers)) => {
                 saved.resume(|job: &mut ResumeJob| job.run(queue, session, consumers))?
             }
-            Job::NodeLeft(node) => {
+            QueuedJob::NodeLeft(node) => {
                 self.deferred.retain(|(session, ..)| session.node != node);
                 saved.resume(|job: &mut NodeLeftJob| job.run(queue, node))?;
             }
-            Job::ScanInbox => saved.resume(|job: &mut InboxScanJob| job.run(queue))?,
+            QueuedJob::ScanInbox => saved.resume(|job: &mut InboxScanJob| job.run(queue))?,
         }
         self.line.pop_front();
         self.saved = SavedJob::default();
@@ -163,7 +163,7 @@ impl JobQueue {
     /// Fails the requests that have begun and are not finished.
     pub(super) fn fail_started(&mut self, queue: &mut QueueState) {
         let first = match self.line.front().filter(|_| self.saved.0.is_some()) {
-            Some(Job::Command(session, Command::Request(request, _))) => Some((*session, *request)),
+            Some(QueuedJob::Command(session, Command::Request(request, _))) => Some((*session, *request)),
             _ => None,
         };
         for (session, request) in
