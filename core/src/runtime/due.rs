@@ -4,9 +4,10 @@
 //! under a guard, so nothing is done twice while two nodes both take themselves for the leader.
 //!
 //! Timers are carried out in the order of their times, except that one source's flood must not make everyone else late.
-//! A source with many timers due at once becomes *lagging*: the scan skips its timers, and a second scan, which takes
-//! turns with the first, catches up on them in their order.
+//! A source with many timers due at once becomes *lagging*: the scan skips its timers, and a scan of its own, which
+//! takes turns with the others, catches up on them in their order.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -25,6 +26,10 @@ const OVERLAP_MS: u64 = 60_000;
 const FULL_SCAN_EVERY_MS: u64 = 600_000;
 /// A scan forgets its counts when it has met this many sources, which then lag later than they should.
 const SOURCES_COUNTED_MAX: usize = 10_000;
+/// Each catch-up reads past the others' timers, so further lagging sources share one.
+const CATCH_UPS_MAX: usize = 4;
+/// How many pages of other sources' timers a catch-up reads past in one turn.
+const SKIPPED_PAGES_MAX: usize = 64;
 const TIME_BYTES: usize = size_of::<u64>();
 
 pub(crate) trait TimerHandler: Send + Sync + 'static {
@@ -56,19 +61,49 @@ pub(crate) struct DueScan<H> {
     /// All timers up to this time have been carried out, unless they were committed late.
     done_until: Timestamp,
     scanned_fully_at: Timestamp,
-    lag: Option<Lag>,
+    lag: Lag,
 }
 
+#[derive(Default)]
 struct Lag {
-    sources: HashSet<Bytes>,
-    /// The keys after which the scan and the catching up go on. Only lagging sources have timers between them.
+    /// The key after which the scan goes on.
     scanned: Bytes,
-    caught_up: Bytes,
+    /// The next to have its turn is first.
+    catch_ups: VecDeque<CatchUp>,
+}
+
+struct CatchUp {
+    sources: HashSet<Bytes>,
+    /// The key after which it goes on.
+    after: Bytes,
+}
+
+impl Lag {
+    fn has(&self, source: &Bytes) -> bool {
+        self.catch_ups.iter().any(|catch_up| catch_up.sources.contains(source))
+    }
+
+    /// The source's timers are done up to the key `after`.
+    fn add(&mut self, source: Bytes, after: &Bytes) {
+        if self.catch_ups.len() < CATCH_UPS_MAX {
+            return self.catch_ups.push_back(CatchUp { sources: HashSet::from_iter([source]), after: after.clone() });
+        }
+        // The one that is furthest on makes the source wait least.
+        if let Some(catch_up) = self.catch_ups.iter_mut().max_by(|a, b| a.after.cmp(&b.after)) {
+            catch_up.after = catch_up.after.clone().min(after.clone());
+            catch_up.sources.insert(source);
+        }
+    }
+}
+
+/// The last key that a source can have at the time of `key`.
+fn last_key_of(source: &[u8], key: &Bytes) -> Bytes {
+    key.clone().max(timer_key(due_at(key), &[source, &[u8::MAX; 16]].concat()).into())
 }
 
 impl<H: TimerHandler> DueScan<H> {
     pub(crate) fn new(local: Arc<LocalNode>, records: Arc<RecordReader>, handler: H) -> Self {
-        Self { done_until: Timestamp(0), scanned_fully_at: local.now(), local, records, handler, lag: None }
+        Self { done_until: Timestamp(0), scanned_fully_at: local.now(), local, records, handler, lag: Lag::default() }
     }
 
     fn source_of(key: &Bytes) -> Option<Bytes> {
@@ -77,12 +112,7 @@ impl<H: TimerHandler> DueScan<H> {
 
     /// Carries out the timers after the key `after` that are due, but for those of lagging sources. Returns when the
     /// next is due.
-    async fn scan(
-        &self,
-        mut after: Bytes,
-        now: Timestamp,
-        lag: &mut Option<Lag>,
-    ) -> Result<Option<Timestamp>, JobError> {
+    async fn scan(&self, mut after: Bytes, now: Timestamp, lag: &mut Lag) -> Result<Option<Timestamp>, JobError> {
         let mut counts: HashMap<Bytes, usize> = HashMap::default();
         // Mostly nothing is due, and a timer can hold a message.
         let mut page_size = 1;
@@ -97,13 +127,13 @@ impl<H: TimerHandler> DueScan<H> {
                 let Some(source) = Self::source_of(key) else { return true };
                 let count = counts.entry(source.clone()).or_default();
                 *count += 1;
-                if *count <= H::AT_ONCE && !lag.as_ref().is_some_and(|lag| lag.sources.contains(&source)) {
-                    return true;
+                if !lag.has(&source) {
+                    if *count <= H::AT_ONCE {
+                        return true;
+                    }
+                    lag.add(source.clone(), &start);
                 }
-                // On to the first key after all that this source has at this time.
-                after = key.clone().max(timer_key(due_at(key), &[&source[..], &[u8::MAX; 16]].concat()).into());
-                let new = || Lag { sources: HashSet::default(), scanned: Bytes::new(), caught_up: start.clone() };
-                lag.get_or_insert_with(new).sources.insert(source);
+                after = last_key_of(&source, key);
                 false
             };
             let page = self.records.page_where(H::KIND, b"", Some(&start), page_size, is_wanted).await?;
@@ -111,7 +141,7 @@ impl<H: TimerHandler> DueScan<H> {
                 self.handler.fire(page.records).await?;
             }
             if page.next.is_none() || next_due.is_some() {
-                lag.iter_mut().for_each(|lag| lag.scanned = after.clone());
+                lag.scanned = after;
                 return Ok(next_due);
             }
             page_size = H::AT_ONCE;
@@ -121,32 +151,47 @@ impl<H: TimerHandler> DueScan<H> {
         }
     }
 
-    /// Carries out one page of the timers that the scan has skipped. `None` once there are no more.
-    async fn catch_up(&self, lag: Lag) -> Result<Option<Lag>, JobError> {
-        let was_scanned = |key: &Bytes| *key <= lag.scanned;
-        let page = self.records.page_where(H::KIND, b"", Some(&lag.caught_up), H::AT_ONCE, was_scanned).await?;
-        if !page.records.is_empty() {
-            self.handler.fire(page.records).await?;
+    /// Carries out one page of the timers that the scan has skipped. Returns whether there may be more.
+    async fn catch_up(&self, CatchUp { sources, after }: &mut CatchUp, scanned: &Bytes) -> Result<bool, JobError> {
+        for _ in 0..SKIPPED_PAGES_MAX {
+            let (start, mut is_done) = (after.clone(), false);
+            let is_wanted = |key: &Bytes| {
+                is_done |= key > scanned;
+                let other = Self::source_of(key).filter(|source| !sources.contains(source));
+                *after = other.as_ref().map_or_else(|| key.clone(), |source| last_key_of(source, key));
+                !is_done && other.is_none()
+            };
+            let page = self.records.page_where(H::KIND, b"", Some(&start), H::AT_ONCE, is_wanted).await?;
+            let (has_more, has_found) = (!is_done && page.next.is_some(), !page.records.is_empty());
+            if has_found {
+                self.handler.fire(page.records).await?;
+            }
+            if has_found || !has_more {
+                return Ok(has_more);
+            }
         }
-        Ok(page.next.filter(was_scanned).map(|caught_up| Lag { caught_up, ..lag }))
+        Ok(true)
     }
 }
 
 impl<H: TimerHandler> Job for DueScan<H> {
     async fn run(&mut self) -> Result<Option<Timestamp>, JobError> {
         // After an error the lag is forgotten, and the next scan starts from what is surely done.
-        let (now, mut lag) = (self.local.now(), self.lag.take());
+        let (now, mut lag) = (self.local.now(), std::mem::take(&mut self.lag));
         if now.0.abs_diff(self.scanned_fully_at.0) > FULL_SCAN_EVERY_MS {
             (self.done_until, self.scanned_fully_at) = (Timestamp(0), now);
         }
         let overlapping = || timer_key(Timestamp(self.done_until.0.min(now.0).saturating_sub(OVERLAP_MS)), b"").into();
-        let after = lag.as_ref().map_or_else(overlapping, |lag| lag.scanned.clone());
+        let after = if lag.catch_ups.is_empty() { overlapping() } else { lag.scanned.clone() };
         let next_due = self.scan(after, now, &mut lag).await?;
-        let Some(lag) = lag else {
+        let Some(mut catch_up) = lag.catch_ups.pop_front() else {
             self.done_until = now;
             return Ok(next_due);
         };
-        self.lag = self.catch_up(lag).await?;
+        if self.catch_up(&mut catch_up, &lag.scanned).await? {
+            lag.catch_ups.push_back(catch_up);
+        }
+        self.lag = lag;
         Ok(Some(now))
     }
 }
