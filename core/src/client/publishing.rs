@@ -110,8 +110,7 @@ impl Client {
     /// Whether to go on reading from the connection. Events make room again.
     pub fn has_room(&self) -> bool {
         self.publishing.pending.len() < UNANSWERED_MAX
-            && self.publishing.bytes + self.publishing.for_subscribers.as_ref().map_or(0, |it| it.copy_bytes())
-                < UNANSWERED_BYTES_MAX
+            && self.unanswered_bytes() < UNANSWERED_BYTES_MAX
             && self.held_back().is_none()
     }
 
@@ -124,6 +123,29 @@ impl Client {
     /// A publish counts towards [`Self::held_back`] even if it only goes into a transaction.
     pub(crate) fn note_publish(&self) {
         self.publishing.in_alarm.store(self.services.alarms.raised().is_some(), Ordering::Relaxed);
+    }
+
+    /// For a caller that must publish more than there is room for, and cannot take events meanwhile. If the copies on
+    /// their way are over the limit, it flushes and waits until half are answered. The confirmations stay to be taken.
+    pub async fn pace_publishes(&mut self) {
+        if self.unanswered_bytes() < UNANSWERED_BYTES_MAX {
+            return;
+        }
+        self.flush().await;
+        loop {
+            self.mailbox
+                .take_publish_replies(&mut self.mail, |tickets, reply| self.publishing.take_reply(tickets, reply));
+            self.publishing.discharge_answered();
+            if self.publishing.bytes < UNANSWERED_BYTES_MAX / 2 {
+                // The wake-ups that were used here were also for other mail.
+                return self.mailbox.wake();
+            }
+            self.mailbox.woken().await;
+        }
+    }
+
+    fn unanswered_bytes(&self) -> usize {
+        self.publishing.bytes + self.publishing.for_subscribers.as_ref().map_or(0, |it| it.copy_bytes())
     }
 
     /// How many publishes have no outcome yet, or one that has not been taken as an event.
@@ -162,6 +184,19 @@ impl Publishing {
                 confirmation.refusal = Some(refusal)
             }
             Some(Err(_)) | None => {}
+        }
+    }
+
+    /// Stops charging for the publishes whose queues have all answered.
+    fn discharge_answered(&mut self) {
+        let (mut unseen, mut newest_first) = (self.bytes, self.pending.iter_mut().rev());
+        while unseen > 0
+            && let Some(pending) = newest_first.next()
+        {
+            unseen -= pending.bytes;
+            if pending.awaited == 0 {
+                self.bytes -= std::mem::take(&mut pending.bytes);
+            }
         }
     }
 

@@ -80,7 +80,7 @@ pub(crate) struct SharedMessages {
     /// Apart from `rest`, so that a single message needs no allocation.
     next: Message,
     /// In reverse order, of which the first `remaining` are yet to come.
-    rest: Option<Arc<[Message]>>,
+    rest: Option<Arc<Vec<Message>>>,
     remaining: usize,
     /// The [`weight`] of all of them together.
     bytes: usize,
@@ -92,13 +92,19 @@ impl SharedMessages {
         let bytes = messages.iter().map(weight).sum();
         messages.reverse();
         let (next, remaining) = (messages.pop()?, messages.len());
-        Some(Self { next, rest: (remaining > 0).then(|| messages.drain(..).collect()), remaining, bytes })
+        Some(Self { next, rest: (remaining > 0).then(|| Arc::new(std::mem::take(messages))), remaining, bytes })
     }
 
     /// Moves on to the following message, and returns the one that was next. `None` if that is the last.
     fn advance(&mut self) -> Option<Message> {
         self.remaining = self.remaining.checked_sub(1)?;
-        Some(std::mem::replace(&mut self.next, self.rest.as_ref()?[self.remaining].clone()))
+        let rest = self.rest.as_mut()?;
+        // The only reader takes the message out, which spares counting a reference that the publisher also counts.
+        let following = match Arc::get_mut(rest) {
+            Some(own) => own.swap_remove(self.remaining),
+            None => rest[self.remaining].clone(),
+        };
+        Some(std::mem::replace(&mut self.next, following))
     }
 }
 
@@ -236,6 +242,21 @@ impl Mailbox {
     pub(crate) fn take_mail(&self, into: &mut VecDeque<Mail>) {
         debug_assert!(into.is_empty());
         std::mem::swap(&mut self.contents.lock().mail, into);
+    }
+
+    /// Moves all mail behind that in `into`, and gives the replies to publishes among both to `take` instead.
+    pub(crate) fn take_publish_replies(
+        &self,
+        into: &mut VecDeque<Mail>,
+        mut take: impl FnMut(Vec<Ticket>, Result<Reply, QueueError>),
+    ) {
+        let arrived = std::mem::take(&mut self.contents.lock().mail);
+        for mail in std::mem::take(into).into_iter().chain(arrived) {
+            match mail {
+                Mail::Published(tickets, reply) => take(tickets, reply),
+                other => into.push_back(other),
+            }
+        }
     }
 
     /// Takes topic messages in the order of their arrival, but no more than `room` of those above QoS 0. Returns how

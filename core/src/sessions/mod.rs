@@ -135,6 +135,11 @@ impl Session {
         self.publishing.accept(&mut self.client, parts, delay_s, packet_id);
     }
 
+    /// See [`Client::pace_publishes`].
+    pub async fn pace_publishes(&mut self) {
+        self.client.pace_publishes().await;
+    }
+
     /// Answers a message in its turn, with [`Outcome::BadDestination`].
     pub fn refuse(&mut self, qos: u8, packet_id: u16) {
         self.publishing.refuse(qos, packet_id);

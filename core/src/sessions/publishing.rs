@@ -272,6 +272,7 @@ impl Session {
                 run.into_iter().for_each(|staged| self.publishing.send_on(&mut self.client, staged));
             }
             self.client.mailbox().wake();
+            self.client.pace_publishes().await;
         }
         self.publishing.staged = VecDeque::new();
         Ok(())

@@ -36,6 +36,62 @@ async fn a_flood_of_delayed_messages_keeps_its_order_and_makes_nobody_else_late(
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_small_burst_of_delayed_messages_does_not_wait_for_another_senders_flood() {
+    let world = World::with(QueueSpec::default()).await;
+    world.declare("flood", QueueSpec::default()).await;
+    let (began, flood, burst) = (Instant::now(), numbers(0..20_000), numbers(0..300));
+    delay(&world, "busy", "flood", &flood, 10).await;
+    delay(&world, "quiet", "q", &burst, 11).await;
+    pass(9900).await;
+    (0..1000).for_each(|_| world.store.inject(Fault::Stall(Duration::from_millis(15))));
+
+    tokio::time::sleep_until(began + Duration::from_millis(11_500)).await;
+    assert_eq!(world.ready("q").await, 300);
+    assert!(world.ready("flood").await < 10_000);
+
+    pass(30_000).await;
+    assert_eq!((world.user().drain("q").await, world.user().drain("flood").await), (burst, flood));
+}
+
+#[tokio::test(start_paused = true)]
+async fn many_floods_of_delayed_messages_each_keep_their_order() {
+    let world = World::alone().await;
+    let (senders, flood) = (numbers(0..9), numbers(0..600));
+    for part in flood.chunks(50) {
+        for sender in &senders {
+            world.declare(sender, QueueSpec::default()).await;
+            delay(&world, sender, sender, part, 10).await;
+        }
+        pass(1).await;
+    }
+    pass(9900).await;
+    (0..1000).for_each(|_| world.store.inject(Fault::Stall(Duration::from_millis(15))));
+
+    pass(30_000).await;
+    for sender in &senders {
+        assert_eq!(world.user().drain(sender).await, flood);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_publisher_that_cannot_stop_waits_for_its_copies_and_keeps_its_confirmations() {
+    let world = World::alone().await;
+    for name in numbers(0..200) {
+        world.declare(&name, spec(|spec| spec.topic_filter = Some("all".into()))).await;
+    }
+    let mut user = world.user();
+    for _ in 0..600 {
+        user.client.publish(&to_topic("all", "x"), PublishOptions::CONFIRMED).unwrap();
+        user.client.pace_publishes().await;
+        assert!(user.client.has_room());
+    }
+    assert!(world.ready("199").await > 400);
+    for _ in 0..600 {
+        assert_eq!(user.confirmation().await.stored, 200);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_publisher_runs_out_of_room_by_its_copies_and_not_only_by_its_messages() {
     let world = World::alone().await;
     for name in numbers(0..200) {

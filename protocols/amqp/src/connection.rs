@@ -255,6 +255,7 @@ impl Connection {
                 tracing::debug!(client = %self.state.client.id(), reason = ?exception.to_string(), "refused a publish");
                 channel.release(&mut self.state).await;
             }
+            self.state.client.pace_publishes().await;
         }
     }
 

@@ -252,7 +252,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         let mut flushed = Ok(());
         let deferred = self.state.deferred.take_unhandled(&self.socket.input);
         if !deferred.is_empty() {
-            flushed = self.state.publish_deferred(&deferred).map_err(End::from).and(self.flush().await);
+            flushed = self.state.publish_deferred(&deferred).await.map_err(End::from).and(self.flush().await);
         }
         if let End::Refused(_) = end {
             flushed = flushed.and(self.send_last_answers().await);

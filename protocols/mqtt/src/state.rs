@@ -94,12 +94,13 @@ impl ConnectionState {
 
     /// Publishes what is set aside, alarm or not, when the connection ends. Acknowledgements that came later have been
     /// acted on, so dropping it would lose the results of work that counts as done.
-    pub(crate) fn publish_deferred(&mut self, mut rest: &[u8]) -> Result<(), Fault> {
+    pub(crate) async fn publish_deferred(&mut self, mut rest: &[u8]) -> Result<(), Fault> {
         let settings = self.session.settings();
         while let Some(frame) = codec::frame(rest, self.limits.packet_bytes)? {
             rest = &rest[frame.bytes..];
             if let Packet::Publish(publish) = frame.packet(self.encoder.version)? {
                 self.publish(&publish, &settings)?;
+                self.session.pace_publishes().await;
             }
         }
         Ok(())
