@@ -69,6 +69,11 @@ impl Queues<'_> {
         Ok(self.ask_to_read(queue, Op::Delete(ids)).await?.count())
     }
 
+    /// As [`Self::delete_messages`], and spares those that are held or waiting out a back-off.
+    pub async fn delete_ready(self, queue: QueueId, ids: Vec<MessageId>) -> Result<u64, QueueError> {
+        Ok(self.ask_to_read(queue, Op::DeleteReady(ids)).await?.count())
+    }
+
     /// Deletes the oldest messages while the queue has more than `keep` or their ids are under `below`.
     pub async fn trim(self, queue: QueueId, keep: u64, below: MessageId) -> Result<u64, QueueError> {
         Ok(self.ask_to_read(queue, Op::Trim { keep, below }).await?.count())

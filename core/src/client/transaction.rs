@@ -16,7 +16,8 @@ impl Transaction {
     }
 
     /// Acknowledges a claimed message and publishes `parts` in its place. If no queue is there to take the new message,
-    /// the commit fails with a conflict, so that the old one stays.
+    /// the commit fails with a conflict, so that the old one stays. An alarm does not hold the client back for this,
+    /// since it adds nothing, and it is how some workers consume.
     pub fn move_claim(
         &mut self,
         by: &Client,
@@ -25,7 +26,8 @@ impl Transaction {
         parts: &Parts<'_>,
     ) -> Result<(), TransactionError> {
         by.mailbox.access.check_queue(Right::Read, &by.services.catalog, queue)?;
-        self.publish(by, parts, &[])?;
+        by.check_publish(parts, &[])?;
+        self.add_message(by.mailbox().clone(), Message::new(parts), &[])?;
         self.add_settlement(queue, message, false);
         self.needs_queues = true;
         Ok(())

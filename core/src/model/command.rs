@@ -94,6 +94,7 @@ pub(crate) enum Op {
         max: u32,
         only_ready: bool,
     },
+    DeleteReady(Vec<MessageId>),
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]

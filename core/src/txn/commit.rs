@@ -120,12 +120,12 @@ impl Committer<'_> {
             }
             routed.push((reached, copies));
         }
-        if transaction.needs_queues
-            && routed.iter().any(|(reached, copies)| copies.is_empty() && reached.refusal.is_none())
-        {
+        let admission = if asks_first { Admission::Admitted } else { Admission::Offered };
+        let reached = self.admit(routed, arriving, admission).await?;
+        if transaction.needs_queues && reached.iter().any(|reached| reached.queues == 0 && reached.refusal.is_none()) {
             return Err(TransactionError::Conflict);
         }
-        self.admit(routed, arriving, if asks_first { Admission::Admitted } else { Admission::Offered }).await
+        Ok(reached)
     }
 
     /// Asks the queues that something is arriving at, and puts the copies into inbox records.

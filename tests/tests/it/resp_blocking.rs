@@ -121,3 +121,42 @@ fn an_unsupported_command_is_counted_and_logged_with_its_client() {
     assert_eq!(triq.metric("triq_resp_unsupported_commands_total"), Some(1.0));
     assert!(triq.log().lines().any(|line| line.contains("ZADD") && line.contains("scheduler")), "{}", triq.log());
 }
+
+#[tokio::test]
+async fn a_worker_that_moves_its_jobs_drains_its_list_during_an_alarm() {
+    let cluster = Cluster::start(1).await;
+    let redis = &mut connect(&cluster[0]);
+    call::<()>(redis, "LPUSH todo a b c");
+    cluster.broker(0).set_alarm(Some(triq_core::Alarm::Memory));
+
+    for job in ["a", "b", "c"] {
+        assert_eq!(call::<String>(redis, "BRPOPLPUSH todo doing 0"), job);
+        assert_eq!(call::<u64>(redis, &format!("LREM doing 1 {job}")), 1);
+    }
+}
+
+#[test]
+fn a_range_keeps_its_places_while_others_push() {
+    let triq = triq().start();
+    let (redis, mut pusher) = (&mut connect(&triq), connect(&triq));
+    redis::cmd("RPUSH").arg("l").arg((0..5000).collect::<Vec<u32>>()).exec(redis).unwrap();
+    let pushing = std::thread::spawn(move || (0..500).for_each(|_| call::<()>(&mut pusher, "RPUSH l 0")));
+
+    while !pushing.is_finished() {
+        assert_eq!(call::<Vec<u32>>(redis, "LRANGE l 4990 4991"), [4990, 4991]);
+    }
+    pushing.join().unwrap();
+}
+
+#[test]
+fn an_element_is_either_popped_or_removed_and_never_both() {
+    let triq = triq().start();
+    let (redis, mut popper) = (&mut connect(&triq), connect(&triq));
+    redis::cmd("RPUSH").arg("l").arg(vec!["job"; 600]).exec(redis).unwrap();
+
+    let popping =
+        std::thread::spawn(move || std::iter::from_fn(|| call::<Option<String>>(&mut popper, "LPOP l")).count());
+    let removed = (0..).take_while(|_| call::<u64>(redis, "LREM l 1 job") == 1).count();
+
+    assert_eq!(removed + popping.join().unwrap(), 600);
+}

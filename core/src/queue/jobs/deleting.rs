@@ -15,9 +15,11 @@ pub(super) struct DeleteJob {
 }
 
 impl DeleteJob {
-    pub(super) fn run(&mut self, queue: &mut QueueState, ids: &[MessageId]) -> Step<Response> {
+    pub(super) fn run(&mut self, queue: &mut QueueState, ids: &[MessageId], only_ready: bool) -> Step<Response> {
         while let Some(&id) = ids.get(self.done) {
-            if let Some(at) = queue.backlog.find(id)? {
+            if let Some(at) = queue.backlog.find(id)?
+                && (!only_ready || *queue.backlog.message(at).state() == MessageState::Ready)
+            {
                 settlement::remove(queue, at, Reason::Deleted)?;
                 self.deleted += 1;
             }

@@ -72,7 +72,8 @@ pub(super) fn carry_out(
             Response::now(Reply::Stats(Box::new(queue.stats())))
         }
 
-        Op::Delete(ids) => saved.resume(|job: &mut DeleteJob| job.run(queue, ids))?,
+        Op::Delete(ids) => saved.resume(|job: &mut DeleteJob| job.run(queue, ids, false))?,
+        Op::DeleteReady(ids) => saved.resume(|job: &mut DeleteJob| job.run(queue, ids, true))?,
         Op::Trim { keep, below } => saved.resume(|job: &mut TrimJob| job.run(queue, *keep, *below))?,
         Op::Move { ids, to } => saved.resume(|job: &mut MoveJob| job.run(queue, ids, *to))?,
         Op::Purge => saved.resume(|job: &mut PurgeJob| job.run_unread(queue))?,

@@ -28,17 +28,18 @@ async fn remove(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let count = strings::integer(&args[1])?;
     let (max, mut removed) = (if count == 0 { u64::MAX } else { count.unsigned_abs() }, 0);
     if let Some(queue) = keys::queue_to_read(state, &args[0]).await? {
-        let mut walk = Walk::new(&queue, lists::has_newest_first(&queue) == (count >= 0), Walk::ALL);
+        let mut walk =
+            Walk::new(&queue, lists::has_newest_first(&queue) == (count >= 0), MessageId::MIN..=MessageId::MAX);
         let queues = state.broker.queues();
         while removed < max
             && let Some(page) = walk.next(&state.broker, TAKE_MAX).await?
         {
             let mut equal = page.iter().filter(|element| *element.parts().body == args[2]).map(|element| element.id);
-            // Another client may have removed some of them meanwhile. Later ones then take their place.
+            // Another client may have taken some of them meanwhile. Later ones then take their place.
             while let ids = equal.by_ref().take((max - removed).min(TAKE_MAX.into()) as usize).collect::<Vec<_>>()
                 && !ids.is_empty()
             {
-                removed += keys::or_empty(queues.delete_messages(queue.id, ids).await)?;
+                removed += keys::or_empty(queues.delete_ready(queue.id, ids).await)?;
             }
         }
     }
@@ -63,12 +64,12 @@ impl Place {
         }
     }
 
-    /// `None` if the list is not that long.
-    async fn id(self, broker: &Broker, queue: &QueueInfo) -> Result<Option<MessageId>, Error> {
+    /// `None` if the list, up to the id `last`, is not that long.
+    async fn id(self, broker: &Broker, queue: &QueueInfo, last: MessageId) -> Result<Option<MessageId>, Error> {
         let (Self::FromOldest(distance) | Self::FromNewest(distance)) = self;
         let (distance, is_from_newest) =
             (distance.min(i64::MAX as u64 - 1) as i64, matches!(self, Self::FromNewest(_)));
-        let found = lists::read_from_end(broker, queue, is_from_newest, distance..=distance).await?;
+        let found = Walk::new(queue, is_from_newest, MessageId::MIN..=last).read(broker, distance..=distance).await?;
         Ok(found.first().map(|element| element.id))
     }
 }
@@ -84,13 +85,15 @@ async fn trim(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let last = keys::or_empty(queues.inspect(queue.id).await)?.last_id;
     let newer_from = match newest_kept {
         Place::FromNewest(0) => None,
-        Place::FromNewest(_) => Some(newest_kept.id(broker, &queue).await?.map_or(MessageId::MIN, MessageId::next)),
-        Place::FromOldest(_) => newest_kept.id(broker, &queue).await?.map(MessageId::next),
+        Place::FromNewest(_) => {
+            Some(newest_kept.id(broker, &queue, last).await?.map_or(MessageId::MIN, MessageId::next))
+        }
+        Place::FromOldest(_) => newest_kept.id(broker, &queue, last).await?.map(MessageId::next),
     };
     match oldest_kept {
         Place::FromOldest(0) => {}
         Place::FromOldest(_) => {
-            let older_until = oldest_kept.id(broker, &queue).await?.map_or(last, MessageId::previous);
+            let older_until = oldest_kept.id(broker, &queue, last).await?.map_or(last, MessageId::previous);
             delete_ready(broker, &queue, MessageId::MIN..=older_until).await?;
         }
         // A capped list comes here after every push, so the queue counts, and nothing is read.
@@ -106,7 +109,7 @@ async fn delete_ready(broker: &Broker, queue: &QueueInfo, ids: RangeInclusive<Me
     let mut walk = Walk::new(queue, false, ids);
     while let Some(page) = walk.next(broker, TAKE_MAX).await? {
         let ids = page.iter().map(|element| element.id).collect();
-        keys::or_empty(broker.queues().delete_messages(queue.id, ids).await)?;
+        keys::or_empty(broker.queues().delete_ready(queue.id, ids).await)?;
     }
     Ok(())
 }

@@ -198,13 +198,17 @@ async fn range(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let bounds = [strings::integer(&args[1])?, strings::integer(&args[2])?];
     let mut elements = Vec::new();
     if let Some(queue) = keys::queue_to_read(state, &args[0]).await? {
-        let length = ready(state, &queue).await? as i64;
+        state.client.flush().await;
+        let stats = keys::or_empty(state.broker.queues().inspect(queue.id).await)?;
+        let length = stats.ready.count as i64;
         let [start, stop] = bounds.map(|index| if index < 0 { index + length } else { index });
         let (start, stop, newest_first) = (start.max(0), stop.min(length - 1), has_newest_first(&queue));
         let (first, last) = if newest_first { (length - 1 - stop, length - 1 - start) } else { (start, stop) };
         let is_from_newest = length - 1 - first < last;
         let places = if is_from_newest { length - 1 - last..=length - 1 - first } else { first..=last };
-        elements = read_from_end(&state.broker, &queue, is_from_newest, places).await?;
+        // What has been pushed since the count must not shift the places.
+        elements =
+            Walk::new(&queue, is_from_newest, MessageId::MIN..=stats.last_id).read(&state.broker, places).await?;
         if newest_first != is_from_newest {
             elements.reverse();
         }
@@ -223,8 +227,6 @@ pub(super) struct Walk {
 }
 
 impl Walk {
-    pub(super) const ALL: RangeInclusive<MessageId> = MessageId::MIN..=MessageId::MAX;
-
     pub(super) fn new(queue: &QueueInfo, is_from_newest: bool, ids: RangeInclusive<MessageId>) -> Self {
         Self { queue: queue.id, is_from_newest, ids }
     }
@@ -248,29 +250,23 @@ impl Walk {
         };
         Ok(Some(page))
     }
-}
 
-/// The elements at these distances from the newest or the oldest one, nearest first.
-pub(super) async fn read_from_end(
-    broker: &Broker,
-    queue: &QueueInfo,
-    is_from_newest: bool,
-    places: RangeInclusive<i64>,
-) -> Result<Vec<Delivery>, Error> {
-    let (mut elements, mut walk, mut place, mut bytes) =
-        (Vec::new(), Walk::new(queue, is_from_newest, Walk::ALL), 0, 0);
-    while !places.is_empty()
-        && place <= *places.end()
-        && let Some(page) = walk.next(broker, (places.end() + 1 - place).min(TAKE_MAX.into()) as u32).await?
-    {
-        for element in page {
-            if places.contains(&place) {
-                bytes += 64 + element.message.size();
-                elements.push(element);
+    /// The elements at these distances from where the walk starts, nearest first.
+    pub(super) async fn read(mut self, broker: &Broker, places: RangeInclusive<i64>) -> Result<Vec<Delivery>, Error> {
+        let (mut elements, mut place, mut bytes) = (Vec::new(), 0, 0);
+        while !places.is_empty()
+            && place <= *places.end()
+            && let Some(page) = self.next(broker, (places.end() + 1 - place).min(TAKE_MAX.into()) as u32).await?
+        {
+            for element in page {
+                if places.contains(&place) {
+                    bytes += 64 + element.message.size();
+                    elements.push(element);
+                }
+                place += 1;
             }
-            place += 1;
+            Error::check_reply_size(bytes)?;
         }
-        Error::check_reply_size(bytes)?;
+        Ok(elements)
     }
-    Ok(elements)
 }
