@@ -117,6 +117,38 @@ impl<T: Eq + Hash> Trie<T> {
         values.filter(|(_, skips_system)| !(system && *skips_system)).for_each(|(value, _)| found(value));
     }
 
+    fn branch_of<'t>(&self, mut words: impl Iterator<Item = &'t [u8]>) -> Option<&Branch<T>> {
+        words.try_fold(&self.nodes[ROOT], |branch, word| Some(&self.nodes[*branch.words.get(word)?]))
+    }
+
+    /// How many values have this very topic as their pattern.
+    pub(crate) fn count_exact(&self, topic: &[u8]) -> usize {
+        self.branch_of(topic::levels(topic)).map_or(0, |branch| branch.values.len())
+    }
+
+    /// The topics that start with `prefix` and are some value's whole pattern, in no order.
+    pub(crate) fn exact_topics<'a>(&'a self, prefix: &'a [u8]) -> impl Iterator<Item = Vec<u8>> + 'a {
+        let (above, start) = prefix.split_at(prefix.iter().rposition(|byte| *byte == b'/').map_or(0, |at| at + 1));
+        let parent = self.branch_of(above.split_inclusive(|byte| *byte == b'/').map(|word| &word[..word.len() - 1]));
+        // One entry for each level that is being walked: the topic so far, and the branches yet to visit.
+        let mut path = Vec::from_iter(parent.map(|parent| (above.to_vec(), parent.words.iter())));
+        std::iter::from_fn(move || {
+            loop {
+                let is_first_level = path.len() == 1;
+                let (above, words) = path.last_mut()?;
+                let Some((word, at)) = words.find(|(word, _)| !is_first_level || word.starts_with(start)) else {
+                    path.pop();
+                    continue;
+                };
+                let (topic, branch) = ([above, &word[..]].concat(), &self.nodes[*at]);
+                path.push(([&topic, &b"/"[..]].concat(), branch.words.iter()));
+                if !branch.values.is_empty() {
+                    return Some(topic);
+                }
+            }
+        })
+    }
+
     /// Adds a node, and those that follow it by a `Many` which takes no level.
     fn enter(&self, node: Option<usize>, live: &mut Vec<usize>) {
         live.extend(std::iter::successors(node, |at| self.nodes[*at].many));

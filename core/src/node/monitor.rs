@@ -1,5 +1,6 @@
 //! [`Monitor`]: what an operator asks of every node at once: how it is doing, who is connected, and who consumes.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -81,6 +82,8 @@ enum Question {
     Status,
     Connections(ConnectionFilter),
     Consumers(QueueId),
+    SubscriberCounts { vhost: String, topics: Vec<Vec<u8>> },
+    SubscribedTopics { vhost: String, prefix: Vec<u8>, max: usize },
 }
 
 /// Asks the nodes about themselves. It checks no rights, so the caller must check its own holder's role.
@@ -117,6 +120,26 @@ impl<'a> Monitor<'a> {
         all
     }
 
+    /// For each topic, the subscriptions without a queue that name it without wildcards, on all nodes.
+    pub async fn subscriber_counts(self, vhost: String, topics: Vec<Vec<u8>>) -> Vec<u64> {
+        let mut sums = vec![0; topics.len()];
+        for (_, counts) in self.survey::<Vec<u64>>(&Question::SubscriberCounts { vhost, topics }).await {
+            sums.iter_mut().zip(counts).for_each(|(sum, count)| *sum += count);
+        }
+        sums
+    }
+
+    /// The topics with this prefix whose [`Self::subscriber_counts`] are not 0, in order. `None` if a node has more than
+    /// `max`, or more than 8 MiB of them.
+    pub async fn subscribed_topics(self, vhost: String, prefix: Vec<u8>, max: usize) -> Option<Vec<Vec<u8>>> {
+        let mut all = BTreeSet::new();
+        for (_, topics) in self.survey::<Option<Vec<Vec<u8>>>>(&Question::SubscribedTopics { vhost, prefix, max }).await
+        {
+            all.extend(topics?);
+        }
+        Some(all.into_iter().collect())
+    }
+
     pub fn reach(self) -> Reach {
         let members = self.services.catalog.read().nodes().count();
         let store = self.services.storage.trouble().is_none();
@@ -137,6 +160,12 @@ impl<'a> Monitor<'a> {
             Question::Status => layout::encode(&self.status()),
             Question::Connections(filter) => layout::encode(&self.services.connections.find(&filter)),
             Question::Consumers(queue) => layout::encode(&self.services.ports.consumers(queue)),
+            Question::SubscriberCounts { vhost, topics } => {
+                layout::encode(&self.services.subscribers.count_exact(&vhost, &topics))
+            }
+            Question::SubscribedTopics { vhost, prefix, max } => {
+                layout::encode(&self.services.subscribers.exact_topics(&vhost, &prefix, max))
+            }
         })
     }
 

@@ -137,6 +137,25 @@ impl Subscribers {
         self.index.read().audience(vhost, topic, publisher)
     }
 
+    /// How many subscriptions on this node name each of the topics, without wildcards.
+    pub(crate) fn count_exact(&self, vhost: &str, topics: &[Vec<u8>]) -> Vec<u64> {
+        let index = self.index.read();
+        let trie = index.local.get(vhost);
+        topics.iter().map(|topic| trie.map_or(0, |trie| trie.count_exact(topic) as u64)).collect()
+    }
+
+    /// The topics with this prefix that subscriptions on this node name. `None` if they are too many or too long.
+    pub(crate) fn exact_topics(&self, vhost: &str, prefix: &[u8], max: usize) -> Option<Vec<Vec<u8>>> {
+        const BYTES_MAX: usize = 8 << 20;
+        let (index, mut bytes) = (self.index.read(), 0);
+        let topics = index.local.get(vhost).into_iter().flat_map(|trie| trie.exact_topics(prefix)).enumerate();
+        let within_limits = |(earlier, topic): (usize, Vec<u8>)| {
+            bytes += topic.len();
+            (earlier < max && bytes <= BYTES_MAX).then_some(topic)
+        };
+        topics.map(within_limits).collect()
+    }
+
     /// Exchanges all interests afresh with a node whose link has just come up.
     pub(crate) fn link_opened(&self, peer: NodeId) {
         self.remove_interests(peer, None);

@@ -197,3 +197,25 @@ fn the_handshakes_of_real_clients_are_answered() {
     assert_eq!(call::<Vec<Value>>(redis, "COMMAND").len(), call::<usize>(redis, "COMMAND COUNT"));
     assert_eq!(call::<Vec<String>>(redis, "CONFIG GET appendonly"), ["appendonly", "yes"]);
 }
+
+#[tokio::test]
+async fn pubsub_tells_who_subscribes_by_name_on_all_nodes() {
+    let cluster = Cluster::start(2).await;
+    let mut connections = [connect(&cluster[0]), connect(&cluster[1])];
+    let [mut first, mut second] = connections.each_mut().map(Connection::as_pubsub);
+    first.subscribe(&["app#/#", "app#/#room/1", "app#/", "other"]).unwrap();
+    second.subscribe(&["app#/#", "application"]).unwrap();
+    second.psubscribe("app*").unwrap();
+    let redis = &mut connect(&cluster[1]);
+
+    let counts: Vec<(String, u64)> = call(redis, "PUBSUB NUMSUB app#/# other app#");
+    assert_eq!(counts, [("app#/#".into(), 2), ("other".into(), 1), ("app#".into(), 0)]);
+    for (pattern, expected) in [
+        ("*", &["app#/", "app#/#", "app#/#room/1", "application", "other"][..]),
+        ("app#/#*", &["app#/#", "app#/#room/1"]),
+        ("app*n", &["application"]),
+        ("absent/*", &[]),
+    ] {
+        assert_eq!(call::<Vec<String>>(redis, &format!("PUBSUB CHANNELS {pattern}")), expected);
+    }
+}

@@ -10,6 +10,7 @@ mod manage;
 mod mq;
 mod multi;
 mod pending;
+mod pubsub;
 mod scanning;
 mod server;
 mod streams;
@@ -122,7 +123,7 @@ impl Command {
 }
 
 /// The busiest come first.
-const GROUPS: [&[Command]; 15] = [
+const GROUPS: [&[Command]; 16] = [
     mq::COMMANDS,
     topics::COMMANDS,
     lists::COMMANDS,
@@ -138,6 +139,7 @@ const GROUPS: [&[Command]; 15] = [
     handshake::COMMANDS,
     server::COMMANDS,
     scanning::COMMANDS,
+    pubsub::COMMANDS,
 ];
 
 fn all() -> impl Iterator<Item = &'static Command> + Clone {

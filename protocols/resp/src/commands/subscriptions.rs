@@ -13,7 +13,7 @@ use crate::request::Args;
 use crate::state::ConnectionState;
 
 const SUBSCRIPTIONS_MAX: usize = 100_000;
-const NAME_BYTES_MAX: usize = 1024;
+pub(super) const NAME_BYTES_MAX: usize = 1024;
 /// Messages only wait here while the reply to an `EXEC` is being written.
 const HELD_MAX: usize = 10_000;
 
