@@ -196,12 +196,8 @@ impl ConnectionState {
     /// Waits for an answer with one of the tickets, while earlier replies go on being written. Without a deadline it
     /// waits as long as the client stays. With `None` for `until` it waits regardless, for an answer that is sure to
     /// come.
-    pub(crate) async fn block(
-        &mut self,
-        tickets: &[Ticket],
-        until: Option<Deadline>,
-        mut watch: Option<Watch>,
-    ) -> Woken {
+    pub(crate) async fn block(&mut self, tickets: &[Ticket], until: Option<Deadline>, watch: Option<Watch>) -> Woken {
+        let mut watch = watch.unwrap_or_else(|| Box::pin(std::future::pending()));
         self.wire.announce(0);
         self.wire.watch_for_close(until.is_some());
         loop {
@@ -227,7 +223,7 @@ impl ConnectionState {
                 transfer = self.wire.transfer(&mut self.read_ahead, self.pipeline.output(), may_read), if !self.is_ending => {
                     self.is_ending = !matches!(transfer, Ok(Transfer::Read | Transfer::Wrote));
                 }
-                Some(()) = async { Some(watch.as_mut()?.await) } => return Woken::GaveUp,
+                () = &mut watch => return Woken::GaveUp,
                 _ = &mut self.closing, if !self.is_ending => self.is_ending = true,
                 () = async { sleep_until(deadline.unwrap_or_else(Instant::now)).await }, if deadline.is_some() => {
                     return Woken::GaveUp;
