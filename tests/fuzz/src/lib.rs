@@ -39,11 +39,11 @@ pub fn serve(protocol: Protocol, input: &[u8], piece_bytes: usize) {
         let options = BrokerOptions { settings, clock, ..BrokerOptions::new(Arc::new(MemoryStore::new())) };
         let broker = Broker::start(options).await.expect("a broker");
         let spec = QueueSpec { topic_filter: Some("#".into()), ..QueueSpec::default() };
-        let queue = broker.declare_queue("/", "q", spec).await.expect("a queue").queue.id;
+        let queue = broker.queues().declare("/", "q", spec).await.expect("a queue").queue.id;
 
         converse(&broker, protocol, input, piece_bytes).await;
 
-        if broker.inspect(queue).await.is_ok_and(|stats| stats.ready.count > 0) {
+        if broker.queues().inspect(queue).await.is_ok_and(|stats| stats.ready.count > 0) {
             let consume = amqp_frame(1, 1, b"\0\x3C\0\x14\0\0\x01q\0\0\0\0\0\0");
             for (protocol, input) in [
                 (Protocol::Resp, b"MQ PEEK q\r\n".to_vec()),
