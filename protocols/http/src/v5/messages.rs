@@ -16,6 +16,8 @@ use super::paging::time;
 #[derive(Deserialize)]
 #[serde(default)]
 pub(super) struct Peek {
+    /// Only the first can be asked for by its number.
+    page: u32,
     limit: u32,
     /// The id after which to start.
     cursor: Option<String>,
@@ -25,7 +27,7 @@ pub(super) struct Peek {
 
 impl Default for Peek {
     fn default() -> Self {
-        Self { limit: 20, cursor: None, ready: false, truncate: 64 << 10 }
+        Self { page: 1, limit: 20, cursor: None, ready: false, truncate: 64 << 10 }
     }
 }
 
@@ -82,6 +84,9 @@ pub(super) async fn peek(
 ) -> Result<Json<Value>, Error> {
     if !(1..=TAKE_MAX).contains(&asked.limit) {
         return Err(Error::field("limit", format_args!("must be from 1 to {TAKE_MAX}")));
+    }
+    if asked.page != 1 && asked.cursor.is_none() {
+        return Err(Error::field("page", "a later page of messages needs the cursor that the one before gave"));
     }
     let after = asked.cursor.as_deref().map_or(Some(MessageId::MIN), read_id);
     let after = after.ok_or_else(|| Error::field("cursor", "must be a message's id"))?;

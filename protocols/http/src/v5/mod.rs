@@ -45,7 +45,7 @@ pub(crate) fn api() -> Api {
 
     api.section("Messages");
     api.add(GET, "/queue/{name}/messages", messages::peek,
-        about("Peek at messages, changing nothing").by_permission().query("vhost limit cursor ready truncate").gives("MessagePage"));
+        about("Peek at messages, changing nothing").by_permission().query("vhost page limit cursor ready truncate").gives("MessagePage"));
     api.add(DELETE, "/queue/{name}/messages", messages::purge,
         about("Purge all that no consumer holds").by_permission().query("vhost").gives("Purged"));
     api.add(POST, "/queue/{name}/redrive", messages::redrive,
