@@ -28,6 +28,7 @@ const SERIES: &[(&str, &str, &str, &[&str])] = &[
     ("triq_messages_published_total", "Messages received from publishers.", "protocol", &[]),
     ("triq_messages_delivered_total", "Messages given to consumers and subscribers.", "protocol", &[]),
     ("triq_messages_unrouted_total", "Published messages that matched no queue and no subscriber.", "protocol", &[]),
+    ("triq_route_lookups_total", "Messages whose route was not cached.", "", &[]),
     ("triq_messages_acknowledged_total", "Messages that consumers of this node's queues acknowledged.", "", &[]),
     ("triq_messages_removed_total", "Messages that left a queue unacknowledged or never got in.", "reason", &[]),
     ("triq_messages_deleted_with_queue_total", "Messages that were in a queue when it was deleted.", "", &[]),

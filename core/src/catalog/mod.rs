@@ -22,6 +22,7 @@ use self::log::DefinitionsLog;
 use self::replicas::Replicas;
 use self::watchers::QueueWatchers;
 use crate::model::ids::{NodeId, QueueId};
+use crate::model::route_stamps::RouteStamps;
 use crate::model::settings::Settings;
 use crate::model::throttle::Throttle;
 use crate::store::storage::Storage;
@@ -47,8 +48,9 @@ pub(crate) struct Catalog {
     tokens: Arc<TokenPool>,
     log: DefinitionsLog,
     current: RwLock<Arc<Definitions>>,
-    /// That of `current`, for publishers to check without its lock.
+    /// That of `current`, to check without its lock.
     version: AtomicU64,
+    route_stamps: Arc<RouteStamps>,
     /// Held from applying a version until the observer has heard of it.
     applying: Mutex<()>,
     /// Keeps this node's own changes from conflicting with each other.
@@ -73,6 +75,7 @@ impl Catalog {
             tokens,
             current: RwLock::new(Arc::new(definitions)),
             version: AtomicU64::new(0),
+            route_stamps: Arc::default(),
             applying: Mutex::new(()),
             committing: tokio::sync::Mutex::new(()),
             replicas: Replicas::default(),
@@ -131,6 +134,10 @@ impl Catalog {
     /// Definitions that are read after this call are at least this new.
     pub(crate) fn version(&self) -> u64 {
         self.version.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn route_stamps(&self) -> &Arc<RouteStamps> {
+        &self.route_stamps
     }
 
     /// The latest version that this node has also acted on.
@@ -199,7 +206,8 @@ impl Catalog {
         }
         let own = self.local.id();
         let was_member = self.is_member(own);
-        let affected = self.edit(|definitions| definitions.apply(version, changes));
+        let mut affected = self.edit(|definitions| definitions.apply(version, changes));
+        self.route_stamps.note_change(affected.routes.drain(..));
         self.version.store(version, Ordering::Release);
         affected.queues.iter().filter_map(|id| self.queue(*id)).for_each(|queue| self.watchers.wake(&queue.name));
         let Some(observer) = self.observer.upgrade() else { return };

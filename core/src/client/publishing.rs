@@ -15,7 +15,8 @@ use crate::model::ids::{MessageId, UniqueId};
 use crate::model::message::{Arena, Parts};
 use crate::model::rights::Denied;
 use crate::routing::mailbox::Ticket;
-use crate::routing::router::{RouteCache, Sender};
+use crate::routing::route_cache::RouteCache;
+use crate::routing::router::Sender;
 use crate::routing::topic_batch::TopicBatch;
 use crate::runtime::alarms::Alarm;
 
@@ -41,7 +42,7 @@ pub(super) struct Publishing {
     bytes: usize,
     /// Boxed, as is `for_subscribers`, so that a connection that only receives has neither.
     route: Option<Box<RouteCache>>,
-    /// For the messages of one flush that take the same route.
+    /// For the messages of one flush that go to the same queues and subscribers.
     pub arena: Arena,
     /// Whether the last publish came during an alarm.
     in_alarm: AtomicBool,
@@ -69,7 +70,7 @@ impl Client {
             awaited: 0,
             bytes: 0,
         };
-        if plan.is_new_route() {
+        if plan.has_new_targets() {
             publishing.arena = Arena::default();
         }
         if matched && refusal.is_none() {

@@ -9,6 +9,7 @@ pub(crate) mod key_expression;
 pub(crate) mod message;
 pub(crate) mod reply;
 pub(crate) mod rights;
+pub(crate) mod route_stamps;
 pub(crate) mod rules;
 pub(crate) mod settings;
 pub(crate) mod spec;

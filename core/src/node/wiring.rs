@@ -72,7 +72,7 @@ fn build_services(options: &BrokerOptions, extended: ExtendedSettings, node: &We
     let catalog = Arc::new(Catalog::new(local.clone(), storage.clone(), tokens.clone(), definitions, node.clone()));
     let links = Arc::new(Links::new(local.clone(), catalog.clone(), node.clone()));
     let connections = Arc::new(Connections::new(local.clone(), catalog.clone(), links.clone()));
-    let subscribers = Arc::new(Subscribers::new(local.clone(), links.clone()));
+    let subscribers = Arc::new(Subscribers::new(local.clone(), links.clone(), catalog.route_stamps().clone()));
     let router = Arc::new(Router::new(local.clone(), catalog.clone(), subscribers.clone()));
     let (owned, meters) = (Arc::new(OwnedQueues::default()), Arc::new(Meters::new()));
     Services {

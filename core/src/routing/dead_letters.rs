@@ -6,7 +6,8 @@ use std::time::Duration;
 use triq_storage::StoreError;
 
 use super::inbox::InboxWrites;
-use super::router::{RouteCache, Router, Sender};
+use super::route_cache::RouteCache;
+use super::router::{Router, Sender};
 use crate::catalog::Catalog;
 use crate::catalog::definitions::{DefineError, QueueInfo};
 use crate::model::entry::{Content, Death, Entry, History};

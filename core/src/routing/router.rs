@@ -3,9 +3,13 @@
 //! [`Router::plan`] makes a [`Plan`], and stores and sends nothing. A plan is then committed in one of two ways: a client
 //! sends its copies straight to their queues, or they go to the queues' inboxes as part of some other commit.
 
+use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::Arc;
 
+use foldhash::fast::FixedState;
+
 use super::mailbox::Mailbox;
+use super::route_cache::{Route, RouteBudget, RouteCache, RouteKey};
 use super::subscribers::{Audience, Subscribers};
 use super::topic_batch::TopicBatch;
 use crate::catalog::Catalog;
@@ -13,7 +17,7 @@ use crate::catalog::definitions::{QueueInfo, RouteError};
 use crate::model::command::Refusal;
 use crate::model::entry::{Content, Entry, History};
 use crate::model::key_expression::KeyContext;
-use crate::model::message::{Address, Message, Parts};
+use crate::model::message::{Message, Parts};
 use crate::system::local::LocalNode;
 
 /// Who sends a message.
@@ -49,17 +53,6 @@ impl<'a> Sender<'a> {
     }
 }
 
-/// Where one sender's last message went, which is mostly where its next one goes. Use one for each sender.
-#[derive(Default)]
-pub(crate) struct RouteCache {
-    /// The [`Router::version`] that the route holds for, if it can be used again.
-    version: Option<u64>,
-    address: (u8, String, Vec<u8>),
-    queues: Vec<Arc<QueueInfo>>,
-    audiences: Vec<Audience>,
-    body_bytes_max: usize,
-}
-
 /// One message's way.
 pub(crate) struct Plan<'a> {
     local: &'a LocalNode,
@@ -69,18 +62,21 @@ pub(crate) struct Plan<'a> {
     audiences: &'a [Audience],
     refusal: Option<Refusal>,
     is_matched: bool,
-    is_new_route: bool,
+    has_new_targets: bool,
 }
 
 pub(crate) struct Router {
     local: Arc<LocalNode>,
     catalog: Arc<Catalog>,
     subscribers: Arc<Subscribers>,
+    budget: Arc<RouteBudget>,
+    look_ups: metrics::Counter,
 }
 
 impl Router {
     pub(crate) fn new(local: Arc<LocalNode>, catalog: Arc<Catalog>, subscribers: Arc<Subscribers>) -> Self {
-        Self { local, catalog, subscribers }
+        let look_ups = metrics::counter!("triq_route_lookups_total");
+        Self { local, catalog, subscribers, budget: Arc::default(), look_ups }
     }
 
     /// `blind_keys` route like the address's own keys, but are not part of the message. Only [`Sender::Client`] can
@@ -101,77 +97,50 @@ impl Router {
             audiences: &[],
             refusal: None,
             is_matched: true,
-            is_new_route: false,
+            has_new_targets: false,
         };
         if let Sender::Redrive(queue, _) = sender {
             return Ok(Plan { queues: std::slice::from_ref(queue), ..plan });
         }
-        plan.is_new_route = self.refresh(cache, sender, parts, blind_keys)?;
-        plan.is_matched = !cache.queues.is_empty() || cache.audiences.iter().any(|audience| !audience.is_empty());
+        let (stamps, key) =
+            (self.catalog.route_stamps(), RouteKey::of(&parts.address).filter(|_| blind_keys.is_empty()));
+        let stamp = stamps.latest();
+        let place = match key.and_then(|key| cache.find(key, stamps, stamp)) {
+            Some(place) => place,
+            None => {
+                cache.insert(key, self.look_up(sender, parts, blind_keys)?, stamp, &self.budget, || self.local.now())
+            }
+        };
+        let route;
+        (route, plan.has_new_targets) = cache.use_route(place);
+        plan.is_matched = !route.queues.is_empty() || !route.audiences.is_empty();
         // What the broker itself passes on was accepted once, and a limit that was lowered since must not lose it.
-        if parts.body.len() > cache.body_bytes_max && sender.client().is_some() {
+        if parts.body.len() > route.body_bytes_max && sender.client().is_some() {
             metrics::counter!("triq_publishes_refused_total", "reason" => "too_large").increment(1);
             return Ok(Plan { refusal: Some(Refusal::TooLarge), ..plan });
         }
-        Ok(Plan { queues: &cache.queues, audiences: &cache.audiences, ..plan })
+        Ok(Plan { queues: &route.queues, audiences: &route.audiences, ..plan })
     }
 
-    /// Rises with every change of definitions or subscriptions.
-    fn version(&self) -> u64 {
-        self.catalog.version() + self.subscribers.version()
-    }
-
-    /// Makes the cache hold the route of this message. `false` if it did already.
-    #[inline]
-    fn refresh(
-        &self,
-        cache: &mut RouteCache,
-        sender: Sender<'_>,
-        parts: &Parts<'_>,
-        blind_keys: &[&str],
-    ) -> Result<bool, RouteError> {
-        let (kind, exchange, key, has_one_key) = match &parts.address {
-            Address::Queue(name) => (0, "", name.as_bytes(), true),
-            Address::Topic(topic) => (1, "", *topic, true),
-            Address::Exchange { exchange, key, also } => (2, *exchange, *key, also.is_empty()),
-        };
-        let version = (has_one_key && blind_keys.is_empty()).then(|| self.version());
-        // Comparing two empty slices by `memcmp` is slow on some processors, and the exchange is mostly empty.
-        let same = |a: &[u8], b: &[u8]| a.len() == b.len() && (a.is_empty() || a == b);
-        let is_same_address = cache.address.0 == kind
-            && same(cache.address.1.as_bytes(), exchange.as_bytes())
-            && same(&cache.address.2, key);
-        if version.is_some() && cache.version == version && is_same_address {
-            return Ok(false);
-        }
-        let depends_on_headers = self.look_up(cache, sender, parts, blind_keys)?;
-        cache.version = version.filter(|_| !depends_on_headers);
-        cache.address.0 = kind;
-        exchange.clone_into(&mut cache.address.1);
-        key.clone_into(&mut cache.address.2);
-        Ok(true)
-    }
-
-    /// Fills the cache's queues and audiences. Returns whether another message to the same address could go elsewhere.
-    fn look_up(
-        &self,
-        cache: &mut RouteCache,
-        sender: Sender<'_>,
-        parts: &Parts<'_>,
-        blind_keys: &[&str],
-    ) -> Result<bool, RouteError> {
+    /// Whatever changes what this finds must tell the route stamps, under a subject that the route depends on.
+    fn look_up(&self, sender: Sender<'_>, parts: &Parts<'_>, blind_keys: &[&str]) -> Result<Route, RouteError> {
+        self.look_ups.increment(1);
         let (vhost, definitions) = (sender.vhost(), self.catalog.read());
         if let Sender::Client(mailbox) = sender {
             mailbox.access.check_send(&definitions, vhost, parts, blind_keys)?;
             definitions.check_address(vhost, &parts.address)?;
         }
         let matches = definitions.route(vhost, parts, blind_keys);
-        cache.body_bytes_max = definitions.settings().max_body_bytes as usize;
+        let body_bytes_max = definitions.settings().max_body_bytes as usize;
         drop(definitions);
         let publisher = sender.client().map(|mailbox| mailbox.client);
-        cache.audiences = matches.topics.iter().map(|it| self.subscribers.audience(vhost, it, publisher)).collect();
-        cache.queues = matches.queues;
-        Ok(matches.depends_on_headers)
+        let audiences = matches.topics.iter().map(|topic| self.subscribers.audience(vhost, topic, publisher));
+        let audiences: Vec<_> = audiences.filter(|audience| !audience.is_empty()).collect();
+        let mut targets = FixedState::default().build_hasher();
+        matches.queues.iter().for_each(|queue| queue.id.hash(&mut targets));
+        audiences.iter().for_each(|audience| (&audience.local, &audience.nodes).hash(&mut targets));
+        let depends_on = (!matches.depends_on_headers).then_some(matches.depends_on);
+        Ok(Route { queues: matches.queues, audiences, body_bytes_max, targets_hash: targets.finish(), depends_on })
     }
 }
 
@@ -186,9 +155,9 @@ impl<'a> Plan<'a> {
         self.is_matched
     }
 
-    /// Whether the sender's message before this one had another route.
-    pub(crate) fn is_new_route(&self) -> bool {
-        self.is_new_route
+    /// Whether the sender's message before this one went to other queues or subscribers.
+    pub(crate) fn has_new_targets(&self) -> bool {
+        self.has_new_targets
     }
 
     /// How many subscribers get the message. Those of another node count as one.

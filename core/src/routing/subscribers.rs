@@ -6,7 +6,6 @@ use std::cmp::Reverse;
 use std::collections::hash_map::Entry;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
 use foldhash::{HashMap, HashSet};
@@ -17,7 +16,8 @@ use super::topic_batch::TopicBatch;
 use crate::cluster::links::Links;
 use crate::cluster::{Interest, Payload};
 use crate::model::ids::{ClientId, NodeId};
-use crate::model::message::Message;
+use crate::model::message::{Message, TOPIC_EXCHANGE};
+use crate::model::route_stamps::{RouteStamps, Subject};
 use crate::model::trie::Trie;
 use crate::system::local::LocalNode;
 
@@ -62,8 +62,7 @@ pub(crate) struct Subscribers {
     local: Arc<LocalNode>,
     links: Arc<Links>,
     index: RwLock<Index>,
-    /// Rises with every change of the index.
-    version: AtomicU64,
+    stamps: Arc<RouteStamps>,
 }
 
 #[derive(Default)]
@@ -123,14 +122,13 @@ impl Index {
     }
 }
 
-impl Subscribers {
-    pub(crate) fn new(local: Arc<LocalNode>, links: Arc<Links>) -> Self {
-        Self { local, links, index: RwLock::default(), version: AtomicU64::new(0) }
-    }
+fn subject((vhost, pattern): &Interest) -> Subject {
+    Subject::pattern(vhost, TOPIC_EXCHANGE, pattern)
+}
 
-    /// An audience that is found after this call is at least this new.
-    pub(super) fn version(&self) -> u64 {
-        self.version.load(Ordering::Acquire)
+impl Subscribers {
+    pub(crate) fn new(local: Arc<LocalNode>, links: Arc<Links>, stamps: Arc<RouteStamps>) -> Self {
+        Self { local, links, index: RwLock::default(), stamps }
     }
 
     pub(super) fn audience(&self, vhost: &str, topic: &[u8], publisher: Option<ClientId>) -> Audience {
@@ -175,12 +173,13 @@ impl Subscribers {
                 self.links.broadcast(|| Payload::Interested(vec![interest.clone()]));
             }
         }
-        self.version.fetch_add(1, Ordering::Release);
+        self.stamps.note_change([subject(&interest)]);
     }
 
     pub(crate) fn unsubscribe(&self, interest: Interest, subscriber: Subscriber) {
         let mut index = self.index.write();
         index.local.get_mut(&interest.0).into_iter().for_each(|trie| trie.remove(&interest.1, subscriber.clone()));
+        self.stamps.note_change([subject(&interest)]);
         if let Entry::Occupied(mut count) = index.counts.entry(interest) {
             *count.get_mut() -= 1;
             if *count.get() == 0 {
@@ -188,16 +187,16 @@ impl Subscribers {
                 self.links.broadcast(|| Payload::NotInterested(interest.clone()));
             }
         }
-        self.version.fetch_add(1, Ordering::Release);
     }
 
     pub(crate) fn add_interests(&self, node: NodeId, interests: Vec<Interest>) {
         let mut index = self.index.write();
+        let subjects: Vec<_> = interests.iter().map(subject).collect();
         for interest in interests {
             index.remote.entry(interest.0.clone()).or_default().insert(&interest.1, node);
             index.by_node.entry(node).or_default().insert(interest);
         }
-        self.version.fetch_add(1, Ordering::Release);
+        self.stamps.note_change(subjects);
     }
 
     /// Removes one interest of a node, or all.
@@ -207,10 +206,10 @@ impl Subscribers {
             Some(interest) => index.by_node.get_mut(&node).and_then(|all| all.take(&interest)).into_iter().collect(),
             None => index.by_node.remove(&node).unwrap_or_default(),
         };
-        for (vhost, pattern) in removed {
-            index.remote.get_mut(&vhost).into_iter().for_each(|trie| trie.remove(&pattern, node));
+        for (vhost, pattern) in &removed {
+            index.remote.get_mut(vhost).into_iter().for_each(|trie| trie.remove(pattern, node));
         }
-        self.version.fetch_add(1, Ordering::Release);
+        self.stamps.note_change(removed.iter().map(subject));
     }
 
     /// Sends all that has been gathered, and leaves the batch empty.

@@ -24,6 +24,7 @@ pub use routing::RouteError;
 use super::access::{Accounts, User};
 use crate::model::ids::{ClientId, NodeId, QueueId};
 use crate::model::message::Parts;
+use crate::model::route_stamps::Subject;
 use crate::model::rules::{PolicyRules, Rules};
 use crate::model::settings::{ExtendedSettings, Settings};
 use crate::model::spec::{QueueSpec, StandsFor};
@@ -98,6 +99,7 @@ pub(crate) struct Affected {
     pub members: bool,
     pub users: bool,
     pub removed_vhosts: Vec<String>,
+    pub routes: Vec<Subject>,
     /// Whether settings or policies have changed.
     rules: bool,
 }
@@ -254,6 +256,8 @@ impl Definitions {
     pub(crate) fn apply(&mut self, version: u64, changes: Vec<Change>) -> Affected {
         let mut affected = Affected::default();
         for change in changes {
+            let (Change::Put(definition) | Change::Remove(definition)) = &change;
+            self.add_subjects(definition, &mut affected.routes);
             match change {
                 Change::Put(definition) => self.put(definition, &mut affected),
                 Change::Remove(definition) => self.remove(definition, &mut affected),

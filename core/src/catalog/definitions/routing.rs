@@ -6,13 +6,17 @@ use std::sync::Arc;
 use foldhash::HashSet;
 use serde_json::Value;
 
-use super::records::{Binding, ExchangeKind, Matching, Target};
+use super::records::{Binding, Definition, ExchangeKind, Matching, Target};
 use super::{Definitions, QueueInfo, Vhost};
 use crate::model::message::{Address, Parts, TOPIC_AS_QUEUE_PREFIX, TOPIC_EXCHANGE};
 use crate::model::rights::Denied;
+use crate::model::route_stamps::Subject;
 use crate::model::spec::{NAME_BYTES_MAX, SpecError};
 use crate::model::topic::{self, Pattern};
 use crate::model::trie::Trie;
+
+/// A change of a queue with more bindings than this makes every route stale, which is cheaper than naming them all.
+const NAMED_BINDINGS_MAX: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum RouteError {
@@ -32,6 +36,8 @@ pub(crate) struct Matches {
     pub topics: Vec<Vec<u8>>,
     /// Whether another message to the same address could go elsewhere.
     pub depends_on_headers: bool,
+    /// What could change the route. Only complete for an address with one key.
+    pub depends_on: Vec<Subject>,
 }
 
 /// The bindings from one exchange.
@@ -67,6 +73,13 @@ impl Binding {
             Matching::Key(ExchangeKind::Topic) => Some(Pattern::from_binding_key(key)),
             Matching::Key(ExchangeKind::Headers) => None,
             Matching::Filter => Pattern::from_filter(&self.key).ok(),
+        }
+    }
+
+    fn subject(&self) -> Subject {
+        match self.pattern() {
+            Some(pattern) => Subject::pattern(&self.vhost, &self.source, &pattern),
+            None => Subject::exchange(&self.vhost, &self.source),
         }
     }
 
@@ -112,17 +125,46 @@ impl Definitions {
         self.vhosts.get(vhost)?.alternate_of(exchange)
     }
 
+    /// Adds the subjects of all routes that putting or removing this definition could change.
+    pub(super) fn add_subjects(&self, definition: &Definition, subjects: &mut Vec<Subject>) {
+        match definition {
+            Definition::Node(_) => {}
+            Definition::Binding(binding) => subjects.push(binding.subject()),
+            Definition::Exchange(exchange) => {
+                subjects.push(Subject::exchange(&exchange.vhost, &exchange.name));
+                self.add_subjects_of_bindings(&exchange.vhost, Target::Exchange(exchange.name.clone()), subjects);
+            }
+            Definition::Queue(queue) => {
+                subjects.push(Subject::queue_name(&queue.vhost, queue.name.as_bytes()));
+                self.add_subjects_of_bindings(&queue.vhost, Target::Queue(queue.name.clone()), subjects);
+            }
+            Definition::Setting { .. } | Definition::Vhost(_) | Definition::Policy(_) | Definition::User(_) => {
+                subjects.push(Subject::EVERYTHING)
+            }
+        }
+    }
+
+    fn add_subjects_of_bindings(&self, vhost: &str, target: Target, subjects: &mut Vec<Subject>) {
+        match self.vhosts.get(vhost).and_then(|vhost| vhost.by_target.get(&target)) {
+            Some(bindings) if bindings.len() > NAMED_BINDINGS_MAX => subjects.push(Subject::EVERYTHING),
+            bindings => subjects.extend(bindings.into_iter().flatten().map(|binding| binding.subject())),
+        }
+    }
+
     /// `blind_keys` route like the address's own, but are not part of the message.
-    pub(crate) fn route(&self, vhost: &str, parts: &Parts<'_>, blind_keys: &[&str]) -> Matches {
+    pub(crate) fn route(&self, vhost_name: &str, parts: &Parts<'_>, blind_keys: &[&str]) -> Matches {
         let mut route = Matches::default();
-        let Some(vhost) = self.vhosts.get(vhost) else { return route };
-        let (exchange, key) = parts.address.exchange_and_key();
-        let also = if let Address::Exchange { also, .. } = &parts.address { also.as_slice() } else { &[] };
-        let keys = [&*key].into_iter().chain(also.iter().chain(blind_keys).map(|key| key.as_bytes()));
-        match exchange {
-            "" => keys.for_each(|key| vhost.route_by_name(key, parts, &mut route)),
-            _ => {
-                vhost.route_through(exchange, &keys.map(topic::swap_separators).collect::<Vec<_>>(), parts, &mut route)
+        let Some(vhost) = self.vhosts.get(vhost_name) else { return route };
+        let mut search = Search { vhost, vhost_name, parts, route: &mut route };
+        if let (Address::Topic(topic), []) = (&parts.address, blind_keys) {
+            search.through(TOPIC_EXCHANGE, &[Cow::Borrowed(*topic)]);
+        } else {
+            let (exchange, key) = parts.address.exchange_and_key();
+            let also = if let Address::Exchange { also, .. } = &parts.address { also.as_slice() } else { &[] };
+            let keys = [&*key].into_iter().chain(also.iter().chain(blind_keys).map(|key| key.as_bytes()));
+            match exchange {
+                "" => keys.for_each(|key| search.by_name(key)),
+                _ => search.through(exchange, &keys.map(topic::swap_separators).collect::<Vec<_>>()),
             }
         }
         route.queues.sort_unstable_by_key(|queue| queue.id);
@@ -138,27 +180,46 @@ impl Vhost {
         let by_policy = || self.exchange_policies.get(exchange)?.rules.alternate_exchange.as_deref();
         self.exchanges.get(exchange)?.alternate.as_deref().or_else(by_policy)
     }
+}
 
-    fn route_by_name(&self, name: &[u8], parts: &Parts<'_>, route: &mut Matches) {
-        let queue = str::from_utf8(name).ok().and_then(|name| self.queues.get(name));
+/// The look-up of one message's route.
+struct Search<'a> {
+    vhost: &'a Vhost,
+    vhost_name: &'a str,
+    parts: &'a Parts<'a>,
+    route: &'a mut Matches,
+}
+
+impl Search<'_> {
+    fn by_name(&mut self, name: &[u8]) {
+        self.route.depends_on.push(Subject::queue_name(self.vhost_name, name));
+        let queue = str::from_utf8(name).ok().and_then(|name| self.vhost.queues.get(name));
         match (queue, name.strip_prefix(TOPIC_AS_QUEUE_PREFIX.as_bytes())) {
-            (Some(queue), _) if !queue.spec.internal => route.queues.push(queue.clone()),
-            (_, Some(topic)) => self.route_through(TOPIC_EXCHANGE, &[topic.into()], parts, route),
+            (Some(queue), _) if !queue.spec.internal => self.route.queues.push(queue.clone()),
+            (_, Some(topic)) => self.through(TOPIC_EXCHANGE, &[topic.into()]),
             _ => {}
         }
     }
 
     /// An exchange falls back on its alternate only if none of `topics` has a binding.
-    fn route_through(&self, exchange: &str, topics: &[Cow<'_, [u8]>], parts: &Parts<'_>, route: &mut Matches) {
-        let mut seen = HashSet::default();
-        let mut pending = vec![exchange];
-        while let Some(name) = pending.pop() {
-            let Some(exchange) = self.exchanges.get(name).filter(|_| seen.insert(name)) else { continue };
+    fn through(&mut self, first: &str, topics: &[Cow<'_, [u8]>]) {
+        let Self { vhost, vhost_name, parts, route } = self;
+        // Most routes pass one exchange, and neither of these allocates for that.
+        let (mut seen, mut pending) = (HashSet::default(), Vec::new());
+        let mut unvisited_first = Some(first);
+        while let Some(name) = unvisited_first
+            .take()
+            .or_else(|| std::iter::from_fn(|| pending.pop()).find(|name| *name != first && seen.insert(*name)))
+        {
+            if let [topic] = topics {
+                route.depends_on.extend(Subject::of_topic(vhost_name, name, topic));
+            }
+            let Some(exchange) = vhost.exchanges.get(name) else { continue };
             if name == TOPIC_EXCHANGE {
                 route.topics.extend(topics.iter().map(|topic| topic.to_vec()));
             }
             let mut matched: Vec<&Binding> = Vec::new();
-            match (self.by_source.get(name), exchange.kind) {
+            match (vhost.by_source.get(name), exchange.kind) {
                 (Some(bindings), ExchangeKind::Headers) => {
                     route.depends_on_headers = true;
                     matched
@@ -176,12 +237,12 @@ impl Vhost {
                 }
                 (None, _) => {}
             }
-            if !matched.iter().any(|binding| self.has(&binding.target)) {
-                pending.extend(self.alternate_of(name));
+            if !matched.iter().any(|binding| vhost.has(&binding.target)) {
+                pending.extend(vhost.alternate_of(name));
             }
             for binding in matched {
                 match &binding.target {
-                    Target::Queue(queue) => route.queues.extend(self.queues.get(queue).cloned()),
+                    Target::Queue(queue) => route.queues.extend(vhost.queues.get(queue).cloned()),
                     Target::Exchange(next) => pending.push(next),
                 }
             }
