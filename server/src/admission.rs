@@ -44,14 +44,18 @@ pub(crate) struct Admission {
     refusals: [ConnectionLimit; 2],
 }
 
+/// Raises the process's limit of open files as far as it may go, since it is usually 1,024. Returns the new limit.
+pub(crate) fn raise_file_limit() -> u64 {
+    let files = getrlimit(Resource::Nofile);
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }) {
+        tracing::info!(%error, "cannot raise the limit of open files");
+    }
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}
+
 impl Admission {
-    /// Raises the process's limit of open files as far as it may go, since it is usually 1,024.
     pub(crate) fn new(max_connections: Option<u64>) -> Self {
-        let files = getrlimit(Resource::Nofile);
-        if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }) {
-            tracing::info!(%error, "cannot raise the limit of open files");
-        }
-        let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let files = raise_file_limit();
         let usable = files - RESERVED_FILES.min(files / 4 * 3);
         let http = HTTP_CONNECTIONS_MAX.min(usable / 8);
         let clients = match max_connections.filter(|most| *most <= usable - http) {

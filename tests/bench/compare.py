@@ -1,12 +1,13 @@
 #!/usr/bin/env python3
 """Runs `triq bench` against triq and against each protocol's own broker, in turn, on loopback.
 
-It needs rabbitmq-server, valkey-server and mosquitto on PATH. A peer that is missing is left out.
+It needs rabbitmq-server (3.13 or later for MQTT 5), valkey-server and mosquitto on PATH. A peer that is missing is left out.
 """
 
 import argparse
 import json
 import os
+import resource
 import shutil
 import signal
 import socket
@@ -40,6 +41,12 @@ class Work:
     messages: tuple[int, int]
 
 
+def shape(name: str, kind: str, peer: str, counts: tuple[int, int]) -> Work:
+    sizes = [f"--devices {count}" if kind == "onboard" else "" for count in counts]
+    ours, theirs = (f"--shape {kind} --size 64 {size}" for size in sizes)
+    return Work(f"Fleet: {name} ({peer})", "amqp" if kind == "temporary-queues" else "mqtt", peer, ours, theirs, counts)
+
+
 WORK = [
     Work("AMQP, 16 B (quorum)", "amqp", "rabbitmq", "", "--queue-type quorum", (3_000_000, 100_000)),
     Work("AMQP, 1 KiB (classic)", "amqp", "rabbitmq", "--size 1024", "--size 1024", (500_000, 60_000)),
@@ -58,7 +65,20 @@ WORK = [
         "--topic-qos 0 --window 5000",
         (6_000_000, 200_000),
     ),
+    shape("New devices", "onboard", "rabbitmq", (10_000, 2000)),
+    shape("New devices", "onboard", "mosquitto", (10_000, 10_000)),
+    shape("Commands", "commands", "mosquitto", (200_000, 100_000)),
+    shape("Broadcast", "broadcast", "mosquitto", (300, 100)),
+    shape("Telemetry", "telemetry", "mosquitto", (200_000, 100_000)),
+    shape("Retained, by wildcard", "retained", "mosquitto", (20_000, 20_000)),
+    shape("Temporary queues", "temporary-queues", "rabbitmq", (20_000, 2000)),
 ]
+
+
+def raise_file_limit() -> None:
+    """Whatever is started afterwards inherits the limit."""
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
 
 
 def free_port() -> int:
@@ -73,7 +93,9 @@ def is_listening(port: int) -> bool:
 
 
 @contextmanager
-def running(command: list[str], port: int, folder: Path, environment: dict[str, str] | None = None) -> Iterator[int]:
+def running(
+    command: list[str], ports: list[int], folder: Path, environment: dict[str, str] | None = None
+) -> Iterator[int]:
     log = folder / f"{Path(command[0]).name}.log"
     with log.open("wb") as output:
         process = subprocess.Popen(
@@ -81,7 +103,7 @@ def running(command: list[str], port: int, folder: Path, environment: dict[str, 
         )
     try:
         deadline = time.monotonic() + START_SECONDS
-        while not is_listening(port):
+        while not all(map(is_listening, ports)):
             if process.poll() is not None or time.monotonic() > deadline:
                 raise SystemExit(f"{command[0]} did not start:\n{log.read_text()[-2000:]}")
             time.sleep(0.1)
@@ -93,21 +115,23 @@ def running(command: list[str], port: int, folder: Path, environment: dict[str, 
 
 
 @contextmanager
-def triq(binary: str, folder: Path) -> Iterator[Server]:
-    mqtt, resp, amqp = (f"127.0.0.1:{free_port()}" for _ in range(3))
-    command = [binary, "--mqtt", mqtt, "--resp", resp, "--amqp", amqp, "--http", "off"]
-    with running(command, int(amqp.split(":")[1]), folder) as group:
-        redis = f"redis://{resp}"
-        yield Server(
-            group, {"amqp": [f"amqp://{amqp}"], "redis": [redis], "mqtt": [f"mqtt://{mqtt}", "--setup", redis]}
-        )
+def triq(binary: str, folder: Path, *arguments: str) -> Iterator[Server]:
+    ports = {flag: free_port() for flag in ("mqtt", "resp", "amqp", "http")}
+    mqtt, resp, amqp, http = (f"127.0.0.1:{port}" for port in ports.values())
+    command = [binary, "--mqtt", mqtt, "--resp", resp, "--amqp", amqp, "--http", http, *arguments]
+    # As for Mosquitto: a subscriber that falls behind must lose nothing.
+    with running(command, list(ports.values()), folder, {"TRIQ_MQTT__MAX_MQUEUE_LEN": "infinity"}) as group:
+        urls = {"amqp": [f"amqp://{amqp}"], "redis": [f"redis://{resp}"], "http": [f"http://{http}"]}
+        yield Server(group, urls | {"mqtt": [f"mqtt://{mqtt}", "--setup", *urls["redis"]]})
 
 
 @contextmanager
 def rabbitmq(folder: Path) -> Iterator[Server]:
-    port, mapper = free_port(), free_port()
+    port, mqtt, mapper = free_port(), free_port(), free_port()
+    (folder / "plugins").write_text("[rabbitmq_mqtt].")
     (folder / "rabbitmq.conf").write_text(
         f"listeners.tcp.1 = 127.0.0.1:{port}\ndistribution.listener.interface = 127.0.0.1\n"
+        f"mqtt.listeners.tcp.1 = 127.0.0.1:{mqtt}\nmqtt.tcp_listen_options.backlog = 1024\n"
     )
     environment = {
         "HOME": str(folder),
@@ -122,17 +146,17 @@ def rabbitmq(folder: Path) -> Iterator[Server]:
     }
     # Erlang would otherwise start a port mapper of its own, which outlives it.
     with (
-        running(["epmd"], mapper, folder, environment),
-        running(["rabbitmq-server"], port, folder, environment) as group,
+        running(["epmd"], [mapper], folder, environment),
+        running(["rabbitmq-server"], [port, mqtt], folder, environment) as group,
     ):
-        yield Server(group, {"amqp": [f"amqp://127.0.0.1:{port}"]})
+        yield Server(group, {"amqp": [f"amqp://127.0.0.1:{port}"], "mqtt": [f"mqtt://127.0.0.1:{mqtt}"]})
 
 
 @contextmanager
 def valkey(folder: Path) -> Iterator[Server]:
     port = free_port()
     durable = ["--appendonly", "yes", "--appendfsync", "always", "--save", ""]
-    with running(["valkey-server", "--bind", "127.0.0.1", "--port", str(port), *durable], port, folder) as group:
+    with running(["valkey-server", "--bind", "127.0.0.1", "--port", str(port), *durable], [port], folder) as group:
         yield Server(group, {"redis": [f"redis://127.0.0.1:{port}"]})
 
 
@@ -141,7 +165,7 @@ def mosquitto(folder: Path) -> Iterator[Server]:
     port = free_port()
     settings = "allow_anonymous true\nmax_inflight_messages 1000\nmax_queued_messages 0\nset_tcp_nodelay true"
     (folder / "mosquitto.conf").write_text(f"listener {port} 127.0.0.1\n{settings}\n")
-    with running(["mosquitto", "-c", "mosquitto.conf"], port, folder) as group:
+    with running(["mosquitto", "-c", "mosquitto.conf"], [port], folder) as group:
         yield Server(group, {"mqtt": [f"mqtt://127.0.0.1:{port}"]})
 
 
@@ -173,9 +197,10 @@ class Result:
 
 def measure(binary: str, server: Server, scheme: str, arguments: str, messages: int) -> Result:
     broker, bench = cpu_seconds(server.group), os.times()
-    command = [binary, "bench", "--json", "-n", str(messages), *server.urls[scheme], *arguments.split()]
+    urls = server.urls[scheme][:1] if "--shape" in arguments else server.urls[scheme]
+    command = [binary, "bench", "--json", "-n", str(messages), *urls, *arguments.split()]
     report = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    after = os.times()
+    after, messages = os.times(), report["messages"]
     bench_seconds = after.children_user + after.children_system - bench.children_user - bench.children_system
     return Result(report["rate"], (cpu_seconds(server.group) - broker) / messages * 1e6, bench_seconds / messages * 1e6)
 
@@ -197,6 +222,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="only work whose name has this text")
     options = parser.parse_args()
     binary = str(Path(options.triq).resolve())
+    raise_file_limit()
     print("| Work | triq, a second | Peer, a second | Ratio | triq, µs of CPU each | Peer, µs | Load generator, µs |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     for peer, (program, start) in PEERS.items():

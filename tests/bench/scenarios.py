@@ -4,7 +4,6 @@
 import argparse
 import json
 import re
-import resource
 import socket
 import subprocess
 import tempfile
@@ -13,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from compare import Server, cpu_seconds, measure, triq
+from compare import Server, cpu_seconds, measure, raise_file_limit, triq
 
 MESSAGES = 2_000_000
 BACKLOG = 10_000_000
@@ -118,8 +117,7 @@ def main() -> None:
     parser.add_argument("--triq", default="target/release/triq", help="the binary")
     parser.add_argument("--runs", type=int, default=3, help="the median rate is shown")
     options = parser.parse_args()
-    files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
+    raise_file_limit()
     scenarios = Scenarios(str(Path(options.triq).resolve()), options.runs)
     print("| Scenario | Result |\n|---|---|")
     scenarios.features()

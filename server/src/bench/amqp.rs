@@ -70,7 +70,7 @@ async fn call(connection: &mut Connection, name: Method, arguments: &[&[u8]]) ->
     next_method(connection).await
 }
 
-async fn open(endpoint: &Endpoint) -> Result<Connection, Failure> {
+pub(super) async fn open(endpoint: &Endpoint) -> Result<Connection, Failure> {
     let mut connection = Connection::open(endpoint).await?;
     connection.output.extend_from_slice(b"AMQP\0\0\x09\x01");
     next_method(&mut connection).await?;
@@ -100,6 +100,15 @@ pub(super) async fn delete(endpoint: &Endpoint, queues: &[String]) -> Result<(),
         call(&mut connection, (50, 40), &[&[0, 0], &short(queue), &[0]]).await?;
     }
     Ok(())
+}
+
+/// Declares an exclusive queue, binds it and deletes it, and waits for each answer.
+pub(super) async fn use_briefly(connection: &mut Connection, queue: &str) -> Result<(), Failure> {
+    const EXCLUSIVE: u8 = 4;
+    let queue = short(queue);
+    call(connection, (50, 10), &[&[0, 0], &queue, &[EXCLUSIVE], &NO_ARGUMENTS]).await?;
+    call(connection, (50, 20), &[&[0, 0], &queue, &short("amq.direct"), &queue, &[0], &NO_ARGUMENTS]).await?;
+    call(connection, (50, 40), &[&[0, 0], &queue, &[0]]).await
 }
 
 pub(super) struct Publisher {

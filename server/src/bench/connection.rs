@@ -3,16 +3,19 @@
 use std::io;
 
 use bytes::{Buf, BytesMut};
-use tokio::io::Interest;
+use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::TcpStream;
 
 use super::options::Endpoint;
 use crate::Failure;
 
-const READ_BYTES: usize = 256 << 10;
+/// A connection starts with small reads, so that thousands of them take little memory.
+const READ_BYTES_MIN: usize = 1 << 10;
+const READ_BYTES_MAX: usize = 256 << 10;
 
 pub(super) struct Connection {
     socket: TcpStream,
+    read_bytes: usize,
     pub input: BytesMut,
     pub output: BytesMut,
 }
@@ -44,7 +47,7 @@ impl Connection {
         let socket =
             TcpStream::connect(&endpoint.address).await.map_err(|error| format!("{}: {error}", endpoint.address))?;
         socket.set_nodelay(true)?;
-        Ok(Self { socket, input: BytesMut::new(), output: BytesMut::new() })
+        Ok(Self { socket, read_bytes: READ_BYTES_MIN, input: BytesMut::new(), output: BytesMut::new() })
     }
 
     /// Writes what the socket will take, and waits until something was read or a full socket has been emptied into.
@@ -57,15 +60,23 @@ impl Connection {
                 return Ok(());
             }
             was_full = !self.output.is_empty();
-            let interest = if was_full { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
-            if self.socket.ready(interest).await?.is_readable() {
-                self.input.reserve(READ_BYTES.max(self.input.len()));
-                match self.socket.try_read_buf(&mut self.input) {
-                    Ok(0) => return Err("the broker closed the connection".into()),
-                    Ok(_) => return Ok(()),
-                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                    Err(error) => return Err(error.into()),
+            self.input.reserve(self.read_bytes.max(self.input.len()));
+            let read = if !was_full {
+                // This takes a short read to mean that the socket is empty, which saves a system call.
+                self.socket.read_buf(&mut self.input).await
+            } else if self.socket.ready(Interest::READABLE | Interest::WRITABLE).await?.is_readable() {
+                self.socket.try_read_buf(&mut self.input)
+            } else {
+                continue;
+            };
+            match read {
+                Ok(0) => return Err("the broker closed the connection".into()),
+                Ok(bytes) => {
+                    self.read_bytes = self.read_bytes.max(4 * bytes).min(READ_BYTES_MAX);
+                    return Ok(());
                 }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                Err(error) => return Err(error.into()),
             }
         }
     }

@@ -16,6 +16,17 @@ const NOISE_BYTES: usize = 4 << 20;
 /// A producer stops adding to its write buffer here, so that the broker can start while it goes on.
 const WRITE_BYTES: usize = 256 << 10;
 
+/// Which messages a consumer is to get.
+#[derive(Clone, Copy)]
+pub(super) enum Receiving {
+    /// Any that no other consumer gets.
+    Any,
+    /// Those whose number leaves the first of these when it is divided by the second.
+    Turn(u64, u64),
+    /// Any, whoever else gets them. Each such consumer has a number of its own.
+    Copy(u64),
+}
+
 pub(super) struct Load {
     pub arguments: BenchArguments,
     pub score: RefCell<Score>,
@@ -29,10 +40,11 @@ pub(super) struct Load {
 }
 
 impl Load {
-    pub(super) fn new(arguments: &BenchArguments) -> Self {
+    pub(super) fn new(arguments: &BenchArguments, expected: u64) -> Self {
         let mut noise = vec![0; NOISE_BYTES + arguments.size as usize];
         fastrand::fill(&mut noise);
-        let (score, started) = (Score::new(arguments.messages, arguments.size as usize).into(), Instant::now());
+        let (score, started) =
+            (Score::new(arguments.messages, expected, arguments.size as usize).into(), Instant::now());
         Self {
             arguments: arguments.clone(),
             score,
@@ -110,17 +122,18 @@ impl Load {
         &self,
         mut connection: Connection,
         mut consumer: Box<dyn Consumer>,
+        receiving: Receiving,
     ) -> Result<(), Failure> {
         loop {
             let (now, before, was_settling) = (Instant::now(), self.score.borrow().received, consumer.is_settling());
             consumer.take_messages(&mut connection, &mut |body| {
-                self.score.borrow_mut().receive(body, now - self.started)
+                self.score.borrow_mut().receive(body, receiving, now - self.started)
             })?;
             let received = self.score.borrow().received;
             if received > before || was_settling {
                 self.progressed_at.set(now);
             }
-            if received >= self.arguments.messages {
+            if received >= self.score.borrow().expected {
                 self.end();
             } else if received > before && self.arguments.topic_qos == Some(0) {
                 self.news.notify_waiters();

@@ -10,6 +10,7 @@ mod mqtt;
 mod options;
 mod resp;
 mod score;
+mod shapes;
 
 use std::io::IsTerminal;
 use std::rc::Rc;
@@ -18,9 +19,9 @@ use std::time::Duration;
 use tokio::task::{JoinSet, LocalSet};
 
 use connection::{Connection, Consumer, Producer};
-use load::Load;
+use load::{Load, Receiving};
 pub(crate) use options::BenchArguments;
-use options::{Endpoint, Scheme};
+use options::{Endpoint, Scheme, Shape};
 use score::Report;
 
 use crate::Failure;
@@ -29,16 +30,25 @@ use crate::Failure;
 const STRAGGLER_WAIT: Duration = Duration::from_secs(5);
 const STALL_WAIT: Duration = Duration::from_secs(60);
 
+type Receiver = (Connection, Box<dyn Consumer>, Receiving);
+
 pub(crate) fn run(arguments: &BenchArguments) -> Result<(), Failure> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let report = LocalSet::new().block_on(&runtime, bench(arguments))?;
+    let (report, _held) = match arguments.shape {
+        Some(shape) => LocalSet::new().block_on(&runtime, shapes::run(arguments, shape))?,
+        None => (LocalSet::new().block_on(&runtime, bench(arguments))?, Vec::new()),
+    };
     if arguments.json {
         println!("{}", serde_json::to_string(&report)?);
     } else {
-        println!("{} messages in {:.2} s: {:.0} a second", report.messages, report.seconds, report.rate);
+        let unit = arguments.shape.map_or("messages", Shape::unit);
+        println!("{} {unit} in {:.2} s: {:.0} a second", report.messages, report.seconds, report.rate);
         if let Some(at) = &report.latency_ms {
             println!("latency in ms: median {}, 99% {}, 99.9% {}, most {}", at.p50, at.p99, at.p999, at.max);
         }
+    }
+    if arguments.hold {
+        runtime.block_on(tokio::signal::ctrl_c())?;
     }
     let Report { missing, duplicates, damaged, .. } = report;
     if duplicates + damaged > 0 || (missing > 0 && !arguments.existing) {
@@ -99,17 +109,30 @@ async fn measure(arguments: &BenchArguments, receive: &Endpoint, queues: &[Strin
         producers.push(open_producer(arguments, queue).await?);
     }
     for queue in queues.iter().cycle().take(arguments.consumers.into()) {
-        consumers.push(open_consumer(arguments, receive, queue).await?);
+        let (connection, consumer) = open_consumer(arguments, receive, queue).await?;
+        consumers.push((connection, consumer, Receiving::Any));
     }
-    let load = Rc::new(Load::new(arguments));
+    drive(arguments, arguments.messages, producers, consumers).await
+}
+
+/// Runs connected clients until all is confirmed, and the consumers have had `expected` deliveries between them.
+async fn drive(
+    arguments: &BenchArguments,
+    expected: u64,
+    producers: Vec<(Connection, Box<dyn Producer>)>,
+    consumers: Vec<Receiver>,
+) -> Result<Report, Failure> {
+    let (producers_count, consumers_count) = (producers.len().try_into()?, consumers.len().try_into()?);
+    let arguments = &BenchArguments { producers: producers_count, consumers: consumers_count, ..arguments.clone() };
+    let load = Rc::new(Load::new(arguments, expected));
     let mut tasks = JoinSet::new();
     for ((connection, producer), number) in producers.into_iter().zip(0..) {
         let load = load.clone();
         tasks.spawn_local(async move { load.produce(number, connection, producer).await });
     }
-    for (connection, consumer) in consumers {
+    for (connection, consumer, receiving) in consumers {
         let load = load.clone();
-        tasks.spawn_local(async move { load.consume(connection, consumer).await });
+        tasks.spawn_local(async move { load.consume(connection, consumer, receiving).await });
     }
     let mut seconds = tokio::time::interval(Duration::from_secs(1));
     while !tasks.is_empty() {
@@ -148,7 +171,7 @@ async fn open_producer(arguments: &BenchArguments, queue: &str) -> Result<(Conne
     Ok(match endpoint.scheme {
         Scheme::Amqp => boxed(amqp::Publisher::open(endpoint, queue, arguments.size).await?),
         Scheme::Redis => boxed(resp::Publisher::open(endpoint, queue, arguments.size).await?),
-        Scheme::Mqtt => boxed(mqtt::Publisher::open(endpoint, &topic, qos).await?),
+        Scheme::Mqtt => boxed(mqtt::Publisher::open(endpoint, &mqtt::Session::clean(), &[topic], qos).await?),
     })
 }
 

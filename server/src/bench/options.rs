@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use clap::Args;
+use clap::{Args, ValueEnum};
 
 #[derive(Clone, Debug, Args)]
 pub(crate) struct BenchArguments {
@@ -23,7 +23,10 @@ pub(crate) struct BenchArguments {
     pub topic_qos: Option<u8>,
 
     /// How many messages to send in all, or to expect if there are no producers
-    #[arg(long, short = 'n', default_value_t = 1_000_000)]
+    #[arg(long, short = 'n', default_value_t = 1_000_000, default_value_ifs = [
+        ("shape", "commands", "100000"), ("shape", "broadcast", "100"), ("shape", "telemetry", "100000"),
+        ("shape", "retained", "10000"), ("shape", "temporary-queues", "10000"),
+    ])]
     pub messages: u64,
 
     /// With 0, it drains what an earlier run left in the queues named by --queue
@@ -55,7 +58,10 @@ pub(crate) struct BenchArguments {
     pub size: u32,
 
     /// Unconfirmed messages for each producer, and unacknowledged ones for each consumer
-    #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u16).range(1..), default_value_ifs = [
+        ("shape", "onboard", "200"), ("shape", "broadcast", "8"), ("shape", "telemetry", "1"),
+        ("shape", "retained", "1"), ("shape", "temporary-queues", "16"),
+    ])]
     pub window: u16,
 
     /// Messages a second in all. Latency then counts from when each was due [default: as fast as it can]
@@ -65,6 +71,70 @@ pub(crate) struct BenchArguments {
     /// Print the result as JSON
     #[arg(long)]
     pub json: bool,
+
+    /// Measure many small things, in place of a few busy queues
+    #[arg(long, help_heading = SHAPES, conflicts_with_all = [
+        "setup", "topic_qos", "producers", "consumers", "queues", "queue", "queue_type",
+    ])]
+    pub shape: Option<Shape>,
+
+    /// How many devices there are, or retained messages
+    #[arg(long, help_heading = SHAPES, requires = "shape", default_value_t = 2000)]
+    #[arg(default_value_if("shape", "retained", "100000"), value_parser = clap::value_parser!(u32).range(1..))]
+    pub devices: u32,
+
+    /// Start client ids and topics with this, and leave sessions and retained messages in place for a later run
+    /// [default: a random name, whose sessions expire after a minute]
+    #[arg(long, help_heading = SHAPES, requires = "shape", value_name = "NAME")]
+    pub fleet: Option<String>,
+
+    /// With onboard, each device leaves once it has subscribed. With commands and broadcast, no device connects
+    #[arg(long, help_heading = SHAPES, requires = "fleet")]
+    pub offline: bool,
+
+    /// With onboard, subscribe to the topic of broadcast, and not to that of the device's commands
+    #[arg(long, help_heading = SHAPES, requires = "shape")]
+    pub shared_topic: bool,
+
+    /// With onboard, stay connected after printing the result, and acknowledge nothing, until it is interrupted
+    #[arg(long, help_heading = SHAPES, requires = "shape", conflicts_with = "offline")]
+    pub hold: bool,
+
+    /// Use clean sessions, in place of persistent ones
+    #[arg(long, help_heading = SHAPES, requires = "shape", conflicts_with = "offline")]
+    pub clean: bool,
+}
+
+const SHAPES: &str = "Fleets and temporary things";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Shape {
+    /// New devices connect and subscribe, --window (200) at a time
+    Onboard,
+    /// One publisher sends -n (100,000) messages, to each device in turn
+    Commands,
+    /// One publisher sends -n (100) messages to all devices, --window (8) at a time; deliveries are counted
+    Broadcast,
+    /// The devices send -n (100,000) messages to one subscriber, each --window (1) at a time
+    Telemetry,
+    /// The devices of --fleet come back, and get the -n messages that waited for them in all
+    Resume,
+    /// --window (1) clients subscribe -n (10,000) times to `NAME/+/<n>/state`, among --devices (100,000) retained
+    Retained,
+    /// --window (16) AMQP clients declare an exclusive queue, bind it and delete it, -n (10,000) times in all
+    TemporaryQueues,
+}
+
+impl Shape {
+    /// What its result counts.
+    pub(super) fn unit(self) -> &'static str {
+        match self {
+            Self::Onboard => "devices",
+            Self::Commands | Self::Broadcast | Self::Telemetry | Self::Resume => "messages",
+            Self::Retained => "subscriptions",
+            Self::TemporaryQueues => "queues",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

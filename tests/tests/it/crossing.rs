@@ -137,15 +137,42 @@ async fn any_protocol_reaches_any_through_a_crash_and_stays_acknowledged() {
     }
 }
 
+/// Whether it succeeded, and its report.
+fn run_bench<'a>(arguments: impl Iterator<Item = &'a str>) -> (bool, serde_json::Value) {
+    let mut bench = std::process::Command::new(env!("CARGO_BIN_EXE_triq-under-test"));
+    let output = bench.args(["bench", "--json"]).args(arguments).output().unwrap();
+    (output.status.success(), serde_json::from_slice(&output.stdout).unwrap_or_default())
+}
+
+#[tokio::test]
+async fn the_load_generator_plays_a_fleet_and_notices_a_lost_session() {
+    let triq = triq().start();
+    let (mqtt, amqp) = (format!("mqtt://{}", triq.mqtt), format!("amqp://{}", triq.amqp));
+    let bench = |url: &str, shape: &str| {
+        let (ok, report) = run_bench([url, "--shape"].into_iter().chain(shape.split(' ')));
+        ok.then(|| report["messages"].as_u64().unwrap())
+    };
+    for (shape, count) in [
+        ("onboard --devices 30", 30),
+        ("commands --devices 7 -n 100", 100),
+        ("broadcast --devices 7 -n 10", 70),
+        ("telemetry --devices 7 -n 100", 100),
+        ("retained --devices 300 -n 20", 20),
+        ("onboard --devices 5 --fleet f --offline", 5),
+        ("commands --devices 5 --fleet f --offline -n 15", 15),
+        ("resume --devices 5 --fleet f -n 15", 15),
+    ] {
+        assert_eq!(bench(&mqtt, shape), Some(count), "{shape}");
+    }
+    assert_eq!(bench(&mqtt, "resume --devices 6 --fleet f -n 0"), None);
+    assert_eq!(bench(&amqp, "temporary-queues -n 40"), Some(40));
+}
+
 #[tokio::test]
 async fn the_load_generator_sends_on_any_protocol_and_receives_on_any() {
     let triq = triq().start();
     let urls = [format!("mqtt://{}", triq.mqtt), triq.redis_url(), format!("amqp://{}", triq.amqp)];
-    let bench = |arguments: &[&str]| {
-        let mut bench = std::process::Command::new(env!("CARGO_BIN_EXE_triq-under-test"));
-        let output = bench.args(["bench", "--json", "-n", "500"]).args(arguments).output().unwrap();
-        (output.status.success(), serde_json::from_slice::<serde_json::Value>(&output.stdout).unwrap_or_default())
-    };
+    let bench = |arguments: &[&str]| run_bench(["-n", "500"].iter().chain(arguments).copied());
     for (send, receive) in urls.iter().flat_map(|send| urls.iter().map(move |receive| (send, receive))) {
         let (ok, report) = bench(&[
             send,
