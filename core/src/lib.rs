@@ -47,8 +47,8 @@ pub use admin::topology::Topology;
 pub use admin::usage::UsageError;
 pub use admin::users::Users;
 pub use catalog::definitions::{
-    ApplyTo, Binding, DefineError, Definitions, Exchange, ExchangeKind, Import, Matching, NodeRecord, Policy,
-    QueueInfo, RouteError, Target,
+    ApplyTo, Binding, DefineError, Definitions, Exchange, ExchangeKind, Import, ImportExtras, Matching, NodeRecord,
+    Policy, QueueInfo, RouteError, Target, TooManyConnections, VhostOptions,
 };
 pub use client::reports::{ReportSubject, Reporter};
 pub use client::{Accepted, Answer, Client, Confirmation, ConsumeOptions, Event, PublishOptions, Routed, WindowId};
@@ -87,7 +87,8 @@ pub use store::layout::FORMAT_VERSION;
 pub use store::records::{RECORD_KEY_BYTES_MAX, Record, RecordPage};
 pub use system::clock::Clock;
 pub use system::local::Stopped;
+pub use system::process::ProcessStatus;
 pub use system::wire::{CloseProbe, DeferredInput, InputAllowance, Reservation, Transfer, Wire, WireOptions};
 pub use txn::records::ApplicationRecords;
 pub use txn::strings::{StoredString, StringTransaction, Strings, string_position};
-pub use txn::transaction::{Reached, TRANSACTION_BYTES_MAX, Transaction, TransactionError};
+pub use txn::transaction::{Committed, Reached, TRANSACTION_BYTES_MAX, Transaction, TransactionError};

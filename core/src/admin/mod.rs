@@ -1,6 +1,7 @@
 //! What is done to queues, exchanges and users other than moving messages. Each handle checks its holder's rights.
 
 mod browse;
+mod idle_lists;
 pub(crate) mod queues;
 pub(crate) mod topology;
 pub(crate) mod usage;

@@ -10,7 +10,7 @@ use futures_util::{FutureExt, StreamExt};
 use crate::catalog::access::Access;
 use crate::catalog::definitions::{DefineError, QueueInfo};
 use crate::model::command::{Op, QueueError, Reply};
-use crate::model::ids::QueueId;
+use crate::model::ids::{ConsumerId, NodeId, QueueId};
 use crate::model::rights::{Denied, Right};
 use crate::model::spec::{QueueSpec, SpecError, check_queue_name};
 use crate::model::stats::QueueStats;
@@ -67,8 +67,24 @@ impl<'a> Queues<'a> {
         stats.into_iter().filter_map(|(id, stats)| Some((definitions.queue_by_id(id)?.clone(), stats))).collect()
     }
 
-    /// The queue may have expired or been deleted again by the time this returns.
+    /// The queue may have expired or been deleted again by the time this returns. At a limit on queues, lists that have
+    /// been emptied make way for it.
     pub async fn declare(self, vhost: &str, name: &str, spec: QueueSpec) -> Result<Declared, DefineError> {
+        // Others may take the room that was made, but not again and again.
+        for _ in 0..3 {
+            let declared = self.declare_in_room(vhost, name, spec.clone()).await;
+            let is_at_limit = matches!(
+                declared,
+                Err(DefineError::TooManyQueues(_) | DefineError::Invalid(SpecError { field: "vhost", .. }))
+            );
+            if !is_at_limit || !Box::pin(self.remove_idle_lists(vhost)).await {
+                return declared;
+            }
+        }
+        self.declare_in_room(vhost, name, spec).await
+    }
+
+    async fn declare_in_room(self, vhost: &str, name: &str, spec: QueueSpec) -> Result<Declared, DefineError> {
         let (vhost, name, access) = (vhost.to_owned(), name.to_owned(), self.access.clone());
         let declared = self.services.catalog.change(move |draft| match draft.current.queue(&vhost, &name) {
             Some(queue) if queue.spec.internal != spec.internal => Err(SpecError::new("name", "is reserved").into()),
@@ -137,6 +153,13 @@ impl<'a> Queues<'a> {
     pub async fn touch(self, queue: QueueId) -> Result<QueueStats, QueueError> {
         self.access.check_sight(&self.services.catalog, queue)?;
         self.services.ports.ask(queue, Op::Inspect { as_use: true }).await?.stats()
+    }
+
+    /// The one consumer that gets messages, with its node, if the queue has a single active consumer.
+    pub async fn active_consumer(self, queue: QueueId) -> Result<Option<(NodeId, ConsumerId)>, QueueError> {
+        self.access.check_sight(&self.services.catalog, queue)?;
+        let reply = self.services.ports.ask(queue, Op::ActiveConsumer).await?;
+        if let Reply::Consumer(active) = reply { Ok(active) } else { Err(QueueError::Unavailable) }
     }
 
     pub(super) fn check(self, right: Right, queue: QueueId) -> Result<(), Denied> {

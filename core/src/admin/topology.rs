@@ -4,7 +4,9 @@ use serde_json::Value;
 
 use super::administer;
 use crate::catalog::access::{Access, User};
-use crate::catalog::definitions::{Binding, DefineError, Draft, Exchange, Import, Policy, RouteError, to_json};
+use crate::catalog::definitions::{
+    Binding, DefineError, Draft, Exchange, Import, ImportExtras, Policy, RouteError, VhostOptions, to_json,
+};
 use crate::model::message::Address;
 use crate::model::rights::{Right, Role};
 use crate::runtime::services::Services;
@@ -29,6 +31,10 @@ impl<'a> Topology<'a> {
         self.services.catalog.read().has_vhost(name)
     }
 
+    pub fn vhost_options(self, name: &str) -> Option<VhostOptions> {
+        self.services.catalog.read().vhost_options(name).cloned()
+    }
+
     pub fn exchange(self, vhost: &str, name: &str) -> Option<Exchange> {
         self.services.catalog.read().exchange(vhost, name).cloned()
     }
@@ -42,6 +48,22 @@ impl<'a> Topology<'a> {
     pub async fn add_vhost(self, name: &str) -> Result<bool, DefineError> {
         let name = name.to_owned();
         administer(self.services, self.access, move |draft| draft.add_vhost(&name)).await
+    }
+
+    /// Adds the virtual host if it is missing, and returns whether it was. `edit` may be called more than once. A limit
+    /// that is lowered removes nothing.
+    pub async fn set_vhost(
+        self,
+        name: &str,
+        edit: impl Fn(&mut VhostOptions) + Send + Sync + 'static,
+    ) -> Result<bool, DefineError> {
+        let name = name.to_owned();
+        administer(self.services, self.access, move |draft| {
+            let mut options = draft.current.vhost_options(&name).cloned().unwrap_or_default();
+            edit(&mut options);
+            draft.set_vhost(&name, options)
+        })
+        .await
     }
 
     /// Deletes all that it holds, in as many changes as that takes, and then closes its clients. `false` if there was none.
@@ -103,7 +125,12 @@ impl<'a> Topology<'a> {
     }
 
     /// For an import that has no [`Import::problems`]. If the store fails half-way, importing again completes it.
-    pub async fn import(self, mut import: Import) -> Result<(), DefineError> {
+    pub async fn import(self, import: Import) -> Result<(), DefineError> {
+        self.import_with(import, ImportExtras::default()).await
+    }
+
+    /// As [`Self::import`], with what that has no place for.
+    pub async fn import_with(self, mut import: Import, mut extras: ImportExtras) -> Result<(), DefineError> {
         self.access.check_role(Role::Administrator)?;
         // Each of these adds several definitions.
         for vhost in &import.vhosts {
@@ -118,11 +145,15 @@ impl<'a> Topology<'a> {
         })
         .await?;
         self.add_each(import.bindings, |draft, binding| draft.add_binding(binding)).await?;
+        for (vhost, options) in extras.vhost_options {
+            self.set_vhost(&vhost, move |old| old.clone_from(&options)).await?;
+        }
         // Whichever change is the last to be made, an administrator can sign in.
         import.users.sort_by_key(|user| !user.can_administer());
-        self.add_each(import.users, |draft, user| {
+        let users = import.users.into_iter().map(|user| (extras.user_tags.remove(&user.name), user)).collect();
+        self.add_each(users, |draft, (tags, user)| {
             let keys = draft.current.user(&user.name).map(|old| old.keys.clone()).unwrap_or_default();
-            draft.put_user(User { keys, ..user.clone() })
+            draft.put_tagged_user(User { keys, ..user.clone() }, tags.as_deref())
         })
         .await
     }

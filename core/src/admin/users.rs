@@ -26,12 +26,22 @@ impl<'a> Users<'a> {
 
     /// Makes the user if it is missing, and returns whether it was. `edit` may be called more than once.
     pub async fn set(self, name: &str, edit: impl Fn(&mut User) + Send + Sync + 'static) -> Result<bool, DefineError> {
+        self.set_with_tags(name, None, edit).await
+    }
+
+    /// As [`Self::set`], and replaces the user's tags if any are given. They do not change its role.
+    pub async fn set_with_tags(
+        self,
+        name: &str,
+        tags: Option<Vec<String>>,
+        edit: impl Fn(&mut User) + Send + Sync + 'static,
+    ) -> Result<bool, DefineError> {
         let name = name.to_owned();
         administer(self.services, self.access, move |draft| {
             let old = draft.current.user(&name);
             let mut user = old.cloned().unwrap_or_else(|| User::new(&name, Role::Client));
             edit(&mut user);
-            draft.put_user(user)?;
+            draft.put_tagged_user(user, tags.as_deref())?;
             draft.check_an_administrator_remains().map(|()| old.is_none())
         })
         .await
@@ -64,7 +74,7 @@ impl<'a> Users<'a> {
         let name = name.to_owned();
         administer(self.services, self.access, move |draft| {
             let Some(user) = draft.current.user(&name) else { return Ok(false) };
-            draft.changes.push(Change::Remove(Definition::User(Box::new(User::new(&user.name, user.role)))));
+            draft.changes.push(Change::Remove(Definition::User(Box::new(User::new(&user.name, user.role).into()))));
             draft.check_an_administrator_remains().map(|()| true)
         })
         .await

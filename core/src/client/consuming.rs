@@ -137,6 +137,14 @@ impl Client {
         ticket
     }
 
+    /// Waits, without taking anything, until a message with an id above `after` has arrived, or for
+    /// [`Self::stop_waiting`]. It is answered with an [`super::Answer::Count`] that means nothing.
+    pub fn await_arrival(&mut self, queue: QueueId, after: MessageId) -> Ticket {
+        let ticket = self.request(queue, Op::AwaitArrival(after));
+        self.waiting.insert(ticket, queue);
+        ticket
+    }
+
     /// Has a waiting take answered now. It may have found a message meanwhile.
     pub fn stop_waiting(&mut self, ticket: Ticket) {
         if let Some(queue) = self.waiting.remove(&ticket) {

@@ -74,7 +74,7 @@ impl Client {
             publishing.arena = Arena::default();
         }
         if matched && refusal.is_none() {
-            let message = publishing.arena.message(parts);
+            let message = publishing.arena.message_with(parts, options.blind_keys);
             if subscribers > 0 {
                 plan.gather(publishing.for_subscribers.get_or_insert_default(), &message);
             }

@@ -14,6 +14,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Client;
 use crate::cluster::calls::Calls;
+use crate::model::message::Protocol;
 
 /// The request is a subject's name, and the answer a JSON array.
 const CALL: &str = "amqp.report";
@@ -27,22 +28,34 @@ pub enum ReportSubject {
     Connections,
     Channels,
     Consumers,
+    /// Asked of RESP connections, where the others are asked of AMQP's.
+    RespConnections,
+    /// The patterns that a RESP connection subscribes to.
+    RespPatterns,
 }
 
 impl ReportSubject {
-    const ALL: [Self; 3] = [Self::Connections, Self::Channels, Self::Consumers];
+    const ALL: [Self; 5] =
+        [Self::Connections, Self::Channels, Self::Consumers, Self::RespConnections, Self::RespPatterns];
+
+    fn is_for_resp(self) -> bool {
+        matches!(self, Self::RespConnections | Self::RespPatterns)
+    }
 
     fn name(self) -> &'static str {
         match self {
             Self::Connections => "connections",
             Self::Channels => "channels",
             Self::Consumers => "consumers",
+            Self::RespConnections => "resp-connections",
+            Self::RespPatterns => "resp-patterns",
         }
     }
 }
 
 #[derive(Default)]
 struct Questions {
+    is_resp: bool,
     waiting: Mutex<Vec<(ReportSubject, oneshot::Sender<Vec<Value>>)>>,
     arrived: Notify,
 }
@@ -64,7 +77,8 @@ impl Reports {
     }
 
     pub(crate) fn register(self: &Arc<Self>, client: &Client) -> Reporter {
-        let (serial, questions) = (client.id().serial, Arc::<Questions>::default());
+        let is_resp = client.identity().protocol == Protocol::Resp;
+        let (serial, questions) = (client.id().serial, Arc::new(Questions { is_resp, ..Questions::default() }));
         self.0.lock().insert(serial, questions.clone());
         Reporter { reports: self.clone(), serial, questions }
     }
@@ -79,7 +93,8 @@ impl Reports {
             questions.arrived.notify_one();
             answer
         };
-        let answers: Vec<_> = self.0.lock().values().map(ask).collect();
+        let answers: Vec<_> =
+            self.0.lock().values().filter(|it| it.is_resp == subject.is_for_resp()).map(ask).collect();
         let (deadline, mut rows) = (Instant::now() + ANSWER_TIMEOUT, Vec::new());
         for answer in answers {
             rows.extend(timeout_at(deadline, answer).await.into_iter().flatten().flatten());

@@ -3,7 +3,7 @@
 use super::Client;
 use crate::model::command::Settlement;
 use crate::model::ids::{ConsumerId, MessageId, QueueId};
-use crate::model::message::{Message, Parts};
+use crate::model::message::{Arena, Message, Parts};
 use crate::model::rights::Right;
 use crate::txn::transaction::{Transaction, TransactionError};
 
@@ -12,7 +12,7 @@ impl Transaction {
     pub fn publish(&mut self, by: &Client, parts: &Parts<'_>, blind_keys: &[&str]) -> Result<(), TransactionError> {
         by.check_publish(parts, blind_keys)?;
         by.note_publish();
-        self.add_message(by.mailbox().clone(), Message::new(parts), blind_keys)
+        self.add_message(by.mailbox().clone(), Arena::default().message_with(parts, blind_keys))
     }
 
     /// Acknowledges a claimed message and publishes `parts` in its place. If no queue is there to take the new message,
@@ -27,9 +27,9 @@ impl Transaction {
     ) -> Result<(), TransactionError> {
         by.mailbox.access.check_queue(Right::Read, &by.services.catalog, queue)?;
         by.check_publish(parts, &[])?;
-        self.add_message(by.mailbox().clone(), Message::new(parts), &[])?;
+        self.add_message(by.mailbox().clone(), Message::new(parts))?;
         self.add_settlement(queue, message, false);
-        self.needs_queues = true;
+        self.require_queues();
         Ok(())
     }
 

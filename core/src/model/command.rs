@@ -10,7 +10,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::entry::{Content, Entry, History, KeyHash};
-use super::ids::{ConsumerId, MessageId, QueueId, UniqueId};
+use super::ids::{ConsumerId, MessageId, NodeId, QueueId, UniqueId};
 use super::message::{Message, Parts};
 use super::rights::Denied;
 use super::stats::{QueueStats, Tally};
@@ -95,6 +95,12 @@ pub(crate) enum Op {
         only_ready: bool,
     },
     DeleteReady(Vec<MessageId>),
+    /// Waits until the queue's last id is above this one, or for [`Op::StopWaiting`].
+    AwaitArrival(MessageId),
+    /// As [`Op::Retire`], only if the queue has no message in any state, expects none, and nobody waits for one.
+    RetireIfIdle,
+    /// Asks for the single active consumer.
+    ActiveConsumer,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -198,6 +204,9 @@ pub(crate) enum Reply {
     Claims(Vec<Claim>),
     /// The request was carried out, and the queue has stopped for good.
     Retired(u64),
+    /// The ids that the messages of an inbox record were given, unless it had been taken in already.
+    Absorbed(Vec<MessageId>),
+    Consumer(Option<(NodeId, ConsumerId)>),
 }
 
 impl Reply {

@@ -153,8 +153,8 @@ pub struct QueueSpec {
     pub trigger: Option<Trigger>,
     /// The window of a trigger that states none.
     pub debounce_ms: Option<u64>,
-    /// What the declaring protocol stated in its own terms, kept to be shown and compared. Only a policy for one type of queue
-    /// reads it.
+    /// What the declaring protocol stated in its own terms, kept to be shown and compared. Only the type of queue is read
+    /// from it.
     pub arguments: BTreeMap<String, serde_json::Value>,
 }
 
@@ -241,6 +241,22 @@ impl QueueSpec {
         ])
     }
 
+    /// Whether it was declared as one of RabbitMQ's quorum queues, which rank messages and consumers in their own way.
+    pub(crate) fn is_quorum(&self) -> bool {
+        self.arguments.get("x-queue-type").is_some_and(|kind| kind == "quorum")
+    }
+
+    /// A quorum queue that states no priorities has two: normal and high.
+    pub(crate) fn has_quorum_priorities(&self) -> bool {
+        self.max_priority == 0 && self.is_quorum()
+    }
+
+    /// The queue's own priority for a message that states `priority`.
+    pub(crate) fn priority_for(&self, priority: u8) -> u8 {
+        const NORMAL_MAX: u8 = 4;
+        if priority > NORMAL_MAX && self.has_quorum_priorities() { 1 } else { priority.min(self.max_priority) }
+    }
+
     /// Refuses changes that the messages already stored could not follow.
     pub(crate) fn check_change(&self, new: &Self) -> Result<(), SpecError> {
         let fixed = "cannot be changed once the queue exists";
@@ -250,6 +266,7 @@ impl QueueSpec {
             ("internal", self.internal != new.internal, fixed),
             ("last_value", self.last_value.is_some() != new.last_value.is_some(), "cannot be turned on or off later"),
             ("max_priority", self.max_priority != new.max_priority, fixed),
+            ("arguments", self.is_quorum() != new.is_quorum(), "x-queue-type cannot be changed once the queue exists"),
             ("shards", self.shards != new.shards, fixed),
         ])?;
         new.check()

@@ -3,6 +3,8 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use futures_util::TryFutureExt;
+
 use super::lifecycle::{self, BrokerOptions, StartError};
 use super::monitor::Monitor;
 use super::wiring::Node;
@@ -10,7 +12,7 @@ use crate::admin::queues::Queues;
 use crate::admin::topology::Topology;
 use crate::admin::users::Users;
 use crate::catalog::access::{Access, Anonymous, Credentials, ListenerInfo, SignInError, User};
-use crate::catalog::definitions::Definitions;
+use crate::catalog::definitions::{Definitions, TooManyConnections};
 use crate::client::Client;
 use crate::client::reports::Reporter;
 use crate::model::identity::{DEFAULT_VHOST, Identity};
@@ -25,7 +27,7 @@ use crate::sessions::{Publisher, RetainedMessages, Session, SessionError, Sessio
 use crate::system::local::Stopped;
 use crate::txn::records::ApplicationRecords;
 use crate::txn::strings::Strings;
-use crate::txn::transaction::{Reached, Transaction, TransactionError};
+use crate::txn::transaction::{Committed, Reached, Transaction, TransactionError};
 
 /// A handle to one running node, which does only what its holder may (see [`Self::sign_in`]). Clones share both.
 ///
@@ -175,9 +177,17 @@ impl Broker {
         &self,
         transaction: Transaction,
     ) -> impl Future<Output = Result<Vec<Reached>, TransactionError>> + Send + use<> {
+        self.commit_with_ids(transaction).map_ok(|committed| committed.reached)
+    }
+
+    /// As [`Self::commit`], and also tells the ids that the messages were given.
+    pub fn commit_with_ids(
+        &self,
+        transaction: Transaction,
+    ) -> impl Future<Output = Result<Committed, TransactionError>> + Send + use<> {
         let allowed = self.strings().check_writes(&transaction);
         let allowed = allowed.and_then(|()| self.application_records().check_writes(&transaction));
-        let committing = allowed.map(|()| transaction.commit(self.services()));
+        let committing = allowed.map(|()| transaction.commit_with_ids(self.services()));
         async move { committing?.await }
     }
 }
@@ -219,6 +229,18 @@ impl Broker {
         Ok(self.acting_as(self.access.enter(self.topology().has_vhost(vhost), vhost, client_id)?))
     }
 
+    /// Call this before a connection's client is made. It asks every node, but only if the virtual host has a limit.
+    pub async fn check_connection_limit(&self, vhost: &str) -> Result<(), TooManyConnections> {
+        let most = self.services().catalog.read().vhost_options(vhost).and_then(|options| options.max_connections);
+        match most {
+            Some(most) if Box::pin(self.monitor().connection_count(vhost)).await >= most => {
+                metrics::counter!("triq_connections_refused_total").increment(1);
+                Err(TooManyConnections(most))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// `None` for an unauthenticated handle.
     pub fn role(&self) -> Option<Role> {
         self.access.role()
@@ -248,9 +270,20 @@ impl Broker {
         self.access.may_see(vhost, name)
     }
 
+    /// Whether a listing may show all that is defined in the virtual host: to a viewer, or to a user who has the tag
+    /// `management` and a permission there.
+    pub fn may_survey(&self, vhost: &str) -> bool {
+        self.access.may_survey(vhost)
+    }
+
+    /// Refuses anyone but a viewer, an administrator, and a user with the tag `management`.
+    pub fn check_surveyor(&self) -> Result<(), Denied> {
+        if self.access.has_management_tag() { Ok(()) } else { self.check_role(Role::Viewer) }
+    }
+
     /// As [`Self::may_see`], for a queue that was asked for by name.
     pub fn check_sight(&self, vhost: &str, name: &str) -> Result<(), Denied> {
-        if self.may_see(vhost, name.as_bytes()) {
+        if self.may_see(vhost, name.as_bytes()) || self.may_survey(vhost) {
             Ok(())
         } else {
             self.access.check_queue_name(Right::Read, vhost, name.as_bytes())

@@ -21,8 +21,10 @@ use crate::runtime::ledger::ConsumerInfo;
 use crate::runtime::meters::Traffic;
 use crate::runtime::services::Services;
 use crate::store::layout;
+use crate::system::process::ProcessStatus;
 
 const CALL: &str = "survey";
+const PROCESS_CALL: &str = "survey.process";
 /// How many of its stalled queues a node names.
 const STALLED_NAMED_MAX: usize = 20;
 
@@ -84,6 +86,7 @@ enum Question {
     Consumers(QueueId),
     SubscriberCounts { vhost: String, topics: Vec<Vec<u8>> },
     SubscribedTopics { vhost: String, prefix: Vec<u8>, max: usize },
+    ConnectionCount(String),
 }
 
 /// Asks the nodes about themselves. It checks no rights, so the caller must check its own holder's role.
@@ -102,6 +105,16 @@ impl<'a> Monitor<'a> {
         let mut answers = self.survey::<NodeStatus>(&Question::Status).await;
         let mut answer_of = |id| answers.extract_if(.., |(node, _)| *node == id).next().map(|(_, status)| status);
         self.services.catalog.read().nodes().map(|node| (node.id, answer_of(node.id))).collect()
+    }
+
+    /// Of every member that answers.
+    pub async fn process_statuses(self) -> Vec<(NodeId, ProcessStatus)> {
+        self.services.calls.ask_all(PROCESS_CALL, &()).await
+    }
+
+    /// How many connections count towards the virtual host's limit, on all nodes.
+    pub(super) async fn connection_count(self, vhost: &str) -> u64 {
+        self.survey::<u64>(&Question::ConnectionCount(vhost.into())).await.iter().map(|(_, count)| count).sum()
     }
 
     /// The first that match, by node and then oldest first, and how many match in all.
@@ -159,6 +172,7 @@ impl<'a> Monitor<'a> {
         Some(match postcard::from_bytes(question).ok()? {
             Question::Status => layout::encode(&self.status()),
             Question::Connections(filter) => layout::encode(&self.services.connections.find(&filter)),
+            Question::ConnectionCount(vhost) => layout::encode(&self.services.connections.count_in(&vhost)),
             Question::Consumers(queue) => layout::encode(&self.services.ports.consumers(queue)),
             Question::SubscriberCounts { vhost, topics } => {
                 layout::encode(&self.services.subscribers.count_exact(&vhost, &topics))
@@ -202,6 +216,9 @@ impl<'a> Monitor<'a> {
 
 /// Has this node answer the others' questions.
 pub(super) fn serve(services: &Arc<Services>) {
+    services.calls.serve(PROCESS_CALL, |_| async {
+        tokio::task::spawn_blocking(ProcessStatus::read).await.ok().map(|status| layout::encode(&status))
+    });
     let weak = Arc::downgrade(services);
     services.calls.serve(CALL, move |question| {
         std::future::ready(weak.upgrade().and_then(|services| Monitor::new(&services).answer(&question)))

@@ -82,6 +82,7 @@ fn build_services(options: &BrokerOptions, extended: ExtendedSettings, node: &We
         ports: Arc::new(Ports::new(local.clone(), catalog.clone(), links.clone(), owned.clone(), meters.clone())),
         timers: Timers::new(local.clone(), catalog.clone()),
         budget: Arc::new(QueueBudget::new()),
+        list_sweep: Default::default(),
         alarms: Alarms::new(connections.clone()),
         local,
         storage,

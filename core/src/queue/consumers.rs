@@ -1,9 +1,11 @@
 //! [`Consumers`]: who is attached to a queue, and whose turn it is.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::callers::CallerSession;
 use super::sharing::{GroupDispatch, GroupMembers};
+use super::watchers::Watchers;
 use crate::model::affinity::Affinity;
 use crate::model::command::{ConsumerRules, Take};
 use crate::model::ids::{ConsumerId, IdMap, NodeId};
@@ -13,6 +15,9 @@ use crate::model::time::Timestamp;
 
 /// Names a consumer throughout the cluster.
 pub(super) type ConsumerKey = (NodeId, ConsumerId);
+
+/// The lowest is the single active consumer.
+type Rank = (Reverse<i32>, Timestamp);
 
 /// A waiting take competes as a consumer with one credit. Its id is its request number with this bit set.
 const WAITER: u64 = 1 << 63;
@@ -55,15 +60,23 @@ pub(crate) struct Consumers {
     /// The consumers that have run out of credit since they were last told of waiting messages.
     out_of_credit: Vec<ConsumerKey>,
     /// All but the waiting takes, in the order in which they would become the single active consumer.
-    by_seniority: BTreeSet<(Timestamp, ConsumerKey)>,
+    by_seniority: BTreeSet<(Rank, ConsumerKey)>,
+    /// In a quorum queue, a consumer of a higher priority takes over as the single active one.
+    ranks_by_priority: bool,
+    /// The consumer that last got a message as the single active one.
+    last_active: Option<ConsumerKey>,
+    pub(super) watchers: Watchers,
     random: fastrand::Rng,
     /// Made by the first pick in a queue that stands for a group.
     group: Option<Box<GroupDispatch>>,
 }
 
 impl Consumers {
-    pub(super) fn new(seed: u64) -> Self {
+    pub(super) fn new(seed: u64, ranks_by_priority: bool) -> Self {
         Self {
+            ranks_by_priority,
+            last_active: None,
+            watchers: Watchers::default(),
             all: IdMap::default(),
             with_room: BTreeMap::new(),
             out_of_credit: Vec::new(),
@@ -73,12 +86,16 @@ impl Consumers {
         }
     }
 
+    fn rank(&self, rules: &ConsumerRules) -> Rank {
+        (Reverse(if self.ranks_by_priority { rules.priority } else { 0 }), rules.since)
+    }
+
     pub(super) fn attached(&self) -> u32 {
         self.by_seniority.len() as u32
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.all.is_empty()
+        self.all.is_empty() && self.watchers.is_empty()
     }
 
     pub(super) fn any_on(&self, node: NodeId) -> bool {
@@ -99,7 +116,10 @@ impl Consumers {
     pub(super) fn attach(&mut self, session: CallerSession, id: ConsumerId, rules: ConsumerRules, in_flight: u32) {
         let key = (session.node, id);
         self.remove(key);
-        self.by_seniority.insert((rules.since, key));
+        self.by_seniority.insert((self.rank(&rules), key));
+        if in_flight > 0 {
+            self.last_active = Some(key);
+        }
         self.out_of_credit.push(key);
         let consumer = QueueConsumer {
             session,
@@ -134,7 +154,7 @@ impl Consumers {
     fn take_out(&mut self, key: ConsumerKey) -> Option<QueueConsumer> {
         self.take_credit(key, u32::MAX);
         let consumer = self.all.remove(&key)?;
-        self.by_seniority.remove(&(consumer.rules.since, key));
+        self.by_seniority.remove(&(self.rank(&consumer.rules), key));
         self.group.iter_mut().for_each(|group| group.left(key));
         if consumer.is_out_of_credit_listed {
             self.out_of_credit.retain(|other| *other != key);
@@ -145,6 +165,7 @@ impl Consumers {
     pub(super) fn remove_all_on(&mut self, node: NodeId) {
         let keys: Vec<ConsumerKey> = self.all.keys().copied().filter(|key| key.0 == node).collect();
         keys.into_iter().for_each(|key| self.remove(key));
+        self.watchers.remove_all_on(node);
     }
 
     pub(super) fn give_credit(&mut self, key: ConsumerKey, credit: u32) {
@@ -182,12 +203,19 @@ impl Consumers {
         }
     }
 
-    fn single_active(&self, rules: &Rules) -> Option<ConsumerKey> {
+    pub(super) fn single_active(&self, rules: &Rules) -> Option<ConsumerKey> {
         self.by_seniority.first().filter(|_| rules.single_active_consumer).map(|(_, key)| *key)
     }
 
+    /// Whether the active consumer must wait for one that it has displaced to settle its messages, to keep their order.
+    fn awaits_handover(&self, active: ConsumerKey) -> bool {
+        let displaced = self.last_active.filter(|last| self.ranks_by_priority && *last != active);
+        displaced.and_then(|last| self.all.get(&last)).is_some_and(|consumer| consumer.in_flight > 0)
+    }
+
     pub(super) fn any_has_room(&self, rules: &Rules) -> bool {
-        self.single_active(rules).map_or(!self.with_room.is_empty(), |active| self.all[&active].credit > 0)
+        let has_room = |active| self.all[&active].credit > 0 && !self.awaits_handover(active);
+        self.single_active(rules).map_or(!self.with_room.is_empty(), has_room)
     }
 
     /// When a message stops waiting for the one member of a group that it is meant for.
@@ -209,7 +237,8 @@ impl Consumers {
 
     fn pick(&mut self, rules: &Rules, affinity: Affinity, now: Timestamp) -> Option<ConsumerKey> {
         let key = match (self.single_active(rules), rules.group) {
-            (Some(active), _) => active,
+            (Some(active), _) if self.awaits_handover(active) => return None,
+            (Some(active), _) => *self.last_active.insert(active),
             (None, Some(group)) => {
                 let all = self.by_seniority.iter().map(|(_, key)| *key);
                 let members =
@@ -252,7 +281,7 @@ impl Consumers {
             let line = self.with_room.get(&consumer.rules.priority);
             assert_eq!(line.is_some_and(|line| line.contains(key)), consumer.credit > 0, "credit is out of line");
             assert_eq!(self.out_of_credit.contains(key), consumer.is_out_of_credit_listed);
-            assert_eq!(self.by_seniority.contains(&(consumer.rules.since, *key)), consumer.waiting.is_none());
+            assert_eq!(self.by_seniority.contains(&(self.rank(&consumer.rules), *key)), consumer.waiting.is_none());
             assert!(consumer.in_flight <= held.get(key).copied().unwrap_or(0), "a settled message counts as in flight");
         }
         assert!(

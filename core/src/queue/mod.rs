@@ -28,6 +28,7 @@ mod rules;
 mod sharing;
 mod state;
 mod time;
+mod watchers;
 
 use std::sync::Arc;
 
@@ -46,7 +47,7 @@ use self::commit::{Commits, Spender};
 use self::consumers::Consumers;
 use self::inbox::InboxReader;
 use self::jobs::JobQueue;
-use self::notices::{PendingNotices, SessionNotices};
+use self::notices::{PendingNotices, Response, SessionNotices};
 use self::rules::lifetime::{self, Lifetime};
 use self::rules::stalls::StallDetector;
 use self::rules::trigger::TriggerTimer;
@@ -54,9 +55,10 @@ use self::rules::trimming::Trimmer;
 use self::rules::{dispatch, expiry};
 use self::state::QueueState;
 use self::time::QueueTime;
-use crate::model::command::{Commands, Notice};
+use crate::model::command::{Commands, Notice, Reply};
 use crate::model::ids::{NodeId, QueueId};
 use crate::model::rules::Rules;
+use crate::model::spec::QueueSpec;
 use crate::model::stats::QueueStats;
 use crate::store::layout::{self, QueueKeys};
 
@@ -71,7 +73,7 @@ pub(crate) struct Queue {
 impl Queue {
     /// Picks up from a stored head and, in a cluster, its receipts. `seed` decides the choices of random dispatch.
     pub(crate) fn open(
-        id: QueueId,
+        (id, spec): (QueueId, &QueueSpec),
         rules: Arc<Rules>,
         head: QueueHead,
         receipts: Option<Vec<ReceiptRecord>>,
@@ -85,9 +87,9 @@ impl Queue {
         let trimmer = Trimmer::new(&rules, now.time);
         let state = QueueState {
             now,
-            backlog: Backlog::open(keys, &rules, &head, limits, now),
+            backlog: Backlog::open(keys, spec, &rules, &head, limits, now),
             commits: Commits::new(limits),
-            consumers: Consumers::new(seed),
+            consumers: Consumers::new(seed, spec.is_quorum()),
             callers: Callers::open(keys, &head, receipts),
             notices: PendingNotices::default(),
             inbox: InboxReader::new(keys),
@@ -162,6 +164,9 @@ impl Queue {
                 lifetime::retire_if_due(state);
                 break;
             }
+        }
+        for (session, request) in state.consumers.watchers.take_woken(state.backlog.last_id()) {
+            state.respond(session, request, Response::now(Reply::Done));
         }
         // An arrival may have armed a trigger that has no delay.
         state.trigger.fire_if_due(&state.rules, state.now.time, &mut state.commits);

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -66,17 +67,25 @@ impl ConnectionFilter {
     }
 }
 
+/// A client without a peer acts for the broker itself, and an HTTP request is over at once.
+fn counts_towards_limit(mailbox: &Mailbox) -> bool {
+    let identity = &mailbox.identity;
+    identity.peer.is_some() && identity.protocol != Protocol::Http && mailbox.access.role().is_some()
+}
+
 pub(crate) struct Connections {
     local: Arc<LocalNode>,
     catalog: Arc<Catalog>,
     links: Arc<Links>,
     /// By the serial of the client's id.
     open: Mutex<IdMap<u64, Arc<Mailbox>>>,
+    /// How many of those count towards each virtual host's limit.
+    by_vhost: Mutex<HashMap<String, u64>>,
 }
 
 impl Connections {
     pub(crate) fn new(local: Arc<LocalNode>, catalog: Arc<Catalog>, links: Arc<Links>) -> Self {
-        Self { local, catalog, links, open: Mutex::default() }
+        Self { local, catalog, links, open: Mutex::default(), by_vhost: Mutex::default() }
     }
 
     pub(crate) fn open(&self, identity: Identity, access: Access) -> Arc<Mailbox> {
@@ -84,6 +93,9 @@ impl Connections {
         access.add_client(client);
         let mailbox = Arc::new(Mailbox::new(client, identity, access));
         self.open.lock().insert(client.serial, mailbox.clone());
+        if counts_towards_limit(&mailbox) {
+            *self.by_vhost.lock().entry(mailbox.identity.vhost.clone()).or_default() += 1;
+        }
         if self.local.is_draining() {
             mailbox.ask_to_close(Closing::ShuttingDown);
         } else if self.local.is_stopped() {
@@ -98,6 +110,16 @@ impl Connections {
     pub(crate) fn remove(&self, mailbox: &Mailbox) {
         self.open.lock().remove(&mailbox.client.serial);
         mailbox.access.remove_client(mailbox.client);
+        let (mut by_vhost, vhost) = (self.by_vhost.lock(), &mailbox.identity.vhost);
+        match by_vhost.get_mut(vhost).filter(|_| counts_towards_limit(mailbox)) {
+            Some(1) => drop(by_vhost.remove(vhost)),
+            Some(count) => *count -= 1,
+            None => {}
+        }
+    }
+
+    pub(crate) fn count_in(&self, vhost: &str) -> u64 {
+        self.by_vhost.lock().get(vhost).copied().unwrap_or(0)
     }
 
     /// For a client of this node.

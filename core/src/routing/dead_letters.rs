@@ -56,9 +56,9 @@ impl Forwarder {
             let came_by = entry.history.as_deref().map_or(parts.address.clone(), History::address);
             let (came_through, own_key) = came_by.exchange_and_key();
             // A message keeps its further keys for as long as no dead-letter target has replaced its own key.
-            let also = match &parts.address {
-                Address::Exchange { key, also, .. } if **key == *own_key => also.clone(),
-                _ => Vec::new(),
+            let (also, blind_keys) = match &parts.address {
+                Address::Exchange { key, also, .. } if **key == *own_key => (also.clone(), message.blind_keys()),
+                _ => Default::default(),
             };
             let keys = [own_key.to_vec()].into_iter().chain(also.iter().map(|key| key.as_bytes().into())).collect();
             let death = Death {
@@ -70,11 +70,14 @@ impl Forwarder {
                 keys,
                 ttl_ms: entry.ttl_ms,
             };
-            let (key, also) = fixed_key.as_ref().map_or((&*own_key, also), |key| (key.as_bytes(), Vec::new()));
+            let (key, also, blind_keys) = match &fixed_key {
+                Some(key) => (key.as_bytes(), Vec::new(), Vec::new()),
+                None => (&*own_key, also, blind_keys),
+            };
             let history = Arc::new(History::after(entry.history.as_deref(), death, exchange, key));
             (parts.address, parts.ttl_ms) = (Address::Exchange { exchange, key, also }, None);
             let sender = Sender::DeadLetter(&from.vhost, &history);
-            if let Some(reason) = self.forward(&mut cache, sender, &parts, &entry.content, writes) {
+            if let Some(reason) = self.forward(&mut cache, sender, &parts, &blind_keys, &entry.content, writes) {
                 self.count_dropped(from, reason);
             }
         }
@@ -97,14 +100,15 @@ impl Forwarder {
         let key = death.keys.first().cloned().unwrap_or_default();
         let history = Arc::new(History { exchange: death.exchange.clone(), key, ..History::clone(&history) });
         let parts = Parts { address: history.address(), ttl_ms: None, ..message.parts() };
-        self.forward(&mut RouteCache::default(), Sender::Redrive(&queue, &history), &parts, &entry.content, writes);
+        let sender = Sender::Redrive(&queue, &history);
+        self.forward(&mut RouteCache::default(), sender, &parts, &[], &entry.content, writes);
         Ok(())
     }
 
     /// Publishes one message of a queue's trigger. Nobody need be listening.
     pub(crate) fn trigger(&self, from: &QueueInfo, message: Message, writes: &mut InboxWrites<'_>) {
         let content = Content::Inline(message.clone());
-        self.forward(&mut RouteCache::default(), Sender::Trigger(&from.vhost), &message.parts(), &content, writes);
+        self.forward(&mut RouteCache::default(), Sender::Trigger(&from.vhost), &message.parts(), &[], &content, writes);
     }
 
     /// If the message goes nowhere, returns why.
@@ -113,12 +117,13 @@ impl Forwarder {
         cache: &mut RouteCache,
         sender: Sender<'_>,
         parts: &Parts<'_>,
+        blind_keys: &[&str],
         content: &Content,
         writes: &mut InboxWrites<'_>,
     ) -> Option<&'static str> {
         let with_deaths =
             if let Sender::DeadLetter(_, history) = sender { Some(as_delivered(parts, history)) } else { None };
-        let Ok(plan) = self.router.plan(cache, sender, with_deaths.as_ref().unwrap_or(parts), &[]) else {
+        let Ok(plan) = self.router.plan(cache, sender, with_deaths.as_ref().unwrap_or(parts), blind_keys) else {
             return Some("no_route");
         };
         let copies = writes.follow(&plan, content, || Message::new(parts));

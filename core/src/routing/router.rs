@@ -184,6 +184,7 @@ impl<'a> Plan<'a> {
         let sender = self.sender.client().map(|mailbox| &mailbox.identity);
         let context = KeyContext { parts: self.parts, sender, now: &|| self.local.now(), node: self.local.id() };
         let mut entry = Entry::new(content, &context, &queue.rules);
+        entry.priority = queue.spec.priority_for(self.parts.priority);
         entry.history = self.sender.history().cloned();
         entry
     }

@@ -109,7 +109,15 @@ impl Driver {
         let local = &lease.services.local;
         let receipts = local.is_clustered().then_some(receipts);
         let clock = ClockReading { wall: local.now(), monotonic: started.elapsed() };
-        Ok(Queue::open(info.id, info.rules.clone(), head, receipts, clock, limits, local.id().0 ^ info.id.0))
+        Ok(Queue::open(
+            (info.id, &info.spec),
+            info.rules.clone(),
+            head,
+            receipts,
+            clock,
+            limits,
+            local.id().0 ^ info.id.0,
+        ))
     }
 
     /// The queue in memory has changes that cannot be stored. The requests that made them fail, and the queue starts

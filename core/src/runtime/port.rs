@@ -66,7 +66,7 @@ struct Unanswered {
 
 impl Unanswered {
     fn may_wait(&self) -> bool {
-        matches!(*self.op, Op::Take(Take { wait: true, .. }))
+        matches!(*self.op, Op::Take(Take { wait: true, .. }) | Op::AwaitArrival(_))
     }
 }
 

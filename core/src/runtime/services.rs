@@ -11,6 +11,7 @@ use super::timers::Timers;
 use crate::catalog::Catalog;
 use crate::cluster::calls::Calls;
 use crate::cluster::links::Links;
+use crate::model::ids::QueueId;
 use crate::routing::connections::Connections;
 use crate::routing::dead_letters::Forwarder;
 use crate::routing::router::Router;
@@ -41,6 +42,15 @@ pub(crate) struct Services {
     pub meters: Arc<Meters>,
     pub alarms: Alarms,
     pub budget: Arc<QueueBudget>,
+    pub list_sweep: tokio::sync::Mutex<ListSweep>,
+}
+
+/// How far this node has got in looking for emptied lists. It is locked while it looks.
+#[derive(Default)]
+pub(crate) struct ListSweep {
+    /// When the last sweep began, and for which virtual host.
+    pub began: Option<(tokio::time::Instant, String)>,
+    pub last_asked: Option<QueueId>,
 }
 
 impl Services {

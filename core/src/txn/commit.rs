@@ -4,14 +4,17 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::TryFutureExt;
 use futures_util::future::{join_all, try_join_all};
 use triq_storage::Batch;
 
-use super::transaction::{OnRefusal, Reached, TRANSACTION_BYTES_MAX, Transaction, TransactionError, WRITE_BYTES};
+use super::transaction::{
+    Committed, OnRefusal, Reached, TRANSACTION_BYTES_MAX, Transaction, TransactionError, WRITE_BYTES,
+};
 use crate::catalog::definitions::QueueInfo;
-use crate::model::command::{Op, QueueError, Refusal};
+use crate::model::command::{Op, QueueError, Refusal, Reply};
 use crate::model::entry::{Content, Entry, KeyHash};
-use crate::model::ids::QueueId;
+use crate::model::ids::{MessageId, QueueId};
 use crate::model::stats::Tally;
 use crate::queue::Admission;
 use crate::routing::inbox::InboxWrites;
@@ -28,13 +31,26 @@ impl Transaction {
         self,
         services: &Arc<Services>,
     ) -> impl Future<Output = Result<Vec<Reached>, TransactionError>> + Send + use<> {
+        self.commit_with_ids(services).map_ok(|committed| committed.reached)
+    }
+
+    pub(crate) fn commit_with_ids(
+        self,
+        services: &Arc<Services>,
+    ) -> impl Future<Output = Result<Committed, TransactionError>> + Send + use<> {
         let shared = services.clone();
         let committed = services.local.run_detached(async move {
             // Transactions that nobody waits for any more must not pile up while the store is away.
             if shared.tokens.is_exhausted() && shared.storage.trouble().is_some() {
                 return Err(TransactionError::Unavailable);
             }
-            Committer { services: &shared, writes: InboxWrites::new(&shared.local, &shared.blobs) }.run(self).await
+            Committer {
+                services: &shared,
+                writes: InboxWrites::new(&shared.local, &shared.blobs),
+                admitted: BTreeMap::new(),
+            }
+            .run(self)
+            .await
         });
         async move { committed.await.unwrap_or(Err(TransactionError::Unavailable)) }
     }
@@ -61,10 +77,12 @@ type Copies = Vec<(Arc<QueueInfo>, Entry)>;
 struct Committer<'a> {
     services: &'a Services,
     writes: InboxWrites<'a>,
+    /// For each queue, the places in the transaction of the messages that it gets.
+    admitted: BTreeMap<QueueId, Vec<usize>>,
 }
 
 impl Committer<'_> {
-    async fn run(mut self, transaction: Transaction) -> Result<Vec<Reached>, TransactionError> {
+    async fn run(mut self, transaction: Transaction) -> Result<Committed, TransactionError> {
         let meters = &self.services.meters;
         let reached = self.route(&transaction).await?;
         let may_skip = transaction.on_refusal == OnRefusal::Skip;
@@ -77,13 +95,19 @@ impl Committer<'_> {
             }
             return Err(TransactionError::Refused(refusal));
         }
-        self.carry_out(&transaction).await?;
+        let admitted = std::mem::take(&mut self.admitted);
+        let (absorbed, mut ids) = (self.carry_out(&transaction).await?, vec![None; reached.len()]);
+        for (queue, places) in admitted {
+            // With an id missing, there is no telling whose the others are.
+            let given = absorbed.get(&queue).filter(|given| given.len() == places.len());
+            places.into_iter().zip(given.into_iter().flatten()).for_each(|(place, id)| ids[place] = Some(*id));
+        }
         for ((sender, ..), reached) in transaction.messages.iter().zip(&reached) {
             let meter = meters.of(sender.identity.protocol);
             meter.published.add(1);
             meter.unrouted.add(u64::from(*reached == Reached::default()));
         }
-        Ok(reached)
+        Ok(Committed { reached, ids })
     }
 
     async fn route(&mut self, transaction: &Transaction) -> Result<Vec<Reached>, TransactionError> {
@@ -91,11 +115,11 @@ impl Committer<'_> {
         let mut arriving: BTreeMap<QueueId, Arriving> = BTreeMap::new();
         let asks_first = transaction.on_refusal != OnRefusal::LeaveToQueue;
         let (mut cache, mut cached_for, mut bytes) = (RouteCache::default(), None, 0);
-        for (sender, message, blind_keys) in &transaction.messages {
+        for (sender, message) in &transaction.messages {
             if cached_for.replace(sender.client) != Some(sender.client) {
                 cache = RouteCache::default();
             }
-            let (parts, blind_keys) = (message.parts(), blind_keys.iter().map(String::as_str).collect::<Vec<_>>());
+            let (parts, blind_keys) = (message.parts(), message.blind_keys());
             let Ok(plan) = self.services.router.plan(&mut cache, Sender::Transaction(sender), &parts, &blind_keys)
             else {
                 routed.push(Default::default());
@@ -152,6 +176,7 @@ impl Committer<'_> {
             refused.retain(|(queue, _)| answer(queue) == Some(QueueError::Full));
             reached.refusal = refused.first().map(|_| Refusal::Full).or(reached.refusal);
             reached.queues = copies.len() as u32;
+            copies.iter().for_each(|(queue, _)| self.admitted.entry(queue.id).or_default().push(all.len()));
             self.writes.add(copies, admission);
             self.writes.add(refused, Admission::Refused);
             all.push(reached);
@@ -159,7 +184,11 @@ impl Committer<'_> {
         Ok(all)
     }
 
-    async fn carry_out(mut self, transaction: &Transaction) -> Result<(), TransactionError> {
+    /// Returns the ids that each queue has given to the messages that it took in.
+    async fn carry_out(
+        mut self,
+        transaction: &Transaction,
+    ) -> Result<BTreeMap<QueueId, Vec<MessageId>>, TransactionError> {
         let Services { local, catalog, subscribers, ports, .. } = self.services;
         for &(queue, message, is_rejected) in &transaction.settled {
             self.writes.settle(queue, message, is_rejected);
@@ -183,8 +212,14 @@ impl Committer<'_> {
         }
         // A queue that does not answer takes its inbox records in later.
         let records = self.writes.finish(subscribers).into_iter();
-        join_all(records.map(|(queue, record)| ports.ask(queue, Op::Absorb(record)))).await;
-        Ok(())
+        let asked = records.map(|(queue, record)| async move { (queue, ports.ask(queue, Op::Absorb(record)).await) });
+        let mut absorbed: BTreeMap<QueueId, Vec<MessageId>> = BTreeMap::new();
+        for (queue, reply) in join_all(asked).await {
+            if let Ok(Reply::Absorbed(ids)) = reply {
+                absorbed.entry(queue).or_default().extend(ids);
+            }
+        }
+        Ok(absorbed)
     }
 
     /// `false` if a blob that the transaction overwrites was replaced meanwhile, which is no conflict.

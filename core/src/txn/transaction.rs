@@ -64,6 +64,15 @@ impl Reached {
     }
 }
 
+/// What became of a committed transaction's messages, in their order.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Committed {
+    pub reached: Vec<Reached>,
+    /// Each message's id in one of its queues. It has none if that queue was changing its owner just then.
+    pub ids: Vec<Option<MessageId>>,
+}
+
 /// What follows when a queue would refuse a message.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum OnRefusal {
@@ -77,7 +86,7 @@ pub(super) enum OnRefusal {
 /// Nothing happens until [`crate::Broker::commit`], which is also when messages are routed.
 #[derive(Clone, Default)]
 pub struct Transaction {
-    pub(super) messages: Vec<(Arc<Mailbox>, Message, Vec<String>)>,
+    pub(super) messages: Vec<(Arc<Mailbox>, Message)>,
     /// Each with whether it is rejected.
     pub(super) settled: Vec<(QueueId, MessageId, bool)>,
     /// By stored key. `None` deletes.
@@ -85,7 +94,7 @@ pub struct Transaction {
     pub(super) expected: BTreeMap<Bytes, Option<Bytes>>,
     pub(super) on_refusal: OnRefusal,
     /// Whether a message that goes to no queue fails the commit.
-    pub(crate) needs_queues: bool,
+    pub(super) needs_queues: bool,
     bytes: usize,
     buffered: usize,
 }
@@ -99,6 +108,11 @@ impl Transaction {
     /// still fails if nobody takes anything. Either way, a full queue counts what it refused, and may dead-letter it.
     pub fn skip_refusing_queues(&mut self) {
         self.on_refusal = OnRefusal::Skip;
+    }
+
+    /// Makes the commit fail with a conflict if one of its messages reaches no queue, as when that has just been deleted.
+    pub fn require_queues(&mut self) {
+        self.needs_queues = true;
     }
 
     /// For messages that nobody waits to hear about. Each meets its queue's rules on arrival, as a dead letter does.
@@ -143,14 +157,9 @@ impl Transaction {
         Ok(())
     }
 
-    pub(crate) fn add_message(
-        &mut self,
-        sender: Arc<Mailbox>,
-        message: Message,
-        blind_keys: &[&str],
-    ) -> Result<(), TransactionError> {
-        self.count(blind_keys.iter().map(|key| key.len() + 1).sum(), message.encoded().len())?;
-        self.messages.push((sender, message, blind_keys.iter().map(|key| key.to_string()).collect()));
+    pub(crate) fn add_message(&mut self, sender: Arc<Mailbox>, message: Message) -> Result<(), TransactionError> {
+        self.count(0, message.encoded().len())?;
+        self.messages.push((sender, message));
         Ok(())
     }
 

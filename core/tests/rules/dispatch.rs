@@ -268,3 +268,22 @@ async fn a_busy_consumer_keeps_its_credit_beside_idle_ones() {
 
     assert_eq!(world.stats("q").await.ready.count, 1000 - 8192 / 16);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_watcher_is_woken_by_an_arrival_under_a_new_owner_and_takes_nothing() {
+    let world = World::cluster(2).await;
+    let queue = world.declare("q", QueueSpec::default()).await;
+    let owner = world.owner_of("q");
+    let (mut watcher, mut sender) = (world.user_on(1 - owner), world.user_on(1 - owner));
+    sender.send("q", &["seen"]).await;
+    watcher.client.await_arrival(queue, world.stats("q").await.last_id);
+    watcher.client.flush().await;
+
+    world.nodes[owner].halt();
+    pass(60_000).await;
+    assert!(watcher.events().await.is_empty());
+    sender.send("q", &["news"]).await;
+
+    assert!(matches!(watcher.events().await[..], [Event::Answer(_, Ok(_))]));
+    assert_eq!(world.ready("q").await, 2);
+}

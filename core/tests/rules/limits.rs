@@ -129,3 +129,32 @@ async fn an_alarm_holds_back_publishers_and_not_consumers() {
     world.broker().set_alarm(None);
     assert!(publisher.client.has_room());
 }
+
+#[tokio::test(start_paused = true)]
+async fn at_the_queue_limit_only_a_plain_list_that_is_empty_and_unused_makes_way() {
+    let world = World::cluster(2).await;
+    world.broker().topology().set_settings(vec![("mq.max_queue_count".into(), Some(7.into()))]).await.unwrap();
+    let kept = ["filled", "claimed", "awaited", "bound", "configured", "expecting"];
+    for name in kept.into_iter().chain(["emptied"]) {
+        world.declare(name, QueueSpec::list(ListEnd::Right)).await;
+    }
+    let mut user = world.user();
+    for name in ["filled", "claimed", "emptied"] {
+        user.send(name, &["element"]).await;
+    }
+    let mut transaction = Transaction::default();
+    transaction.publish(&user.client, &to_queue("expecting", "element"), &[]).unwrap();
+    user.broker.commit(transaction).await.unwrap();
+    assert_eq!([user.drain("emptied").await.len(), user.drain("expecting").await.len()], [1, 1]);
+    user.pop("claimed", 1).await;
+    user.client.take(world.id("awaited"), Take { wait: true, ..claim(1) });
+    user.client.flush().await;
+    world.broker().topology().bind(Binding::filter(DEFAULT_VHOST, "bound", "t")).await.unwrap();
+    world.update("configured", |spec| spec.max_length = Some(9)).await;
+
+    world.declare("new", QueueSpec::default()).await;
+
+    assert!(!world.exists("emptied") && kept.iter().all(|name| world.exists(name)));
+    let refused = world.broker().queues().declare(DEFAULT_VHOST, "one more", QueueSpec::default()).await;
+    assert_eq!(refused.err(), Some(DefineError::TooManyQueues(7)));
+}

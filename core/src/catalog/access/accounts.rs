@@ -8,10 +8,11 @@ use parking_lot::Mutex;
 
 use super::password::Fingerprint;
 use super::rights::Rights;
-use super::user::{ApiKey, User};
+use super::user::{ApiKey, User, UserRecord};
 
 pub(crate) struct Account {
     pub user: User,
+    pub tags: Vec<String>,
     /// By virtual host, for a connection without a client id.
     pub(super) rights: BTreeMap<String, Rights>,
     /// Of the password, once it has been verified, so that a fleet which reconnects at once costs one hash.
@@ -38,12 +39,12 @@ impl Accounts {
         Some((account, account.user.keys.iter().find(|key| key.id == id)?))
     }
 
-    pub(crate) fn put(&mut self, user: User) {
+    pub(crate) fn put(&mut self, UserRecord { user, tags }: UserRecord) {
         // A fingerprint covers the stored hash, so one from before a change of password matches nothing.
         let verified = Mutex::new(self.remove(&user.name).and_then(|old| *old.verified.lock()));
         let rights =
             user.permissions.iter().map(|(vhost, it)| (vhost.clone(), Rights::new(it, &user.name, vhost, None)));
-        let account = Arc::new(Account { rights: rights.collect(), verified, user });
+        let account = Arc::new(Account { rights: rights.collect(), verified, user, tags });
         self.by_key.extend(account.user.keys.iter().map(|key| (key.id.clone(), account.clone())));
         self.by_name.insert(account.user.name.clone(), account);
     }

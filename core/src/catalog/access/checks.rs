@@ -88,10 +88,15 @@ impl Access {
         self.role() >= Some(Role::Viewer) || self.has(vhost, any)
     }
 
+    /// Whether the holder may list all that is defined in the virtual host, but for the addresses for replies.
+    pub(crate) fn may_survey(&self, vhost: &str) -> bool {
+        self.role() >= Some(Role::Viewer) || self.has_management_tag() && self.has(vhost, |_| true)
+    }
+
     pub(crate) fn check_sight(&self, catalog: &Catalog, queue: QueueId) -> Result<(), Denied> {
         let hidden = (self.role() < Some(Role::Viewer)).then(|| catalog.queue(queue));
         match hidden.flatten() {
-            Some(hidden) if !self.may_see(&hidden.vhost, hidden.name.as_bytes()) => {
+            Some(hidden) if !self.may_see(&hidden.vhost, hidden.name.as_bytes()) && !self.may_survey(&hidden.vhost) => {
                 self.check_queue(Right::Read, catalog, queue)
             }
             _ => Ok(()),

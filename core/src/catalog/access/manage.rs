@@ -4,7 +4,7 @@ use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 
 use super::password::{PasswordHash, random};
-use super::user::{ApiKey, User};
+use super::user::{ApiKey, User, UserRecord, check_tags};
 use crate::catalog::definitions::{Change, DefineError, Definition, Draft};
 use crate::model::spec::SpecError;
 use crate::model::time::Timestamp;
@@ -45,18 +45,25 @@ impl Secret {
 }
 
 impl Draft<'_> {
-    pub(crate) fn put_user(&mut self, mut user: User) -> Result<(), DefineError> {
-        let old = self.current.user(&user.name);
-        if old == Some(&user) {
+    /// Its tags stay as they are.
+    pub(crate) fn put_user(&mut self, user: User) -> Result<(), DefineError> {
+        self.put_tagged_user(user, None)
+    }
+
+    pub(crate) fn put_tagged_user(&mut self, mut user: User, tags: Option<&[String]>) -> Result<(), DefineError> {
+        let (old, old_tags) = (self.current.user(&user.name), self.current.user_tags(&user.name));
+        let tags = tags.unwrap_or(old_tags);
+        if old == Some(&user) && old_tags == tags {
             return Ok(());
         }
         user.check()?;
+        check_tags(tags)?;
         let vhosts = user.permissions.keys().chain(&user.default_vhost);
         vhosts.into_iter().try_for_each(|vhost| self.check_vhost(vhost))?;
         if old.is_some_and(|old| old.password != user.password) {
             user.keys.retain(|key| key.name.is_some());
         }
-        self.changes.push(Change::Put(Definition::User(Box::new(user))));
+        self.changes.push(Change::Put(Definition::User(Box::new(UserRecord { user, tags: tags.into() }))));
         Ok(())
     }
 
@@ -65,8 +72,8 @@ impl Draft<'_> {
         let mut changed = foldhash::HashMap::default();
         for change in &self.changes {
             match change {
-                Change::Put(Definition::User(user)) => changed.insert(&user.name, Some(&**user)),
-                Change::Remove(Definition::User(user)) => changed.insert(&user.name, None),
+                Change::Put(Definition::User(record)) => changed.insert(&record.user.name, Some(&record.user)),
+                Change::Remove(Definition::User(record)) => changed.insert(&record.user.name, None),
                 _ => None,
             };
         }

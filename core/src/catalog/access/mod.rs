@@ -26,7 +26,8 @@ pub use manage::{NewKey, Secret};
 pub use password::PasswordHash;
 pub(crate) use sign_in::Authenticator;
 pub use sign_in::{Anonymous, Credentials, ListenerInfo, SignInError, is_local_host};
-pub use user::{ApiKey, KeyPermission, Permission, TopicPermission, User};
+pub(crate) use user::UserRecord;
+pub use user::{ApiKey, KeyPermission, Permission, TopicPermission, User, check_tags};
 
 use super::definitions::Definitions;
 use crate::model::ids::ClientId;
@@ -99,6 +100,10 @@ impl Access {
         if let Self::User(principal) = self { Some(&principal.account.user) } else { None }
     }
 
+    pub(crate) fn has_management_tag(&self) -> bool {
+        matches!(self, Self::User(principal) if user::has_management_tag(&principal.account.tags))
+    }
+
     /// The id of the API key or token that the holder signed in with.
     pub(crate) fn key_id(&self) -> Option<&str> {
         if let Self::User(principal) = self { principal.key.as_deref() } else { None }
@@ -160,6 +165,7 @@ impl Access {
             None => now.permissions == then.permissions,
         };
         let has_key = principal.key.as_ref().is_none_or(|id| now.keys.iter().any(|key| key.id == *id));
-        now.role == then.role && has_key && (self.is_unlimited() || same_rights())
+        let keeps_tag = !self.has_management_tag() || user::has_management_tag(definitions.user_tags(&then.name));
+        now.role == then.role && keeps_tag && has_key && (self.is_unlimited() || same_rights())
     }
 }

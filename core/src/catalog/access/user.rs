@@ -24,6 +24,36 @@ pub struct User {
     pub keys: Vec<ApiKey>,
 }
 
+/// Lets a client see all that is defined in the virtual hosts where it has a permission. RabbitMQ's `policymaker`
+/// includes it.
+const MANAGEMENT_TAGS: [&str; 2] = ["management", "policymaker"];
+const TAGS_MAX: usize = 64;
+
+/// A user as it is stored, with what [`User`] has no field for.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct UserRecord {
+    #[serde(flatten)]
+    pub user: User,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tags: Vec<String>,
+}
+
+impl From<User> for UserRecord {
+    fn from(user: User) -> Self {
+        Self { user, tags: Vec::new() }
+    }
+}
+
+/// Whether a user may have these tags.
+pub fn check_tags(tags: &[String]) -> Result<(), SpecError> {
+    let fits = tags.len() <= TAGS_MAX && tags.iter().all(|tag| check_name(tag).is_ok());
+    fits.then_some(()).ok_or_else(|| SpecError::new("tags", "must be at most 64, of 1 to 255 bytes each"))
+}
+
+pub(super) fn has_management_tag(tags: &[String]) -> bool {
+    tags.iter().any(|tag| MANAGEMENT_TAGS.contains(&tag.as_str()))
+}
+
 /// The three are regular expressions, sought in the names of queues, exchanges and strings. An empty one matches none.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

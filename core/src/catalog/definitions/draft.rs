@@ -123,6 +123,9 @@ impl<'a> Draft<'a> {
         if !spec.internal && self.current.visible_queues + self.queues_added >= most {
             return Err(DefineError::TooManyQueues(most));
         }
+        if !spec.internal {
+            self.check_vhost_has_room(vhost)?;
+        }
         self.add_queue_past_limit(vhost, name, spec)
     }
 

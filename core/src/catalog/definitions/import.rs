@@ -1,11 +1,14 @@
 //! [`Import`]: many definitions at once, checked whole and then stored in a few large changes.
 
+use std::collections::BTreeMap;
+
 use foldhash::{HashMap, HashSet};
 
 use super::Definitions;
 use super::draft::{DefineError, Draft, PREDECLARED};
 use super::policy::Policy;
 use super::records::{Binding, Change, Definition, Exchange, ExchangeKind, Matching, Target, to_json};
+use super::vhost::VhostOptions;
 use crate::catalog::access::User;
 use crate::model::spec::{QueueSpec, SpecError, check_name, check_queue_name};
 
@@ -22,6 +25,16 @@ pub struct Import {
     pub queues: Vec<(String, String, QueueSpec)>,
     pub bindings: Vec<Binding>,
     pub users: Vec<User>,
+}
+
+/// What an [`Import`] has no field for.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ImportExtras {
+    /// They replace those of the virtual hosts that they name, once the queues have been made.
+    pub vhost_options: BTreeMap<String, VhostOptions>,
+    /// By name. A user who is not among them keeps the same tags.
+    pub user_tags: BTreeMap<String, Vec<String>>,
 }
 
 fn check_size(definition: &impl serde::Serialize) -> Result<(), DefineError> {
@@ -51,6 +64,15 @@ impl Import {
         if added > 0 && current.visible_queues + added > most {
             problems.push(DefineError::TooManyQueues(most).to_string());
         }
+        let mut added_to: BTreeMap<&str, u64> = BTreeMap::new();
+        for (vhost, ..) in rest.queues.iter().filter(|(vhost, name, _)| current.queue(vhost, name).is_none()) {
+            *added_to.entry(vhost).or_default() += 1;
+        }
+        problems.extend(added_to.into_iter().filter_map(|(name, added)| {
+            let vhost = current.vhosts.get(name)?;
+            let most = vhost.options.max_queues.filter(|most| vhost.visible_queues + added > *most)?;
+            Some(format!("vhost '{name}' would have more queues than its limit of {most}"))
+        }));
         let vhosts = current.vhosts().chain(rest.vhosts.iter().map(String::as_str)).collect();
         problems.extend(rest.user_problems(current, &vhosts));
         problems
@@ -100,7 +122,9 @@ impl Import {
             Some(format!("user '{}': {error}", user.name))
         };
         let mut draft = Draft::new(current, 0);
-        draft.changes.extend(self.users.iter().map(|user| Change::Put(Definition::User(Box::new(user.clone())))));
+        draft
+            .changes
+            .extend(self.users.iter().map(|user| Change::Put(Definition::User(Box::new(user.clone().into())))));
         self.users
             .iter()
             .filter_map(problem)

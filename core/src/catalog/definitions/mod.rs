@@ -6,6 +6,7 @@ mod policy;
 mod records;
 mod removal;
 mod routing;
+mod vhost;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -15,11 +16,12 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 pub use draft::DefineError;
 pub(crate) use draft::Draft;
-pub use import::Import;
+pub use import::{Import, ImportExtras};
 pub use policy::{ApplyTo, Policy};
 pub use records::{Binding, Exchange, ExchangeKind, Matching, NodeRecord, Target};
 pub(crate) use records::{Change, Definition, to_json};
 pub use routing::RouteError;
+pub use vhost::{TooManyConnections, VhostOptions};
 
 use super::access::{Accounts, User};
 use crate::model::ids::{ClientId, NodeId, QueueId};
@@ -55,6 +57,9 @@ impl QueueInfo {
 
 #[derive(Clone, Default)]
 struct Vhost {
+    options: VhostOptions,
+    /// How many of `queues` are not internal.
+    visible_queues: u64,
     queues: HashMap<String, Arc<QueueInfo>>,
     exchanges: BTreeMap<String, Exchange>,
     by_source: HashMap<String, routing::Bindings>,
@@ -164,6 +169,11 @@ impl Definitions {
 
     pub fn user(&self, name: &str) -> Option<&User> {
         self.accounts.named(name).map(|account| &account.user)
+    }
+
+    /// The tags that a user was last given. Those that stand for a role may be out of date.
+    pub fn user_tags(&self, name: &str) -> &[String] {
+        self.accounts.named(name).map_or(&[], |account| &account.tags)
     }
 
     /// Whether everyone must sign in.
@@ -282,6 +292,7 @@ impl Definitions {
                 affected.members = true;
             }
             Definition::Vhost(name) => drop(self.vhosts.entry(name).or_default()),
+            Definition::VhostWith { name, options } => self.vhosts.entry(name).or_default().options = options,
             Definition::Policy(policy) => {
                 self.vhosts.entry(policy.vhost.clone()).or_default().policies.put(policy);
                 affected.rules = true;
@@ -322,8 +333,10 @@ impl Definitions {
     fn put_queue(&mut self, id: QueueId, vhost: String, name: String, spec: QueueSpec) {
         let queue = self.queue_info(id, vhost, name, spec);
         self.exclusive.extend(queue.spec.exclusive_to.map(|client| (client, id)));
-        self.vhosts.entry(queue.vhost.clone()).or_default().queues.insert(queue.name.clone(), queue.clone());
-        let visible = !queue.spec.internal;
+        let (vhost, visible) = (self.vhosts.entry(queue.vhost.clone()).or_default(), !queue.spec.internal);
+        if vhost.queues.insert(queue.name.clone(), queue.clone()).is_none() && visible {
+            vhost.visible_queues += 1;
+        }
         if self.queues.insert(id, queue).is_none() && visible {
             self.visible_queues += 1;
         }
@@ -339,7 +352,7 @@ impl Definitions {
                 self.nodes.remove(&node.id);
                 affected.members = true;
             }
-            Definition::Vhost(name) => {
+            Definition::Vhost(name) | Definition::VhostWith { name, .. } => {
                 self.vhosts.remove(&name);
                 affected.removed_vhosts.push(name);
             }
@@ -362,6 +375,7 @@ impl Definitions {
                     && vhost.queues.get(&queue.name).is_some_and(|named| named.id == queue.id)
                 {
                     vhost.queues.remove(&queue.name);
+                    vhost.visible_queues = vhost.visible_queues.saturating_sub((!queue.spec.internal).into());
                     self.orphaned.insert((queue.vhost.clone(), Target::Queue(queue.name.clone())));
                 }
             }
@@ -379,8 +393,8 @@ impl Definitions {
                     vhost.by_source.remove(&binding.source);
                 }
             }
-            Definition::User(user) => {
-                self.accounts.remove(&user.name);
+            Definition::User(record) => {
+                self.accounts.remove(&record.user.name);
                 affected.users = true;
             }
         }

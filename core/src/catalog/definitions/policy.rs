@@ -31,7 +31,7 @@ pub enum ApplyTo {
 
 impl ApplyTo {
     fn covers_queue(self, spec: &QueueSpec) -> bool {
-        let is_quorum = spec.arguments.get("x-queue-type").is_some_and(|kind| kind == "quorum");
+        let is_quorum = spec.is_quorum();
         match self {
             Self::All | Self::Queues => true,
             Self::ClassicQueues => !is_quorum,

@@ -7,7 +7,8 @@ use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::policy::Policy;
-use crate::catalog::access::User;
+use super::vhost::VhostOptions;
+use crate::catalog::access::UserRecord;
 use crate::model::ids::{NodeId, QueueId};
 use crate::model::message::TOPIC_EXCHANGE;
 use crate::model::spec::QueueSpec;
@@ -24,14 +25,22 @@ pub(crate) enum Change {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Definition {
-    Setting { key: String, value: Value },
+    Setting {
+        key: String,
+        value: Value,
+    },
     Node(NodeRecord),
     Vhost(String),
     Policy(Policy),
     Exchange(Exchange),
     Queue(Box<QueueRecord>),
     Binding(Binding),
-    User(Box<User>),
+    User(Box<UserRecord>),
+    /// A virtual host with options. It is stored in place of [`Self::Vhost`], and removed as that.
+    VhostWith {
+        name: String,
+        options: VhostOptions,
+    },
 }
 
 impl Definition {
@@ -40,7 +49,7 @@ impl Definition {
         match self {
             Self::Setting { key, .. } => kind(DefinitionKind::Setting).bytes(key.as_bytes()),
             Self::Node(node) => kind(DefinitionKind::Node).number(node.id.0),
-            Self::Vhost(name) => kind(DefinitionKind::Vhost).bytes(name.as_bytes()),
+            Self::Vhost(name) | Self::VhostWith { name, .. } => kind(DefinitionKind::Vhost).bytes(name.as_bytes()),
             Self::Policy(policy) => kind(DefinitionKind::Policy).bytes(&digest(&(&policy.vhost, &policy.name))),
             Self::Exchange(exchange) => {
                 kind(DefinitionKind::Exchange).bytes(&digest(&(&exchange.vhost, &exchange.name)))
@@ -54,7 +63,7 @@ impl Definition {
                 b.matching,
                 &b.arguments,
             ))),
-            Self::User(user) => kind(DefinitionKind::User).bytes(user.name.as_bytes()),
+            Self::User(record) => kind(DefinitionKind::User).bytes(record.user.name.as_bytes()),
         }
     }
 }

@@ -128,7 +128,7 @@ impl Definitions {
     /// Adds the subjects of all routes that putting or removing this definition could change.
     pub(super) fn add_subjects(&self, definition: &Definition, subjects: &mut Vec<Subject>) {
         match definition {
-            Definition::Node(_) => {}
+            Definition::Node(_) | Definition::VhostWith { .. } => {}
             Definition::Binding(binding) => subjects.push(binding.subject()),
             Definition::Exchange(exchange) => {
                 subjects.push(Subject::exchange(&exchange.vhost, &exchange.name));

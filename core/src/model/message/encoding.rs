@@ -1,8 +1,8 @@
 //! A message's bytes, which are part of the stored format.
 //!
 //! A byte of flags comes first. Then five counted fields: the exchange, the rest of the address, the publisher,
-//! [`Extras`] and the native part. The body is all that follows. Every message is written once and read at least once, so
-//! the usual one, which has no extras, does not go through serde.
+//! [`Extras`] and the native part. A message with blind routing keys has them in a sixth. The body is all that follows.
+//! Every message is written once and read at least once, so the usual one, which has no extras, does not go through serde.
 
 use bytes::{BufMut, BytesMut};
 use serde::{Deserialize, Serialize};
@@ -11,6 +11,9 @@ use super::{Address, Header, Parts, Protocol};
 
 /// In the order of their numbers in the flags.
 const PROTOCOLS: [Protocol; 4] = [Protocol::Mqtt, Protocol::Resp, Protocol::Amqp, Protocol::Http];
+
+/// The flag of a message that has blind keys.
+const HAS_BLIND_KEYS: u8 = 1 << 7;
 
 /// What most messages do without. It is left out if it is all as by default.
 #[derive(Default, Serialize, Deserialize)]
@@ -34,10 +37,11 @@ pub(super) struct Encoder<'a> {
     flags: u8,
     address: [&'a [u8]; 2],
     extras: Vec<u8>,
+    blind_keys: Option<Vec<u8>>,
 }
 
 impl<'a> Encoder<'a> {
-    pub(super) fn new(parts: &'a Parts<'a>) -> Self {
+    pub(super) fn new(parts: &'a Parts<'a>, blind_keys: &[&str]) -> Self {
         let (kind, address, also): (u8, [&[u8]; 2], &[&str]) = match &parts.address {
             Address::Queue(name) => (0, [b"", name.as_bytes()], &[]),
             Address::Topic(topic) => (1, [b"", topic], &[]),
@@ -60,7 +64,10 @@ impl<'a> Encoder<'a> {
             postcard::to_extend(&extras, Vec::with_capacity(128)).expect("a vector takes any amount")
         };
         let flags = parts.protocol as u8 | kind << 2 | parts.qos.min(2) << 4 | u8::from(parts.retain) << 6;
-        Self { parts, flags, address, extras }
+        let blind_keys = (!blind_keys.is_empty())
+            .then(|| postcard::to_extend(blind_keys, Vec::new()).expect("a vector takes any amount"));
+        let flags = if blind_keys.is_some() { flags | HAS_BLIND_KEYS } else { flags };
+        Self { parts, flags, address, extras, blind_keys }
     }
 
     fn counted(&self) -> [&[u8]; 5] {
@@ -68,27 +75,37 @@ impl<'a> Encoder<'a> {
     }
 
     pub(super) fn len(&self) -> usize {
-        let counted = self.counted().map(|field| field.len() + if field.len() < LONG as usize { 1 } else { 5 });
-        1 + counted.iter().sum::<usize>() + self.parts.body.len()
+        let blind_keys = self.blind_keys.as_deref().map_or(0, counted_len);
+        1 + self.counted().map(counted_len).iter().sum::<usize>() + blind_keys + self.parts.body.len()
     }
 
     pub(super) fn write(&self, out: &mut BytesMut) {
         out.extend_from_slice(&[self.flags]);
         for field in self.counted() {
-            out.extend_from_slice(&[field.len().min(LONG.into()) as u8]);
-            if field.len() >= LONG.into() {
-                out.put_u32(field.len() as u32);
-            }
-            if !field.is_empty() {
-                out.extend_from_slice(field);
-            }
+            put_counted(out, field);
         }
+        self.blind_keys.iter().for_each(|keys| put_counted(out, keys));
         out.extend_from_slice(self.parts.body);
     }
 }
 
 /// A count is one byte, or this and then four.
 const LONG: u8 = u8::MAX;
+
+fn counted_len(field: &[u8]) -> usize {
+    field.len() + if field.len() < LONG as usize { 1 } else { 5 }
+}
+
+#[inline]
+fn put_counted(out: &mut BytesMut, field: &[u8]) {
+    out.extend_from_slice(&[field.len().min(LONG.into()) as u8]);
+    if field.len() >= LONG.into() {
+        out.put_u32(field.len() as u32);
+    }
+    if !field.is_empty() {
+        out.extend_from_slice(field);
+    }
+}
 
 fn take_counted<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
     let length = match *bytes.split_off_first()? {
@@ -98,11 +115,19 @@ fn take_counted<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
     bytes.split_off(..length)
 }
 
+pub(super) fn blind_keys(mut bytes: &[u8]) -> Option<Vec<&str>> {
+    bytes.split_off_first().filter(|flags| **flags & HAS_BLIND_KEYS != 0)?;
+    postcard::from_bytes(std::iter::from_fn(|| take_counted(&mut bytes)).nth(5)?).ok()
+}
+
 #[inline]
 pub(super) fn decode(mut bytes: &[u8]) -> Option<Parts<'_>> {
     let flags = *bytes.split_off_first()?;
     let mut next = || take_counted(&mut bytes);
     let (exchange, key, from, extras, native) = (next()?, next()?, next()?, next()?, next()?);
+    if flags & HAS_BLIND_KEYS != 0 {
+        next()?;
+    }
     let Extras { also, headers, content_type, correlation, reply_to, priority, ttl_ms } =
         if extras.is_empty() { Extras::default() } else { postcard::from_bytes(extras).ok()? };
     let address = match flags >> 2 & 3 {
@@ -156,8 +181,10 @@ mod tests {
             let plain = Parts::new(PROTOCOLS[protocol], address, &text, &bytes);
             let parts = Parts { headers, content_type, correlation, reply_to, priority, ttl_ms, qos, retain, native: &bytes, ..plain };
             let mut arena = Arena::default();
-            for message in [(); 4].map(|()| arena.message(&parts)) {
-                prop_assert_eq!(message.encoded().len(), Encoder::new(&parts).len());
+            for blind_keys in [0, 0, 1, 2].map(|count| vec![text.as_str(); count]) {
+                let message = arena.message_with(&parts, &blind_keys);
+                prop_assert_eq!(message.encoded().len(), Encoder::new(&parts, &blind_keys).len());
+                prop_assert_eq!(message.blind_keys(), blind_keys);
                 prop_assert_eq!(&message.parts(), &parts);
             }
         }

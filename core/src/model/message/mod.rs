@@ -152,6 +152,11 @@ impl Message {
         Arena::default().message(parts)
     }
 
+    /// The routing keys that no receiver gets to see. They are kept because a dead letter is routed by them again.
+    pub(crate) fn blind_keys(&self) -> Vec<&str> {
+        encoding::blind_keys(&self.0).unwrap_or_default()
+    }
+
     pub fn parts(&self) -> Parts<'_> {
         encoding::decode(&self.0).expect("checked when the message was made")
     }
@@ -185,8 +190,12 @@ pub(crate) struct Arena {
 
 impl Arena {
     pub(crate) fn message(&mut self, parts: &Parts<'_>) -> Message {
+        self.message_with(parts, &[])
+    }
+
+    pub(crate) fn message_with(&mut self, parts: &Parts<'_>, blind_keys: &[&str]) -> Message {
         const CHUNK_BYTES_MAX: usize = 8 << 10;
-        let encoder = encoding::Encoder::new(parts);
+        let encoder = encoding::Encoder::new(parts, blind_keys);
         if self.spare.capacity() < encoder.len() {
             self.spare = BytesMut::with_capacity(encoder.len().max(self.used.min(CHUNK_BYTES_MAX)));
         }

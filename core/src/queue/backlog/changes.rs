@@ -3,7 +3,7 @@
 use super::pack::{MessageState, Slot, Status};
 use super::resident::read;
 use super::writer::CLAIM_BYTES;
-use super::{Backlog, Loaded, Position};
+use super::{Backlog, HIGH_TURNS_MAX, Loaded, Position};
 use crate::model::entry::{Content, Entry};
 use crate::model::ids::{ConsumerId, NodeId};
 use crate::model::stats::{Reason, Tally};
@@ -89,6 +89,7 @@ impl Backlog {
         let status = &mut self.packs[at.pack].slots[at.slot].status;
         status.attempts = status.attempts.saturating_add(1);
         self.counts.counters_mut().delivered += 1;
+        self.high_turns = self.high_turns.map(|turns| (turns + 1) % (HIGH_TURNS_MAX + 1));
     }
 
     /// For any state but [`MessageState::Settled`], which takes [`Self::acknowledge`] or [`Self::remove`].

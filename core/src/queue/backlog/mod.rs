@@ -45,8 +45,12 @@ use crate::model::command::Delivery;
 use crate::model::entry::{Content, Entry};
 use crate::model::ids::MessageId;
 use crate::model::rules::Rules;
+use crate::model::spec::QueueSpec;
 use crate::model::time::Timestamp;
 use crate::store::layout::QueueKeys;
+
+/// In a quorum queue, how many high-priority messages may overtake a normal one, so that normal ones never starve.
+const HIGH_TURNS_MAX: u8 = 2;
 
 /// Where a message is in memory. It is valid until the queue's run ends, so a job that blocks keeps ids instead.
 #[derive(Clone, Copy, Debug)]
@@ -84,11 +88,20 @@ pub(crate) struct Backlog {
     emptied_at: Timestamp,
     /// When to look for the oldest message again, since values on disk have been replaced.
     find_oldest_at: Option<Timestamp>,
+    /// With a quorum queue's priorities, how many messages have been handed out since normal ones last had a turn.
+    high_turns: Option<u8>,
 }
 
 impl Backlog {
-    pub(super) fn open(keys: QueueKeys, rules: &Rules, head: &QueueHead, limits: QueueLimits, now: Now) -> Self {
-        let priorities = usize::from(rules.max_priority) + 1;
+    pub(super) fn open(
+        keys: QueueKeys,
+        spec: &QueueSpec,
+        rules: &Rules,
+        head: &QueueHead,
+        limits: QueueLimits,
+        now: Now,
+    ) -> Self {
+        let priorities = usize::from(spec.priority_for(u8::MAX)) + 1;
         let is_last_value = rules.last_value.is_some();
         let (mut packs, mut unrecovered) = (ResidentPacks::new(priorities), Vec::new());
         for log in head.logs.iter().filter(|log| usize::from(log.priority) < priorities) {
@@ -112,6 +125,7 @@ impl Backlog {
             read_at: Timestamp::default(),
             emptied_at: now.time,
             find_oldest_at: None,
+            high_turns: spec.has_quorum_priorities().then_some(0),
         }
     }
 

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use super::last_values::Newest;
 use super::pack::{MessageState, Slot};
 use super::resident::read;
-use super::{Backlog, Position};
+use super::{Backlog, HIGH_TURNS_MAX, Position};
 use crate::model::entry::KeyHash;
 use crate::model::ids::{MessageId, NodeId};
 use crate::model::stats::Tally;
@@ -43,9 +43,16 @@ impl Backlog {
         Ok(Some(Position { pack: index, slot: pack.ready_from }))
     }
 
-    /// The ready message that is next in turn: the oldest of the highest priority.
+    /// The ready message that is next in turn: the oldest of the highest priority. In a quorum queue, every third turn
+    /// goes to the oldest of either priority.
     pub(crate) fn next_ready(&mut self) -> Step<Option<Position>> {
         if self.counts.ready().count > 0 {
+            if self.high_turns == Some(HIGH_TURNS_MAX)
+                && let Some(high) = self.first_ready(1)?
+                && let Some(normal) = self.first_ready(0)?
+            {
+                return Ok(Some(if self.message(high).id < self.message(normal).id { high } else { normal }));
+            }
             for priority in (0..self.priorities()).rev() {
                 if let Some(at) = self.first_ready(priority)? {
                     return Ok(Some(at));

@@ -38,6 +38,8 @@ pub(super) fn stop_waiting(queue: &mut QueueState, node: NodeId, request: u64) -
     if let Some(waiting) = queue.consumers.stop_waiting(node, request) {
         queue.lifetime.note_use(queue.now.time);
         queue.respond(waiting.session, request, Response::now(Reply::Messages(Vec::new(), queue.ready_count())));
+    } else if let Some(session) = queue.consumers.watchers.remove(node, request) {
+        queue.respond(session, request, Response::now(Reply::Done));
     }
     Response::now(Reply::Done)
 }

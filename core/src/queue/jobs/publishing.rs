@@ -62,9 +62,16 @@ pub(super) struct AbsorbJob {
     page: Option<InboxPage>,
     /// How many settlements of the next record are done.
     settled: usize,
+    admitted: Vec<MessageId>,
 }
 
 impl AbsorbJob {
+    /// Takes in one record, and returns the ids of the messages that were admitted from it.
+    pub(super) fn run_for_ids(&mut self, queue: &mut QueueState, record: UniqueId) -> Step<Vec<MessageId>> {
+        self.run(queue, Read::InboxRecord(record))?;
+        Ok(std::mem::take(&mut self.admitted))
+    }
+
     /// Returns the id of the last record that was read.
     pub(super) fn run(&mut self, queue: &mut QueueState, read: Read) -> Step<Option<UniqueId>> {
         let InboxPage { last, records } = match &mut self.page {
@@ -73,10 +80,11 @@ impl AbsorbJob {
         };
         while let Some((id, record)) = records.last_mut() {
             queue.commits.reserve(())?;
+            let ids = &mut self.admitted;
             match record {
-                InboxRecord::Offered(entries) => admit_record(queue, *id, entries, Admission::Offered)?,
-                InboxRecord::Admitted(entries) => admit_record(queue, *id, entries, Admission::Admitted)?,
-                InboxRecord::Refused(entries) => admit_record(queue, *id, entries, Admission::Refused)?,
+                InboxRecord::Offered(entries) => admit_record(queue, *id, entries, Admission::Offered, ids)?,
+                InboxRecord::Admitted(entries) => admit_record(queue, *id, entries, Admission::Admitted, ids)?,
+                InboxRecord::Refused(entries) => admit_record(queue, *id, entries, Admission::Refused, ids)?,
                 InboxRecord::Settled(messages) => settle_record(queue, *id, messages, &mut self.settled)?,
             }
             records.pop();
@@ -86,14 +94,23 @@ impl AbsorbJob {
 }
 
 /// Every commit leaves in the stored record exactly the messages that it does not store in the queue.
-fn admit_record(queue: &mut QueueState, id: UniqueId, entries: &mut Vec<Entry>, admission: Admission) -> Step {
+fn admit_record(
+    queue: &mut QueueState,
+    id: UniqueId,
+    entries: &mut Vec<Entry>,
+    admission: Admission,
+    admitted: &mut Vec<MessageId>,
+) -> Step {
     for taken in 0..entries.len() {
         // The sender is not waiting for the verdict. A refusal is counted all the same.
-        if let Err(blocked) = admission::admit(queue, &entries[taken], admission) {
-            if taken > 0 {
-                queue.inbox.shorten(id, admission, entries, taken, &mut queue.commits);
+        match admission::admit(queue, &entries[taken], admission) {
+            Ok(verdict) => admitted.extend(verdict),
+            Err(blocked) => {
+                if taken > 0 {
+                    queue.inbox.shorten(id, admission, entries, taken, &mut queue.commits);
+                }
+                return Err(blocked);
             }
-            return Err(blocked);
         }
     }
     queue.inbox.delete(id, entries, &mut queue.commits);

@@ -36,10 +36,13 @@ pub(super) fn carry_out(
         Op::Fits(arriving, keys) if admission::would_refuse(queue, *arriving, keys) => {
             Response::refused(QueueError::Full)
         }
-        Op::Fits(..) => Response::now(Reply::Done),
+        Op::Fits(..) => {
+            queue.lifetime.expect_arrival(queue.now.time);
+            Response::now(Reply::Done)
+        }
         Op::Absorb(record) => {
-            saved.resume(|job: &mut AbsorbJob| job.run(queue, Read::InboxRecord(*record)))?;
-            queue.once_committed(Reply::Done)
+            let ids = saved.resume(|job: &mut AbsorbJob| job.run_for_ids(queue, *record))?;
+            queue.once_committed(Reply::Absorbed(ids))
         }
         Op::AbsorbWaiting => {
             saved.resume(|job: &mut AbsorbJob| job.run(queue, Read::InboxPage(None)))?;
@@ -50,6 +53,11 @@ pub(super) fn carry_out(
         Op::Cancel(id) => consuming::cancel(queue, (node, *id)),
         Op::Recall(id, most) => consuming::recall(queue, (node, *id), *most),
         Op::Take(take) => return saved.resume(|job: &mut TakeJob| job.run(queue, session, request, take)),
+        Op::AwaitArrival(after) => {
+            queue.consumers.watchers.add(session, request, *after);
+            return Ok(Finish::Waiting);
+        }
+        Op::ActiveConsumer => Response::now(Reply::Consumer(queue.consumers.single_active(&queue.rules))),
         Op::StopWaiting(take) => consuming::stop_waiting(queue, node, *take),
         Op::Settle(consumer, settlement, ids) => {
             saved.resume(|job: &mut SettleJob| job.run(queue, consumer.map(|id| (node, id)), *settlement, ids))?
@@ -77,6 +85,9 @@ pub(super) fn carry_out(
         Op::Trim { keep, below } => saved.resume(|job: &mut TrimJob| job.run(queue, *keep, *below))?,
         Op::Move { ids, to } => saved.resume(|job: &mut MoveJob| job.run(queue, ids, *to))?,
         Op::Purge => saved.resume(|job: &mut PurgeJob| job.run_unread(queue))?,
+        Op::RetireIfIdle => {
+            lifetime::retire_if_idle(queue).map_or_else(Response::refused, |()| Response::now(Reply::Retired(0)))
+        }
         Op::Retire { if_unused, if_empty } => lifetime::retire(queue, *if_unused, *if_empty)
             .map_or_else(Response::refused, |waiting| Response::now(Reply::Retired(waiting))),
     }))

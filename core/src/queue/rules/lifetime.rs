@@ -7,6 +7,9 @@ use crate::model::settings::QueueExpiry;
 use crate::model::time::Timestamp;
 use crate::queue::state::QueueState;
 
+/// How long a transaction may be expected to take at the most.
+const TRANSACTION_MS: u64 = 60_000;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Retirement {
     Requested,
@@ -32,11 +35,20 @@ pub(crate) struct Lifetime {
     /// Whether the queue has had a consumer since this owner opened it.
     saw_consumer: bool,
     retirement: Option<Retirement>,
+    /// Until then, a transaction that has asked whether its messages fit may still commit them to the inbox.
+    expects_arrival_until: Timestamp,
 }
 
 impl Lifetime {
     pub(crate) fn new(now: Timestamp, had_consumer: bool) -> Self {
-        Self { used_at: now, is_expiry_new: false, had_consumer, saw_consumer: false, retirement: None }
+        Self {
+            used_at: now,
+            is_expiry_new: false,
+            had_consumer,
+            saw_consumer: false,
+            retirement: None,
+            expects_arrival_until: Timestamp::default(),
+        }
     }
 
     pub(crate) fn had_consumer(&self) -> bool {
@@ -55,6 +67,10 @@ impl Lifetime {
         if std::mem::take(&mut self.is_expiry_new) {
             self.used_at = now;
         }
+    }
+
+    pub(crate) fn expect_arrival(&mut self, now: Timestamp) {
+        self.expects_arrival_until = now.plus(TRANSACTION_MS);
     }
 
     /// Restarts the countdown of queue expiry.
@@ -106,6 +122,17 @@ pub(crate) fn retire_if_due(queue: &mut QueueState) {
     if let Some((_, why)) = retirement_deadline(queue).filter(|(at, _)| *at <= queue.now.time) {
         queue.lifetime.retirement = Some(why);
     }
+}
+
+/// Ends the queue only if no message can be lost by that, and no reader would notice.
+pub(crate) fn retire_if_idle(queue: &mut QueueState) -> Result<(), QueueError> {
+    if queue.backlog.counts().all().count > 0 || queue.now.time < queue.lifetime.expects_arrival_until {
+        return Err(QueueError::NotEmpty);
+    }
+    if !queue.consumers.is_empty() {
+        return Err(QueueError::InUse);
+    }
+    retire(queue, true, true).map(drop)
 }
 
 /// Ends the queue on request, and returns how many messages were waiting.
