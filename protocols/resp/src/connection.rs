@@ -13,7 +13,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::{Instant, sleep_until};
 use triq_core::{Broker, Closing, Transfer, Wire, WireOptions};
 
-use crate::commands::{self, Run};
+use crate::commands::{self, Run, Turn};
 use crate::reply::Error;
 use crate::request::Parser;
 use crate::state::{ConnectionState, Origin};
@@ -41,9 +41,12 @@ pub async fn serve_with(
         return Box::pin(Wire::new(stream).close(refusal.as_str().into())).await;
     }
     let origin = Origin { unauthenticated: broker, peer };
-    let broker = Box::pin(origin.without_credentials()).await;
+    let login = Box::pin(origin.without_credentials()).await;
+    if let Err(Error(refusal)) = login.check_connection_limit().await {
+        return Box::pin(Wire::new(stream).close(format!("-{refusal}\r\n").as_str().into())).await;
+    }
     let mut connection = Connection {
-        state: ConnectionState::new(origin, broker, Wire::with_options(Box::new(stream), options)),
+        state: ConnectionState::new(origin, login, Wire::with_options(Box::new(stream), options)),
         parser: Parser::default(),
         input: BytesMut::new(),
         has_run_a_command: false,
@@ -102,7 +105,7 @@ impl Connection {
         self.first_command_due = due;
         // A client that has not signed in is cut off long before its request is large, and gets no reservation.
         let announced_bytes = if self.state.needs_auth() { 0 } else { self.parser.announced_bytes() };
-        let ConnectionState { client, pipeline, is_ending, wire, closing, multi, .. } = &mut self.state;
+        let ConnectionState { client, pipeline, is_ending, wire, closing, multi, reporter, .. } = &mut self.state;
         wire.announce(announced_bytes);
         wire.watch_for_close(client.held_back().is_some());
         let wants_events = pipeline.has_room_for_events();
@@ -115,6 +118,7 @@ impl Connection {
                 }
             }
             () = client.wait(), if wants_events => {}
+            () = reporter.asked() => commands::answer_questions(&self.state),
             why = closing, if !*is_ending => match why {
                 Closing::ShuttingDown => *is_ending = true,
                 _ => return Err(End::Finished),
@@ -178,7 +182,16 @@ impl Connection {
             if args.len() > 0 {
                 let was_running = state.multi.is_running();
                 state.input_bytes = self.input.len();
-                let outcome = match commands::admit(state, args) {
+                let decided = match was_running {
+                    true => Box::pin(commands::next_in_exec(state, &self.input)).await,
+                    false => Turn::Run,
+                };
+                let admitted = match decided {
+                    Turn::Run => commands::admit(state, args),
+                    Turn::Answered => Ok(None),
+                    Turn::AwaitsReplies => break,
+                };
+                let outcome = match admitted {
                     Ok(None) => Ok(()),
                     Ok(Some((Run::Ahead(run), args))) => match run(state, args) {
                         Err(error) if error == Error::NO_QUEUE => Err(commands::why_no_queue(state, &args[0]).await),

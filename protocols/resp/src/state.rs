@@ -9,11 +9,11 @@ use bytes::BytesMut;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::{Instant, sleep_until};
 use triq_core::{
-    Answer, Broker, Client, Closing, Credentials, Event, Identity, Protocol, QueueError, QueueId, QueueInfo,
-    Settlement, Ticket, Transfer, Wire,
+    Answer, Broker, Client, Closing, Credentials, Event, Identity, MessageId, Protocol, QueueError, QueueId, QueueInfo,
+    Reporter, Settlement, Ticket, Timestamp, Transfer, Wire,
 };
 
-use crate::commands::{Multi, Subscriptions, Txn};
+use crate::commands::{Multi, Subscriptions, Txn, answer_questions};
 use crate::pipeline::Pipeline;
 use crate::reply::Error;
 
@@ -32,28 +32,64 @@ pub(crate) struct Origin {
 
 impl Origin {
     pub(crate) async fn sign_in(&self, credentials: Credentials<'_>) -> Result<Broker, Error> {
-        let user = self.unauthenticated.sign_in(credentials, Protocol::Resp, self.peer).await?;
-        Ok(user.enter(user.default_vhost(), None)?)
+        Ok(self.unauthenticated.sign_in(credentials, Protocol::Resp, self.peer).await?)
     }
 
     /// Signs in as the user that the client's certificate names, or anonymously while no user exists. Otherwise the
-    /// handle has no rights, and the client needs `AUTH`.
-    pub(crate) async fn without_credentials(&self) -> Broker {
-        self.sign_in(Credentials::default())
-            .await
-            .unwrap_or_else(|_| self.unauthenticated.unauthenticated(self.unauthenticated.listener()))
+    /// login has no rights, and the client needs `AUTH`.
+    pub(crate) async fn without_credentials(&self) -> Login {
+        self.sign_in(Credentials::default()).await.and_then(|user| Login::new(user, 0)).unwrap_or_else(|_| {
+            let nobody = self.unauthenticated.unauthenticated(self.unauthenticated.listener());
+            Login { vhost: nobody.default_vhost().into(), entered: nobody.clone(), user: nobody, database: 0 }
+        })
     }
 
-    fn client(&self, broker: &Broker) -> Client {
-        let (vhost, peer) = (broker.default_vhost().into(), Some(self.peer));
-        broker.client(Identity { protocol_version: 2, vhost, peer, ..Identity::new(Protocol::Resp) })
+    fn client(&self, broker: &Broker, vhost: String) -> Client {
+        broker.client(Identity { protocol_version: 2, vhost, peer: Some(self.peer), ..Identity::new(Protocol::Resp) })
+    }
+}
+
+/// A user in one of Redis's numbered databases, each of which is a virtual host.
+pub(crate) struct Login {
+    pub user: Broker,
+    pub database: u8,
+    pub vhost: String,
+    /// The handle that is confined to `vhost`.
+    pub entered: Broker,
+}
+
+impl Login {
+    pub(crate) fn vhost_of(user: &Broker, database: u8) -> String {
+        if database == 0 { user.default_vhost().into() } else { format!("db{database}") }
+    }
+
+    pub(crate) fn new(user: Broker, database: u8) -> Result<Self, Error> {
+        let vhost = Self::vhost_of(&user, database);
+        Ok(Self { entered: user.enter(&vhost, None)?, user, database, vhost })
+    }
+
+    /// A client that has yet to sign in counts towards no virtual host's limit.
+    pub(crate) async fn check_connection_limit(&self) -> Result<(), Error> {
+        if self.user.role().is_none() {
+            return Ok(());
+        }
+        let checked = self.user.check_connection_limit(&self.vhost).await;
+        checked
+            .map_err(|limit| Error::because(format_args!("max number of clients reached: the virtual host's {limit}")))
     }
 }
 
 pub(crate) struct ConnectionState {
     pub origin: Origin,
+    /// The handle that signing in gave, from which `broker` is made for each database.
+    pub user: Broker,
+    pub database: u8,
     pub broker: Broker,
     pub client: Client,
+    /// The serial of the connection's first client. It gets another with each user and database.
+    pub id: u64,
+    pub connected_at: Timestamp,
+    pub reporter: Reporter,
     pub pipeline: Pipeline,
     pub wire: Wire<Box<dyn Stream>>,
     pub closing: Pin<Box<dyn Future<Output = Closing> + Send>>,
@@ -76,7 +112,14 @@ pub(crate) struct ConnectionState {
 }
 
 /// Resolves when the queue under one of a blocked command's keys has been declared or redefined.
-pub(crate) type Watch = Pin<Box<dyn Future<Output = ()> + Send>>;
+pub(crate) type Redefinition = Pin<Box<dyn Future<Output = ()> + Send>>;
+
+/// What makes a blocked command look at its keys again.
+pub(crate) struct Watch {
+    pub redefinition: Redefinition,
+    /// Queues that it takes nothing from, each with the last id that it has seen there.
+    pub arrivals: Vec<(QueueId, MessageId)>,
+}
 
 /// Why [`ConnectionState::block`] returned.
 pub(crate) enum Woken {
@@ -86,9 +129,15 @@ pub(crate) enum Woken {
 }
 
 impl ConnectionState {
-    pub(crate) fn new(origin: Origin, broker: Broker, wire: Wire<Box<dyn Stream>>) -> Self {
-        let client = origin.client(&broker);
+    pub(crate) fn new(origin: Origin, login: Login, wire: Wire<Box<dyn Stream>>) -> Self {
+        let Login { user, database, vhost, entered: broker } = login;
+        let client = origin.client(&broker, vhost);
         Self {
+            user,
+            database,
+            id: client.id().serial,
+            connected_at: broker.now(),
+            reporter: broker.reporter(&client),
             origin,
             from: client.id().to_string(),
             closing: Box::pin(client.closing()),
@@ -113,9 +162,11 @@ impl ConnectionState {
         self.broker.role().is_none()
     }
 
-    /// Goes on under another user's rights. No reply may be owed.
-    pub(crate) fn replace_broker(&mut self, broker: Broker) {
-        (self.client, self.broker) = (self.origin.client(&broker), broker);
+    /// Goes on as another user, or in another database. No reply may be owed.
+    pub(crate) fn replace_login(&mut self, Login { user, database, vhost, entered }: Login) {
+        self.client = self.origin.client(&entered, vhost);
+        (self.reporter, self.broker) = (entered.reporter(&self.client), entered);
+        (self.user, self.database) = (user, database);
         self.closing = Box::pin(self.client.closing());
         self.pipeline.forget_ignored();
         if !self.is_named {
@@ -139,7 +190,8 @@ impl ConnectionState {
 
     /// Call this before looking at the keys, so that no change falls between the look and the wait.
     pub(crate) fn watch<'k>(&self, keys: impl Iterator<Item = &'k [u8]>) -> Watch {
-        self.broker.queues().watch(self.vhost(), keys.filter_map(|key| str::from_utf8(key).ok()))
+        let names = keys.filter_map(|key| str::from_utf8(key).ok());
+        Watch { redefinition: self.broker.queues().watch(self.vhost(), names), arrivals: Vec::new() }
     }
 
     /// A queue that this connection may take from or change, if there is one of that name.
@@ -196,7 +248,12 @@ impl ConnectionState {
     /// Waits for an answer with one of the tickets, while earlier replies go on being written. Without a deadline it
     /// waits as long as the client stays. With `None` for `until` it waits regardless, for an answer that is sure to
     /// come.
-    pub(crate) async fn block(&mut self, tickets: &[Ticket], until: Option<Deadline>, watch: Option<Watch>) -> Woken {
+    pub(crate) async fn block(
+        &mut self,
+        tickets: &[Ticket],
+        until: Option<Deadline>,
+        watch: Option<Redefinition>,
+    ) -> Woken {
         let mut watch = watch.unwrap_or_else(|| Box::pin(std::future::pending()));
         self.wire.announce(0);
         self.wire.watch_for_close(until.is_some());
@@ -223,6 +280,7 @@ impl ConnectionState {
                 transfer = self.wire.transfer(&mut self.read_ahead, self.pipeline.output(), may_read), if !self.is_ending => {
                     self.is_ending = !matches!(transfer, Ok(Transfer::Read | Transfer::Wrote));
                 }
+                () = self.reporter.asked() => answer_questions(self),
                 () = &mut watch => return Woken::GaveUp,
                 _ = &mut self.closing, if !self.is_ending => self.is_ending = true,
                 () = async { sleep_until(deadline.unwrap_or_else(Instant::now)).await }, if deadline.is_some() => {
@@ -250,10 +308,5 @@ impl Deadline {
 
     pub(crate) fn has_passed(self) -> bool {
         self.0.is_some_and(|at| at <= Instant::now())
-    }
-
-    /// This deadline, or one after `ms` if that is sooner.
-    pub(crate) fn at_most_ms(self, ms: u64) -> Self {
-        Self(self.0.into_iter().chain(Self::after_ms(ms).0).min())
     }
 }

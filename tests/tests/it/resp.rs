@@ -158,7 +158,7 @@ fn a_command_error_names_its_cause_and_leaves_the_connection_usable() {
         ("MQ CREATE q ACKTIMEOUT 0", "-ERR invalid ACKTIMEOUT value: must be at least 1"),
         ("MQ ACK q 5", "-ERR invalid message ID format"),
         ("HELLO 4", "-NOPROTO unsupported protocol version"),
-        ("SELECT 1", "-ERR DB index is out of range"),
+        ("SELECT 16", "-ERR DB index is out of range"),
         (r#""a\r\n+OK""#, "-ERR unknown command 'a  +OK', with args beginning with: "),
         ("PING", "+PONG"),
         ("QUIT", "+OK"),

@@ -160,3 +160,72 @@ fn an_element_is_either_popped_or_removed_and_never_both() {
 
     assert_eq!(removed + popping.join().unwrap(), 600);
 }
+
+#[tokio::test]
+async fn a_blocked_xread_is_woken_by_an_entry_on_any_of_its_streams_and_takes_nothing() {
+    let cluster = Cluster::start(2).await;
+    let redis = &mut connect(&cluster[0]);
+    let old: String = call(redis, "XADD s * f old");
+    for key in ["s", "new"] {
+        let line = format!("XREAD BLOCK 0 STREAMS {key} other {} 0", if key == "s" { &old } else { "0" });
+        let readers = [
+            blocked::<Vec<(String, Entries)>>(&cluster[0], &line).await,
+            blocked::<Vec<(String, Entries)>>(&cluster[1], &line).await,
+        ];
+
+        let id: String = call(redis, &format!("XADD {key} * f v"));
+
+        for reader in readers {
+            assert_eq!(
+                reader.join().unwrap().unwrap(),
+                [(key.into(), vec![(id.clone(), vec!["f".into(), "v".into()])])]
+            );
+        }
+    }
+    assert_eq!(call::<u64>(redis, "XLEN s"), 2);
+    assert_eq!(call::<Value>(redis, "XREAD BLOCK 20 STREAMS s $"), Value::Nil);
+}
+
+#[tokio::test]
+async fn blocked_and_subscribed_clients_of_all_nodes_are_listed_and_their_patterns_counted() {
+    let cluster = Cluster::start(2).await;
+    let (redis, mut here, mut there) = (&mut connect(&cluster[0]), connect(&cluster[0]), connect(&cluster[1]));
+    call::<()>(&mut there, "CLIENT SETNAME listener");
+    let (mut here, mut there) = (here.as_pubsub(), there.as_pubsub());
+    ["a*", "a?"].iter().for_each(|pattern| there.psubscribe(pattern).unwrap());
+    here.psubscribe("a*").unwrap();
+    let waiter = blocked::<Value>(&cluster[1], "BLPOP jobs 0").await;
+
+    assert_eq!(call::<u64>(redis, "PUBSUB NUMPAT"), 2);
+    triq_tests::eventually(4, async || call::<String>(redis, "CLIENT LIST").lines().count()).await;
+    let subscribed: String = call(redis, "CLIENT LIST TYPE pubsub");
+    assert_eq!(subscribed.lines().count(), 2);
+    assert!(
+        subscribed.lines().any(|line| line.contains(" name=listener ") && line.contains(" psub=2 ")),
+        "{subscribed}"
+    );
+
+    call::<()>(redis, "RPUSH jobs 1");
+    waiter.join().unwrap().unwrap();
+}
+
+#[test]
+fn lists_that_are_used_once_never_fill_the_queue_limit_and_lose_nothing() {
+    let triq = triq().config("mq.max_queue_count = 12").start();
+    std::thread::scope(|scope| {
+        for client in 0..3 {
+            let redis = &mut connect(&triq);
+            call::<()>(redis, &format!("RPUSH kept-{client} element"));
+            let mut redis = connect(&triq);
+            scope.spawn(move || {
+                for round in 0..40 {
+                    // Every other list is one that was used before, and may be making way just now.
+                    let list = format!("reply-{client}-{}", round % 2 * round);
+                    assert_eq!(call::<u64>(&mut redis, &format!("RPUSH {list} {round}")), 1);
+                    assert_eq!(call::<u64>(&mut redis, &format!("LPOP {list}")), round);
+                }
+            });
+        }
+    });
+    assert_eq!(call::<Vec<String>>(&mut connect(&triq), "KEYS *").len(), 3);
+}

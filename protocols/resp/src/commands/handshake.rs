@@ -1,14 +1,15 @@
 //! What clients send to set up, check and end a connection.
 
-use triq_core::{Broker, Credentials};
+use triq_core::{Credentials, DefineError};
 
+use super::clients::plain_name;
 use super::server::REDIS_VERSION;
 use super::{Command, CommandResult, Multi, is, ok, subscriptions};
 use crate::reply::{Error, echo};
 use crate::request::{Args, number};
-use crate::state::ConnectionState;
+use crate::state::{ConnectionState, Login};
 
-const NAME_BYTES_MAX: usize = 255;
+const DATABASES: u8 = 16;
 
 pub(super) const COMMANDS: &[Command] = &[
     Command::ahead("ping", -1, ping).even_if_subscribed(),
@@ -16,22 +17,12 @@ pub(super) const COMMANDS: &[Command] = &[
     // Replies that are still owed must be written in the version that was spoken when their commands ran.
     Command::alone("hello", -1, |state, args| Box::pin(hello(state, args))).even_before_auth(),
     Command::alone("auth", -2, |state, args| Box::pin(auth(state, args))).even_before_auth(),
-    Command::ahead("select", 2, select),
+    Command::alone("select", 2, |state, args| Box::pin(select(state, args))),
     Command::ahead("quit", -1, quit).even_in_multi().even_if_subscribed().even_before_auth(),
     Command::alone("reset", 1, |state, _| Box::pin(reset(state)))
         .even_before_auth()
         .even_in_multi()
         .even_if_subscribed(),
-    Command::group(
-        "client",
-        &[
-            Command::ahead("id", 2, client_id),
-            Command::ahead("getname", 2, client_getname),
-            Command::ahead("setname", 3, client_setname),
-            Command::ahead("setinfo", 4, client_setinfo),
-            Command::ahead("info", 2, client_info),
-        ],
-    ),
 ];
 
 /// `PING [message]` and `ECHO message`
@@ -81,7 +72,7 @@ async fn hello(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     ["server", "triq", "version", REDIS_VERSION, "proto"].into_iter().for_each(|word| out.bulk(word));
     out.integer(if resp3 { 3 } else { 2 });
     out.bulk("id");
-    out.count(state.client.id().serial);
+    out.count(state.id);
     ["mode", "standalone", "role", "master", "modules"].into_iter().for_each(|word| out.bulk(word));
     out.array(0);
     Ok(())
@@ -100,34 +91,57 @@ async fn auth(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
 /// A failure leaves the connection as it was.
 async fn sign_in(state: &mut ConnectionState, user: &[u8], password: &[u8]) -> CommandResult {
     let credentials = Credentials { username: Some(&String::from_utf8_lossy(user)), password: Some(password) };
-    let broker = state.origin.sign_in(credentials).await?;
-    act_for(state, broker);
+    let login = Login::new(state.origin.sign_in(credentials).await?, state.database)?;
+    switch_to(state, login).await
+}
+
+/// Switches the connection to another user or database. Whatever it began before is ended.
+async fn switch_to(state: &mut ConnectionState, login: Login) -> CommandResult {
+    let (old, new) = (&state.broker, &login.entered);
+    let is_same_user = (new.role(), new.user(), new.key_id()) == (old.role(), old.user(), old.key_id());
+    let is_same_vhost = !state.needs_auth() && login.vhost == state.vhost();
+    if !is_same_vhost {
+        login.check_connection_limit().await?;
+    }
+    if !(is_same_user && login.vhost == state.vhost()) {
+        subscriptions::end_all(state);
+        state.txn = None;
+        state.replace_login(login);
+    } else {
+        state.database = login.database;
+    }
     Ok(())
 }
 
-/// Switches the connection to another user. Whatever it began under the old user's rights is ended.
-fn act_for(state: &mut ConnectionState, broker: Broker) {
-    let is_same = (broker.role(), broker.user(), broker.key_id())
-        == (state.broker.role(), state.broker.user(), state.broker.key_id());
-    if !is_same {
-        subscriptions::end_all(state);
-        state.txn = None;
-        state.replace_broker(broker);
+/// `SELECT index`
+async fn select(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
+    let index = number::<i64>(&args[0]).ok_or(Error::NOT_AN_INTEGER)?;
+    let database = u8::try_from(index).ok().filter(|index| *index < DATABASES);
+    let database = database.ok_or(Error::fixed("ERR DB index is out of range"))?;
+    if database == state.database {
+        return ok(state);
     }
-}
-
-fn select(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
-    match number::<i64>(&args[0]).ok_or(Error::NOT_AN_INTEGER)? {
-        0 => ok(state),
-        _ => Err(Error::fixed("ERR DB index is out of range")),
+    if state.txn.is_some() || !state.subscriptions.is_empty() {
+        return Err(Error::fixed("ERR SELECT is not allowed inside TXN, or with subscriptions"));
     }
+    let vhost = Login::vhost_of(&state.user, database);
+    if !state.user.topology().has_vhost(&vhost) {
+        state.user.topology().add_vhost(&vhost).await.map_err(|error| match error {
+            DefineError::Denied(_) => {
+                Error(format!("NOPERM only an administrator can make the virtual host {vhost}").into())
+            }
+            error => error.into(),
+        })?;
+    }
+    switch_to(state, Login::new(state.user.clone(), database)?).await?;
+    ok(state)
 }
 
 async fn reset(state: &mut ConnectionState) -> CommandResult {
+    let login = state.origin.without_credentials().await;
+    switch_to(state, login).await?;
     subscriptions::end_all(state);
     (state.multi, state.txn) = (Multi::default(), None);
-    let broker = state.origin.without_credentials().await;
-    act_for(state, broker);
     state.set_name("");
     let out = state.pipeline.reply();
     out.resp3 = false;
@@ -138,59 +152,4 @@ async fn reset(state: &mut ConnectionState) -> CommandResult {
 fn quit(state: &mut ConnectionState, _: Args<'_>) -> CommandResult {
     state.is_ending = true;
     ok(state)
-}
-
-/// Names stand in `CLIENT INFO`, whose fields are separated by spaces.
-fn plain_name<'a>(word: &'a [u8], what: &str) -> Result<&'a str, Error> {
-    if word.len() > NAME_BYTES_MAX {
-        return Err(Error::because(format_args!("{what} cannot be over {NAME_BYTES_MAX} bytes.")));
-    }
-    let name = str::from_utf8(word).ok().filter(|name| name.bytes().all(|byte| byte.is_ascii_graphic()));
-    name.ok_or_else(|| Error::because(format_args!("{what} cannot contain spaces, newlines or special characters.")))
-}
-
-fn client_id(state: &mut ConnectionState, _: Args<'_>) -> CommandResult {
-    state.pipeline.reply().count(state.client.id().serial);
-    Ok(())
-}
-
-fn client_getname(state: &mut ConnectionState, _: Args<'_>) -> CommandResult {
-    let out = state.pipeline.reply();
-    if state.is_named {
-        out.bulk(&state.from)
-    } else {
-        out.null()
-    }
-    Ok(())
-}
-
-fn client_setname(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
-    state.set_name(plain_name(&args[0], "Client names")?);
-    ok(state)
-}
-
-fn client_setinfo(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
-    match &args[0] {
-        key if is(key, "lib-name") => state.library_name = plain_name(&args[1], "lib-name")?.into(),
-        key if is(key, "lib-ver") => state.library_version = plain_name(&args[1], "lib-ver")?.into(),
-        key => return Err(Error::because(format_args!("Unrecognized option '{}'", echo(key)))),
-    }
-    ok(state)
-}
-
-fn client_info(state: &mut ConnectionState, _: Args<'_>) -> CommandResult {
-    let identity = state.client.identity();
-    let out = state.pipeline.reply();
-    let line = format!(
-        "id={} addr={} name={} db=0 user={} resp={} lib-name={} lib-ver={}\n",
-        state.client.id().serial,
-        identity.peer.map(|peer| peer.to_string()).unwrap_or_default(),
-        if state.is_named { &state.from } else { "" },
-        identity.username.as_deref().unwrap_or("default"),
-        if out.resp3 { 3 } else { 2 },
-        state.library_name,
-        state.library_version,
-    );
-    out.text(&line);
-    Ok(())
 }

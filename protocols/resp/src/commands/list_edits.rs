@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 
 use triq_core::{
     Address, Answer, Broker, Delivery, ListEnd, MessageId, Parts, QueueInfo, Settlement, TAKE_MAX, Transaction,
+    TransactionError,
 };
 
 use super::lists::{self, Walk};
@@ -157,11 +158,17 @@ async fn commit_move(
     destination: &[u8],
     end: ListEnd,
 ) -> CommandResult {
-    let destination = lists::queue_to_push(state, destination, end).await?;
-    let parts = Parts { address: Address::Queue(&destination.name), native: &[], ..element.parts() };
-    let mut transaction = Transaction::default();
-    transaction.move_claim(&state.client, source.id, element.id, &parts)?;
-    state.client.flush().await;
-    state.broker.commit(transaction).await?;
-    Ok(())
+    for _ in 0..lists::REMAKE_TRIES {
+        let destination = lists::queue_to_push(state, destination, end).await?;
+        let parts = Parts { address: Address::Queue(&destination.name), native: &[], ..element.parts() };
+        let mut transaction = Transaction::default();
+        transaction.move_claim(&state.client, source.id, element.id, &parts)?;
+        state.client.flush().await;
+        match state.broker.commit(transaction).await {
+            // The destination is being removed.
+            Err(TransactionError::Conflict) => tokio::time::sleep(lists::REMAKE_PAUSE).await,
+            outcome => return Ok(outcome.map(drop)?),
+        }
+    }
+    Err(TransactionError::Conflict.into())
 }

@@ -4,18 +4,22 @@
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::time::Duration;
 
 use triq_core::{
-    Address, Answer, Broker, Delivery, Hold, ListEnd, MessageId, Parts, Protocol, PublishOptions, QueueId, QueueInfo,
-    QueueSpec, Settlement, TAKE_MAX, Take,
+    Address, Answer, Broker, Delivery, Hold, ListEnd, MessageId, Parts, Protocol, PublishOptions, QueueError, QueueId,
+    QueueInfo, QueueSpec, Settlement, TAKE_MAX, Take, Ticket,
 };
 
 use super::{Command, CommandResult, keys, strings, taking};
 use crate::reply::Error;
 use crate::request::{Args, number};
-use crate::state::{ConnectionState, Deadline};
+use crate::state::{ConnectionState, Deadline, Woken};
 
 const KEYS_MAX: usize = 1024;
+/// How long, and how often, a push waits for a list that is being removed to be gone, so that it can make it again.
+pub(super) const REMAKE_PAUSE: Duration = Duration::from_millis(10);
+pub(super) const REMAKE_TRIES: usize = 500;
 const NOT_A_QUEUE: Error = Error::fixed("ERR a list here is first-in, first-out: push at one end and pop at the other");
 
 pub(super) const COMMANDS: &[Command] = &[
@@ -54,21 +58,45 @@ pub(super) async fn queue_to_push(
     Ok(queue)
 }
 
+pub(super) fn element<'a>(list: &'a QueueInfo, from: &'a str, body: &'a [u8]) -> Parts<'a> {
+    Parts::new(Protocol::Resp, Address::Queue(&list.name), from, body)
+}
+
 /// `LPUSH key element …` and `RPUSH key element …`
 async fn push(state: &mut ConnectionState, args: Args<'_>, end: ListEnd) -> CommandResult {
-    let queue = queue_to_push(state, &args[0], end).await?;
-    for element in args.skip(1).iter() {
-        let parts = Parts::new(Protocol::Resp, Address::Queue(&queue.name), &state.from, element);
-        state.client.publish(&parts, PublishOptions::CONFIRMED)?;
-        state.pipeline.check_confirmation();
+    let mut tries = 0;
+    loop {
+        let queue = queue_to_push(state, &args[0], end).await?;
+        for body in args.skip(1).iter() {
+            state.client.publish(&element(&queue, &state.from, body), PublishOptions::CONFIRMED)?;
+            state.pipeline.check_confirmation();
+        }
+        let (ticket, pushed) = (state.client.count_ready(queue.id), args.len() as u64 - 1);
+        // An emptied list may be making way for another queue just now, and then it has taken none of the elements.
+        let heard = match state.broker.queues().is_short_of_room(&queue.vhost) {
+            true => Box::pin(state.block(&[ticket], None, None)).await,
+            false => Woken::GaveUp,
+        };
+        tries += 1;
+        if matches!(heard, Woken::Answer(_, Err(QueueError::Gone))) && tries < REMAKE_TRIES {
+            tokio::time::sleep(REMAKE_PAUSE).await;
+            continue;
+        }
+        reply_with_length(state, ticket, pushed, 0);
+        if let Woken::Answer(_, answer) = heard {
+            state.pipeline.answered(ticket, answer);
+        }
+        return Ok(());
     }
-    let (ticket, pushed) = (state.client.count_ready(queue.id), args.len() as u64 - 1);
+}
+
+/// Answers a push with the count that `ticket` brings, less the elements that `later` pushes have added already.
+pub(super) fn reply_with_length(state: &mut ConnectionState, ticket: Ticket, pushed: u64, later: u64) {
     state.pipeline.reply_on_answer(ticket, 0, move |out, answer| {
         // Redis counts elements that a blocked client takes at once.
-        out.count(if let Answer::Count(ready) = answer? { ready.max(pushed) } else { pushed });
+        out.count(if let Answer::Count(ready) = answer? { ready.saturating_sub(later).max(pushed) } else { pushed });
         Ok(())
     });
-    Ok(())
 }
 
 /// `None` for a missing key. An empty list may be popped at either end.
@@ -139,15 +167,13 @@ pub(super) async fn claim_first(
     until: Deadline,
 ) -> Result<Option<(Arc<QueueInfo>, Delivery)>, Error> {
     loop {
-        let (watch, mut queues, mut round) = (state.watch(keys.iter().copied()), Vec::new(), until);
+        let (mut watch, mut queues) = (state.watch(keys.iter().copied()), Vec::new());
         for key in keys {
-            let Some(queue) = queue_to_pop(state, key, end).await? else {
-                // An empty list that is pushed at this end cannot be waited on, and its next push changes no definition.
-                if state.queue(key).is_some() {
-                    round = until.at_most_ms(taking::LOOK_AGAIN_MS);
-                }
-                continue;
-            };
+            // An empty list that is pushed at this end cannot be taken from, and its next push changes no definition.
+            if let Some(queue) = state.queue(key).filter(|queue| queue.spec.push_end() == Some(end)) {
+                watch.arrivals.push((queue.id, taking::last_id(state, &queue).await?));
+            }
+            let Some(queue) = queue_to_pop(state, key, end).await? else { continue };
             // With one key, waiting does the same.
             if keys.len() > 1
                 && let Some(element) = taking::take_now(state, &queue, &popping(1)).await?.pop()
@@ -156,7 +182,7 @@ pub(super) async fn claim_first(
             }
             queues.push(queue);
         }
-        if let Some((place, mut found)) = taking::take_first(state, &queues, &popping(1), round, Some(watch)).await? {
+        if let Some((place, mut found)) = taking::take_first(state, &queues, &popping(1), until, Some(watch)).await? {
             return Ok(found.pop().map(|element| (queues.swap_remove(place), element)));
         }
         if !taking::should_go_on(state, until) {

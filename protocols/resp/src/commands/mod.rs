@@ -1,6 +1,8 @@
 //! The command table. To add a command, write its function in the file for its group and give it a row there.
 
+mod clients;
 mod create;
+mod exec;
 mod groups;
 mod handshake;
 mod keys;
@@ -23,6 +25,8 @@ mod txn;
 
 use std::pin::Pin;
 
+pub(crate) use clients::answer_questions;
+pub(crate) use exec::{Turn, next_in_exec};
 pub(crate) use keys::why_no_queue;
 pub(crate) use multi::Multi;
 pub(crate) use subscriptions::Subscriptions;
@@ -123,7 +127,7 @@ impl Command {
 }
 
 /// The busiest come first.
-const GROUPS: [&[Command]; 16] = [
+const GROUPS: [&[Command]; 17] = [
     mq::COMMANDS,
     topics::COMMANDS,
     lists::COMMANDS,
@@ -137,6 +141,7 @@ const GROUPS: [&[Command]; 16] = [
     pending::COMMANDS,
     subscriptions::COMMANDS,
     handshake::COMMANDS,
+    clients::COMMANDS,
     server::COMMANDS,
     scanning::COMMANDS,
     pubsub::COMMANDS,

@@ -1,10 +1,11 @@
 //! `MULTI`, `EXEC` and `DISCARD`, which clients wrap their pipelines in.
 //!
-//! The commands are held back and then run in order, as if they had just been sent. Other clients' commands may come
-//! between them: `TXN` is what makes writes atomic.
+//! The commands are held back, and then read again as if they had just been sent. `exec` makes their writes to strings
+//! and their pushes one transaction.
 
 use bytes::BytesMut;
 
+use super::exec::Outcomes;
 use super::{Command, CommandResult, ok};
 use crate::reply::{Error, Writer};
 use crate::request::Args;
@@ -24,7 +25,8 @@ pub(crate) struct Multi {
     /// The queued commands that `EXEC` has released, for the connection to read next.
     released: Option<BytesMut>,
     /// How many of those commands are yet to run.
-    left: usize,
+    pub(super) left: usize,
+    pub(super) outcomes: Outcomes,
     /// From `EXEC` until the last element of its reply is in the output.
     pub is_replying: bool,
 }
@@ -48,6 +50,7 @@ impl Multi {
 
     pub(crate) fn ran_one(&mut self) {
         self.left = self.left.saturating_sub(1);
+        self.outcomes.ran_one();
     }
 
     pub(crate) fn take_released(&mut self) -> Option<BytesMut> {
@@ -85,7 +88,8 @@ fn exec(state: &mut ConnectionState, _: Args<'_>) -> CommandResult {
         return Err(Error::fixed("EXECABORT Transaction discarded because of previous errors."));
     }
     state.pipeline.reply().array(queued.count);
-    state.multi = Multi { open: None, released: Some(queued.requests.bytes), left: queued.count, is_replying: true };
+    state.multi =
+        Multi { released: Some(queued.requests.bytes), left: queued.count, is_replying: true, ..Multi::default() };
     Ok(())
 }
 

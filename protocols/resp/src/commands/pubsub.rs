@@ -1,8 +1,11 @@
-//! `PUBSUB`: who subscribes to channels by name, on all nodes. Pattern subscribers are not counted, as in Redis.
+//! `PUBSUB`: who subscribes, on all nodes. As in Redis, a channel's count leaves out the subscribers of patterns.
 
+use std::collections::HashSet;
+
+use triq_core::ReportSubject;
 use triq_core::topic::Pattern;
 
-use super::{Command, CommandResult};
+use super::{Command, CommandResult, clients};
 use crate::glob;
 use crate::reply::Error;
 use crate::request::Args;
@@ -16,6 +19,7 @@ pub(super) const COMMANDS: &[Command] = &[Command::group(
     &[
         Command::alone("numsub", -2, |state, args| Box::pin(count(state, args))),
         Command::alone("shardnumsub", -2, |state, args| Box::pin(count(state, args))),
+        Command::alone("numpat", 2, |state, _| Box::pin(count_patterns(state))),
         Command::alone("channels", -2, |state, args| Box::pin(channels(state, args))),
         Command::alone("shardchannels", -2, |state, args| Box::pin(channels(state, args))),
     ],
@@ -35,6 +39,15 @@ async fn count(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
         out.bulk(name);
         out.count(count);
     }
+    Ok(())
+}
+
+/// `PUBSUB NUMPAT`: how many different patterns are subscribed to in the virtual host.
+async fn count_patterns(state: &mut ConnectionState) -> CommandResult {
+    let rows = clients::ask_all(state, ReportSubject::RespPatterns).await;
+    let hashes = rows.iter().filter(|row| row["vhost"] == state.vhost()).filter_map(|row| row["hashes"].as_array());
+    let count = hashes.flatten().filter_map(|hash| hash.as_u64()).collect::<HashSet<_>>().len();
+    state.pipeline.reply().count(count as u64);
     Ok(())
 }
 

@@ -9,7 +9,7 @@ use crate::state::ConnectionState;
 pub(super) const REDIS_VERSION: &str = "7.4.0";
 
 /// Redis's names for how triq persists: no snapshots, and a sync before each reply.
-const CONFIG: [(&str, &str); 4] = [("save", ""), ("appendonly", "yes"), ("appendfsync", "always"), ("databases", "1")];
+const CONFIG: [(&str, &str); 4] = [("save", ""), ("appendonly", "yes"), ("appendfsync", "always"), ("databases", "16")];
 
 pub(super) const COMMANDS: &[Command] = &[
     Command::ahead("info", -1, info),

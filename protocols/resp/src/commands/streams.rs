@@ -100,8 +100,26 @@ fn parse_trim(words: Args<'_>) -> Result<Option<(u64, MessageId, Args<'_>)>, Err
     Ok(Some((keep, MessageId::MIN, rest)))
 }
 
+/// An entry that is about to be added.
+pub(super) struct Adding<'a> {
+    pub queue: Arc<QueueInfo>,
+    pub fields: Args<'a>,
+    /// How many entries to keep afterwards, and the lowest id to keep.
+    pub trim: Option<(u64, MessageId)>,
+}
+
 /// `XADD key [NOMKSTREAM] [MAXLEN | MINID …] * field value …`
 async fn add(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
+    let Some(Adding { queue, fields, trim }) = prepare_add(state, args).await? else { return Ok(()) };
+    mq::push_fields(state, &queue.name, fields)?;
+    if let Some((keep, below)) = trim {
+        state.pipeline.ignore(state.client.trim(queue.id, keep, below));
+    }
+    Ok(())
+}
+
+/// Checks an `XADD`, and makes its queue. With `None`, there is nothing to add and it has been answered.
+pub(super) async fn prepare_add<'a>(state: &mut ConnectionState, args: Args<'a>) -> Result<Option<Adding<'a>>, Error> {
     let may_make = !is(&args[1], "nomkstream");
     let options = args.skip(if may_make { 1 } else { 2 });
     let trim = parse_trim(options)?;
@@ -118,18 +136,14 @@ async fn add(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
         None => {
             keys::queue_to_read(state, &args[0]).await?;
             state.pipeline.reply().null();
-            return Ok(());
+            return Ok(None);
         }
     };
     if trim.is_some() {
         // Nobody waits for the trim's answer, so its refusal would go unseen.
         state.broker.check_queue(triq_core::Right::Read, queue.id)?;
     }
-    mq::push_fields(state, &queue.name, words.skip(1))?;
-    if let Some((keep, below, _)) = trim {
-        state.pipeline.ignore(state.client.trim(queue.id, keep, below));
-    }
-    Ok(())
+    Ok(Some(Adding { queue, fields: words.skip(1), trim: trim.map(|(keep, below, _)| (keep, below)) }))
 }
 
 async fn length(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
@@ -228,7 +242,7 @@ async fn read(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let mut starts = Vec::new();
     for (key, after) in &reading.streams {
         let last = match (keys::queue_to_read(state, key).await?, *after) {
-            (Some(queue), b"$") => keys::or_empty(state.broker.queues().inspect(queue.id).await)?.last_id,
+            (Some(queue), b"$") => taking::last_id(state, &queue).await?,
             (None, b"$") => MessageId::MIN,
             (_, after) => id(after)?,
         };
@@ -236,16 +250,19 @@ async fn read(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     }
     let (mut found, mut bytes) = (Vec::new(), 0);
     loop {
+        let mut watch = state.watch(starts.iter().map(|(key, _)| *key));
         for (key, from) in &starts {
             let Some(queue) = state.queue(key) else { continue };
+            if reading.until.is_some() && found.is_empty() {
+                watch.arrivals.push((queue.id, taking::last_id(state, &queue).await?.max(from.previous())));
+            }
             let entries = entries(state, &queue, *from..=MessageId::MAX, reading.max).await?;
             bytes += reply_bytes(&entries);
             Error::check_reply_size(bytes)?;
             found.extend((!entries.is_empty()).then_some((queue, entries)));
         }
-        // A queue wakes only clients that take from it, so a blocked `XREAD` polls.
         match reading.until.filter(|until| found.is_empty() && taking::should_go_on(state, *until)) {
-            Some(until) => drop(state.block(&[], Some(until.at_most_ms(taking::LOOK_AGAIN_MS)), None).await),
+            Some(until) => taking::wait_for(state, watch, until).await?,
             None => break,
         }
     }

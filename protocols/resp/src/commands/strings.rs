@@ -9,7 +9,7 @@ use crate::request::{Args, number};
 use crate::state::ConnectionState;
 
 /// Each retry means that another client's write got in, so this is how many can race for one key.
-const TRIES: usize = 1000;
+pub(super) const TRIES: usize = 1000;
 
 pub(super) const COMMANDS: &[Command] = &[
     Command::alone("get", 2, |state, args| Box::pin(get(state, args))),
@@ -41,9 +41,10 @@ pub(super) enum Edit {
 /// The string as this connection sees it, which inside `TXN` includes its own writes.
 pub(super) async fn read(state: &mut ConnectionState, key: &[u8]) -> Result<Option<StoredString>, Error> {
     let vhost = &state.client.identity().vhost;
-    match state.txn.as_ref().and_then(|txn| txn.writes.seen(vhost, key)) {
-        Some(seen) => Ok(seen),
-        None => Ok(state.broker.strings().get(vhost, key).await?),
+    match &mut state.txn {
+        Some(txn) if txn.guards_reads => Ok(state.broker.strings().get_in(&mut txn.writes, vhost, key).await?),
+        Some(txn) if let Some(seen) = txn.writes.seen(vhost, key) => Ok(seen),
+        _ => Ok(state.broker.strings().get(vhost, key).await?),
     }
 }
 

@@ -64,6 +64,17 @@ impl Subscriptions {
         self.keys.is_empty()
     }
 
+    pub(super) fn patterns(&self) -> impl Iterator<Item = &[u8]> {
+        let from_first = self.keys.range((Kind::Pattern, Arc::from([]))..).map(|(name, _)| name);
+        from_first.take_while(|(kind, _)| *kind == Kind::Pattern).map(|(_, pattern)| &pattern[..])
+    }
+
+    /// Of channels, of patterns and of shard channels.
+    pub(super) fn counts(&self) -> [usize; 3] {
+        let patterns = self.patterns().count();
+        [self.keys.len() - patterns - self.shard_count, patterns, self.shard_count]
+    }
+
     pub(crate) fn has_held(&self) -> bool {
         !self.held.is_empty()
     }

@@ -2,14 +2,11 @@
 
 use std::sync::Arc;
 
-use triq_core::{Answer, Delivery, QueueError, QueueInfo, Settlement, Take, Ticket};
+use triq_core::{Answer, Delivery, Hold, MessageId, QueueError, QueueInfo, Settlement, Take, Ticket};
 
 use super::keys;
 use crate::reply::Error;
 use crate::state::{ConnectionState, Deadline, Watch, Woken};
-
-/// How often a blocked command looks again for what no queue can announce, such as an entry for `XREAD`.
-pub(super) const LOOK_AGAIN_MS: u64 = 50;
 
 /// The place of a queue among those asked, and what was taken from it.
 pub(super) type Taken = (usize, Vec<Delivery>);
@@ -36,11 +33,14 @@ pub(super) async fn take_first(
     queues: &[Arc<QueueInfo>],
     take: &Take,
     until: Deadline,
-    mut watch: Option<Watch>,
+    watch: Option<Watch>,
 ) -> Result<Option<Taken>, Error> {
     let wait = !state.multi.is_running() && !until.has_passed();
-    let tickets: Vec<Ticket> =
+    let mut tickets: Vec<Ticket> =
         queues.iter().map(|queue| state.client.take(queue.id, Take { wait, ..take.clone() })).collect();
+    let (mut watch, arrivals) = watch.map(|watch| (watch.redefinition, watch.arrivals)).unzip();
+    let arrivals = arrivals.into_iter().flatten().filter(|_| wait);
+    tickets.extend(arrivals.map(|(queue, after)| state.client.await_arrival(queue, after)));
     let (mut open, mut until, mut outcome) = (tickets.clone(), wait.then_some(until), Ok(None));
     while !open.is_empty() || until.is_some() {
         let woken = state.block(&open, until, watch.take()).await;
@@ -61,6 +61,17 @@ pub(super) async fn take_first(
         }
     }
     outcome
+}
+
+/// Waits for the watch, and takes nothing.
+pub(super) async fn wait_for(state: &mut ConnectionState, watch: Watch, until: Deadline) -> Result<(), Error> {
+    let nothing = Take { max: 0, hold: Hold::Claim { timeout_ms: None, claimant: None }, wait: false };
+    take_first(state, &[], &nothing, until, Some(watch)).await.map(drop)
+}
+
+/// A watch for arrivals starts from this, which must be read before the queue is looked at.
+pub(super) async fn last_id(state: &mut ConnectionState, queue: &QueueInfo) -> Result<MessageId, Error> {
+    Ok(keys::or_empty(state.broker.queues().inspect(queue.id).await)?.last_id)
 }
 
 /// Whether a command that found nothing should go round again.

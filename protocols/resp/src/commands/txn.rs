@@ -18,6 +18,17 @@ pub(crate) struct Txn {
     queues: BTreeSet<String>,
     /// Whether one of the transaction's commands has failed.
     pub is_spoilt: bool,
+    /// Whether the commit depends on every string that was read, and not only on those that were changed.
+    pub guards_reads: bool,
+}
+
+impl Txn {
+    /// The transaction of an `EXEC`, which is tried again if what it read changes, or one of its queues is deleted.
+    pub(super) fn for_exec() -> Box<Self> {
+        let mut txn = Box::new(Self { guards_reads: true, ..Self::default() });
+        txn.writes.transaction.require_queues();
+        txn
+    }
 }
 
 async fn txn(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
