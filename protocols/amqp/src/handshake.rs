@@ -145,6 +145,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Socket<S> {
         let entered = user.enter(&vhost, name);
         let broker =
             entered.map_err(|_| not_allowed(format!("access to vhost '{vhost}' refused for user '{username}'")))?;
+        let has_room = broker.check_connection_limit(&vhost).await;
+        has_room.map_err(|limit| {
+            not_allowed(format!("access to vhost '{vhost}' refused for user '{username}': {limit}"))
+        })?;
         out.control(0, AMQPClass::Connection(AMQPMethod::OpenOk(connection::OpenOk {})));
 
         let (name, username, peer) = (name.map(String::from), Some(username), Some(peer));

@@ -52,15 +52,19 @@ impl Listing {
                     merged(merged(common.clone(), place), channel.describe(state))
                 })
                 .collect(),
-            _ => (state.consumers.values())
-                .map(|consumer| {
+            ReportSubject::Consumers => (state.consumers.iter())
+                .map(|(consumer_id, consumer)| {
                     let details = json!({
                         "name": channel_name(consumer.channel), "number": consumer.channel, "connection_name": name,
                         "peer_host": host, "peer_port": port, "user": identity.username, "node": node,
                     });
-                    merged(json!({ "channel_details": details }), consumer.describe())
+                    merged(
+                        json!({ "channel_details": details, "consumer_id": (id.node, consumer_id) }),
+                        consumer.describe(),
+                    )
                 })
                 .collect(),
+            _ => Vec::new(),
         }
     }
 }

@@ -195,6 +195,7 @@ export interface QueueSettings {
 export interface User {
   name: string;
   role: string;
+  tags: string[];
 }
 
 export interface Permission {

@@ -47,6 +47,7 @@ pub(crate) struct Shared {
     slot: BrokerSlot,
     metrics: PrometheusHandle,
     rates: Arc<Mutex<management::Rates>>,
+    census: Arc<v5::Census>,
 }
 
 impl Shared {
@@ -94,7 +95,8 @@ impl Service {
     pub fn new(broker: BrokerSlot, metrics: PrometheusHandle) -> Self {
         let router = api().router.merge(dashboard::routes()).fallback(management::not_found);
         let router = router.layer(axum::middleware::from_fn(guard::screen));
-        let router = router.with_state(Shared { slot: broker.clone(), metrics, rates: Arc::default() });
+        let router =
+            router.with_state(Shared { slot: broker.clone(), metrics, rates: Arc::default(), census: Arc::default() });
         Self { router, slot: broker, closing: CancellationToken::new(), allowance: None }
     }
 

@@ -157,6 +157,8 @@ async fn open(
     let credentials = Credentials { username: connect.username, password: connect.password };
     let user = broker.sign_in(credentials, Protocol::Mqtt, peer).await?;
     let broker = &user.enter(user.default_vhost(), Some(&name))?;
+    let has_room = broker.check_connection_limit(broker.default_vhost()).await;
+    has_room.map_err(|_| Fault::new(Code::QUOTA_EXCEEDED, "the virtual host's connection limit is reached"))?;
     let will = will(connect, &name, limits, broker)?;
     let expiry_s = match (version, &mqtt.session_expiry_interval.0) {
         (Version::V5, _) => asked.session_expiry_s.unwrap_or(0),

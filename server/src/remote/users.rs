@@ -29,6 +29,9 @@ pub(crate) enum UserCommand {
         /// For its MQTT and RESP connections, if not /
         #[arg(long, value_name = "NAME")]
         default_vhost: Option<String>,
+        /// One of RabbitMQ's tags; may repeat. With `management`, it can list the queues of its virtual hosts
+        #[arg(long = "tag", value_name = "TAG")]
+        tags: Vec<String>,
     },
     /// Change a user's password
     SetPassword {
@@ -136,10 +139,18 @@ impl Run for UserCommand {
                     ("ROLE", "/role"),
                     ("PASSWORD", "/has_password"),
                     ("DEFAULT VHOST", "/default_vhost"),
+                    ("TAGS", "/tags"),
                 ];
-                table(users, &columns, "There are no users, so nobody has to sign in.")
+                // Most users have no tag but the one for their role.
+                let has_own_tag = |user: &Value| user["tags"].get(usize::from(user["role"] != "client")).is_some();
+                let shows_tags = users.as_array().is_some_and(|users| users.iter().any(has_own_tag));
+                table(
+                    users,
+                    &columns[..columns.len() - usize::from(!shows_tags)],
+                    "There are no users, so nobody has to sign in.",
+                )
             }),
-            Self::Add { name, role, password, no_password, default_vhost } => {
+            Self::Add { name, role, password, no_password, default_vhost, tags } => {
                 if api.find(&user(&name))?.is_some() {
                     return Err(format!("the user {name} exists").into());
                 }
@@ -147,7 +158,7 @@ impl Run for UserCommand {
                 api.send(
                     "PUT",
                     &user(&name),
-                    &json!({"role": role, "password": password, "default_vhost": default_vhost}),
+                    &json!({"role": role, "password": password, "default_vhost": default_vhost, "tags": tags}),
                 )?;
                 api.done(format!("Added the {role} {name}."))
             }

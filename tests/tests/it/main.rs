@@ -23,6 +23,7 @@ mod mqtt;
 mod operating;
 mod resp;
 mod resp_blocking;
+mod resp_multi;
 mod resp_queues;
 mod resp_side_by_side;
 mod rest;

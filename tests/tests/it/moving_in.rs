@@ -1,9 +1,9 @@
 //! The files and tools that people bring from RabbitMQ and EMQX.
 
 use serde_json::{Value, json};
-use triq_tests::{Cluster, Endpoints};
+use triq_tests::{Cluster, Endpoints, eventually};
 
-use crate::mqtt::{clean, persistent};
+use crate::mqtt::{clean, persistent, retained};
 
 fn get(node: &Endpoints, path: &str) -> Value {
     let (status, body) = node.json("GET", &format!("/api/{path}"), None);
@@ -21,8 +21,9 @@ async fn a_file_means_what_it_means_to_rabbitmq_and_the_rest_is_named() {
     let file = json!({
         "vhosts": [
             { "name": "/", "limits": [], "metadata": { "description": "Default virtual host", "tags": [] } },
-            { "name": "shop", "limits": { "max-queues": 5 }, "metadata": { "default_queue_type": "quorum" } },
+            { "name": "shop", "tracing": true, "metadata": { "default_queue_type": "quorum", "tags": "eu, live" } },
         ],
+        "parameters": [{ "vhost": "shop", "component": "vhost-limits", "name": "limits", "value": { "max-queues": 5 } }],
         "policies": [{
             "vhost": "shop", "name": "p", "pattern": "", "apply-to": "quorum_queues",
             "definition": { "max-length": 9, "queue-leader-locator": "balanced", "dead-letter-strategy": "at-least-once" },
@@ -33,17 +34,19 @@ async fn a_file_means_what_it_means_to_rabbitmq_and_the_rest_is_named() {
             { "vhost": "shop", "name": "passing", "durable": false },
         ],
     });
-    let skipped = [
-        "default_queue_type of vhost 'shop'",
-        "limits of vhost 'shop'",
-        "argument 'x-cache-size' of exchange 'x' in vhost 'shop'",
-    ];
+    let skipped = ["tracing of vhost 'shop'", "argument 'x-cache-size' of exchange 'x' in vhost 'shop'"];
     assert_eq!(import(&cluster[0], "", &file).1["skipped"], json!(skipped));
     let queues = json!([
         { "durable": false, "type": "classic", "policy": null }, { "durable": true, "type": "quorum", "policy": "p" },
     ]);
     assert_eq!(get(&cluster[0], "queues/shop?columns=durable,type,policy"), queues);
     assert_eq!(get(&cluster[0], "exchanges/shop/x")["durable"], true);
+
+    let copy = Cluster::start(1).await;
+    assert_eq!(import(&copy[0], "", &get(&cluster[0], "definitions")).1["skipped"], json!(skipped[1..]));
+    assert_eq!(get(&copy[0], "vhost-limits"), json!([{ "vhost": "shop", "value": { "max-queues": 5 } }]));
+    let metadata = json!({ "description": "", "tags": ["eu", "live"], "default_queue_type": "quorum" });
+    assert_eq!(get(&copy[0], "vhosts/shop")["metadata"], metadata);
 }
 
 #[tokio::test]
@@ -106,6 +109,9 @@ async fn health_checks_and_nodes_tell_of_an_alarm_on_any_node() {
     assert_eq!(check(checks[0]).1["alarms"], json!([{ "node": node, "resource": "disk" }]));
     let shown = get(&cluster[0], &format!("nodes/{node}?columns=running,mem_alarm,disk_free_alarm"));
     assert_eq!(shown, json!({ "running": true, "mem_alarm": false, "disk_free_alarm": true }));
+    let shown = get(&cluster[0], &format!("nodes/{node}"));
+    assert_eq!(shown["os_pid"], std::process::id().to_string());
+    assert!(shown["fd_used"].as_u64() > Some(3) && shown["fd_total"].as_u64() > shown["fd_used"].as_u64(), "{shown}");
     assert_eq!(get(&cluster[0], "feature-flags?name=stream")[0]["state"], "enabled");
 }
 
@@ -137,4 +143,38 @@ async fn a_filter_is_applied_or_refused_and_never_ignored() {
     }
     assert_eq!(node.json("POST", "/api/v5/clients/kickout/bulk", Some(&json!(["there", "absent"]))).0, 204);
     assert_eq!(found(""), "here");
+}
+
+#[tokio::test]
+async fn emqxs_figures_count_the_sessions_and_messages_of_all_nodes() {
+    let cluster = Cluster::start(2).await;
+    let (mut here, mut there) = (clean("here").to(&cluster[0]).await, clean("there").to(&cluster[1]).await);
+    let mut away = persistent("away").to(&cluster[1]).await;
+    here.subscribe("a/#", 1).await;
+    there.subscribe("a/#", 1).await;
+    there.subscribe("$share/g/b", 1).await;
+    away.subscribe("c", 1).await;
+    away.disconnect().await;
+    here.publish(retained("kept", "1")).await;
+
+    let stats = json!({
+        "connections.count": 3, "channels.count": 3, "sessions.count": 3, "cluster_sessions.count": 3,
+        "live_connections.count": 2, "subscriptions.count": 4, "subscribers.count": 3, "subscriptions.shared.count": 1,
+        "topics.count": 3, "retained.count": 1,
+    });
+    eventually(stats, async || get(&cluster[1], "v5/stats?aggregate=true")).await;
+    eventually(json!(1), async || get(&cluster[1], "v5/metrics?aggregate=true")["messages.received"].clone()).await;
+    let by_node = get(&cluster[0], "v5/stats");
+    assert_eq!([0, 1].map(|node| by_node[node]["live_connections.count"].as_u64()), [Some(1); 2]);
+    let scraped = |mode: &str| cluster[1].request("GET", &format!("/api/v5/prometheus/stats?mode={mode}"), None).1;
+    assert!(scraped("node").contains("\nemqx_live_connections_count 1\n"));
+    assert!(
+        scraped("all_nodes_aggregated").contains("# TYPE emqx_messages_received counter\nemqx_messages_received 1\n")
+    );
+
+    let node = format!("triq@{}", cluster.broker(1).node_id());
+    let routes = json!([{ "topic": "a/#", "node": node }, { "topic": "b", "node": node }]);
+    assert_eq!(get(&cluster[0], &format!("v5/topics?node={node}"))["data"], routes);
+    assert_eq!(get(&cluster[0], "v5/topics/a%2F%23").as_array().unwrap().len(), 2);
+    assert_eq!(cluster[0].json("GET", "/api/v5/topics/kept", None).0, 404);
 }

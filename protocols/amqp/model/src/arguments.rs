@@ -223,13 +223,14 @@ pub fn of(spec: &QueueSpec) -> Arguments {
     arguments
 }
 
-/// An argument is compared if either declaration stated it. What only another protocol has set is no difference.
+/// An argument is compared if either declaration stated it. What only another protocol has set is no difference, and
+/// RabbitMQ never compares `x-consumer-timeout`.
 pub fn check_equivalent(queue: Named<'_>, received: &QueueSpec, current: &QueueSpec) -> Result<(), Exception> {
     check_flag(queue, "durable", received.durable, current.durable)?;
     check_flag(queue, "auto_delete", received.auto_delete, current.auto_delete)?;
     let stated =
         |argument: &&Argument| [received, current].iter().any(|spec| spec.arguments.contains_key(argument.name));
-    ARGUMENTS.iter().filter(stated).try_for_each(|argument| {
+    ARGUMENTS.iter().filter(|argument| argument.name != "x-consumer-timeout").filter(stated).try_for_each(|argument| {
         check_value(queue, argument.name, (argument.get)(received).as_ref(), (argument.get)(current).as_ref())
     })
 }

@@ -39,8 +39,15 @@ pub fn find_queue(broker: &Broker, queue: Named<'_>, client: Option<ClientId>) -
     }
 }
 
+/// A virtual host's default type holds for a queue that names none, and that could be a quorum queue in RabbitMQ.
+pub fn give_default_type(spec: &mut QueueSpec, default_type: Option<&str>) {
+    if default_type == Some("quorum") && spec.durable && !spec.auto_delete && spec.exclusive_to.is_none() {
+        spec.arguments.entry("x-queue-type".into()).or_insert("quorum".into());
+    }
+}
+
 /// Makes the queue, or checks that the one that exists is equivalent.
-pub async fn declare_queue(broker: &Broker, queue: Named<'_>, spec: QueueSpec) -> Result<Declared, Exception> {
+pub async fn declare_queue(broker: &Broker, queue: Named<'_>, mut spec: QueueSpec) -> Result<Declared, Exception> {
     let declared = match broker
         .queues()
         .get(queue.vhost, queue.name)
@@ -49,6 +56,8 @@ pub async fn declare_queue(broker: &Broker, queue: Named<'_>, spec: QueueSpec) -
         Some(queue) => Declared { queue, created: false },
         None => {
             check_not_reserved(queue)?;
+            let default_type = broker.topology().vhost_options(queue.vhost).and_then(|it| it.default_queue_type);
+            give_default_type(&mut spec, default_type.as_deref());
             let declared = broker.queues().declare(queue.vhost, queue.name, spec.clone()).await;
             declared.map_err(|error| queue.define_error(error))?
         }

@@ -74,6 +74,7 @@ function usersCard(users, changed) {
   const columns = [
     ["Name", ({ name }) => h("span", { class: "name", title: name }, name)],
     ["Role", ({ role }) => badge(ROLES[role], role === "administrator" ? "info" : "")],
+    ["Tags", ({ tags }) => tags.join(", ")],
     ["Actions", actions, "actions"],
   ];
   const none = empty(

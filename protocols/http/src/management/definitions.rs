@@ -1,12 +1,17 @@
 //! `/api/definitions`: export and import, in the format of RabbitMQ's files.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use serde_json::{Value, json};
 use triq_amqp_model::{Named, arguments, define};
-use triq_core::{Binding, Definitions, Exchange, Import, Matching, Role, Target, Throttle};
+use triq_core::{
+    Binding, DefineError, Definitions, Exchange, Import, ImportExtras, Matching, Role, Target, Throttle, VhostOptions,
+};
 
 use super::listing::merged;
 use super::request::{Call, CallResult, Failure, Fields, created, ok};
-use super::{bindings, exchanges, overview, policies, queues, users};
+use super::vhosts::VhostFields;
+use super::{bindings, exchanges, overview, policies, queues, users, vhosts};
 
 const IMPORTED: [&str; 5] = ["vhosts", "policies", "exchanges", "queues", "bindings"];
 /// Sections that an import leaves out, and what it calls their entries.
@@ -30,8 +35,9 @@ pub(super) fn export(call: &Call, only: Option<&str>) -> CallResult {
         Target::Exchange(_) => true,
     };
     let bindings = vhosts.iter().flat_map(|vhost| bindings::all(broker, vhost)).filter(is_lasting);
+    let limits = json!({ "component": vhosts::LIMITS_COMPONENT, "name": "limits" });
     let mut sections: [(&str, Vec<Value>); 5] = [
-        ("parameters", Vec::new()),
+        ("parameters", vhosts::limits(call, only).into_iter().map(|row| merged(row, limits.clone())).collect()),
         ("policies", policies::rows(call, only)),
         ("queues", queues.map(|queue| queues::definition(&queue)).collect()),
         ("exchanges", exchanges.map(|exchange| exchanges::definition(&exchange)).collect()),
@@ -44,13 +50,13 @@ pub(super) fn export(call: &Call, only: Option<&str>) -> CallResult {
         let rows = sections.iter_mut().flat_map(|(_, rows)| rows).filter_map(Value::as_object_mut);
         rows.for_each(|row| drop(row.remove("vhost")));
     } else {
-        let vhosts: Vec<Value> = vhosts.iter().map(|name| json!({ "name": name })).collect();
+        let vhosts: Vec<Value> = vhosts.iter().map(|name| vhosts::definition(call, name)).collect();
         file = merged(file, json!({ "vhosts": vhosts, "users": [], "permissions": [] }));
         // A hash can be attacked at leisure, so it is only given to an administrator who asks.
         let is_set_up_to = call.parameter("users").is_none() && broker.extended_settings().management.export_users;
         if call.is_set("users") || is_set_up_to && broker.role() == Some(Role::Administrator) {
             broker.check_role(Role::Administrator)?;
-            file["users"] = broker.definitions().users().map(users::definition).collect();
+            file["users"] = users::definitions(call);
             file["permissions"] = users::permissions(call, None, None).into();
             file["topic_permissions"] = users::topic_permissions(call, None, None).into();
         } else if call.parameter("users").is_none() && broker.definitions().has_users() {
@@ -91,11 +97,36 @@ impl<'a> Reading<'a> {
         Ok(items)
     }
 
-    fn import(&mut self) -> Result<Import, Failure> {
+    /// The options of the virtual hosts that the file says something of, laid over those that they have.
+    fn vhost_options(&mut self, current: &Definitions) -> Result<BTreeMap<String, VhostOptions>, Failure> {
+        let mut all: BTreeMap<String, VhostOptions> = BTreeMap::new();
+        let described = if self.only.is_some() { Vec::new() } else { self.file.objects("vhosts")? };
+        let limits = self.file.objects("parameters")?.into_iter().filter(|entry| is_vhost_limits(*entry));
+        for (entry, is_parameter) in described.into_iter().map(|it| (it, false)).chain(limits.map(|it| (it, true))) {
+            let name = self.only.map_or_else(|| entry.required(if is_parameter { "vhost" } else { "name" }), Ok)?;
+            let known = all.get(name).or(current.vhost_options(name)).cloned();
+            let read = || {
+                if is_parameter && known.is_none() {
+                    return Err(DefineError::NoVhost(name.into()).into());
+                }
+                let mut options = known.unwrap_or_default();
+                if !is_parameter {
+                    VhostFields::read(entry)?.apply(&mut options);
+                }
+                vhosts::apply_limits(&entry.object(if is_parameter { "value" } else { "limits" })?, &mut options)?;
+                options.check().map(|()| options).map_err(Failure::bad)
+            };
+            match read() {
+                Ok(options) => drop(all.insert(name.into(), options)),
+                Err(failure) => self.problems.push(format!("options of vhost '{name}': {}", failure.reason)),
+            }
+        }
+        Ok(all)
+    }
+
+    /// `default_type` gives a virtual host's type of queue.
+    fn import(&mut self, default_type: impl Fn(&str) -> Option<String>) -> Result<Import, Failure> {
         let vhosts = if self.only.is_some() { Vec::new() } else { self.file.objects("vhosts")? };
-        let is_quorum =
-            |vhost: &&Fields<'_>| vhost_metadata(**vhost, "default_queue_type").is_some_and(|it| it == "quorum");
-        let quorum_by_default: Vec<&str> = vhosts.iter().filter(is_quorum).map(|vhost| label(*vhost)).collect();
         Ok(Import {
             vhosts: vhosts.iter().map(|vhost| vhost.required("name").map(String::from)).collect::<Result<_, _>>()?,
             policies: self.section("policies", |vhost, entry| policies::read(vhost, entry.required("name")?, entry))?,
@@ -116,8 +147,8 @@ impl<'a> Reading<'a> {
                 let mut spec = queues::read(Named::queue(vhost, name), entry)?;
                 // Unlike a declaration, a file means durable unless it says otherwise.
                 spec.durable = entry.flag_or("durable", true)?;
-                if spec.durable && !spec.auto_delete && quorum_by_default.contains(&vhost) {
-                    spec.arguments.entry("x-queue-type".into()).or_insert("quorum".into());
+                if entry.text("type")? != Some("classic") {
+                    define::give_default_type(&mut spec, default_type(vhost).as_deref());
                 }
                 Ok((vhost.into(), name.into(), spec))
             })?,
@@ -139,36 +170,22 @@ fn label(entry: Fields<'_>) -> &str {
     ["name", "user", "source"].iter().find_map(|key| entry.0.get(*key)?.as_str()).unwrap_or_default()
 }
 
-/// Newer versions keep these under `metadata`, and older ones beside the name.
-fn vhost_metadata<'a>(vhost: Fields<'a>, key: &str) -> Option<&'a Value> {
-    vhost.0.get(key).or_else(|| vhost.0.get("metadata")?.get(key))
+fn is_vhost_limits(parameter: Fields<'_>) -> bool {
+    parameter.0.get("component").is_some_and(|component| component == vhosts::LIMITS_COMPONENT)
 }
 
-/// Whether a field says something that RabbitMQ would not assume without it.
-fn is_stated(value: &Value) -> bool {
-    match value {
-        Value::Null | Value::Bool(false) => false,
-        Value::String(text) => !["", "undefined", "classic", "Default virtual host"].contains(&text.as_str()),
-        Value::Array(items) => !items.is_empty(),
-        Value::Object(fields) => !fields.is_empty(),
-        _ => true,
-    }
-}
-
-/// Names the fields of virtual hosts and users that triq has no place for.
+/// Names the fields of virtual hosts and users that triq does not honour.
 fn skipped_fields(file: Fields<'_>, with_users: bool) -> Result<Vec<String>, Failure> {
-    const OF_VHOSTS: [&str; 6] =
-        ["default_queue_type", "description", "limits", "protected_from_deletion", "tags", "tracing"];
     let mut skipped = Vec::new();
     for vhost in file.objects("vhosts")? {
-        let stated = OF_VHOSTS.into_iter().filter(|key| vhost_metadata(vhost, key).is_some_and(is_stated));
-        skipped.extend(stated.map(|key| format!("{key} of vhost '{}'", label(vhost))));
+        let ignored = VhostFields::read(vhost).into_iter().flat_map(|fields| fields.ignored);
+        skipped.extend(ignored.map(|key| format!("{key} of vhost '{}'", label(vhost))));
     }
     for user in file.objects("users")?.into_iter().filter(|_| with_users) {
-        skipped.extend(
-            user.0.get("limits").filter(|it| is_stated(it)).map(|_| format!("limits of user '{}'", label(user))),
-        );
-        skipped.extend(users::tags_without_a_role(user).map(|tag| format!("tag '{tag}' of user '{}'", label(user))));
+        if !user.object("limits").is_ok_and(|limits| limits.is_empty()) {
+            skipped.push(format!("limits of user '{}'", label(user)));
+        }
+        skipped.extend(users::tags_not_honoured(user).map(|tag| format!("tag '{tag}' of user '{}'", label(user))));
     }
     Ok(skipped)
 }
@@ -192,7 +209,12 @@ fn remove_invalid_bindings(import: &mut Import, current: &Definitions) -> Vec<St
 fn skipped(file: Fields<'_>, import: &Import, with_users: bool) -> Result<Vec<String>, Failure> {
     let mut skipped = skipped_fields(file, with_users)?;
     for (key, kind) in ABOUT_USERS.into_iter().filter(|_| !with_users).chain(SKIPPED) {
-        let entries = file.objects(key)?.into_iter().map(label).filter(|name| !BOOKKEEPING.contains(name));
+        let entries = file
+            .objects(key)?
+            .into_iter()
+            .filter(|it| !is_vhost_limits(*it))
+            .map(label)
+            .filter(|name| !BOOKKEEPING.contains(name));
         skipped.extend(entries.map(|name| format!("{kind} '{name}'")));
     }
     let is_known =
@@ -223,7 +245,12 @@ fn conflicts(import: &Import, current: &Definitions) -> Vec<String> {
 
 pub(super) async fn import(call: &Call, only: Option<&str>) -> CallResult {
     let mut reading = Reading { file: call.body(), only, problems: Vec::new() };
-    let mut import = reading.import()?;
+    let mut extras = ImportExtras::default();
+    extras.vhost_options = reading.vhost_options(&call.broker.definitions())?;
+    let mut import = reading.import(|vhost| {
+        let options = extras.vhost_options.get(vhost).cloned().or_else(|| call.broker.topology().vhost_options(vhost));
+        options?.default_queue_type
+    })?;
     // The first user shuts out all who have no account, which must not come as a surprise.
     let with_users = only.is_none() && (call.broker.user().is_some() || call.is_set("users"));
     let (mut problems, mut skipped) = (reading.problems, skipped(call.body(), &import, with_users)?);
@@ -231,6 +258,8 @@ pub(super) async fn import(call: &Call, only: Option<&str>) -> CallResult {
         let current = call.broker.definitions();
         problems.extend(remove_invalid_bindings(&mut import, &current));
         problems.extend(import.remove_invalid(&current));
+        let imported: BTreeSet<&String> = import.vhosts.iter().collect();
+        extras.vhost_options.retain(|vhost, _| current.has_vhost(vhost) || imported.contains(vhost));
     }
     if call.is_set("skip_unsupported") {
         skipped.append(&mut problems);
@@ -239,6 +268,7 @@ pub(super) async fn import(call: &Call, only: Option<&str>) -> CallResult {
     if with_users {
         let imported = users::Imported::read(call).await?;
         import.users = imported.users.into_values().collect();
+        extras.user_tags = imported.tags;
         problems.extend(imported.problems);
         users_left_out = imported.skipped;
     }
@@ -255,7 +285,7 @@ pub(super) async fn import(call: &Call, only: Option<&str>) -> CallResult {
         return Err(Failure::bad(format_args!("nothing was imported: {}", problems.join("; "))));
     }
     skipped.append(&mut users_left_out);
-    call.broker.topology().import(import).await?;
+    call.broker.topology().import_with(import, extras).await?;
     if !(skipped.is_empty() && conflicts.is_empty()) {
         tracing::warn!(?skipped, ?conflicts, "definitions were imported, but for these");
     }

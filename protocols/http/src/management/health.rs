@@ -7,10 +7,14 @@ use serde_json::{Value, json};
 
 use super::listing;
 use super::queues::node_name;
-use super::request::{Call, CallResult, Failure, ok};
+use super::request::{Call, CallResult, ok};
 
 /// Flags that the RabbitMQ whose API this follows always has on. Libraries read them as a test of its version.
-const FEATURE_FLAGS: [&str; 3] = ["implicit_default_bindings", "quorum_queue", "stream_queue"];
+const FEATURE_FLAGS: [(&str, &str); 3] = [
+    ("implicit_default_bindings", "Every queue is bound to the default exchange by its name"),
+    ("quorum_queue", "A queue can be declared with the type quorum"),
+    ("stream_queue", "On only for libraries that read it as a test of the version: the queue type stream is refused"),
+];
 
 fn verdict(problem: Option<String>, details: Value) -> CallResult {
     let Some(reason) = problem else { return ok(json!({ "status": "ok" })) };
@@ -21,10 +25,6 @@ fn verdict(problem: Option<String>, details: Value) -> CallResult {
 /// Whether this node can serve clients. All its virtual hosts and its definitions depend on the same store.
 pub(super) fn in_service(call: &Call) -> CallResult {
     verdict(call.broker.unready_reason(), json!({}))
-}
-
-pub(super) fn vhost_in_service(call: &Call, vhost: &str) -> CallResult {
-    if call.broker.topology().has_vhost(vhost) { in_service(call) } else { Err(Failure::not_found()) }
 }
 
 pub(super) async fn alarms(call: &Call) -> CallResult {
@@ -46,6 +46,7 @@ fn alarm_verdict(alarms: Vec<Value>) -> CallResult {
 }
 
 pub(super) fn feature_flags(call: &Call) -> CallResult {
-    let flag = |name| json!({ "name": name, "state": "enabled", "stability": "required", "provided_by": "triq" });
+    let common = json!({ "state": "enabled", "stability": "required", "provided_by": "triq", "doc_url": "" });
+    let flag = |(name, description)| listing::merged(json!({ "name": name, "desc": description }), common.clone());
     listing::many(call, FEATURE_FLAGS.map(flag).into())
 }

@@ -14,6 +14,7 @@ mod rates;
 mod request;
 mod routes;
 mod users;
+mod vhosts;
 
 use std::collections::BTreeSet;
 
@@ -21,7 +22,7 @@ use axum::Router;
 use axum::extract::{Request, State};
 use axum::response::{IntoResponse, Response};
 use axum::routing::any;
-use triq_core::Role;
+use triq_core::{Denied, Role};
 
 pub(crate) use self::rates::Rates;
 use self::request::{Call, CallResult, Failure};
@@ -56,19 +57,28 @@ async fn answer(State(shared): State<Shared>, request: Request) -> axum::respons
     let (head, body) = request.into_parts();
     let (method, path) = (head.method.clone(), request::segments(head.uri.path())?);
     let path: Vec<&str> = path.iter().map(String::as_str).collect();
-    let role = routes::find(method.as_str(), &path).map_or(Role::Viewer, |about| about.role(&method));
-    let call = Call::read(guard::sender(&head, role).await?, shared.rates, head, body).await?;
+    let about = routes::find(method.as_str(), &path);
+    let is_survey = about.is_some_and(|about| about.admits_management_tag);
+    let role = if is_survey { Role::Client } else { about.map_or(Role::Viewer, |about| about.role(&method)) };
+    let broker = guard::sender(&head, role).await?;
+    if is_survey {
+        broker.check_surveyor().map_err(guard::Refusal::Denied)?;
+        if vhost_in(&path).is_some_and(|vhost| !broker.may_survey(vhost)) {
+            return Err(guard::Refusal::Denied(Denied::Vhost).into());
+        }
+    }
+    let call = Call::read(broker, shared.rates, head, body).await?;
     Ok(dispatch(&call, method.as_str(), &path).await?)
 }
 
+fn vhost_in<'a>(path: &[&'a str]) -> Option<&'a str> {
+    let names_a_vhost = !matches!(path[0], "connections" | "channels" | "nodes" | "users" | "health" | "healthchecks");
+    path.get(1).copied().filter(|_| names_a_vhost)
+}
+
 async fn dispatch(call: &Call, method: &str, path: &[&str]) -> CallResult {
-    let vhost = path.get(1).copied();
-    let names_a_vhost = !matches!(
-        (method, path[0]),
-        (_, "connections" | "channels" | "nodes" | "users" | "health" | "healthchecks" | "aliveness-test")
-            | ("PUT", "vhosts")
-    );
-    if names_a_vhost && vhost.is_some_and(|vhost| !call.broker.topology().has_vhost(vhost)) {
+    let makes_a_vhost = (method, path[0]) == ("PUT", "vhosts");
+    if !makes_a_vhost && vhost_in(path).is_some_and(|vhost| !call.broker.topology().has_vhost(vhost)) {
         return Err(Failure::not_found());
     }
     routes::follow(call, method, path).await

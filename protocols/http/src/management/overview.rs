@@ -1,8 +1,8 @@
-//! `/api/overview`, `/api/nodes` and `/api/vhosts`
+//! `/api/overview` and `/api/nodes`
 
 use serde_json::{Value, json};
 use triq_amqp_model::RABBITMQ_VERSION;
-use triq_core::{Alarm, NodeId, NodeStatus, ReportSubject};
+use triq_core::{Alarm, NodeId, NodeStatus, ProcessStatus, ReportSubject};
 
 use super::listing::{self, merged};
 use super::queues::{self, Inspected, node_name};
@@ -15,11 +15,11 @@ pub(super) fn versions() -> Value {
     json!({ "product_name": "triq", "product_version": env!("CARGO_PKG_VERSION"), "rabbitmq_version": RABBITMQ_VERSION })
 }
 
-async fn inspect(call: &Call, vhost: Option<&str>) -> Vec<Inspected> {
+pub(super) async fn inspect(call: &Call, vhost: Option<&str>) -> Vec<Inspected> {
     queues::inspect(&call.broker, queues::all(&call.broker, vhost)).await
 }
 
-fn totals(inspected: &[Inspected]) -> Value {
+pub(super) fn totals(inspected: &[Inspected]) -> Value {
     queues::counts(inspected.iter().flat_map(|(_, stats)| stats))
 }
 
@@ -47,9 +47,19 @@ pub(super) fn cluster_name() -> Value {
     json!({ "name": CLUSTER_NAME })
 }
 
+/// RabbitMQ's tools insist on some fields about Erlang and plugins. There are no Erlang processes and no plugins here.
+fn describe_process(process: &ProcessStatus) -> Value {
+    json!({
+        "os_pid": process.pid.to_string(), "processors": process.processors, "run_queue": process.tasks_waiting,
+        "fd_used": process.open_files, "fd_total": process.open_files_max, "proc_used": 0, "proc_total": 0,
+        "rates_mode": "basic", "enabled_plugins": [],
+    })
+}
+
 /// A member that does not answer is listed as not running.
 pub(super) async fn nodes(call: &Call) -> Vec<Value> {
-    let statuses = call.broker.monitor().node_statuses().await;
+    let (statuses, processes) =
+        tokio::join!(call.broker.monitor().node_statuses(), call.broker.monitor().process_statuses());
     let (now, definitions) = (call.broker.now(), call.broker.definitions());
     let row = |(node, status): (NodeId, Option<NodeStatus>)| {
         let is_drained = definitions.node(node).is_some_and(|node| node.draining);
@@ -62,23 +72,8 @@ pub(super) async fn nodes(call: &Call) -> Vec<Value> {
             "disk_free": resources.disk_free, "disk_free_limit": resources.disk_free_limit,
             "disk_free_alarm": is_short_of(Alarm::Disk),
         });
-        merged(row, figures)
+        let process = processes.iter().find(|(of, _)| *of == node).map(|(_, process)| describe_process(process));
+        merged(merged(row, figures), process.unwrap_or_default())
     };
     statuses.into_iter().map(row).collect()
-}
-
-async fn vhost_row(call: &Call, name: &str) -> Value {
-    merged(json!({ "name": name }), totals(&inspect(call, Some(name)).await))
-}
-
-pub(super) async fn vhosts(call: &Call) -> CallResult {
-    let mut rows = Vec::new();
-    for name in call.vhosts(None) {
-        rows.push(vhost_row(call, &name).await);
-    }
-    listing::many(call, rows)
-}
-
-pub(super) async fn vhost(call: &Call, name: &str) -> CallResult {
-    listing::one(call, Some(vhost_row(call, name).await))
 }

@@ -11,7 +11,7 @@ use super::listing::{self, Selection, merged};
 use super::request::{Call, CallResult, Failure, Fields, created, deleted};
 use super::{clients, policies, rates};
 
-const ASKED_AT_ONCE: usize = 256;
+pub(super) const ASKED_AT_ONCE: usize = 256;
 
 pub(super) type Inspected = (Arc<QueueInfo>, Result<QueueStats, QueueError>);
 
@@ -21,8 +21,11 @@ pub(super) fn node_name(node: NodeId) -> String {
 
 /// By virtual host and name, without the queues behind direct reply-to.
 pub(super) fn all(broker: &Broker, vhost: Option<&str>) -> Vec<Arc<QueueInfo>> {
-    let is_wanted =
-        |queue: &&Arc<QueueInfo>| vhost.is_none_or(|vhost| vhost == queue.vhost) && !is_reply_queue(&queue.name);
+    let is_wanted = |queue: &&Arc<QueueInfo>| {
+        vhost.is_none_or(|vhost| vhost == queue.vhost)
+            && broker.may_survey(&queue.vhost)
+            && !is_reply_queue(&queue.name)
+    };
     let mut queues: Vec<_> = broker.definitions().queues().filter(is_wanted).cloned().collect();
     queues.sort_unstable_by(|a, b| (&a.vhost, &a.name).cmp(&(&b.vhost, &b.name)));
     queues
@@ -90,7 +93,7 @@ pub(super) async fn show(call: &Call, vhost: &str, name: &str) -> CallResult {
     let wants_consumers = call.parameter("columns").is_some_and(|columns| columns.contains("consumer_details"));
     let mut details = json!({});
     if wants_consumers {
-        call.broker.check_role(triq_core::Role::Viewer)?;
+        call.broker.check_surveyor()?;
         let mut consumers = clients::all(&call.broker, ReportSubject::Consumers, Some(vhost)).await;
         consumers.retain(|consumer| consumer["queue"]["name"] == name);
         details["consumer_details"] = consumers.into();

@@ -161,12 +161,12 @@ impl Call {
         Fields(&self.body)
     }
 
-    /// The one that the path names, or else all.
+    /// The one that the path names, or else all that the sender may list.
     pub(super) fn vhosts(&self, only: Option<&str>) -> Vec<String> {
         self.broker
             .definitions()
             .vhosts()
-            .filter(|vhost| only.is_none_or(|only| only == *vhost))
+            .filter(|vhost| only.is_none_or(|only| only == *vhost) && self.broker.may_survey(vhost))
             .map(String::from)
             .collect()
     }
@@ -208,6 +208,16 @@ impl<'a> Fields<'a> {
     pub(super) fn object(self, key: &str) -> Result<Map<String, Value>, Failure> {
         let read = |value: &Value| value.as_object().cloned().or_else(|| value.as_array()?.is_empty().then(Map::new));
         Ok(self.read(key, "an object", read)?.unwrap_or_default())
+    }
+
+    /// An array, or before RabbitMQ 3.9 one string with commas.
+    pub(super) fn tags(self) -> Result<Option<Vec<String>>, Failure> {
+        let read = |value: &'a Value| match value {
+            Value::Array(tags) => tags.iter().map(Value::as_str).collect(),
+            other => Some(other.as_str()?.split(',').collect::<Vec<_>>()),
+        };
+        let tags = self.read("tags", "a string or an array of strings", read)?;
+        Ok(tags.map(|tags| tags.into_iter().map(str::trim).filter(|tag| !tag.is_empty()).map(String::from).collect()))
     }
 
     pub(super) fn arguments(self) -> Result<Arguments, Failure> {

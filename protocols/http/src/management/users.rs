@@ -3,69 +3,84 @@
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
-use triq_core::access::{KeyPermission, PasswordHash, Permission, TopicPermission, User};
-use triq_core::{DefineError, FieldError, Role};
+use triq_core::access::{KeyPermission, PasswordHash, Permission, TopicPermission, User, check_tags};
+use triq_core::{DefineError, Definitions, FieldError, Role};
 
 use super::listing;
 use super::request::{Call, CallResult, Failure, Fields, created, deleted, ok};
 use crate::merged;
 
-/// RabbitMQ's words for the roles. Its other tags give nothing here.
+/// RabbitMQ's words for the roles.
 const TAGS: [(&str, Role); 3] =
     [("administrator", Role::Administrator), ("monitoring", Role::Viewer), ("viewer", Role::Viewer)];
+/// Tags that let a user do something in RabbitMQ which it cannot do here.
+const NOT_HONOURED: [&str; 2] = ["impersonator", "policymaker"];
+/// Stands for a password's hash where RabbitMQ's tools insist on one. Sent back, it changes nothing.
+const WITHHELD: &str = "withheld";
 
-fn tags(role: Role) -> Value {
-    TAGS.iter().find(|(_, tagged)| *tagged == role).into_iter().map(|(tag, _)| *tag).collect()
+fn role_of(tags: &[String]) -> Role {
+    TAGS.iter().find(|(tag, _)| tags.iter().any(|given| given == tag)).map_or(Role::Client, |(_, role)| *role)
 }
 
-/// An array, or before RabbitMQ 3.9 one string with commas.
-fn read_tags(fields: Fields<'_>) -> Result<Option<Vec<&str>>, Failure> {
-    Ok(match fields.0.get("tags") {
-        Some(Value::Array(tags)) => Some(tags.iter().filter_map(Value::as_str).collect()),
-        _ => fields.text("tags")?.map(|tags| tags.split(',').map(str::trim).collect()),
-    })
+/// The tags as they were given, unless the role has been changed by other means since.
+fn tags(definitions: &Definitions, name: &str, role: Role) -> Value {
+    let given = definitions.user_tags(name);
+    if role_of(given) == role {
+        return given.into();
+    }
+    let others = given.iter().map(String::as_str).filter(|tag| TAGS.iter().all(|(known, _)| known != tag));
+    TAGS.iter().find(|(_, tagged)| *tagged == role).map(|(tag, _)| *tag).into_iter().chain(others).collect()
 }
 
-pub(super) fn tags_without_a_role(user: Fields<'_>) -> impl Iterator<Item = &str> {
-    let tags = read_tags(user).ok().flatten().unwrap_or_default();
-    tags.into_iter().filter(|tag| !tag.is_empty() && TAGS.iter().all(|(known, _)| known != tag))
+pub(super) fn tags_not_honoured(user: Fields<'_>) -> impl Iterator<Item = String> {
+    let tags = user.tags().ok().flatten().unwrap_or_default();
+    let is_administrator = role_of(&tags) == Role::Administrator;
+    tags.into_iter()
+        .filter(move |tag| NOT_HONOURED.contains(&tag.as_str()) && !(is_administrator && tag == "policymaker"))
 }
 
-fn row(user: &User) -> Value {
+fn row(definitions: &Definitions, user: &User) -> Value {
     json!({
-        "name": user.name, "role": user.role, "tags": tags(user.role), "has_password": user.password.is_some(),
+        "name": user.name, "role": user.role, "tags": tags(definitions, &user.name, user.role),
+        "has_password": user.password.is_some(), "password_hash": if user.password.is_some() { WITHHELD } else { "" },
         "default_vhost": user.default_vhost,
     })
 }
 
 /// The only place where a hash leaves the broker.
-pub(super) fn definition(user: &User) -> Value {
-    let (algorithm, hash) = user.password.as_ref().map(PasswordHash::exported).unzip();
-    json!({
-        "name": user.name, "tags": tags(user.role), "password_hash": hash.unwrap_or_default(),
-        "hashing_algorithm": algorithm, "default_vhost": user.default_vhost,
-    })
+pub(super) fn definitions(call: &Call) -> Value {
+    let definitions = call.broker.definitions();
+    let definition = |user: &User| {
+        let (algorithm, hash) = user.password.as_ref().map(PasswordHash::exported).unzip();
+        json!({
+            "name": user.name, "tags": tags(&definitions, &user.name, user.role), "password_hash": hash.unwrap_or_default(),
+            "hashing_algorithm": algorithm, "default_vhost": user.default_vhost,
+        })
+    };
+    definitions.users().map(definition).collect()
 }
 
 pub(super) fn whoami(call: &Call) -> CallResult {
     let (role, user) = (call.broker.role().unwrap_or_default(), call.broker.user());
+    let name = user.map_or("guest", |user| &user.name);
     ok(
-        json!({"name": user.map_or("guest", |user| &user.name), "tags": tags(role), "role": role, "open": user.is_none()}),
+        json!({"name": name, "tags": tags(&call.broker.definitions(), name, role), "role": role, "open": user.is_none()}),
     )
 }
 
 pub(super) fn list(call: &Call) -> CallResult {
-    let rows = call.broker.definitions().users().map(row).collect();
-    listing::many(call, rows)
+    let definitions = call.broker.definitions();
+    listing::many(call, definitions.users().map(|user| row(&definitions, user)).collect())
 }
 
 pub(super) fn show(call: &Call, name: &str) -> CallResult {
-    let row = call.broker.definitions().user(name).map(row);
-    listing::one(call, row)
+    let definitions = call.broker.definitions();
+    listing::one(call, definitions.user(name).map(|user| row(&definitions, user)))
 }
 
 /// What a request or a file says of a user. What it leaves out stays as it is.
 struct UserFields {
+    tags: Option<Vec<String>>,
     role: Option<Role>,
     password: Option<Option<PasswordHash>>,
     default_vhost: Option<Option<String>>,
@@ -73,13 +88,14 @@ struct UserFields {
 
 impl UserFields {
     async fn read(fields: Fields<'_>) -> Result<Self, Failure> {
-        let tagged = read_tags(fields)?
-            .map(|tags| TAGS.iter().find(|(tag, _)| tags.contains(tag)).map_or(Role::Client, |(_, role)| *role));
+        let tags = fields.tags()?;
+        tags.as_deref().map(check_tags).transpose().map_err(Failure::bad)?;
         let unknown = || Failure::bad("'role' must be administrator, viewer or client");
         let role = fields.text("role")?.map(|name| Role::from_name(name).ok_or_else(unknown)).transpose()?;
         let password = match (fields.text("password")?, fields.text("password_hash")?) {
             (Some(password), _) => Some(Some(PasswordHash::of(password).await.map_err(Failure::bad)?)),
             (None, Some("")) => Some(None),
+            (None, Some(WITHHELD)) => None,
             (None, Some(hash)) => {
                 Some(Some(PasswordHash::imported(fields.text("hashing_algorithm")?, hash).map_err(Failure::bad)?))
             }
@@ -87,7 +103,7 @@ impl UserFields {
         };
         let default_vhost =
             fields.0.contains_key("default_vhost").then_some(fields.text("default_vhost")?.map(String::from));
-        Ok(Self { role: role.or(tagged), password, default_vhost })
+        Ok(Self { role: role.or(tags.as_deref().map(role_of)), tags, password, default_vhost })
     }
 
     fn apply(&self, user: &mut User) {
@@ -99,7 +115,7 @@ impl UserFields {
 
 pub(super) async fn set(call: &Call, name: &str) -> CallResult {
     let fields = UserFields::read(call.body()).await?;
-    Ok(created(call.broker.users().set(name, move |user| fields.apply(user)).await?))
+    Ok(created(call.broker.users().set_with_tags(name, fields.tags.clone(), move |user| fields.apply(user)).await?))
 }
 
 /// The permissions of one virtual host or one user, if given, each with the fields that name it.
@@ -180,6 +196,7 @@ pub(super) async fn delete_topic_permissions(call: &Call, vhost: &str, name: &st
 #[derive(Default)]
 pub(super) struct Imported {
     pub users: BTreeMap<String, User>,
+    pub tags: BTreeMap<String, Vec<String>>,
     pub problems: Vec<String>,
     pub skipped: Vec<String>,
 }
@@ -193,7 +210,10 @@ impl Imported {
             let name = entry.required("name")?;
             let mut user = existing(name).unwrap_or_else(|| User::new(name, Role::Client));
             match UserFields::read(entry).await {
-                Ok(fields) => fields.apply(&mut user),
+                Ok(fields) => {
+                    fields.apply(&mut user);
+                    imported.tags.extend(fields.tags.map(|tags| (name.into(), tags)));
+                }
                 Err(failure) => imported.problems.push(format!("'{name}' in users: {}", failure.reason)),
             }
             // RabbitMQ ships with this one, and lets it in only from its own machine.

@@ -25,11 +25,21 @@ pub(crate) struct About {
     statuses: &'static [u16],
     reply: Option<&'static str>,
     is_open: bool,
+    pub admits_management_tag: bool,
     role: Option<Role>,
 }
 
 pub(crate) const fn about(summary: &'static str) -> About {
-    About { summary, query: "", body: None, statuses: &[204], reply: None, is_open: false, role: None }
+    About {
+        summary,
+        query: "",
+        body: None,
+        statuses: &[204],
+        reply: None,
+        is_open: false,
+        admits_management_tag: false,
+        role: None,
+    }
 }
 
 impl About {
@@ -54,11 +64,17 @@ impl About {
 
     /// Marks a route whose handler does only what its sender's permissions allow, and shows nothing else.
     pub(crate) const fn by_permission(self) -> Self {
-        Self { role: Some(Role::Client), ..self }
+        Self { role: Some(Role::Client), admits_management_tag: false, ..self }
+    }
+
+    /// Marks a viewers' route that also admits a user with the tag `management`. Its handler shows that user only the
+    /// virtual hosts where it has a permission.
+    pub(crate) const fn or_management_tag(self) -> Self {
+        Self { admits_management_tag: true, ..self }
     }
 
     pub(crate) const fn for_administrators(self) -> Self {
-        Self { role: Some(Role::Administrator), ..self }
+        Self { role: Some(Role::Administrator), admits_management_tag: false, ..self }
     }
 
     /// The least that its sender must be.
@@ -182,6 +198,9 @@ impl Operation {
             document["security"] = json!([]);
         } else {
             document["x-role"] = json!(self.about.role(&self.method));
+        }
+        if self.about.admits_management_tag {
+            document["x-management-tag"] = true.into();
         }
         document
     }

@@ -10,19 +10,35 @@ use std::fmt::Write;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
-use axum::response::IntoResponse;
+use axum::response::{IntoResponse, Response};
 use triq_core::Broker;
 
 use crate::Shared;
 
 /// Text in Prometheus's format.
-struct Page(String);
+#[derive(Default)]
+pub(crate) struct Page(String);
+
+impl IntoResponse for Page {
+    fn into_response(self) -> Response {
+        ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], self.0).into_response()
+    }
+}
 
 impl Page {
     /// A name that ends in `_total` is a counter. Each sample has its labels, in braces or empty. With none, there is no
     /// family.
     fn family<L: AsRef<str>>(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (L, f64)>) {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        self.family_of(if name.ends_with("_total") { "counter" } else { "gauge" }, name, help, samples);
+    }
+
+    pub(crate) fn family_of<L: AsRef<str>>(
+        &mut self,
+        kind: &str,
+        name: &str,
+        help: &str,
+        samples: impl IntoIterator<Item = (L, f64)>,
+    ) {
         for (at, (labels, value)) in samples.into_iter().enumerate() {
             // A string takes all that is written to it.
             if at == 0 {
@@ -45,10 +61,9 @@ pub(crate) async fn scrape(State(shared): State<Shared>) -> Result<impl IntoResp
         process::write(&mut page);
         write_node(&mut page, &broker);
         queues::write(&mut page, &broker);
-        page.0
+        page
     });
-    let page = written.await.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
-    Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], page))
+    written.await.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
 }
 
 fn write_node(page: &mut Page, broker: &Broker) {

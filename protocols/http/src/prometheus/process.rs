@@ -1,6 +1,8 @@
 //! The `process_` series that Prometheus's own libraries give. Where there is no `/proc`, there are none.
 
-use std::fs::{read_dir, read_to_string};
+use std::fs::read_to_string;
+
+use triq_core::ProcessStatus;
 
 use super::Page;
 
@@ -13,15 +15,15 @@ fn row(table: &str, name: &str) -> Option<f64> {
 }
 
 pub(super) fn write(page: &mut Page) {
-    let [stat, status, limits, system] = ["self/stat", "self/status", "self/limits", "stat"]
-        .map(|file| read_to_string(format!("/proc/{file}")).unwrap_or_default());
+    let [stat, status, system] =
+        ["self/stat", "self/status", "stat"].map(|file| read_to_string(format!("/proc/{file}")).unwrap_or_default());
     // Numbered as in proc_pid_stat(5). The second field is the program's name, which may hold anything.
     let seconds = |field: usize| {
         Some(stat.rsplit_once(')')?.1.split_whitespace().nth(field - 3)?.parse::<f64>().ok()? / TICKS_PER_SECOND)
     };
     let sum = |a: Option<f64>, b: Option<f64>| Some(a? + b?);
     let bytes = |name| row(&status, name).map(|kibibytes| kibibytes * 1024.0);
-    let open_files = read_dir("/proc/self/fd").ok().map(|files| files.count() as f64);
+    let ProcessStatus { open_files, open_files_max, .. } = ProcessStatus::read();
     for (name, help, value) in [
         ("process_cpu_seconds_total", "User and system CPU time.", sum(seconds(14), seconds(15))),
         (
@@ -32,8 +34,8 @@ pub(super) fn write(page: &mut Page) {
         ("process_resident_memory_bytes", "Resident memory of the process.", bytes("VmRSS:")),
         ("process_virtual_memory_bytes", "Virtual memory of the process.", bytes("VmSize:")),
         ("process_threads", "Threads of the process.", row(&status, "Threads:")),
-        ("process_open_fds", "Open files and sockets.", open_files),
-        ("process_max_fds", "The limit on open files and sockets.", row(&limits, "Max open files")),
+        ("process_open_fds", "Open files and sockets.", open_files.map(|count| count as f64)),
+        ("process_max_fds", "The limit on open files and sockets.", open_files_max.map(|count| count as f64)),
     ] {
         page.single(name, help, value);
     }

@@ -5,6 +5,7 @@ mod cluster;
 mod details;
 mod error;
 mod extract;
+mod figures;
 mod messages;
 mod paging;
 mod publish;
@@ -13,11 +14,13 @@ mod retained;
 mod settings;
 mod sign_in;
 mod status;
+mod topics;
 
 use axum::http::{Method, StatusCode};
 
 use error::Error;
 pub(crate) use extract::refuse_unknown;
+pub(crate) use figures::Census;
 pub(crate) use status::status;
 
 use crate::openapi::{Api, about};
@@ -73,6 +76,10 @@ pub(crate) fn api() -> Api {
         about("Unsubscribe a session").query("vhost").takes("Topic"));
     api.add(GET, "/subscriptions", clients::subscriptions, about("List subscriptions").gives("SubscriptionPage")
         .query("vhost clientid topic match_topic qos share_group state page limit"));
+    api.add(GET, "/topics", topics::list,
+        about("List the topic filters that sessions subscribe to").query("vhost topic node page limit").gives("Object"));
+    api.add(GET, "/topics/{*topic}", topics::show,
+        about("List the nodes that have subscribers of a topic filter").query("vhost").gives("[Object]"));
 
     api.section("Retained messages");
     let (all, one) = ("/mqtt/retainer/messages", "/mqtt/retainer/message/{*topic}");
@@ -106,6 +113,11 @@ pub(crate) fn api() -> Api {
     api.section("Monitoring");
     api.add(GET, "/overview", cluster::overview, about("Sum up all nodes and virtual hosts").gives("Overview"));
     api.add(GET, "/nodes", cluster::nodes, about("List nodes").gives("[Node]"));
+    api.add(GET, "/stats", figures::stats,
+        about("Count MQTT's sessions, subscriptions and retained messages").query("aggregate").gives("Figures"));
+    api.add(GET, "/metrics", figures::metrics, about("Count MQTT's messages").query("aggregate").gives("Figures"));
+    api.add(GET, "/prometheus/stats", figures::prometheus,
+        about("The figures of `/stats` and `/metrics`, for Prometheus").query("mode").gives("text"));
     api.add(GET, "/status", status, about("Whether this node is serving").query("format").gives("text").open());
     api.add(GET, "/openapi.json", crate::openapi::serve, about("This document").gives("Object"));
 

@@ -183,7 +183,7 @@ async fn users_move_with_a_definitions_file_only_when_that_is_asked_for() {
     let admin = Login::admin(&first[0]);
     assert_eq!(
         admin.must("POST", "/api/definitions", file)["skipped"],
-        json!(["tag 'management' of user 'app'", "user 'guest', whose password everyone knows"])
+        json!(["user 'guest', whose password everyone knows"])
     );
     let exported = admin.must("GET", "/api/definitions?users=true", Value::Null);
     assert_eq!(second[0].request("POST", "/api/definitions?users=true", Some(&exported)).0, 204);

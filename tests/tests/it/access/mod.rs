@@ -3,6 +3,7 @@
 mod detours;
 mod lifecycle;
 mod table;
+mod vhosts;
 mod web_pages;
 
 use base64::Engine;

@@ -1,6 +1,6 @@
 //! What a dead letter looks like.
 
-use triq_tests::Cluster;
+use triq_tests::{Cluster, eventually};
 
 use super::*;
 
@@ -124,4 +124,26 @@ async fn a_dead_letter_keeps_its_further_keys_through_a_second_death() {
     let properties = BasicProperties::default().with_headers(fields(json!({ "CC": ["cc"] })));
     amqp.publish("amq.direct", "own", b"twice dead", properties).await.unwrap();
     assert_eq!(body(&next(&mut amqp.consume("last", json!({})).await).await), "twice dead");
+}
+
+#[tokio::test]
+async fn a_dead_letter_is_routed_by_every_key_that_it_came_by_until_a_queue_replaces_them() {
+    let cluster = Cluster::start(2).await;
+    let amqp = Amqp::connect(&cluster[0]).await;
+    amqp.declare("q", json!({ "x-dead-letter-exchange": "amq.direct" })).await;
+    amqp.declare("rekeying", json!({ "x-dead-letter-exchange": "amq.direct", "x-dead-letter-routing-key": "q" })).await;
+    for key in ["q", "copy", "blind"] {
+        amqp.declare(&format!("by-{key}"), json!({})).await;
+        amqp.bind(&format!("by-{key}"), "amq.direct", key, json!({})).await;
+    }
+    let keys = || BasicProperties::default().with_headers(fields(json!({ "CC": ["copy"], "BCC": ["blind"] })));
+    for queue in ["rekeying", "q"] {
+        amqp.publish("", queue, queue.as_bytes(), keys()).await.unwrap();
+        amqp.get(queue).await.unwrap().nack(requeue(false)).await.unwrap();
+    }
+
+    let blind = next(&mut amqp.consume("by-blind", json!({})).await).await;
+    assert_eq!((body(&blind), &headers(&blind)["x-death"][0]["routing-keys"]), ("q".into(), &json!(["q", "copy"])));
+    assert_eq!(headers(&blind).get("BCC"), None);
+    eventually([Some(2), Some(1)], async || [amqp.depth("by-q").await, amqp.depth("by-copy").await]).await;
 }

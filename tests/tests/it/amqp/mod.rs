@@ -5,6 +5,7 @@ mod crossing;
 mod dead_letters;
 mod publishing;
 mod queues;
+mod quorum;
 pub(crate) mod raw;
 mod routing;
 
