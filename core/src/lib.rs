@@ -63,9 +63,9 @@ pub use model::key_expression::{KeyExpression, KeyExpressionError};
 pub use model::message::{Address, Header, Message, Parts, Protocol, TOPIC_AS_QUEUE_PREFIX, TOPIC_EXCHANGE};
 pub use model::rules::{DeadLetterTarget, GroupRules, Rules, dead_letter_queue_name, is_storage_tuning};
 pub use model::settings::{
-    AmqpSettings, AutoCreate, AutoSubscribe, AutoSubscription, BackoffFields, DelayedSettings, ExtendedMqttSettings,
-    ExtendedSettings, FieldError, Limit, ManagementSettings, MonitoringSettings, MqSettings, MqttSettings, QueueExpiry,
-    QueueFields, Settings, ShardLimits, Sharing, Size, Span,
+    AmqpSettings, AutoCreate, AutoSubscribe, AutoSubscription, BackoffFields, DelayedSettings, ExtendedMqSettings,
+    ExtendedMqttSettings, ExtendedSettings, FieldError, Limit, ManagementSettings, MonitoringSettings, MqSettings,
+    MqttSettings, QueueExpiry, QueueFields, Settings, ShardLimits, Sharing, Size, Span,
 };
 pub use model::spec::{Backoff, Dispatch, NAME_BYTES_MAX, Overflow, QueueSpec, SpecError, StandsFor, Trigger};
 pub use model::stats::{Counters, QueueStats, Reason, StallCause, Standstill, Tally};

@@ -42,6 +42,8 @@ const SERIES: &[(&str, &str, &str, &[&str])] = &[
         "reason", &["no_route", "cycle", "missing_body"]),
     ("triq_queues_removed_total", "Queues that were deleted, expired or auto-deleted.",
         "reason", &["requested", "expired", "auto_delete"]),
+    ("triq_queues_loaded", "Queues that are in memory, internal ones included.", "", &[]),
+    ("triq_queues_opened_total", "Times that an unloaded queue was loaded.", "", &[]),
     ("triq_store_commit_seconds", "How long commits to the store take.", "", &[]),
     ("triq_store_oldest_commit_seconds", "How long the oldest unfinished commit has been under way.", "", &[]),
     ("triq_cache_bytes", "What queues keep in memory of their stored messages.", "", &[]),

@@ -55,6 +55,13 @@ pub trait Store: Send + Sync + 'static {
 
     async fn commit(&self, batch: Batch) -> Result<(), StoreError>;
 
+    /// As [`Store::commit`], but a crash may undo the batch, with all after it, until a later commit has been confirmed.
+    ///
+    /// The default is a durable commit. The embedded store leaves out the fsync.
+    async fn commit_unsynced(&self, batch: Batch) -> Result<(), StoreError> {
+        self.commit(batch).await
+    }
+
     /// The largest [`Batch::bytes`] that a caller should commit. No batch is refused for its size up to this.
     fn batch_bytes_max(&self) -> usize {
         BATCH_BYTES_MAX

@@ -86,7 +86,7 @@ impl<'a> Queues<'a> {
 
     async fn declare_in_room(self, vhost: &str, name: &str, spec: QueueSpec) -> Result<Declared, DefineError> {
         let (vhost, name, access) = (vhost.to_owned(), name.to_owned(), self.access.clone());
-        let declared = self.services.catalog.change(move |draft| match draft.current.queue(&vhost, &name) {
+        let declared = self.services.catalog.change_queues(move |draft| match draft.current.queue(&vhost, &name) {
             Some(queue) if queue.spec.internal != spec.internal => Err(SpecError::new("name", "is reserved").into()),
             Some(queue) if access.may_see(&vhost, name.as_bytes()) => {
                 Ok(Declared { queue: queue.clone(), created: false })
@@ -112,7 +112,7 @@ impl<'a> Queues<'a> {
         edit: impl Fn(&mut QueueSpec) + Send + Sync + 'static,
     ) -> Result<Arc<QueueInfo>, DefineError> {
         let (id, missing, access) = (queue.id, DefineError::NoQueue(queue.name.clone()), self.access.clone());
-        let updated = self.services.catalog.change(move |draft| {
+        let updated = self.services.catalog.change_queues(move |draft| {
             let Some(queue) = draft.current.queue_by_id(id) else { return Ok(()) };
             let mut spec = queue.spec.clone();
             edit(&mut spec);

@@ -110,13 +110,13 @@ impl<'a> Topology<'a> {
     /// With [`crate::Matching::Key`], the source's own kind is used, whichever is given.
     pub async fn bind(self, binding: Binding) -> Result<(), DefineError> {
         self.access.check_binding(&self.services.catalog.read(), &binding)?;
-        self.services.catalog.change(move |draft| draft.add_binding(&binding)).await
+        self.services.catalog.change_queues(move |draft| draft.add_binding(&binding)).await
     }
 
     /// `false` if there was no such binding.
     pub async fn unbind(self, binding: Binding) -> Result<bool, DefineError> {
         self.access.check_binding(&self.services.catalog.read(), &binding)?;
-        self.services.catalog.change(move |draft| Ok(draft.remove_binding(&binding))).await
+        self.services.catalog.change_queues(move |draft| Ok(draft.remove_binding(&binding))).await
     }
 
     /// Overrides settings, all or none, by dotted key such as `mq.gc_interval`. `None` resets one.

@@ -78,7 +78,7 @@ impl Queues<'_> {
     ) -> Result<T, UsageError> {
         self.check(right, queue.id).map_err(DefineError::from)?;
         let (id, missing) = (queue.id, DefineError::NoQueue(queue.name.clone()));
-        let changed = self.services.catalog.change(move |draft| {
+        let changed = self.services.catalog.change_queues(move |draft| {
             let queue = draft.current.queue_by_id(id).ok_or_else(|| missing.clone())?;
             let mut spec = queue.spec.clone();
             let outcome = edit(&mut spec);

@@ -65,12 +65,18 @@ impl DefinitionsLog {
         Ok(tail)
     }
 
-    /// The writes that make `version`. The first guard is that the stored version is the one before.
-    pub(super) fn entry(&self, version: u64, changes: &[Change]) -> Batch {
+    /// The start of the batch that makes `version`. Its guard is that the stored version is the one before.
+    pub(super) fn begin(&self, version: u64) -> Batch {
         let mut batch = Batch::default();
         batch.guard(layout::definitions_version(), (version > 1).then(|| layout::encode(&(version - 1))));
         batch.put(layout::definitions_version(), layout::encode(&version));
-        for (change, place) in changes.iter().zip(0..) {
+        batch
+    }
+
+    /// The writes for some changes of `version`, which follow `earlier` others.
+    pub(super) fn writes(&self, version: u64, earlier: usize, changes: &[Change]) -> Batch {
+        let mut batch = Batch::default();
+        for (change, place) in changes.iter().zip(earlier as u64..) {
             match change {
                 Change::Put(definition) => batch.put(definition.key(), to_json(definition)),
                 Change::Remove(definition) => batch.delete(definition.key()),

@@ -5,6 +5,7 @@
 
 pub(crate) mod access;
 pub(crate) mod definitions;
+mod grouping;
 pub(crate) mod log;
 mod replicas;
 mod watchers;
@@ -15,9 +16,10 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
-use triq_storage::StoreError;
+use triq_storage::{Batch, StoreError};
 
 use self::definitions::{Affected, Change, DefineError, Definitions, Draft, QueueInfo};
+use self::grouping::WaitingChanges;
 use self::log::DefinitionsLog;
 use self::replicas::Replicas;
 use self::watchers::QueueWatchers;
@@ -25,7 +27,7 @@ use crate::model::ids::{NodeId, QueueId};
 use crate::model::route_stamps::RouteStamps;
 use crate::model::settings::Settings;
 use crate::model::throttle::Throttle;
-use crate::store::storage::Storage;
+use crate::store::storage::{Durability, Storage};
 use crate::store::tokens::{CommitResult, TokenPool};
 use crate::system::local::{LocalNode, REQUEST_TIMEOUT, Stopped};
 
@@ -41,6 +43,25 @@ pub(crate) trait CatalogObserver: Send + Sync {
     fn applied(&self, version: u64);
 }
 
+/// The next version, ready to be committed.
+struct Proposal {
+    version: u64,
+    changes: Vec<Change>,
+    batch: Batch,
+    durability: Durability,
+}
+
+impl Proposal {
+    /// `writes` are those of the draft's changes.
+    fn add(&mut self, draft: Draft<'_>, writes: Batch) {
+        if self.durability == Durability::Unsynced && !draft.is_transient() {
+            self.durability = Durability::Synced;
+        }
+        self.changes.extend(draft.changes);
+        self.batch.append(writes).append(draft.batch);
+    }
+}
+
 /// Locks are taken in this order, and only `committing` is held over an await: `applying`, a port's, `current`, others.
 pub(crate) struct Catalog {
     local: Arc<LocalNode>,
@@ -50,11 +71,14 @@ pub(crate) struct Catalog {
     current: RwLock<Arc<Definitions>>,
     /// That of `current`, to check without its lock.
     version: AtomicU64,
+    /// The latest version in which a node joined, began to shut down or left.
+    members_version: AtomicU64,
     route_stamps: Arc<RouteStamps>,
     /// Held from applying a version until the observer has heard of it.
     applying: Mutex<()>,
     /// Keeps this node's own changes from conflicting with each other.
     committing: tokio::sync::Mutex<()>,
+    waiting: Mutex<WaitingChanges>,
     replicas: Replicas,
     watchers: QueueWatchers,
     observer: Weak<dyn CatalogObserver>,
@@ -75,9 +99,11 @@ impl Catalog {
             tokens,
             current: RwLock::new(Arc::new(definitions)),
             version: AtomicU64::new(0),
+            members_version: AtomicU64::new(0),
             route_stamps: Arc::default(),
             applying: Mutex::new(()),
             committing: tokio::sync::Mutex::new(()),
+            waiting: Mutex::default(),
             replicas: Replicas::default(),
             watchers: QueueWatchers::new(),
             observer,
@@ -96,6 +122,11 @@ impl Catalog {
 
     pub(crate) fn settings(&self) -> Arc<Settings> {
         self.read().settings().clone()
+    }
+
+    /// How long a queue stays loaded after its last use, if not for ever.
+    pub(crate) fn unload_after(&self) -> Option<Duration> {
+        self.read().extended_settings().mq.unload_after.0.as_ref().map(|span| Duration::from_millis(span.ms()))
     }
 
     pub(crate) fn queue(&self, id: QueueId) -> Option<Arc<QueueInfo>> {
@@ -160,6 +191,17 @@ impl Catalog {
         }
     }
 
+    /// Whether every other member has acted on the members that this node knows, and so agrees on who owns what.
+    pub(crate) fn all_know_the_members(&self) -> bool {
+        self.replicas.have_applied(self.members_version.load(Ordering::Acquire))
+    }
+
+    pub(crate) async fn wait_until_all_know_the_members(&self) {
+        while !self.all_know_the_members() {
+            self.replicas.wait_for(self.members_version.load(Ordering::Acquire)).await;
+        }
+    }
+
     pub(crate) async fn load(&self) -> Result<(), StoreError> {
         loop {
             let (version, changes) = self.log.read_all().await?;
@@ -209,11 +251,13 @@ impl Catalog {
         let mut affected = self.edit(|definitions| definitions.apply(version, changes));
         self.route_stamps.note_change(affected.routes.drain(..));
         self.version.store(version, Ordering::Release);
-        affected.queues.iter().filter_map(|id| self.queue(*id)).for_each(|queue| self.watchers.wake(&queue.name));
+        let queues = affected.queues.iter().chain(&affected.added_queues);
+        queues.filter_map(|id| self.queue(*id)).for_each(|queue| self.watchers.wake(&queue.name));
         let Some(observer) = self.observer.upgrade() else { return };
         if self.is_member(own) {
             if affected.members {
                 self.replicas.set_members(self.members().into_iter().filter(|node| *node != own));
+                self.members_version.store(version, Ordering::Release);
             }
             observer.changed(affected);
         } else if was_member && !self.local.is_leaving() {
@@ -258,9 +302,9 @@ impl Catalog {
         &self,
         plan: impl Fn(&mut Draft<'_>) -> Result<T, DefineError>,
     ) -> Result<T, DefineError> {
-        let (mut turn, budget) = (None, REMOVAL_BUDGET_BYTES.min(self.storage.store().batch_bytes_max() / 4));
+        let (mut turn, budget) = (None, self.removal_budget());
         loop {
-            let (outcome, version, changes, writes) = {
+            let (outcome, proposal) = {
                 let definitions = self.read();
                 let mut draft = Draft::new(&definitions, budget);
                 let mut outcome = Some(plan(&mut draft)?);
@@ -269,40 +313,57 @@ impl Catalog {
                     (draft, outcome) = (Draft::new(&definitions, budget), None);
                     draft.clear_leftovers();
                 }
-                (outcome, draft.version(), draft.changes, draft.batch)
+                if draft.changes.is_empty() {
+                    return outcome.ok_or(DefineError::Unavailable);
+                }
+                let (mut proposal, writes) =
+                    (self.proposal(draft.version()), self.log.writes(draft.version(), 0, &draft.changes));
+                proposal.add(draft, writes);
+                (outcome, proposal)
             };
-            if changes.is_empty() {
-                return outcome.ok_or(DefineError::Unavailable);
-            }
             if turn.is_none() {
                 let waited = tokio::time::timeout(REQUEST_TIMEOUT, self.committing.lock()).await;
                 turn = Some(waited.map_err(|_| DefineError::Unavailable)?);
-                if self.read().version() + 1 != version {
+                if self.read().version() + 1 != proposal.version {
                     continue;
                 }
             }
-            let mut batch = self.log.entry(version, &changes);
-            batch.append(writes);
-            match self.tokens.commit_once(batch).await {
-                Ok(CommitResult::Committed) => {
-                    self.apply(version, changes);
-                    match outcome {
-                        Some(outcome) => return Ok(outcome),
-                        None => turn = None,
-                    }
-                }
-                Ok(CommitResult::GuardFailed(0)) if !self.local.is_stopped() => {
-                    self.catch_up().await.map_err(|_| DefineError::Unavailable)?
-                }
-                Err(StoreError::TooLarge { .. }) => return Err(DefineError::TooLarge),
-                Ok(_) | Err(_) => return Err(DefineError::Unavailable),
+            match (self.propose(proposal).await?, outcome) {
+                (true, Some(outcome)) => return Ok(outcome),
+                (true, None) => turn = None,
+                (false, _) => {}
             }
+        }
+    }
+
+    fn removal_budget(&self) -> usize {
+        REMOVAL_BUDGET_BYTES.min(self.storage.store().batch_bytes_max() / 4)
+    }
+
+    /// One without changes yet. In a cluster nothing is transient, as the other nodes outlive this one.
+    fn proposal(&self, version: u64) -> Proposal {
+        let durability = if self.local.is_clustered() { Durability::Synced } else { Durability::Unsynced };
+        Proposal { version, changes: Vec::new(), batch: self.log.begin(version), durability }
+    }
+
+    /// Commits and applies a version. `false` if another node has made that version first, which has then been applied.
+    async fn propose(&self, Proposal { version, changes, batch, durability }: Proposal) -> Result<bool, DefineError> {
+        match self.tokens.commit_once_as(batch, durability).await {
+            Ok(CommitResult::Committed) => {
+                self.apply(version, changes);
+                Ok(true)
+            }
+            Ok(CommitResult::GuardFailed(0)) if !self.local.is_stopped() => {
+                self.catch_up().await.map(|()| false).map_err(|_| DefineError::Unavailable)
+            }
+            Err(StoreError::TooLarge { .. }) => Err(DefineError::TooLarge),
+            Ok(_) | Err(_) => Err(DefineError::Unavailable),
         }
     }
 
     /// Removes a queue's definition, and returns once the queue is gone on every node.
     pub(crate) async fn remove_queue(self: &Arc<Self>, queue: QueueId) -> Result<(), DefineError> {
-        self.change(move |draft| {
+        self.change_queues(move |draft| {
             draft.remove_queue(queue);
             Ok(())
         })
@@ -315,7 +376,7 @@ impl Catalog {
         let (queues, mut next): (Arc<[QueueId]>, _) = (queues.into(), 0);
         while next < queues.len() && !self.local.is_stopped() {
             let rest = queues.clone();
-            let removed = self.change(move |draft| {
+            let removed = self.change_queues(move |draft| {
                 draft.remove_queues(rest[next..].iter().copied());
                 Ok(())
             });

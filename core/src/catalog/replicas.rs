@@ -27,11 +27,15 @@ impl Replicas {
         self.changed.notify_waiters();
     }
 
+    pub(super) fn have_applied(&self, version: u64) -> bool {
+        self.applied.lock().values().all(|applied| *applied >= version)
+    }
+
     /// Returns when every member has applied `version`, or is a member no more.
     pub(super) async fn wait_for(&self, version: u64) {
         loop {
             let changed = self.changed.notified();
-            if self.applied.lock().values().all(|applied| *applied >= version) {
+            if self.have_applied(version) {
                 return;
             }
             changed.await;

@@ -76,6 +76,7 @@ pub(super) async fn start(options: BrokerOptions, extended: ExtendedSettings) ->
     monitor::serve(&node.services);
     node.reports.serve(calls);
     node.sessions.serve();
+    node.owners.start();
     catalog.load().await?;
     catalog.commit(|draft| draft.add_vhost(DEFAULT_VHOST)).await?;
     match &options.cluster {
@@ -98,6 +99,7 @@ fn start_background_work(node: &Arc<Node>) {
     let watched = node.clone();
     timers.start(Schedule::every("watching for time-outs", RunsOn::EveryNode, WATCH_EVERY), move || {
         watched.services.ports.time_out_requests();
+        watched.services.ports.retire_unused();
         watched.services.storage.check_health();
     });
     let leftovers = Schedule::every("clearing what depended on a removed definition", RunsOn::Leader, SWEEP_EVERY);

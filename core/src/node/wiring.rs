@@ -23,7 +23,7 @@ use crate::routing::subscribers::Subscribers;
 use crate::runtime::alarms::Alarms;
 use crate::runtime::budget::QueueBudget;
 use crate::runtime::meters::Meters;
-use crate::runtime::owned::OwnedQueues;
+use crate::runtime::owned::{Cause, OwnedQueues};
 use crate::runtime::owners::Owners;
 use crate::runtime::ports::Ports;
 use crate::runtime::services::Services;
@@ -43,7 +43,7 @@ pub(super) struct Node {
     pub extensions: Extensions,
     /// Notified when a change leaves something for the leader to clear.
     pub has_leftovers: Arc<Notify>,
-    owners: Arc<Owners>,
+    pub owners: Arc<Owners>,
 }
 
 impl Node {
@@ -74,7 +74,7 @@ fn build_services(options: &BrokerOptions, extended: ExtendedSettings, node: &We
     let connections = Arc::new(Connections::new(local.clone(), catalog.clone(), links.clone()));
     let subscribers = Arc::new(Subscribers::new(local.clone(), links.clone(), catalog.route_stamps().clone()));
     let router = Arc::new(Router::new(local.clone(), catalog.clone(), subscribers.clone()));
-    let (owned, meters) = (Arc::new(OwnedQueues::default()), Arc::new(Meters::new()));
+    let (owned, meters) = (Arc::new(OwnedQueues::new(local.clone(), catalog.clone())), Arc::new(Meters::new()));
     Services {
         records: Arc::new(RecordReader::new(storage.clone(), blobs.clone())),
         calls: Arc::new(Calls::new(local.clone(), catalog.clone(), links.clone())),
@@ -100,10 +100,11 @@ fn build_services(options: &BrokerOptions, extended: ExtendedSettings, node: &We
 
 impl StopObserver for Node {
     fn stopped(&self, why: &Stopped) {
-        let Services { links, calls, ports, connections, .. } = &*self.services;
+        let Services { links, calls, owned, ports, connections, .. } = &*self.services;
         links.disconnect_all();
         calls.clear();
         self.extensions.clear();
+        owned.clear();
         ports.close_all();
         connections.close_all(if *why == Stopped::ShutDown { Closing::ShuttingDown } else { Closing::Failed });
     }
@@ -126,8 +127,10 @@ impl CatalogObserver for Node {
             self.has_leftovers.notify_one();
         }
         connections.follow(&affected);
-        for queue in affected.queues {
-            self.owners.follow(queue);
+        let cause = if affected.member_left { Cause::MemberLeft } else { Cause::Other };
+        let added = affected.added_queues.into_iter().map(|queue| (queue, Cause::Added));
+        for (queue, cause) in added.chain(affected.queues.into_iter().map(|queue| (queue, cause))) {
+            self.owners.follow(queue, cause);
             ports.follow(queue);
         }
     }

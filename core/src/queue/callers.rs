@@ -89,6 +89,11 @@ impl Callers {
         self.nodes.iter().filter_map(|(node, caller)| Some(CallerSession { node: *node, number: caller.session? }))
     }
 
+    /// Goes on with a session from before the queue was unloaded.
+    pub(super) fn restore(&mut self, session: CallerSession) {
+        self.nodes.entry(session.node).or_default().session = Some(session.number);
+    }
+
     /// `false` if the commands neither belong to the node's current session nor start a newer one.
     pub(super) fn accept(&mut self, node: NodeId, batch: &Commands) -> bool {
         let caller = self.nodes.entry(node).or_default();

@@ -13,6 +13,7 @@
 //! | [`jobs`] | One job for each command, which applies the rules to the messages that the command names |
 //! | [`backlog`] | The messages, and all knowledge of how they are stored and paged |
 //! | [`state`] | The parts that rules and jobs work on: the backlog, the next commit, consumers, callers and notices |
+//! | [`summary`] | What stays of a queue while it is unloaded |
 
 mod backlog;
 mod blocked;
@@ -27,6 +28,7 @@ mod records;
 mod rules;
 mod sharing;
 mod state;
+mod summary;
 mod time;
 mod watchers;
 
@@ -38,6 +40,7 @@ pub(crate) use commit::{Commit, CommitNeed, DeadLetter};
 pub(crate) use limits::QueueLimits;
 pub(crate) use records::{Admission, InboxRecord, QueueHead, ReceiptRecord, Wake};
 pub(crate) use rules::lifetime::Retirement;
+pub(crate) use summary::QueueSummary;
 pub(crate) use time::ClockReading;
 
 use self::backlog::Backlog;

@@ -76,16 +76,20 @@ impl QueueState {
     }
 
     pub(super) fn stats(&self) -> QueueStats {
+        self.stats_at(self.now)
+    }
+
+    pub(super) fn stats_at(&self, now: Now) -> QueueStats {
         let counts = self.backlog.counts();
         QueueStats {
             ready: counts.ready(),
             delayed: counts.delayed(),
             unacked: counts.held(),
             consumers: self.consumers.attached(),
-            oldest: self.backlog.oldest_ready().map(|id| self.now.on_wall_clock(id.time())),
+            oldest: self.backlog.oldest_ready().map(|id| now.on_wall_clock(id.time())),
             last_id: self.backlog.last_id(),
             counters: counts.counters().clone(),
-            standstill: self.stalls.standstill(counts, !self.consumers.is_empty(), self.now),
+            standstill: self.stalls.standstill(counts, !self.consumers.is_empty(), now),
         }
     }
 }

@@ -17,6 +17,7 @@ pub(crate) struct ClockReading {
 
 /// Follows the wall clock forward. After the wall clock is set back, the queue's time stays ahead of it, and goes on at
 /// the rate of the monotonic clock.
+#[derive(Clone, Copy)]
 pub(super) struct QueueTime {
     /// The queue's time at one reading of the monotonic clock.
     anchor: (Timestamp, Duration),
@@ -47,6 +48,11 @@ impl QueueTime {
 }
 
 impl Now {
+    /// With this, [`Self::on_wall_clock`] leaves times as they are.
+    pub(super) fn without_lead(self) -> Self {
+        Self { lead_ms: 0, ..self }
+    }
+
     /// Converts one of the queue's times for those outside it, who compare it with the wall clock.
     pub(crate) fn on_wall_clock(self, time: Timestamp) -> Timestamp {
         Timestamp(time.0.saturating_sub(self.lead_ms))

@@ -9,17 +9,16 @@ use tokio::time::{Instant, Sleep};
 use triq_storage::StoreError;
 
 use super::lease::{Committed, LeaseLost, QueueLease};
-use super::owned::{Input, Inputs, SharedStats};
-use super::owners::Duty;
+use super::owned::{Duty, Input, Inputs, Kept, SharedStats};
 use super::pacing::Pacing;
+use super::services::Services;
 use crate::catalog::definitions::QueueInfo;
 use crate::cluster::Payload;
 use crate::model::command::{Commands, Notice};
-use crate::model::ids::NodeId;
+use crate::model::ids::{NodeId, QueueId};
 use crate::model::stats::{Counters, Reason};
 use crate::model::throttle::Throttle;
-use crate::model::time::lowest;
-use crate::queue::{ClockReading, CommitNeed, Queue, QueueLimits, Read, Retirement};
+use crate::queue::{CommitNeed, Queue, QueueLimits, QueueSummary, Read, Retirement};
 use crate::system::clock::Clock;
 
 /// How long a change that nobody waits for may wait for a commit to ride with.
@@ -27,7 +26,8 @@ const RIDE_WAIT: Duration = Duration::from_millis(50);
 /// About a round trip to a nearby client. It is too short for a timer.
 const STRAGGLER_WAIT_MAX: Duration = Duration::from_micros(150);
 /// The longest sleep before a deadline, which bounds how late a step of the clock is noticed.
-const SLEEP_MAX_MS: u64 = 60_000;
+pub(super) const SLEEP_MAX: Duration = Duration::from_secs(60);
+const MEMBERS_RECHECK: Duration = Duration::from_secs(1);
 /// How many inputs are taken in before the queue runs.
 const INPUTS_PER_TURN: usize = 256;
 
@@ -37,8 +37,8 @@ pub(super) struct Driver {
     lease: Arc<QueueLease>,
     queue: Queue,
     pacing: Pacing,
-    /// Where the monotonic clock that the queue is given starts.
-    started: Instant,
+    /// When a command last needed the queue to be loaded, if one has.
+    used_at: Option<Instant>,
     commit: Option<CommitFuture>,
     /// When the changes that nobody waits for are committed anyway. It is on the monotonic clock.
     ride_by: Option<Instant>,
@@ -54,61 +54,61 @@ pub(super) struct Driver {
 }
 
 impl Driver {
-    /// Serves until the queue is handed over or deleted. Leaves in `unserved` a stand-in for each session to end.
+    /// Serves until the queue is unloaded, and then returns what is to be kept of it. If it is handed over or deleted
+    /// instead, this leaves in `unserved` a stand-in for each session to end.
     pub(super) async fn run(
-        lease: QueueLease,
+        mut self: Box<Self>,
         inputs: &mut Inputs,
         unserved: &mut Vec<Input>,
         stats: SharedStats,
-    ) -> Result<(), LeaseLost> {
-        let mut driver = Box::pin(Self::open(lease)).await?;
-        driver.refresh();
-        unserved.drain(..).for_each(|input| driver.take_in(input));
+    ) -> Result<Option<Kept>, LeaseLost> {
+        self.refresh();
+        unserved.drain(..).for_each(|input| self.take_in(input));
+        self.take_in_waiting(inputs);
         let outcome = loop {
-            match driver.serve(inputs, &stats).await {
+            match self.serve(inputs, &stats).await {
                 Err(LeaseLost::Store(error @ StoreError::TooLarge { .. })) => {
-                    if let Err(error) = Box::pin(driver.reopen_after_refusal(error)).await {
+                    if let Err(error) = Box::pin(self.reopen_after_refusal(error)).await {
                         break Err(error.into());
                     }
                 }
+                Ok(Some(kept)) => return Ok(Some(kept)),
                 outcome => break outcome,
             }
         };
         *stats.lock() = None;
         let empty = |session| Commands { session, answered_below: 0, commands: Vec::new() };
-        unserved.extend(driver.queue.sessions().map(|session| Input::Commands(session.node, empty(session.number))));
+        unserved.extend(self.queue.sessions().map(|session| Input::Commands(session.node, empty(session.number))));
         outcome
     }
 
-    async fn open(lease: QueueLease) -> Result<Box<Self>, LeaseLost> {
-        let (mut pacing, started) = (Pacing::new(lease.services.clone()), Instant::now());
-        let queue = Self::load(&lease, &lease.queue, started, pacing.limits(started)).await?;
+    pub(super) async fn open(lease: Arc<QueueLease>, summary: Option<QueueSummary>) -> Result<Box<Self>, LeaseLost> {
+        let (mut pacing, now) = (Pacing::new(lease.services.clone()), Instant::now());
+        let info = lease.services.catalog.queue(lease.queue.id).unwrap_or_else(|| lease.queue.clone());
+        let mut queue = Self::load(&lease, &info, pacing.limits(now)).await?;
+        if let Some(summary) = summary {
+            queue.resume(summary, lease.services.owned.clock_at(Instant::now()));
+        }
         Ok(Box::new(Self {
             counters_seen: queue.stats().counters,
-            info: lease.queue.clone(),
+            info,
             keyless_log: Throttle::new(),
             members: lease.services.catalog.members(),
-            lease: Arc::new(lease),
+            lease,
             queue,
             pacing,
-            started,
+            used_at: None,
             commit: None,
             ride_by: None,
-            commit_began: started,
+            commit_began: now,
             ending: None,
         }))
     }
 
-    async fn load(
-        lease: &QueueLease,
-        info: &QueueInfo,
-        started: Instant,
-        limits: QueueLimits,
-    ) -> Result<Queue, StoreError> {
+    async fn load(lease: &QueueLease, info: &QueueInfo, limits: QueueLimits) -> Result<Queue, StoreError> {
         let (head, receipts) = lease.read_head().await?;
-        let local = &lease.services.local;
-        let receipts = local.is_clustered().then_some(receipts);
-        let clock = ClockReading { wall: local.now(), monotonic: started.elapsed() };
+        let Services { local, owned, .. } = &*lease.services;
+        let (receipts, clock) = (local.is_clustered().then_some(receipts), owned.clock_at(Instant::now()));
         Ok(Queue::open(
             (info.id, &info.spec),
             info.rules.clone(),
@@ -132,7 +132,7 @@ impl Driver {
             self.lease.services.ports.notify(session.node, self.info.id, session.number, vec![Notice::Lost]);
         }
         tokio::time::sleep(self.pacing.note_refused(Instant::now())).await;
-        self.queue = Self::load(&self.lease, &self.info, self.started, self.pacing.limits(Instant::now())).await?;
+        self.queue = Self::load(&self.lease, &self.info, self.pacing.limits(Instant::now())).await?;
         self.counters_seen = self.queue.stats().counters;
         self.refresh();
         Ok(())
@@ -141,9 +141,9 @@ impl Driver {
     /// Runs the queue, with its reads, until it has to wait. Returns the time and the limits of its last run.
     async fn run_queue(&mut self) -> Result<(Instant, QueueLimits), LeaseLost> {
         loop {
-            let (wall, now) = (self.lease.services.local.now(), Instant::now());
+            let now = Instant::now();
             let limits = self.pacing.limits(now);
-            let read = self.queue.run(ClockReading { wall, monotonic: now - self.started }, limits);
+            let read = self.queue.run(self.lease.services.owned.clock_at(now), limits);
             self.pacing.note_cached(self.queue.cached_bytes());
             #[cfg(feature = "testing")]
             if self.lease.services.budget.scrutiny.get().is_some() {
@@ -155,19 +155,23 @@ impl Driver {
         }
     }
 
-    async fn serve(&mut self, inputs: &mut Inputs, stats: &SharedStats) -> Result<(), LeaseLost> {
+    async fn serve(&mut self, inputs: &mut Inputs, stats: &SharedStats) -> Result<Option<Kept>, LeaseLost> {
         let mut timer = pin!(tokio::time::sleep(Duration::ZERO));
         while self.ending.is_none() {
             let (ran_at, limits) = self.run_queue().await?;
             self.publish_stats(stats);
             self.send_notices();
             if let Some(why) = self.queue.retirement() {
-                return Box::pin(self.retire(why)).await;
+                return Box::pin(self.retire(why)).await.map(|()| None);
             }
             if self.commit.is_none() && self.is_time_to_commit() {
                 self.start_commit();
             }
-            let timed = self.arm(timer.as_mut(), ran_at);
+            let unload_at = self.unload_time(limits, ran_at);
+            if unload_at.is_some_and(|at| at <= ran_at) && inputs.is_empty() {
+                return Box::pin(self.unload()).await.map(Some);
+            }
+            let timed = self.arm(timer.as_mut(), ran_at, unload_at);
             tokio::select! {
                 biased;
                 () = async { self.commit.as_mut().expect("checked by the condition").await }, if self.commit.is_some() => {
@@ -177,22 +181,58 @@ impl Driver {
                 Some(input) = inputs.recv() => self.take_in(input),
                 () = self.pacing.record_absorbed(), if limits.holds_back_dead_letters => {}
                 () = &mut timer, if timed => {}
+                // The node has stopped, and this task is about to be cancelled.
+                else => std::future::pending().await,
             }
             // Whatever else has arrived belongs in the same commit.
-            std::iter::from_fn(|| inputs.try_recv().ok()).take(INPUTS_PER_TURN).for_each(|input| self.take_in(input));
+            self.take_in_waiting(inputs);
         }
         match self.ending {
-            Some(Duty::HandOver) => Box::pin(self.hand_over()).await,
-            _ => {
-                self.count_deleted();
-                Ok(())
-            }
+            Some(Duty::HandOver) => Box::pin(self.hand_over()).await?,
+            _ => count_deleted(self.queue.stats().total().count),
         }
+        Ok(None)
+    }
+
+    /// When the queue is to be unloaded, if nothing happens before.
+    fn unload_time(&self, limits: QueueLimits, now: Instant) -> Option<Instant> {
+        if !self.queue.can_unload() || limits.suspends_upkeep || limits.holds_back_dead_letters {
+            return None;
+        }
+        let Services { catalog, owned, .. } = &*self.lease.services;
+        let pause = catalog.unload_after()?;
+        let at = self.used_at.map_or(Some(now), |used_at| used_at.checked_add(pause))?;
+        if at > now {
+            return Some(at);
+        }
+        // A node that still takes itself for the owner could take the lease, and leave the summary out of date.
+        if !catalog.all_know_the_members() {
+            return Some(now + MEMBERS_RECHECK);
+        }
+        let next_work = self.queue.summary().next_work_in_ms(owned.clock_at(now));
+        next_work.is_none_or(|ms| Duration::from_millis(ms) > pause).then_some(now)
+    }
+
+    async fn unload(&mut self) -> Result<Kept, LeaseLost> {
+        let lease = self.lease.outlasts_unloading().then(|| self.lease.clone());
+        if lease.is_none() {
+            self.lease.release().await?;
+        }
+        Ok(Kept { summary: Some(self.queue.summary()), epoch: self.lease.epoch(), lease })
+    }
+
+    fn take_in_waiting(&mut self, inputs: &mut Inputs) {
+        std::iter::from_fn(|| inputs.try_recv().ok()).take(INPUTS_PER_TURN).for_each(|input| self.take_in(input));
     }
 
     fn take_in(&mut self, input: Input) {
         match input {
-            Input::Commands(from, commands) if self.members.contains(&from) => self.queue.submit(from, commands),
+            Input::Commands(from, commands) if self.members.contains(&from) => {
+                if !commands.need_no_backlog() {
+                    self.used_at = Some(Instant::now());
+                }
+                self.queue.submit(from, commands);
+            }
             // An evicted node is refused.
             Input::Commands(..) => {}
             Input::Refresh => self.refresh(),
@@ -201,7 +241,7 @@ impl Driver {
 
     fn refresh(&mut self) {
         let services = &self.lease.services;
-        match Duty::of(services, self.lease.queue.id) {
+        match services.owned.duty(self.lease.queue.id) {
             Duty::Own(info) => {
                 self.info = info.clone();
                 self.queue.set_rules(info.rules.clone());
@@ -278,9 +318,10 @@ impl Driver {
     }
 
     /// `false` if there is nothing to wake for. A timer that is set too early is left, as a needless turn is cheap.
-    fn arm(&self, timer: Pin<&mut Sleep>, now: Instant) -> bool {
-        let work = self.queue.next_work_in_ms().map(|ms| now + Duration::from_millis(ms.min(SLEEP_MAX_MS)));
-        let Some(at) = lowest(lowest(work, self.ride_by), self.pacing.next_review(now)) else { return false };
+    fn arm(&self, timer: Pin<&mut Sleep>, now: Instant, unload_at: Option<Instant>) -> bool {
+        let work = self.queue.next_work_in_ms().map(|ms| now + Duration::from_millis(ms).min(SLEEP_MAX));
+        let times = [work, self.ride_by, self.pacing.next_review(now), unload_at];
+        let Some(at) = times.into_iter().flatten().min() else { return false };
         if timer.deadline() <= now || at < timer.deadline() {
             timer.reset(at);
         }
@@ -335,13 +376,17 @@ impl Driver {
         if why != Retirement::Requested && messages > 0 {
             tracing::warn!(vhost = ?info.vhost, queue = ?info.name, messages, ?why, "mq_queue_removed: an unused queue is removed with messages in it");
         }
-        metrics::counter!("triq_queues_removed_total", "reason" => why.name()).increment(1);
-        self.count_deleted();
-        self.lease.services.catalog.remove_queues(vec![info.id]).await;
+        remove_retired(&self.lease.services, info.id, why, messages).await;
         Ok(())
     }
+}
 
-    fn count_deleted(&self) {
-        metrics::counter!("triq_messages_deleted_with_queue_total").increment(self.queue.stats().total().count);
-    }
+pub(super) async fn remove_retired(services: &Services, queue: QueueId, why: Retirement, messages: u64) {
+    metrics::counter!("triq_queues_removed_total", "reason" => why.name()).increment(1);
+    count_deleted(messages);
+    Box::pin(services.catalog.remove_queues(vec![queue])).await;
+}
+
+fn count_deleted(messages: u64) {
+    metrics::counter!("triq_messages_deleted_with_queue_total").increment(messages);
 }

@@ -15,11 +15,12 @@ use super::services::Services;
 use crate::catalog::definitions::QueueInfo;
 use crate::model::command::Op;
 use crate::model::entry::BlobRef;
-use crate::model::ids::{MessageId, NodeId};
+use crate::model::ids::{MessageId, NodeId, QueueId};
 use crate::queue::Commit;
 use crate::routing::inbox::InboxWrites;
 use crate::store::blob;
 use crate::store::layout::{self, NodeKeys, QueueKeys};
+use crate::store::storage::Durability;
 use crate::store::tokens::{CommitResult, CommitToken};
 use crate::system::local::Stopped;
 
@@ -35,8 +36,23 @@ struct Fence {
     owner: Option<NodeId>,
 }
 
+impl Fence {
+    fn decode(queue: QueueId, stored: &[u8]) -> Result<Self, StoreError> {
+        if stored.is_empty() { Ok(Self::default()) } else { layout::decode(&QueueKeys(queue).fence(), stored) }
+    }
+}
+
+/// The epoch of a stored fence, if its queue has all its state in the store and no member that could change it.
+pub(super) fn epoch_at_rest(services: &Services, queue: QueueId, stored: &[u8]) -> Result<Option<u64>, StoreError> {
+    let (fence, definitions) = (Fence::decode(queue, stored)?, services.catalog.read());
+    let is_durable = definitions.queue_by_id(queue).is_some_and(|queue| queue.spec.durable);
+    let is_at_rest =
+        fence.epoch == 0 || is_durable && fence.owner.is_none_or(|owner| definitions.node(owner).is_none());
+    Ok(is_at_rest.then_some(fence.epoch))
+}
+
 pub(super) enum Acquisition {
-    Won(Box<QueueLease>),
+    Won(Arc<QueueLease>),
     /// A live node has yet to release it.
     Taken,
     Gone,
@@ -70,7 +86,7 @@ pub(super) struct QueueLease {
     pub keys: QueueKeys,
     fence: Mutex<Fence>,
     /// Where a queue that is not durable keeps its own keys.
-    memory: Option<MemoryStore>,
+    memory: Option<Box<MemoryStore>>,
 }
 
 impl QueueLease {
@@ -78,7 +94,7 @@ impl QueueLease {
         let keys = QueueKeys(queue.id);
         let key = keys.fence();
         let Some(stored) = services.storage.get(&key).await? else { return Ok(Acquisition::Gone) };
-        let old: Fence = if stored.is_empty() { Fence::default() } else { layout::decode(&key, &stored)? };
+        let old = Fence::decode(queue.id, &stored)?;
         let mut batch = Batch::default();
         batch.guard(NodeKeys(services.local.id()).alive(), Some(Bytes::new()));
         if let Some(owner) = old.owner.filter(|owner| *owner != services.local.id()) {
@@ -90,7 +106,9 @@ impl QueueLease {
         }
         let fence = Fence { epoch: old.epoch + 1, sequence: 0, owner: Some(services.local.id()) };
         let token = CommitToken { key: key.into(), old: Some(stored), new: layout::encode(&fence) };
-        match token.commit(&services.storage, batch).await? {
+        // A lone node has no rival to shut out, and the fence reaches the disk with the first commit under it.
+        let durability = if services.local.is_clustered() { Durability::Synced } else { Durability::Unsynced };
+        match token.commit_as(&services.storage, batch, durability).await? {
             CommitResult::Committed => {}
             CommitResult::GuardFailed(0) => {
                 services.local.stop(Stopped::Evicted);
@@ -102,9 +120,13 @@ impl QueueLease {
             Self { services: services.clone(), queue: queue.clone(), keys, fence: Mutex::new(fence), memory: None };
         if !queue.spec.durable {
             let handed_over = if old.epoch > 0 { lease.receive_memory().await? } else { Vec::new() };
-            lease.memory = Some(MemoryStore::unlimited(handed_over));
+            lease.memory = Some(Box::new(MemoryStore::unlimited(handed_over)));
         }
-        Ok(Acquisition::Won(Box::new(lease)))
+        Ok(Acquisition::Won(Arc::new(lease)))
+    }
+
+    pub(super) fn epoch(&self) -> u64 {
+        self.fence.lock().epoch
     }
 
     /// Reads a key that only the owner reads.
@@ -139,7 +161,7 @@ impl QueueLease {
     pub(super) async fn is_fenced_out(&self) -> Result<bool, StoreError> {
         let key = self.keys.fence();
         let Some(stored) = self.services.storage.get(&key).await? else { return Ok(true) };
-        Ok(layout::decode::<Fence>(&key, &stored)?.epoch != self.fence.lock().epoch)
+        Ok(layout::decode::<Fence>(&key, &stored)?.epoch != self.epoch())
     }
 
     async fn fenced(&self, mut batch: Batch, owner: Option<NodeId>) -> Result<(), LeaseLost> {
@@ -219,6 +241,11 @@ impl QueueLease {
             self.fenced(ahead, owner).await?;
         }
         Ok(())
+    }
+
+    /// Whether an unloaded queue keeps its lease. If not, it releases it, so that it can change owner without a commit.
+    pub(super) fn outlasts_unloading(&self) -> bool {
+        self.memory.is_some() || !self.services.local.is_clustered()
     }
 
     /// Lets another node take the queue at once.

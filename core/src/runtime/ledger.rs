@@ -42,6 +42,10 @@ impl Ledger {
         );
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// The account, if it still takes deliveries.
     pub(super) fn active(&mut self, id: ConsumerId) -> Option<&mut ConsumerAccount> {
         self.0.get_mut(&id).filter(|account| !account.cancelled)

@@ -15,4 +15,5 @@ pub(crate) mod port;
 pub(crate) mod ports;
 mod reads;
 pub(crate) mod services;
+mod survey;
 pub(crate) mod timers;

@@ -88,11 +88,27 @@ struct PortState {
     /// The queue has left a request unanswered for too long. New ones fail at once, which bounds what piles up.
     overdue: bool,
     closed: Option<QueueError>,
+    used_at: Option<Instant>,
+    /// It was unused and has been given up. Whoever still has it must get the queue's next port.
+    is_retired: bool,
 }
 
 impl Port {
-    pub(super) fn new(queue: QueueId) -> Self {
-        Self { queue, state: Mutex::default() }
+    /// The queue may remember the sessions and requests of an earlier port, so `first_number` must be above them all.
+    pub(super) fn new(queue: QueueId, first_number: u64) -> Self {
+        let state = PortState { session: first_number, next_request: first_number, ..PortState::default() };
+        Self { queue, state: Mutex::new(state) }
+    }
+
+    /// Gives the port up if it keeps nothing and has been unused for this long. Returns a number above all it has used.
+    pub(super) fn retire_if_unused(&self, now: Instant, pause: Duration) -> Option<u64> {
+        let mut state = self.state.lock();
+        let is_empty = state.in_session && state.unanswered.is_empty() && state.ledger.is_empty();
+        if !is_empty || state.used_at.is_some_and(|used_at| now < used_at + pause) {
+            return None;
+        }
+        (state.is_retired, state.in_session) = (true, false);
+        Some(state.next_request.max(state.session) + 1)
     }
 
     /// Turns to the node that `find_owner` names, which runs under the port's lock so that a later answer always wins.
@@ -120,10 +136,16 @@ impl Port {
         self.state.lock().unanswered.is_empty()
     }
 
-    pub(super) fn submit(self: &Arc<Self>, ports: &Arc<Ports>, orders: impl IntoIterator<Item = Order>) {
+    /// `false` if the port has been given up, and has taken none of the orders.
+    pub(super) fn submit(self: &Arc<Self>, ports: &Arc<Ports>, orders: &mut impl Iterator<Item = Order>) -> bool {
         let mut state = self.state.lock();
-        orders.into_iter().for_each(|order| state.take_order(self.queue, order));
+        if state.is_retired {
+            return false;
+        }
+        state.used_at = Some(Instant::now());
+        orders.for_each(|order| state.take_order(self.queue, order));
         self.send(ports, &mut state);
+        true
     }
 
     pub(super) fn receive(self: &Arc<Self>, ports: &Arc<Ports>, session: u64, notices: Vec<Notice>) {
@@ -200,6 +222,9 @@ impl Port {
     }
 
     fn rejoin(self: &Arc<Self>, ports: &Arc<Ports>, state: &mut PortState) {
+        if state.is_retired {
+            return;
+        }
         state.session += 1;
         state.in_session = true;
         let replay = state.unanswered.iter().map(|(number, request)| Command::Request(*number, request.op.clone()));

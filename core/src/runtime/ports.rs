@@ -1,6 +1,8 @@
 //! [`Ports`]: how anything on this node reaches any queue. It keeps one [`Port`] for each queue in use.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use parking_lot::RwLock;
 use tokio::sync::oneshot;
@@ -17,6 +19,9 @@ use crate::model::command::{Commands, Notice, Op, QueueError, Reply};
 use crate::model::ids::{IdMap, NodeId, QueueId};
 use crate::system::local::LocalNode;
 
+/// How long an unused port is kept, unless queues themselves are unloaded sooner.
+const UNUSED_FOR_MAX: Duration = Duration::from_secs(5);
+
 pub(crate) struct Ports {
     local: Arc<LocalNode>,
     catalog: Arc<Catalog>,
@@ -24,6 +29,8 @@ pub(crate) struct Ports {
     owned: Arc<OwnedQueues>,
     meters: Arc<Meters>,
     by_queue: RwLock<IdMap<QueueId, Arc<Port>>>,
+    /// Above the numbers of all ports that have been given up. It changes under the lock of `by_queue`.
+    first_number: AtomicU64,
 }
 
 impl Ports {
@@ -34,11 +41,12 @@ impl Ports {
         owned: Arc<OwnedQueues>,
         meters: Arc<Meters>,
     ) -> Self {
-        Self { local, catalog, links, owned, meters, by_queue: RwLock::default() }
+        Self { local, catalog, links, owned, meters, by_queue: RwLock::default(), first_number: AtomicU64::new(0) }
     }
 
     pub(crate) fn submit(self: &Arc<Self>, queue: QueueId, orders: impl IntoIterator<Item = Order>) {
-        self.port(queue).submit(self, orders);
+        let mut orders = orders.into_iter();
+        while !self.port(queue).submit(self, &mut orders) {}
     }
 
     /// Makes one request, and waits for its answer.
@@ -91,6 +99,18 @@ impl Ports {
         self.all().iter().for_each(|port| port.time_out(now));
     }
 
+    pub(crate) fn retire_unused(&self) {
+        let pause = self.catalog.unload_after().map_or(UNUSED_FOR_MAX, |pause| pause.min(UNUSED_FOR_MAX));
+        let (now, mut by_queue) = (Instant::now(), self.by_queue.write());
+        by_queue.retain(|_, port| {
+            let number = port.retire_if_unused(now, pause);
+            number.map(|number| self.first_number.fetch_max(number, Ordering::Relaxed)).is_none()
+        });
+        if by_queue.capacity() > 1024.max(8 * by_queue.len()) {
+            by_queue.shrink_to_fit();
+        }
+    }
+
     pub(crate) fn close_all(&self) {
         let ports: Vec<_> = self.by_queue.write().drain().collect();
         ports.into_iter().for_each(|(_, port)| port.close(QueueError::Unavailable));
@@ -116,7 +136,8 @@ impl Ports {
     /// For a queue that is gone, this gives a port that answers everything so.
     fn port(self: &Arc<Self>, queue: QueueId) -> Arc<Port> {
         self.find(queue).unwrap_or_else(|| {
-            let port = self.by_queue.write().entry(queue).or_insert_with(|| Arc::new(Port::new(queue))).clone();
+            let new = || Arc::new(Port::new(queue, self.first_number.load(Ordering::Relaxed)));
+            let port = self.by_queue.write().entry(queue).or_insert_with(new).clone();
             self.follow(queue);
             port
         })

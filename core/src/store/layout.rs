@@ -198,6 +198,11 @@ impl QueueKeys {
         self.key(QueueKind::Head)
     }
 
+    /// The fence, the head, the inbox and the handover, which stand together in this order.
+    pub(crate) fn outline(self) -> Range<Bytes> {
+        self.fence().into()..self.handover().range().end
+    }
+
     /// Followed by an inbox record's id.
     pub(crate) fn inbox(self) -> Key {
         self.key(QueueKind::Inbox)

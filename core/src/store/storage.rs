@@ -14,6 +14,13 @@ use crate::system::local::{LocalNode, Stopped};
 const FIRST_RETRY_PAUSE: Duration = Duration::from_millis(5);
 const RETRY_PAUSE_MAX: Duration = Duration::from_millis(500);
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Durability {
+    Synced,
+    /// See [`Store::commit_unsynced`].
+    Unsynced,
+}
+
 pub(crate) struct Storage {
     local: Arc<LocalNode>,
     store: Arc<dyn Store>,
@@ -74,18 +81,25 @@ impl Storage {
     /// Commits until the outcome is known. The batch may be applied more than once, so it must be harmless to repeat or
     /// carry a commit token.
     pub(crate) async fn commit(&self, batch: Batch) -> Result<(), StoreError> {
+        self.commit_as(batch, Durability::Synced).await
+    }
+
+    pub(crate) async fn commit_as(&self, batch: Batch, durability: Durability) -> Result<(), StoreError> {
         let _in_flight = self.health.begin_commit();
-        with_retries(|| self.attempt_commit(batch.clone())).await
+        with_retries(|| self.attempt_commit(batch.clone(), durability)).await
     }
 
     /// Makes one attempt at a commit.
     pub(crate) async fn try_commit(&self, batch: Batch) -> Result<(), StoreError> {
         let _in_flight = self.health.begin_commit();
-        self.attempt_commit(batch).await
+        self.attempt_commit(batch, Durability::Synced).await
     }
 
-    async fn attempt_commit(&self, batch: Batch) -> Result<(), StoreError> {
-        let outcome = self.store.commit(batch).await;
+    async fn attempt_commit(&self, batch: Batch, durability: Durability) -> Result<(), StoreError> {
+        let outcome = match durability {
+            Durability::Synced => self.store.commit(batch).await,
+            Durability::Unsynced => self.store.commit_unsynced(batch).await,
+        };
         self.health.note_commit(outcome.as_ref().err());
         self.stop_on_failure(outcome)
     }

@@ -18,6 +18,7 @@ pub(crate) const SWEEP_EVERY: Duration = Duration::from_secs(5);
 const MARKS_PER_ROUND: PageLimit = PageLimit { entries: 100_000, bytes: 16 << 20 };
 const MARKS_PER_BATCH: usize = 200;
 const BATCHES_AT_ONCE: usize = 8;
+const PREFIXES_AT_ONCE: usize = 16;
 
 type Marks = Vec<(Bytes, Bytes)>;
 
@@ -36,8 +37,9 @@ impl Sweeper {
     /// A mark stays stored until its work is done, so later rounds make up for one that fails.
     pub(crate) async fn sweep(&mut self) -> Result<(), StoreError> {
         let (tombstones, released) = (std::mem::take(&mut self.tombstones), std::mem::take(&mut self.released_blobs));
-        let tombstones = stream::iter(tombstones).map(|(key, _)| self.clear_prefix(key));
-        tombstones.buffer_unordered(BATCHES_AT_ONCE).try_collect::<()>().await?;
+        for marks in tombstones.chunks(MARKS_PER_BATCH) {
+            self.clear_prefixes(marks).await?;
+        }
         let sweeps: Vec<_> = released.chunks(MARKS_PER_BATCH).map(|marks| self.sweep_blobs(marks)).collect();
         stream::iter(sweeps).buffer_unordered(BATCHES_AT_ONCE).try_collect::<()>().await?;
         let tombstones = self.first_under(layout::tombstones(), MARKS_PER_ROUND).await?;
@@ -50,8 +52,24 @@ impl Sweeper {
         Ok(self.storage.try_read(self.storage.store().scan(prefix.range(), limit)).await?.entries)
     }
 
-    async fn clear_prefix(&self, tombstone: Bytes) -> Result<(), StoreError> {
-        let prefix = &tombstone[layout::tombstones().len()..];
+    async fn clear_prefixes(&self, tombstones: &[(Bytes, Bytes)]) -> Result<(), StoreError> {
+        let prepared: Vec<_> = tombstones.iter().map(|(tombstone, _)| self.prepare_clearing(tombstone)).collect();
+        let mut prepared = stream::iter(prepared).buffered(PREFIXES_AT_ONCE);
+        let mut batch = Batch::default();
+        while let Some(writes) = prepared.try_next().await? {
+            batch.append(writes);
+        }
+        self.storage.try_commit(batch).await
+    }
+
+    /// Releases the blobs that a tombstone's prefix holds, and returns the writes that then clear it.
+    async fn prepare_clearing(&self, tombstone: &Bytes) -> Result<Batch, StoreError> {
+        let (prefix, mut clearing) = (&tombstone[layout::tombstones().len()..], Batch::default());
+        clearing.delete(tombstone.clone());
+        // A temporary queue has mostly stored nothing, and clearing a range costs far more than looking.
+        if self.storage.scan(layout::all_under(prefix), PageLimit::entries(1)).await?.entries.is_empty() {
+            return Ok(clearing);
+        }
         let mut holds = Some(layout::blob_holds(prefix).range());
         while let Some(range) = holds {
             let page = self.storage.scan(range.clone(), PageLimit::entries(MARKS_PER_BATCH)).await?;
@@ -64,9 +82,8 @@ impl Sweeper {
             }
             holds = page.resume_at().map(|next| next..range.end);
         }
-        let mut batch = Batch::default();
-        batch.delete_range(layout::all_under(prefix)).delete(tombstone.clone());
-        self.storage.try_commit(batch).await
+        clearing.delete_range(layout::all_under(prefix));
+        Ok(clearing)
     }
 
     async fn sweep_blobs(&self, released: &[(Bytes, Bytes)]) -> Result<(), StoreError> {

@@ -12,7 +12,7 @@ use tokio::sync::Semaphore;
 use triq_storage::{Batch, Guard, StoreError};
 
 use super::layout::{self, NodeKeys};
-use super::storage::Storage;
+use super::storage::{Durability, Storage};
 use crate::system::local::LocalNode;
 
 /// How many commits outside queues a node can have in flight.
@@ -35,11 +35,20 @@ pub(crate) enum CommitResult {
 }
 
 impl CommitToken {
-    pub(crate) async fn commit(&self, storage: &Storage, mut batch: Batch) -> Result<CommitResult, StoreError> {
+    pub(crate) async fn commit(&self, storage: &Storage, batch: Batch) -> Result<CommitResult, StoreError> {
+        self.commit_as(storage, batch, Durability::Synced).await
+    }
+
+    pub(crate) async fn commit_as(
+        &self,
+        storage: &Storage,
+        mut batch: Batch,
+        durability: Durability,
+    ) -> Result<CommitResult, StoreError> {
         batch.guards.insert(0, Guard { key: self.key.clone(), expected: self.old.clone() });
         batch.put(self.key.clone(), self.new.clone());
         let started = tokio::time::Instant::now();
-        match storage.commit(batch).await {
+        match storage.commit_as(batch, durability).await {
             Ok(()) => {
                 metrics::histogram!("triq_store_commit_seconds").record(started.elapsed());
                 Ok(CommitResult::Committed)
@@ -77,11 +86,19 @@ impl TokenPool {
 
     /// Waits for as long as the store is away. Cancelling it would lose a token, so call it from a task of its own.
     pub(crate) async fn commit_once(&self, batch: Batch) -> Result<CommitResult, StoreError> {
+        self.commit_once_as(batch, Durability::Synced).await
+    }
+
+    pub(crate) async fn commit_once_as(
+        &self,
+        batch: Batch,
+        durability: Durability,
+    ) -> Result<CommitResult, StoreError> {
         let _permit = self.available.acquire().await.expect("never closed");
         let (number, old) = self.free.lock().pop().expect("there is one for each permit");
         let fresh = || layout::encode(&self.local.next_serial());
         let mut token = CommitToken { key: NodeKeys(self.local.id()).commit_token(number).into(), old, new: fresh() };
-        let mut result = token.commit(&self.storage, batch).await;
+        let mut result = token.commit_as(&self.storage, batch, durability).await;
         if let Ok(CommitResult::GuardFailed(_)) = result {
             // An earlier attempt may still be on its way, and its guards may come to hold again. Advancing the token
             // stops that attempt.

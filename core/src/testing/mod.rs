@@ -8,4 +8,4 @@ mod queues;
 pub use kinds::{all_record_kinds, kinds_of_key};
 pub use network::MemoryNetwork;
 pub use parsers::{key_of, reread};
-pub use queues::{has_unanswered_requests, queue_cache_bytes, scrutinize_queues};
+pub use queues::{has_unanswered_requests, loaded_queues, queue_cache_bytes, scrutinize_queues};

@@ -9,6 +9,11 @@ pub fn scrutinize_queues(broker: &Broker, commit_bytes: Option<usize>) {
     broker.services().budget.scrutiny.get_or_init(|| Scrutiny { commit_bytes });
 }
 
+/// What the metric `triq_queues_loaded` shows for this node.
+pub fn loaded_queues(broker: &Broker) -> usize {
+    broker.services().owned.loaded()
+}
+
 /// What the metric `triq_cache_bytes` shows for this node.
 pub fn queue_cache_bytes(broker: &Broker) -> usize {
     broker.services().budget.used()

@@ -144,7 +144,7 @@ async fn exclusive_queues_go_with_their_client_and_non_durable_ones_with_a_resta
     let mut world = World::with(spec(|spec| spec.durable = false)).await;
     let user = world.user();
     world.declare("mine", spec(|spec| spec.exclusive_to = Some(user.client.id()))).await;
-    pass(100).await;
+    world.load("q").await;
     let commits = world.store.commits();
     world.user().send("q", &["small".into(), "large".repeat(100_000)]).await;
     assert_eq!(world.user().pop("q", 2).await.len(), 2);

@@ -87,8 +87,10 @@ async fn start_up_reads_keys_but_no_bodies_and_gc_frees_what_was_replaced() {
     }
     let read = world.store.bytes_read();
     world.crash().await;
+    world.load("q").await;
     assert_eq!(world.ready("q").await, 60);
     assert!(world.store.bytes_read() - read < 50_000 && world.stored_bytes() > 900_000);
+    world.crash().await;
 
     pass(3_600_100).await;
 

@@ -133,6 +133,7 @@ fn a_last_value_key_costs_at_most_100_bytes() {
             set_values(&world, (0..keys).chain(random_keys(keys, keys)), batch, ttl_ms).await;
             if restarts {
                 world.crash().await;
+                world.load("q").await;
             }
             pass(5000).await;
             assert_eq!(world.ready("q").await, keys as u64);
@@ -156,7 +157,7 @@ async fn overwriting_values_writes_at_most_4_times_their_size() {
     let mut world = keyed_world().await;
     set_values(&world, 0..KEYS, 1000, None).await;
     let meter = world.meter().await;
-    world.ready("q").await;
+    world.load("q").await;
     let read = world.store.bytes_read();
 
     set_values(&world, random_keys(KEYS, KEYS), 50, None).await;

@@ -40,7 +40,7 @@ async fn a_crash_at_any_step_leaves_all_or_nothing() {
     for (crash_after, expected) in [(5, 0), (15, 1), (25, 1)] {
         let mut world = World::with(QueueSpec::default()).await;
         world.declare("r", QueueSpec::default()).await;
-        pass(100).await;
+        tokio::join!(world.load("q"), world.load("r"));
         (0..3).for_each(|_| world.store.inject(Fault::Stall(std::time::Duration::from_millis(10))));
         drop(world.broker().commit(order(&world.user(), &["q", "r"])));
         pass(crash_after).await;
@@ -134,6 +134,7 @@ async fn a_crash_at_any_step_keeps_acknowledgements_and_publishes_together() {
         world.declare("q", dead_lettering_to("dead", |_| {})).await;
         world.declare("dead", QueueSpec::default()).await;
         world.declare("results", QueueSpec::default()).await;
+        tokio::join!(world.load("dead"), world.load("results"));
         let node = (world.owner_of("q") + 1) % nodes;
         let mut worker = world.user_on(node);
         worker.send("q", &["good", "bad"]).await;

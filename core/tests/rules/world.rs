@@ -105,6 +105,11 @@ impl World {
         self.broker().queues().inspect(self.id(name)).await.unwrap()
     }
 
+    /// Has the queue loaded, which asking for its counts does not.
+    pub(crate) async fn load(&self, name: &str) {
+        self.broker().queues().peek(self.id(name), MessageId::MAX..=MessageId::MAX, 1).await.unwrap();
+    }
+
     pub(crate) async fn ready(&self, name: &str) -> u64 {
         self.stats(name).await.ready.count
     }

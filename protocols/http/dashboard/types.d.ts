@@ -188,6 +188,7 @@ export interface QueueSettings {
   gc_interval: string;
   regular_queue_retention_period: string;
   find_queue_retry_interval: string;
+  unload_after: string;
   queue_expiry: string;
   auto_create: { regular: QueueFields | false; lastvalue: QueueFields | false };
 }

@@ -147,6 +147,16 @@ impl EmbeddedStore {
         tokio::task::spawn_blocking(read).await.map_err(|error| StoreError::Failed(error.to_string()))?
     }
 
+    async fn commit_batch(&self, batch: Batch, needs_sync: bool) -> CommitResult {
+        batch.check_limits(0, self.batch_bytes_max())?;
+        if batch.writes.iter().any(|write| matches!(write, Write::DeleteRange(_))) {
+            let has_room = |view: &Option<View>| view.as_ref().is_none_or(|it| it.cleared.len() < CLEARED_RANGES_MAX);
+            // The wait fails only if the store has, and the writer then answers with the cause.
+            let _ = self.view.clone().wait_for(has_room).await;
+        }
+        self.submit(Job::Commit { batch, needs_sync }).await
+    }
+
     async fn submit(&self, job: Job) -> CommitResult {
         let stopped = || StoreError::Failed("its writer has stopped".into());
         let (answer, answered) = oneshot::channel();
@@ -217,13 +227,11 @@ impl Store for EmbeddedStore {
     }
 
     async fn commit(&self, batch: Batch) -> CommitResult {
-        batch.check_limits(0, self.batch_bytes_max())?;
-        if batch.writes.iter().any(|write| matches!(write, Write::DeleteRange(_))) {
-            let has_room = |view: &Option<View>| view.as_ref().is_none_or(|it| it.cleared.len() < CLEARED_RANGES_MAX);
-            // The wait fails only if the store has, and the writer then answers with the cause.
-            let _ = self.view.clone().wait_for(has_room).await;
-        }
-        self.submit(Job::Commit(batch)).await
+        self.commit_batch(batch, true).await
+    }
+
+    async fn commit_unsynced(&self, batch: Batch) -> CommitResult {
+        self.commit_batch(batch, false).await
     }
 
     async fn status(&self) -> StoreStatus {

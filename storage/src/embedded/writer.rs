@@ -28,7 +28,10 @@ pub(super) type Submission = (Job, oneshot::Sender<CommitResult>);
 pub(super) type Group = BTreeMap<Bytes, Option<Bytes>>;
 
 pub(super) enum Job {
-    Commit(Batch),
+    Commit {
+        batch: Batch,
+        needs_sync: bool,
+    },
     /// One step of the sweeper, or the error that it met while reading.
     Sweep(fjall::Result<Swept>),
 }
@@ -54,6 +57,8 @@ pub(super) struct Writer {
     database: Database,
     keyspace: Keyspace,
     groups: u64,
+    /// Whether the last group was written without an fsync.
+    has_unsynced: bool,
     watermark: Watermark,
     deletions: Arc<AtomicU64>,
     cleared: Arc<ClearedRanges>,
@@ -74,8 +79,19 @@ impl Writer {
         view: watch::Sender<Option<View>>,
     ) -> fjall::Result<Self> {
         let (cleared, unswept, view) = (Arc::new(ClearedRanges::load(&keyspace)?), Vec::new(), Some(view));
-        let writer =
-            Self { folder, database, keyspace, groups, watermark, deletions, cleared, unswept, view, failure: None };
+        let writer = Self {
+            folder,
+            database,
+            keyspace,
+            groups,
+            has_unsynced: false,
+            watermark,
+            deletions,
+            cleared,
+            unswept,
+            view,
+            failure: None,
+        };
         writer.publish_view();
         Ok(writer)
     }
@@ -87,8 +103,8 @@ impl Writer {
             let (was_clear, mut needs_sync) = (self.cleared.is_empty(), false);
             for (job, answer) in std::iter::once(first).chain(submissions.try_iter()) {
                 let outcome = match job {
-                    Job::Commit(batch) => {
-                        (bytes, needs_sync) = (bytes + batch.bytes(), true);
+                    Job::Commit { batch, needs_sync: this_one } => {
+                        (bytes, needs_sync) = (bytes + batch.bytes(), needs_sync || this_one);
                         self.stage(batch, &mut group)
                     }
                     Job::Sweep(swept) => swept.map(|swept| self.stage_sweep(swept, &mut group)).map(Ok),
@@ -172,10 +188,11 @@ impl Writer {
 
     /// A group of the sweeper's alone needs no fsync: if it is lost, the same keys are swept again.
     fn write(&mut self, group: Group, needs_sync: bool) -> fjall::Result<()> {
-        if group.is_empty() {
+        // Even a commit that writes nothing confirms those before it, and its guards may rest on them.
+        if group.is_empty() && !(needs_sync && self.has_unsynced) {
             return Ok(());
         }
-        self.groups += 1;
+        (self.groups, self.has_unsynced) = (self.groups + 1, !needs_sync);
         self.deletions.fetch_add(group.values().filter(|value| value.is_none()).count() as u64, Ordering::Relaxed);
         // fdatasync also covers a change of the journal's length, which is all the metadata that recovery needs.
         let durability = if needs_sync { PersistMode::SyncData } else { PersistMode::Buffer };

@@ -79,6 +79,15 @@ impl<'a> Draft<'a> {
         }
     }
 
+    /// For a draft that shares its version with others, which have added this many queues.
+    pub(crate) fn after_adding(self, queues_added: u64) -> Self {
+        Self { queues_added, ..self }
+    }
+
+    pub(crate) fn queues_added(&self) -> u64 {
+        self.queues_added
+    }
+
     pub(crate) fn version(&self) -> u64 {
         self.current.version + 1
     }

@@ -1,6 +1,7 @@
 //! [`Definitions`]: a node's copy of all that is defined in the cluster, at one version of the stored log.
 
 mod draft;
+mod footprint;
 mod import;
 mod policy;
 mod records;
@@ -16,6 +17,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 pub use draft::DefineError;
 pub(crate) use draft::Draft;
+pub(crate) use footprint::Footprint;
 pub use import::{Import, ImportExtras};
 pub use policy::{ApplyTo, Policy};
 pub use records::{Binding, Exchange, ExchangeKind, Matching, NodeRecord, Target};
@@ -101,7 +103,10 @@ pub struct Definitions {
 #[derive(Default)]
 pub(crate) struct Affected {
     pub queues: Vec<QueueId>,
+    /// The queues that are new. They are not in `queues`, unless more has happened to them.
+    pub added_queues: Vec<QueueId>,
     pub members: bool,
+    pub member_left: bool,
     pub users: bool,
     pub removed_vhosts: Vec<String>,
     pub routes: Vec<Subject>,
@@ -304,7 +309,7 @@ impl Definitions {
             }
             Definition::Queue(record) => {
                 let records::QueueRecord { id, vhost, name, spec } = *record;
-                affected.queues.push(id);
+                if self.queues.contains_key(&id) { &mut affected.queues } else { &mut affected.added_queues }.push(id);
                 self.put_queue(id, vhost, name, spec);
             }
             Definition::Binding(binding) => {
@@ -350,7 +355,7 @@ impl Definitions {
             }
             Definition::Node(node) => {
                 self.nodes.remove(&node.id);
-                affected.members = true;
+                (affected.members, affected.member_left) = (true, true);
             }
             Definition::Vhost(name) | Definition::VhostWith { name, .. } => {
                 self.vhosts.remove(&name);

@@ -34,6 +34,10 @@ impl Removals {
     pub(super) fn new(budget: usize) -> Self {
         Self { room: budget.max(1), unbound: HashSet::default(), unbound_from: HashMap::default() }
     }
+
+    pub(super) fn is_spent(&self) -> bool {
+        self.room == 0
+    }
 }
 
 impl Draft<'_> {
@@ -116,7 +120,7 @@ impl Draft<'_> {
     /// Removes some of what a restart ends: queues and exchanges that are not durable, and exclusive queues.
     pub(crate) fn clear_transient(&mut self) {
         let current = self.current;
-        let queues = current.all_queues().filter(|queue| !queue.spec.durable || queue.spec.exclusive_to.is_some());
+        let queues = current.all_queues().filter(|queue| queue.spec.ends_with_its_node());
         self.remove_queues(queues.map(|queue| queue.id));
         let exchanges = current.vhosts().flat_map(|vhost| current.exchanges(vhost));
         self.while_there_is_room(exchanges.filter(|exchange| !exchange.durable), Self::remove_exchange);

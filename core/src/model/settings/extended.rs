@@ -8,15 +8,30 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{FieldError, Limit, Settings, Span};
+use super::{FieldError, Limit, Settings, Span, span};
 use crate::model::spec::SpecError;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ExtendedSettings {
+    pub mq: ExtendedMqSettings,
     pub mqtt: ExtendedMqttSettings,
     pub management: ManagementSettings,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ExtendedMqSettings {
+    /// How long a queue without consumers stays in memory after its last use.
+    pub unload_after: Limit<Span>,
+}
+
+impl Default for ExtendedMqSettings {
+    fn default() -> Self {
+        Self { unload_after: Limit(Some(span("30s"))) }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use extended::{ExtendedMqttSettings, ExtendedSettings, ManagementSettings};
+pub use extended::{ExtendedMqSettings, ExtendedMqttSettings, ExtendedSettings, ManagementSettings};
 pub use mqtt::{AutoSubscribe, AutoSubscription, DelayedSettings, MqttSettings, Sharing};
 pub use queue_fields::{BackoffFields, QueueFields, ShardLimits};
 pub use units::{Limit, Size, Span};

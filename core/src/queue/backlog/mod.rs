@@ -158,6 +158,10 @@ impl Backlog {
         self.emptied_at
     }
 
+    pub(super) fn set_emptied_at(&mut self, at: Timestamp) {
+        self.emptied_at = at;
+    }
+
     pub(super) fn message(&self, at: Position) -> &Slot {
         &self.packs[at.pack].slots[at.slot]
     }
@@ -199,12 +203,26 @@ impl Backlog {
 
     /// The times at which [`Self::next_due`], [`Self::find_oldest`] or [`Self::evict`] next has something to do.
     pub(super) fn deadlines(&self) -> [Option<Timestamp>; 4] {
-        [
-            self.packs.first_timer().map(|(at, _)| at),
-            self.wakes.unread_from().map(|wake| wake.at),
-            self.find_oldest_at,
-            self.eviction_deadline(),
-        ]
+        let [resident, stored] = self.timers();
+        [resident, stored, self.find_oldest_at, self.eviction_deadline()]
+    }
+
+    /// Those of [`Self::deadlines`] at which a message's own expiry, back-off or claim ends.
+    pub(super) fn timers(&self) -> [Option<Timestamp>; 2] {
+        [self.packs.first_timer().map(|(at, _)| at), self.wakes.unread_from().map(|wake| wake.at)]
+    }
+
+    /// Whether dropping all that is in memory would leave no work undone.
+    pub(super) fn is_idle(&self) -> bool {
+        self.unrecovered.is_empty()
+            && self.find_oldest_at.is_none()
+            && self.wakes.due().next().is_none()
+            && !self.packs.iter().any(|(_, pack)| pack.is_sparse())
+    }
+
+    /// For a backlog in which nothing is held, and that is only asked for its counts and deadlines.
+    pub(super) fn skip_recovery(&mut self) {
+        self.unrecovered.clear();
     }
 
     /// Adds every change to `commit`, and returns the head record with the backlog's part filled in.

@@ -80,6 +80,10 @@ impl JobQueue {
         self.line.extend(commands.into_iter().map(|command| QueuedJob::Command(session, command)));
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.line.is_empty() && self.long_purges.is_empty() && self.deferred.is_empty()
+    }
+
     pub(super) fn add_node_left(&mut self, node: NodeId) {
         self.line.push_back(QueuedJob::NodeLeft(node));
     }

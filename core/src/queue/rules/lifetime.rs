@@ -27,6 +27,7 @@ impl Retirement {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Lifetime {
     used_at: Timestamp,
     /// A new queue expiry counts from when it was set, or it could end an idle queue on the spot.
@@ -71,6 +72,10 @@ impl Lifetime {
 
     pub(crate) fn expect_arrival(&mut self, now: Timestamp) {
         self.expects_arrival_until = now.plus(TRANSACTION_MS);
+    }
+
+    pub(crate) fn retire_on_request(&mut self) {
+        self.retirement = Some(Retirement::Requested);
     }
 
     /// Restarts the countdown of queue expiry.
@@ -144,6 +149,6 @@ pub(crate) fn retire(queue: &mut QueueState, if_unused: bool, if_empty: bool) ->
     if if_empty && waiting > 0 {
         return Err(QueueError::NotEmpty);
     }
-    queue.lifetime.retirement = Some(Retirement::Requested);
+    queue.lifetime.retire_on_request();
     Ok(waiting)
 }

@@ -6,7 +6,7 @@ use crate::queue::backlog::Counts;
 use crate::queue::time::Now;
 
 /// Nothing here is stored, so a new owner starts the count again.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct StallDetector {
     /// How many messages consumers had finished with at the last look.
     finished: u64,

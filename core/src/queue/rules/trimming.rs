@@ -23,7 +23,19 @@ pub(crate) struct Trimmer {
 
 impl Trimmer {
     pub(crate) fn new(rules: &Rules, now: Timestamp) -> Self {
-        Self { is_limit_new: false, collect_at: now.plus(rules.gc_interval_ms), shard_cursor: None, sparse: Vec::new() }
+        Self::collecting_at(now.plus(rules.gc_interval_ms))
+    }
+
+    pub(crate) fn collecting_at(collect_at: Timestamp) -> Self {
+        Self { is_limit_new: false, collect_at, shard_cursor: None, sparse: Vec::new() }
+    }
+
+    pub(crate) fn collect_at(&self) -> Timestamp {
+        self.collect_at
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        !self.is_limit_new && self.shard_cursor.is_none() && self.sparse.is_empty()
     }
 
     pub(crate) fn follow_rules(&mut self, old: &Rules, new: &Rules, now: Timestamp) {
@@ -35,9 +47,17 @@ impl Trimmer {
         (queue.backlog.counts().all().count > 0).then_some(self.collect_at)
     }
 
+    /// As [`Self::deadline`], for a queue to which nothing will be added, and only if there is something to do then.
+    pub(crate) fn deadline_if_needed(&self, queue: &QueueState) -> Option<Timestamp> {
+        if queue.rules.overflow == Overflow::DropHead && is_too_long(queue) {
+            return Some(queue.now.time);
+        }
+        (shards_over(queue) > 0 || !queue.backlog.sparse_packs().is_empty()).then_some(self.collect_at)
+    }
+
     pub(crate) fn trim(&mut self, queue: &mut QueueState) -> Step {
         if queue.rules.overflow == Overflow::DropHead || self.is_limit_new {
-            while queue.backlog.counts().ready().exceeds(queue.rules.max_length, queue.rules.max_length_bytes)
+            while is_too_long(queue)
                 && let Some(at) = queue.backlog.next_ready()?
             {
                 settlement::remove(queue, at, Reason::MaxLength)?;
@@ -62,12 +82,21 @@ impl Trimmer {
     }
 }
 
+fn is_too_long(queue: &QueueState) -> bool {
+    queue.backlog.counts().ready().exceeds(queue.rules.max_length, queue.rules.max_length_bytes)
+}
+
+fn is_over(queue: &QueueState, shard: usize) -> bool {
+    let waiting = queue.backlog.counts().waiting_in_shard(shard);
+    waiting.exceeds(queue.rules.max_shard_message_count, queue.rules.max_shard_message_bytes)
+}
+
+fn shards_over(queue: &QueueState) -> usize {
+    (0..queue.backlog.counts().shards()).filter(|shard| is_over(queue, *shard)).count()
+}
+
 fn trim_shards(queue: &mut QueueState, cursor: &mut LogCursor) -> Step {
-    let is_over = |queue: &QueueState, shard| {
-        let waiting = queue.backlog.counts().waiting_in_shard(shard);
-        waiting.exceeds(queue.rules.max_shard_message_count, queue.rules.max_shard_message_bytes)
-    };
-    let mut shards_over = (0..queue.backlog.counts().shards()).filter(|shard| is_over(queue, *shard)).count();
+    let mut shards_over = shards_over(queue);
     while shards_over > 0
         && let Some(at) = queue.backlog.next_waiting(cursor, MessageId::MAX)?
     {

@@ -1,7 +1,7 @@
 //! A seeded simulation: random clients and an operator use the queue rules while commits fail, nodes die and links
 //! drop. A model of what the clients were told then checks the broker's promises. Each queue checks its own invariants
 //! after every step. Odd seeds run with tiny limits, so that every loop has to stop and resume, and every fourth seed
-//! steps the clock by days.
+//! steps the clock by days. Queues are unloaded as soon as they fall idle.
 //!
 //! `TRIQ_SEEDS=17` replays one seed, and `TRIQ_SEEDS=0..10000` runs many.
 
@@ -9,6 +9,7 @@ mod clients;
 mod model;
 mod operator;
 mod sole_user;
+mod visitor;
 
 use std::cell::{Cell, RefCell};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -168,6 +169,7 @@ async fn simulate(seed: u64) -> u64 {
         ids.push(world.declare(name, spec.clone()).await);
     }
     world.set("mq.gc_interval", "3s").await;
+    world.set("mq.unload_after", random.choice(["0ms", "1ms", "20ms", "500ms"]).unwrap()).await;
     world.nodes[0].shut_down().await;
     let tiny = (seed % 2 == 1).then(|| TinyLimits {
         commit_bytes: random.choice([Some(1), Some(1500), Some(6000), None]).unwrap(),
@@ -197,6 +199,7 @@ async fn simulate(seed: u64) -> u64 {
     let mut users: Vec<_> = (0..CLIENTS).map(|client| spawn_local(clients::run(simulation.clone(), client))).collect();
     users.push(spawn_local(simulation.clone().operate()));
     let sole_user = spawn_local(sole_user::run(simulation.clone()));
+    users.push(spawn_local(visitor::run(simulation.clone())));
     let end = tokio::time::Instant::now() + Duration::from_millis(CHAOS_MS);
     while tokio::time::Instant::now() < end {
         pass(simulation.pick(1..300)).await;
@@ -211,10 +214,12 @@ async fn simulate(seed: u64) -> u64 {
     // A lone node that is idle makes no commits to use them up.
     simulation.world.store.withdraw_faults();
     simulation.check_the_end(&sole_queues).await;
+    pass(3000).await;
     assert_eq!(simulation.world.store.batches_refused(), 0, "a commit was over the limit");
     for (node, _) in simulation.nodes.borrow().iter() {
         assert!(!testing::has_unanswered_requests(node), "a request was never answered");
         assert_eq!(testing::queue_cache_bytes(node), 0, "an empty queue keeps memory");
+        assert_eq!(testing::loaded_queues(node), 0, "an unused queue stays loaded");
     }
     simulation.nodes.borrow().iter().for_each(|(node, _)| node.halt());
 

@@ -130,6 +130,10 @@ function queuePanel(now) {
       { hint: "Not for queues made over AMQP or RESP." },
     ),
     duration("find_queue_retry_interval", "Find Queue Retry Interval", spanMs(now.find_queue_retry_interval)),
+    duration("unload_after", "Unload After", now.unload_after === "infinity" ? "infinity" : spanMs(now.unload_after), {
+      none: "never",
+      hint: "A queue that is unused for this long leaves memory until it is needed.",
+    }),
     choice(
       "queue_expiry",
       "Queue Expiry",

@@ -157,6 +157,8 @@ async fn stop_halfway(cluster: &Cluster, is_ending: &AtomicBool) -> Client {
     worker.flush().await;
     eventually(1, async || count(node, "dead", "ready").await).await;
 
+    // Loading a queue reads its inbox, which is about to hang.
+    command::<()>(node, "MQ PEEK results").await;
     is_ending.store(true, Ordering::Relaxed);
     let parcels = || cluster.store.entries().iter().filter(|(key, _)| is_queue_key(key, b'I')).count();
     eventually(0, async || parcels()).await;
