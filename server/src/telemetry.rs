@@ -49,6 +49,7 @@ const SERIES: &[(&str, &str, &str, &[&str])] = &[
     ("triq_cache_bytes", "What queues keep in memory of their stored messages.", "", &[]),
     ("triq_cache_limit_bytes", "The budget for what queues keep in memory of their stored messages.", "", &[]),
     ("triq_store_errors_total", "Calls to the store that failed or timed out.", "", &[]),
+    ("triq_fdb_transactions_total", "Transactions that were sent to FoundationDB to be committed.", "", &[]),
     ("triq_cluster_evictions_total", "Nodes that this node evicted after their lease ran out.", "", &[]),
     ("triq_alarm", "1 while publishers are held back for want of this resource.", "resource", &["memory", "disk"]),
 ];

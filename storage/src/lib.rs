@@ -16,6 +16,8 @@ mod error;
 #[cfg(feature = "fdb")]
 mod fdb;
 mod memory;
+#[cfg(any(feature = "fdb", test))]
+mod sharing;
 
 use std::convert::Infallible;
 use std::ops::Range;

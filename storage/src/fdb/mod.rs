@@ -1,24 +1,27 @@
-//! [`FdbStore`]: one FoundationDB transaction for each call, under a key prefix.
+//! [`FdbStore`]: FoundationDB, under a key prefix. Each read is a transaction, and small commits share one.
 //!
 //! The binding's own retry loop is not used: it repeats a commit whose outcome is unknown without saying so.
 
 mod errors;
 mod status;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use foundationdb::api::{FdbApiBuilder, NetworkAutoStop};
 use foundationdb::future::FdbSlice;
-use foundationdb::options::{DatabaseOption, StreamingMode, TransactionOption};
+use foundationdb::options::{ConflictRangeType, DatabaseOption, StreamingMode, TransactionOption};
 use foundationdb::{Database, FdbError, RangeOption, Transaction};
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use serde_json::Value;
 
+use crate::sharing::{Outcome, SharedCommits};
 use crate::{BATCH_BYTES_MAX, Batch, Direction, OpenError, Page, PageLimit, Store, StoreError, StoreStatus, Write};
 
 /// Without a time-out a call to an unreachable cluster waits forever. This one is under the five-second limit.
@@ -26,6 +29,8 @@ const TIMEOUT: Duration = Duration::from_secs(4);
 const PREFIX_BYTES_MAX: usize = 64;
 /// A conflict means that a guarded key was written meanwhile, and reading it again tells whether the guard still holds.
 const CONFLICT_TRIES: usize = 8;
+/// After this many conflicts the batches of a group go alone, so that one with a contested key cannot fail the others.
+const GROUP_CONFLICT_TRIES: usize = 2;
 const STATUS_KEY: &[u8] = b"\xFF\xFF/status/json";
 /// A cluster that has no database takes twelve seconds to say so.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(30);
@@ -55,6 +60,7 @@ pub struct FdbStore {
     /// Why the cluster could not be reached at the last [`Store::status`]. The library's own errors only say "timed
     /// out".
     problem: Mutex<Option<String>>,
+    shared: SharedCommits,
 }
 
 impl FdbStore {
@@ -67,7 +73,12 @@ impl FdbStore {
         let database = Database::from_path(&cluster_file.to_string_lossy()).map_err(refused)?;
         database.set_option(DatabaseOption::TransactionTimeout(TIMEOUT.as_millis() as i32)).map_err(refused)?;
         // UTF-8 never holds 0xFF, so `triq` and `triq2` do not share keys.
-        Ok(Self { database, prefix: [prefix.as_bytes(), &[0xFF]].concat(), problem: Mutex::new(None) })
+        Ok(Self {
+            database,
+            prefix: [prefix.as_bytes(), &[0xFF]].concat(),
+            problem: Mutex::new(None),
+            shared: SharedCommits::new(),
+        })
     }
 
     fn key(&self, key: &[u8]) -> Vec<u8> {
@@ -123,22 +134,56 @@ impl FdbStore {
         Ok(page)
     }
 
-    async fn prepare(&self, batch: &Batch) -> Result<Transaction, StoreError> {
-        let transaction = self.begin()?;
-        let reads = batch.guards.iter().map(|guard| transaction.get(&self.key(&guard.key), false));
-        let current = try_join_all(reads).await.map_err(|error| self.read_error(error))?;
-        let mut pairs = batch.guards.iter().zip(&current);
-        if let Some(position) = pairs.position(|(guard, value)| guard.expected.as_deref() != value.as_deref()) {
-            return Err(StoreError::GuardFailed(position));
+    /// A transaction with the writes of those batches whose guards hold, and for each batch whether they do.
+    async fn prepare(&self, batches: &[Arc<Batch>]) -> Result<(Transaction, Vec<Result<(), StoreError>>), FdbError> {
+        let transaction = self.database.create_trx()?;
+        let keys: BTreeSet<&Bytes> = batches.iter().flat_map(|batch| &batch.guards).map(|guard| &guard.key).collect();
+        // Snapshot reads, since the guards of a batch that is left out must not make the others conflict.
+        let values = try_join_all(keys.iter().map(|key| transaction.get(&self.key(key), true))).await?;
+        let current: BTreeMap<&Bytes, Option<FdbSlice>> = keys.into_iter().zip(values).collect();
+        let mut checked = Vec::with_capacity(batches.len());
+        for batch in batches {
+            let failed = batch.guards.iter().position(|it| it.expected.as_deref() != current[&it.key].as_deref());
+            checked.push(failed.map_or(Ok(()), |position| Err(StoreError::GuardFailed(position))));
         }
-        for write in &batch.writes {
+        let passed = || batches.iter().zip(&checked).filter(|(_, checked)| checked.is_ok()).map(|(batch, _)| batch);
+        // Before any write, since the library leaves out a conflict range for what the transaction has written itself.
+        for key in passed().flat_map(|batch| &batch.guards).map(|guard| self.key(&guard.key)) {
+            transaction.add_conflict_range(&key, &[&key[..], &[0]].concat(), ConflictRangeType::Read)?;
+        }
+        for write in passed().flat_map(|batch| &batch.writes) {
             match write {
                 Write::Put(key, value) => transaction.set(&self.key(key), value),
                 Write::Delete(key) => transaction.clear(&self.key(key)),
                 Write::DeleteRange(range) => transaction.clear_range(&self.key(&range.start), &self.key(&range.end)),
             }
         }
-        Ok(transaction)
+        Ok((transaction, checked))
+    }
+
+    /// Commits the batches whose guards hold in one transaction. A lone batch always gets an answer.
+    async fn transact(&self, batches: Vec<Arc<Batch>>) -> Vec<Outcome> {
+        let is_alone = batches.len() == 1;
+        for _ in 0..if is_alone { CONFLICT_TRIES } else { GROUP_CONFLICT_TRIES } {
+            let (transaction, checked) = match self.prepare(&batches).await {
+                Ok(prepared) => prepared,
+                Err(error) => return vec![Some(Err(self.read_error(error))); batches.len()],
+            };
+            metrics::counter!("triq_fdb_transactions_total").increment(1);
+            let error: FdbError = match transaction.commit().await {
+                Ok(_) => return checked.into_iter().map(Some).collect(),
+                Err(error) => error.into(),
+            };
+            if error.code() != NOT_COMMITTED {
+                let outcome = |(batch, checked): (&Arc<Batch>, Result<(), StoreError>)| {
+                    let outcome = checked.and(Err(errors::of_commit(error, batch)));
+                    // Only alone does it show whose size was the cause.
+                    Some(outcome).filter(|outcome| is_alone || !matches!(outcome, Err(StoreError::TooLarge { .. })))
+                };
+                return batches.iter().zip(checked).map(outcome).collect();
+            }
+        }
+        vec![is_alone.then(|| Err(errors::of_read(FdbError::from_code(NOT_COMMITTED)))); batches.len()]
     }
 }
 
@@ -176,15 +221,10 @@ impl Store for FdbStore {
 
     async fn commit(&self, batch: Batch) -> Result<(), StoreError> {
         batch.check_limits(self.prefix.len(), BATCH_BYTES_MAX)?;
-        for _ in 0..CONFLICT_TRIES {
-            let error: FdbError = match self.prepare(&batch).await?.commit().await {
-                Ok(_) => return Ok(()),
-                Err(error) => error.into(),
-            };
-            if error.code() != NOT_COMMITTED {
-                return Err(errors::of_commit(error, &batch));
-            }
+        let batch = Arc::new(batch);
+        match self.shared.commit(&batch, |group| self.transact(group)).await {
+            Some(outcome) => outcome,
+            None => self.transact(vec![batch]).await.pop().flatten().expect("a lone batch gets an answer"),
         }
-        Err(errors::of_read(FdbError::from_code(NOT_COMMITTED)))
     }
 }

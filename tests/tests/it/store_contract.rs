@@ -71,6 +71,23 @@ async fn of_racing_commits_with_one_guard_exactly_one_lands(store: &dyn Store) {
     assert_eq!(keys(store, "d0", "d1").await.len(), 1);
 }
 
+async fn of_commits_at_the_same_time_each_gets_its_own_outcome(store: &dyn Store) {
+    let key = |number: u8| Bytes::from(vec![b'j', number]);
+    let expected = |number: u8| number.is_multiple_of(3).then(|| "never".into());
+    let commits =
+        (0..200).map(|n| store.commit(batch(|b| b.guard("k", None).guard(key(n), expected(n)).put(key(n), ""))));
+    for (number, outcome) in (0..).zip(join_all(commits).await) {
+        assert_eq!(outcome, expected(number).map_or(Ok(()), |_| Err(StoreError::GuardFailed(1))));
+    }
+    assert_eq!(keys(store, "j", "k").await, (0..200).filter(|n| expected(*n).is_none()).map(key).collect::<Vec<_>>());
+}
+
+async fn an_unsynced_commit_is_guarded_and_read_like_any_other(store: &dyn Store) {
+    let claim = || store.commit_unsynced(batch(|b| b.guard("l", None).put("l", "")));
+    assert_eq!((claim().await, claim().await), (Ok(()), Err(StoreError::GuardFailed(0))));
+    assert_eq!(store.get(b"l").await, Ok(Some(Bytes::new())));
+}
+
 async fn scans_come_in_pages_that_keep_to_their_limits(store: &dyn Store) {
     let all: Vec<Bytes> = (0..50).map(|number| format!("e/{number:02}").into()).collect();
     store.commit(batch(|b| all.iter().fold(b, |b, key| b.put(key.clone(), vec![0; 10_000])))).await.unwrap();
@@ -157,6 +174,8 @@ async fn contract(store: &dyn Store) {
     writes_apply_in_order(store).await;
     a_failed_guard_is_named_and_nothing_is_written(store).await;
     of_racing_commits_with_one_guard_exactly_one_lands(store).await;
+    of_commits_at_the_same_time_each_gets_its_own_outcome(store).await;
+    an_unsynced_commit_is_guarded_and_read_like_any_other(store).await;
     scans_come_in_pages_that_keep_to_their_limits(store).await;
     a_scan_never_sees_half_a_batch(store).await;
     the_limits_can_be_reached_and_not_passed(store).await;
@@ -220,6 +239,11 @@ async fn foundationdb_keeps_the_contract_under_its_prefix_and_times_out() {
         .map(|prefix| FdbStore::open(&network, &server.cluster_file(), &prefix).unwrap());
     triq_tests::eventually(true, async || store.commit(batch(|b| b.put("up", ""))).await.is_ok()).await;
     contract(&store).await;
+    // Two clients of one prefix share no transactions, so only the cluster's conflict check keeps them apart.
+    let rival = FdbStore::open(&network, &server.cluster_file(), &"p".repeat(16)).unwrap();
+    let claim = |number: u8| batch(|b| b.guard(vec![b'm', number], None).put(vec![b'm', number], ""));
+    let outcomes = join_all((0..100).flat_map(|number| [&store, &rival].map(|it| it.commit(claim(number))))).await;
+    assert!(outcomes.chunks(2).all(|pair| pair.contains(&Ok(())) && pair.contains(&Err(StoreError::GuardFailed(0)))));
     assert!(keys(&neighbour, "\0", "z").await.is_empty());
     a_batch_of_tiny_writes_is_written_or_refused_for_good(&neighbour).await;
     server.kill();
