@@ -84,6 +84,8 @@ pub(crate) enum RecordKind {
     Timers,
     /// Keyed by virtual host and topic.
     Retained,
+    /// Keyed by virtual host and the topic of a retained message, with its levels in reverse.
+    RetainedIndex,
     /// Keyed by a group of subscribers, then by a persistent member.
     GroupMembers,
     /// Keyed by virtual host and topic filter.

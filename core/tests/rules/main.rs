@@ -19,6 +19,7 @@ mod memory;
 mod metered;
 mod policies;
 mod removals;
+mod retained;
 mod routes;
 mod simulation;
 mod stalls;

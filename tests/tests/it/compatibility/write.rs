@@ -126,6 +126,7 @@ async fn store_sessions(node: &Endpoints) -> Mqtt {
     device.subscribe("commands", 2).await;
     device.publish(message("shared", "for the group", 1)).await;
     device.publish(mqtt::retained("kept", "retained")).await;
+    device.publish(mqtt::retained("kept/below", "indexed")).await;
     device.publish(message("$delayed/3600/later", "delayed", 1)).await;
     device.publish(message("commands", "in flight", 2)).await;
     device.next().await;

@@ -3,6 +3,9 @@
 //! One is committed before it is routed, and a new subscription reads them after it has begun to listen. So the
 //! subscriber gets the latest by one way or the other.
 
+mod index;
+mod search;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
@@ -20,7 +23,8 @@ use crate::store::kinds::RecordKind;
 use crate::store::records::Record;
 use crate::txn::transaction::{Transaction, TransactionError};
 
-const PAGE: usize = 256;
+/// How many are removed in one commit. Each adds three keys of up to 1.3 KB.
+const REMOVALS_MAX: usize = 200;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Retained {
@@ -50,14 +54,26 @@ pub(super) fn write(
     message: &Message,
 ) -> Result<(), TransactionError> {
     let parts = message.parts();
-    match topic_of(&parts).map(|topic| record_key(vhost, topic)) {
-        Some(key) if parts.body.is_empty() => transaction.delete_in(RecordKind::Retained, &key),
-        Some(key) => transaction.put_in(
-            RecordKind::Retained,
-            &key,
-            encode(&Retained { since: manager.now(), message: message.clone() }),
-        ),
-        None => Ok(()),
+    let Some(topic) = topic_of(&parts) else { return Ok(()) };
+    if parts.body.is_empty() {
+        return remove(transaction, vhost, topic);
+    }
+    index::complete_later(manager);
+    // First, since the transaction may fill up between the two, and an entry without its message is harmless.
+    index::add(transaction, vhost, topic)?;
+    let retained = Retained { since: manager.now(), message: message.clone() };
+    transaction.put_in(RecordKind::Retained, &record_key(vhost, topic), encode(&retained))
+}
+
+fn remove(transaction: &mut Transaction, vhost: &str, topic: &[u8]) -> Result<(), TransactionError> {
+    transaction.delete_in(RecordKind::Retained, &record_key(vhost, topic))?;
+    index::remove(transaction, vhost, topic)
+}
+
+/// For clearing what a reader came across. If it fails, the next reader tries again.
+fn commit_unawaited(manager: &Arc<SessionManager>, removal: Transaction) {
+    if !removal.is_empty() {
+        drop(manager.commit(removal));
     }
 }
 
@@ -76,7 +92,7 @@ impl<'a> RetainedMessages<'a> {
     pub async fn get(self, vhost: &str, topic: &str) -> Result<Option<Retained>, TransactionError> {
         self.access.check_topic(Right::Read, vhost, topic.as_bytes())?;
         let record = self.manager.record(RecordKind::Retained, &record_key(vhost, topic.as_bytes())).await?;
-        Ok(self.unexpired(record.as_slice())?.pop())
+        Ok(self.unexpired(vhost, record.as_slice())?.pop())
     }
 
     /// Some of those that match a filter, by topic, and the `after` that gets more if there may be any.
@@ -88,16 +104,14 @@ impl<'a> RetainedMessages<'a> {
         after: Option<&[u8]>,
     ) -> Result<(Vec<Retained>, Option<Bytes>), TransactionError> {
         self.access.check_role(Role::Viewer)?;
-        let (pattern, start) = match filter.map(|filter| (filter, filter.find(['+', '#']))) {
-            None => (Some(Pattern::everything()), ""),
-            Some((topic, None)) => return Ok((self.own().get(vhost, topic).await?.into_iter().collect(), None)),
-            // `a/#` matches `a` too.
-            Some((filter, Some(at))) => (Pattern::from_filter(filter).ok(), &filter[..at.saturating_sub(1)]),
+        let pattern = match filter {
+            None => Some(Pattern::everything()),
+            Some(filter) if filter.contains(['+', '#']) => Pattern::from_filter(filter).ok(),
+            Some(topic) => return Ok((self.own().get(vhost, topic).await?.into_iter().collect(), None)),
         };
         let Some(pattern) = pattern else { return Ok((Vec::new(), None)) };
-        let page =
-            self.manager.records(RecordKind::Retained, &key_prefix(vhost, start.as_bytes()), after, PAGE).await?;
-        let mut found = self.unexpired(&page.records)?;
+        let page = Box::pin(search::page(self.manager, vhost, &pattern, after)).await?;
+        let mut found = self.unexpired(vhost, &page.records)?;
         found.retain(|retained| pattern.matches(&retained.message.parts().address.topic()));
         Ok((found, page.next))
     }
@@ -109,7 +123,7 @@ impl<'a> RetainedMessages<'a> {
             return Ok(false);
         }
         let mut transaction = Transaction::default();
-        transaction.delete_in(RecordKind::Retained, &record_key(vhost, topic.as_bytes()))?;
+        remove(&mut transaction, vhost, topic.as_bytes())?;
         self.manager.commit(transaction).await.map(|_| true)
     }
 
@@ -118,10 +132,15 @@ impl<'a> RetainedMessages<'a> {
         self.access.check_role(Role::Administrator)?;
         let mut after = None;
         loop {
-            let page =
-                self.manager.records(RecordKind::Retained, &key_prefix(vhost, b""), after.as_deref(), PAGE).await?;
+            let page = self
+                .manager
+                .records(RecordKind::Retained, &key_prefix(vhost, b""), after.as_deref(), REMOVALS_MAX)
+                .await?;
             let mut transaction = Transaction::default();
-            page.records.iter().try_for_each(|record| transaction.delete_in(RecordKind::Retained, &record.key))?;
+            for record in &page.records {
+                let retained: Retained = self.manager.decode(record)?;
+                remove(&mut transaction, vhost, &retained.message.parts().address.topic())?;
+            }
             self.manager.commit(transaction).await?;
             after = page.next;
             if after.is_none() {
@@ -131,21 +150,18 @@ impl<'a> RetainedMessages<'a> {
     }
 
     /// Those that have expired are removed on the way.
-    fn unexpired(self, records: &[Record]) -> Result<Vec<Retained>, TransactionError> {
+    fn unexpired(self, vhost: &str, records: &[Record]) -> Result<Vec<Retained>, TransactionError> {
         let (now, mut found, mut removal) = (self.manager.now(), Vec::new(), Transaction::default());
-        for record in records {
+        for (place, record) in records.iter().enumerate() {
             let retained: Retained = self.manager.decode(record)?;
-            if retained.has_expired(now) {
-                removal.expect_in(RecordKind::Retained, &record.key, Some(record))?;
-                removal.delete_in(RecordKind::Retained, &record.key)?;
-            } else {
+            if !retained.has_expired(now) {
                 found.push(retained);
+            } else if place - found.len() < REMOVALS_MAX {
+                removal.expect_in(RecordKind::Retained, &record.key, Some(record))?;
+                remove(&mut removal, vhost, &retained.message.parts().address.topic())?;
             }
         }
-        if !removal.is_empty() {
-            // It runs without being awaited. If it fails, the next reader tries again.
-            drop(self.manager.commit(removal));
-        }
+        commit_unawaited(self.manager, removal);
         Ok(found)
     }
 
