@@ -7,6 +7,7 @@ export default [
   js.configs.recommended,
   { rules: { eqeqeq: "error", "prefer-const": "error", "no-var": "error", "no-eval": "error" } },
   { files: ["protocols/http/dashboard/**"], languageOptions: { globals: globals.browser } },
+  { files: ["tests/peers/**"], languageOptions: { globals: globals.node } },
   // What a test hands to `evaluate` runs in the page.
   { files: ["tests/browser/**"], languageOptions: { globals: { ...globals.node, ...globals.browser } } },
 ];
