@@ -13,7 +13,7 @@ use super::transaction::{
 };
 use crate::catalog::definitions::QueueInfo;
 use crate::model::command::{Op, QueueError, Refusal, Reply};
-use crate::model::entry::{Content, Entry, KeyHash};
+use crate::model::entry::{Content, Entry, INLINE_BYTES_MAX, KeyHash};
 use crate::model::ids::{MessageId, QueueId};
 use crate::model::stats::Tally;
 use crate::queue::Admission;
@@ -208,7 +208,11 @@ impl Committer<'_> {
             batch.append(record);
         }
         if !(batch.writes.is_empty() && transaction.expected.is_empty()) {
-            while !self.try_commit(transaction, batch.clone()).await? {}
+            // Small values seldom replace blobs, so their first attempt guesses that none does, which saves a read for each.
+            let mut reads_holds = transaction.writes.values().flatten().any(|value| value.len() > INLINE_BYTES_MAX);
+            while !self.try_commit(transaction, batch.clone(), reads_holds).await? {
+                reads_holds = true;
+            }
         }
         // A queue that does not answer takes its inbox records in later.
         let records = self.writes.finish(subscribers).into_iter();
@@ -222,8 +226,13 @@ impl Committer<'_> {
         Ok(absorbed)
     }
 
-    /// `false` if a blob that the transaction overwrites was replaced meanwhile, which is no conflict.
-    async fn try_commit(&self, transaction: &Transaction, writes: Batch) -> Result<bool, TransactionError> {
+    /// `false` if the transaction overwrites other blobs than this has expected, which is no conflict.
+    async fn try_commit(
+        &self,
+        transaction: &Transaction,
+        writes: Batch,
+        reads_holds: bool,
+    ) -> Result<bool, TransactionError> {
         let mut batch = Batch::default();
         for (key, stored) in transaction.expected.clone() {
             batch.guard(key, stored);
@@ -231,7 +240,8 @@ impl Committer<'_> {
         // Guarding a record's hold, and not the record, lets writers of small values race without retrying.
         let holds = transaction.writes.keys().map(|key| async move {
             let hold = layout::record_hold(key);
-            self.services.storage.get(&hold).await.map(|blob| (hold, blob))
+            let blob = if reads_holds { self.services.storage.get(&hold).await } else { Ok(None) };
+            blob.map(|blob| (hold, blob))
         });
         for (hold, blob) in try_join_all(holds).await? {
             if let Some(blob) = &blob {

@@ -85,6 +85,7 @@ impl Connection {
     async fn process(&mut self) -> bool {
         loop {
             let needs_input = self.handle_input().await;
+            commands::save(&mut self.state).await;
             // Events may let in the commands that had to wait.
             if !self.handle_events() || needs_input {
                 return needs_input;
@@ -173,6 +174,7 @@ impl Connection {
                 }
                 Ok(None) => return true,
                 Err(error) => {
+                    commands::save(state).await;
                     metrics::counter!("triq_protocol_errors_total", "protocol" => "resp").increment(1);
                     state.pipeline.reply().error(&Error::because(format_args!("Protocol error: {error}")));
                     (state.is_ending, state.multi) = (true, commands::Multi::default());
@@ -180,6 +182,9 @@ impl Connection {
                 }
             };
             if args.len() > 0 {
+                if state.unsaved.must_precede(args) {
+                    commands::save(state).await;
+                }
                 let was_running = state.multi.is_running();
                 state.input_bytes = self.input.len();
                 let decided = match was_running {
@@ -206,6 +211,7 @@ impl Connection {
                     Err(error) => Err(error),
                 };
                 if let Err(error) = outcome {
+                    commands::save(state).await;
                     state.pipeline.reply().error(&error);
                     commands::note_failure(state, args);
                 }

@@ -13,7 +13,7 @@ use triq_core::{
     Reporter, Settlement, Ticket, Timestamp, Transfer, Wire,
 };
 
-use crate::commands::{Multi, Subscriptions, Txn, answer_questions};
+use crate::commands::{Multi, Subscriptions, Txn, Unsaved, answer_questions};
 use crate::pipeline::Pipeline;
 use crate::reply::Error;
 
@@ -105,6 +105,7 @@ pub(crate) struct ConnectionState {
     pub subscriptions: Subscriptions,
     pub multi: Multi,
     pub txn: Option<Box<Txn>>,
+    pub unsaved: Unsaved,
     /// Takes whose messages are acknowledged as soon as they come.
     pub consuming: HashMap<Ticket, QueueId>,
     /// No further command is run, and the connection closes once the replies are out.
@@ -153,6 +154,7 @@ impl ConnectionState {
             subscriptions: Subscriptions::default(),
             multi: Multi::default(),
             txn: None,
+            unsaved: Unsaved::default(),
             consuming: HashMap::new(),
             is_ending: false,
         }

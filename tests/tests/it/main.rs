@@ -24,6 +24,7 @@ mod operating;
 mod resp;
 mod resp_blocking;
 mod resp_multi;
+mod resp_pipelines;
 mod resp_queues;
 mod resp_side_by_side;
 mod rest;

@@ -22,6 +22,7 @@ mod taking;
 mod topics;
 mod trigger;
 mod txn;
+mod unsaved;
 
 use std::pin::Pin;
 
@@ -32,6 +33,7 @@ pub(crate) use multi::Multi;
 pub(crate) use subscriptions::Subscriptions;
 use triq_core::Throttle;
 pub(crate) use txn::Txn;
+pub(crate) use unsaved::{Unsaved, save};
 
 use crate::reply::{Error, echo};
 use crate::request::Args;

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use triq_core::{StoredString, StringTransaction, TransactionError};
 
-use super::{Command, CommandResult, is, keys, ok};
+use super::{Command, CommandResult, is, keys, ok, unsaved};
 use crate::reply::Error;
 use crate::request::{Args, number};
 use crate::state::ConnectionState;
@@ -71,6 +71,15 @@ pub(super) async fn edit<T>(
         }
     }
     Err(TransactionError::Conflict.into())
+}
+
+/// Outside a transaction, it shares a commit with the `SET`s around it.
+async fn overwrite_one(state: &mut ConnectionState, key: &[u8], string: StoredString) -> CommandResult {
+    if state.txn.is_some() || state.multi.is_running() {
+        return overwrite(state, [(key, string)]).await;
+    }
+    unsaved::add(state, key, string).await;
+    Ok(())
 }
 
 /// Sets all the strings in one commit.
@@ -162,8 +171,9 @@ async fn set(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let string = expiring(state, &args[1], ttl, "set")?;
     keys::make_way_for_string(state, &args[0]).await?;
     if must_exist.is_none() && !keeps_ttl {
-        return overwrite(state, [(&args[0], string)]).await;
+        return overwrite_one(state, &args[0], string).await;
     }
+    unsaved::save(state).await;
     let decide = |old: Option<StoredString>| {
         if must_exist.is_some_and(|must_exist| old.is_some() != must_exist) {
             return Ok((Edit::Keep, false));
@@ -182,7 +192,7 @@ async fn set(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
 async fn set_expiring(state: &mut ConnectionState, args: Args<'_>, unit: i64, command: &str) -> CommandResult {
     let string = expiring(state, &args[2], Some((&args[1], unit)), command)?;
     keys::make_way_for_string(state, &args[0]).await?;
-    overwrite(state, [(&args[0], string)]).await
+    overwrite_one(state, &args[0], string).await
 }
 
 fn lasting(value: &[u8]) -> StoredString {
