@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
-use triq_storage::{Batch, StoreError};
+use triq_storage::{Batch, PageLimit, StoreError};
 
-use super::definitions::{Change, to_json};
+use super::definitions::{Change, Definitions, to_json};
 use crate::store::layout;
 use crate::store::storage::Storage;
 
@@ -39,13 +39,17 @@ impl DefinitionsLog {
         self.storage.get(&key).await?.map_or(Ok(0), |value| layout::decode(&key, &value))
     }
 
-    /// A version and its definitions. The scan may also see parts of later versions, which replaying the log from that
-    /// version puts right.
-    pub(super) async fn read_all(&self) -> Result<(u64, Vec<Change>), StoreError> {
-        let version = self.stored_version().await?;
-        let stored = self.storage.scan_all(layout::definitions().range()).await?;
-        let changes = stored.iter().map(|(key, value)| from_json(key, value).map(Change::Put));
-        Ok((version, changes.collect::<Result<_, _>>()?))
+    /// Fills empty definitions, a page at a time. The scan may also see parts of later versions than the one that they
+    /// then have, which replaying the log from that version puts right.
+    pub(super) async fn read_all(&self, into: &mut Definitions) -> Result<(), StoreError> {
+        let (version, mut range) = (self.stored_version().await?, layout::definitions().range());
+        loop {
+            let page = self.storage.scan(range.clone(), PageLimit::DEFAULT).await?;
+            let changes = page.entries.iter().map(|(key, value)| from_json(key, value).map(Change::Put));
+            into.apply(version, changes.collect::<Result<_, _>>()?);
+            let Some(next) = page.resume_at() else { return Ok(()) };
+            range.start = next;
+        }
     }
 
     pub(super) async fn read_after(&self, version: u64) -> Result<LogTail, StoreError> {

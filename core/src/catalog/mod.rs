@@ -204,10 +204,10 @@ impl Catalog {
 
     pub(crate) async fn load(&self) -> Result<(), StoreError> {
         loop {
-            let (version, changes) = self.log.read_all().await?;
             let old = self.snapshot();
             let mut loaded = Definitions::new(old.base_settings().clone(), old.base_extended_settings().clone());
-            loaded.apply(version, changes);
+            self.log.read_all(&mut loaded).await?;
+            let version = loaded.version();
             *self.current.write() = Arc::new(loaded);
             self.version.store(version, Ordering::Release);
             if self.replay_log().await? {

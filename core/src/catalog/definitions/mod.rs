@@ -332,7 +332,10 @@ impl Definitions {
     /// What a queue of this description is under these definitions.
     pub(crate) fn queue_info(&self, id: QueueId, vhost: String, name: String, spec: QueueSpec) -> Arc<QueueInfo> {
         let (policy, rules) = self.resolve(&vhost, &name, &spec);
-        Arc::new(QueueInfo { id, vhost, name, spec, policy, rules: Arc::new(rules) })
+        // Where there are very many queues, most have the same rules as one that was made just before.
+        let alike = self.queues.range(..id).rev().take(4).find(|(_, earlier)| *earlier.rules == rules);
+        let rules = alike.map_or_else(|| Arc::new(rules), |(_, earlier)| earlier.rules.clone());
+        Arc::new(QueueInfo { id, vhost, name, spec, policy, rules })
     }
 
     fn put_queue(&mut self, id: QueueId, vhost: String, name: String, spec: QueueSpec) {
