@@ -10,9 +10,8 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use foldhash::HashMap;
-
 use crate::model::ids::ConsumerId;
+use crate::model::small::{SmallMap, SmallSet};
 
 /// The most credit that one consumer has out at a time.
 const LENT_MAX: u32 = 2048;
@@ -40,11 +39,11 @@ struct Window {
     members: usize,
     used: u64,
     /// Those that want credit for a backlog, by how long ago they were served.
-    starved: BTreeSet<(u64, ConsumerId)>,
+    starved: SmallSet<(u64, ConsumerId)>,
     /// All that want credit, by how little they use, and then by how long ago they were served.
-    wanting: BTreeSet<(u32, u64, ConsumerId)>,
+    wanting: SmallSet<(u32, u64, ConsumerId)>,
     /// Those with credit that is not being recalled, by how much.
-    recallable: BTreeSet<(Reverse<u32>, ConsumerId)>,
+    recallable: SmallSet<(Reverse<u32>, ConsumerId)>,
     turns: u64,
     is_pool: bool,
     /// How many stand in its lines, or would if they wanted anything.
@@ -83,8 +82,8 @@ impl Share {
 
 #[derive(Default)]
 pub(super) struct Credit {
-    windows: HashMap<WindowId, Window>,
-    shares: HashMap<ConsumerId, Share>,
+    windows: SmallMap<WindowId, Window>,
+    shares: SmallMap<ConsumerId, Share>,
     out_of_line: Vec<ConsumerId>,
     changed: Vec<WindowId>,
     last_window: u64,
@@ -120,7 +119,7 @@ impl Credit {
 
     pub(super) fn add(&mut self, consumer: ConsumerId, window: Option<WindowId>, limit: Option<u32>) {
         if let Some(window) = window {
-            self.windows.entry(window).or_default().members += 1;
+            self.windows.get_or_insert_with(window, Window::default).members += 1;
         }
         let share = Share {
             window,
@@ -204,7 +203,7 @@ impl Credit {
             let is_sized = |id: &WindowId| self.windows.get(id).is_some_and(|window| window.size.is_some());
             let id = share.window.filter(is_sized).unwrap_or(POOL);
             let pool = || Window { size: Some(POOL_SIZE), is_pool: true, ..Window::default() };
-            self.windows.entry(id).or_insert_with(pool).line_up(consumer, share);
+            self.windows.get_or_insert_with(id, pool).line_up(consumer, share);
             share.in_line = Some(id);
             self.mark(id);
         }
@@ -252,7 +251,7 @@ impl Window {
     fn change(
         &mut self,
         id: ConsumerId,
-        shares: &mut HashMap<ConsumerId, Share>,
+        shares: &mut SmallMap<ConsumerId, Share>,
         change: impl FnOnce(&mut Share) -> Loan,
     ) -> Loan {
         let share = shares.get_mut(&id).expect("every member has one");
@@ -263,7 +262,7 @@ impl Window {
     }
 
     /// Shares what is free among the members of one line.
-    fn lend(&mut self, starved_only: bool, shares: &mut HashMap<ConsumerId, Share>, loans: &mut Vec<Loan>) {
+    fn lend(&mut self, starved_only: bool, shares: &mut SmallMap<ConsumerId, Share>, loans: &mut Vec<Loan>) {
         // Each that is served takes at least one.
         let (most, lent_max) = (self.free() as usize, self.lent_max());
         let (waiting, line): (usize, Vec<ConsumerId>) = match starved_only {
@@ -283,7 +282,7 @@ impl Window {
         }
     }
 
-    fn rebalance(&mut self, shares: &mut HashMap<ConsumerId, Share>, loans: &mut Vec<Loan>) {
+    fn rebalance(&mut self, shares: &mut SmallMap<ConsumerId, Share>, loans: &mut Vec<Loan>) {
         self.lend(true, shares, loans);
         // Those late in the line may have wanted less than was kept for them.
         while self.free() > 0 && !self.wanting.is_empty() {
@@ -292,7 +291,7 @@ impl Window {
         if self.is_pool { self.even_out(shares, loans) } else { self.recall(shares, loans) }
     }
 
-    fn recall(&mut self, shares: &mut HashMap<ConsumerId, Share>, loans: &mut Vec<Loan>) {
+    fn recall(&mut self, shares: &mut SmallMap<ConsumerId, Share>, loans: &mut Vec<Loan>) {
         let overdrawn = self.size.is_some_and(|size| self.used > size.into());
         for _ in 0..if overdrawn { usize::MAX } else { RECALLS_EACH * self.starved.len() } {
             let Some(&(_, id)) = self.recallable.first() else { break };
@@ -303,7 +302,7 @@ impl Window {
         }
     }
 
-    fn even_out(&mut self, shares: &mut HashMap<ConsumerId, Share>, loans: &mut Vec<Loan>) {
+    fn even_out(&mut self, shares: &mut SmallMap<ConsumerId, Share>, loans: &mut Vec<Loan>) {
         let lent_max = self.lent_max();
         while let Some(&(Reverse(lent), id)) = self.recallable.first().filter(|(lent, _)| lent.0 > lent_max) {
             loans.push(self.change(id, shares, |share| {
@@ -338,7 +337,7 @@ mod tests {
             for (step, id, rebalances) in steps {
                 let id = ConsumerId(id);
                 match step {
-                    0 | 1 if !credit.shares.contains_key(&id) => credit.add(id, Some(window), (step == 0).then_some(3)),
+                    0 | 1 if credit.shares.get(&id).is_none() => credit.add(id, Some(window), (step == 0).then_some(3)),
                     2 => credit.delivered(id, credit.lent(id).min(2)),
                     3 => credit.settled(id),
                     4 => credit.starved(id),
@@ -348,7 +347,7 @@ mod tests {
                 }
                 if rebalances {
                     prop_assert!(credit.rebalance().iter().all(|(Loan::Lend(_, amount) | Loan::Recall(_, amount))| *amount > 0));
-                    let shares = || credit.shares.values();
+                    let shares = || credit.shares.iter().map(|(_, share)| share);
                     let used: u32 = shares().map(Share::used).sum();
                     prop_assert_eq!(u64::from(used), credit.windows[&window].used);
                     prop_assert!(used == size || used < size && shares().all(|share| share.wanted(LENT_MAX) == 0));

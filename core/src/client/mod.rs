@@ -21,6 +21,8 @@ mod transaction;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use foldhash::fast::FixedState;
+
 pub(crate) use self::publishing::UNANSWERED_MAX;
 pub use credit::WindowId;
 pub use events::{Accepted, Answer, Confirmation, ConsumeOptions, Event, PublishOptions, Routed};
@@ -30,6 +32,7 @@ use crate::model::command::{Hold, Op, QueueError, Reply, Settlement, Take};
 use crate::model::identity::Identity;
 use crate::model::ids::{ClientId, ConsumerId, IdMap, QueueId};
 use crate::model::message::Arena;
+use crate::model::small::SmallMap;
 use crate::model::topic::Pattern;
 use crate::routing::mailbox::{Closing, Mail, Mailbox, Ticket, TopicMessage};
 use crate::runtime::port::{Order, ReplyTo};
@@ -41,7 +44,7 @@ pub struct Client {
     mailbox: Arc<Mailbox>,
     outbox: outbox::Outbox,
     publishing: publishing::Publishing,
-    consumers: IdMap<ConsumerId, consuming::Consumer>,
+    consumers: SmallMap<ConsumerId, consuming::Consumer, FixedState>,
     credit: credit::Credit,
     /// Takes that may be waiting for a message.
     waiting: IdMap<Ticket, QueueId>,
@@ -49,7 +52,7 @@ pub struct Client {
     /// Taken from the mailbox, and not yet turned into events.
     mail: VecDeque<Mail>,
     fetching: Option<Box<receiving::Fetching>>,
-    subscriptions: IdMap<u64, Pattern>,
+    subscriptions: SmallMap<u64, Pattern, FixedState>,
     topic_messages: VecDeque<TopicMessage>,
     topics_are_windowed: bool,
     topic_recall: Option<u32>,
@@ -69,13 +72,13 @@ impl Client {
             mailbox,
             outbox: outbox::Outbox::default(),
             publishing: publishing::Publishing::default(),
-            consumers: IdMap::default(),
+            consumers: SmallMap::Empty,
             credit: credit::Credit::default(),
             waiting: IdMap::default(),
             last_request: u64::MAX,
             mail: VecDeque::new(),
             fetching: None,
-            subscriptions: IdMap::default(),
+            subscriptions: SmallMap::Empty,
             topic_messages: VecDeque::new(),
             topics_are_windowed: false,
             topic_recall: None,

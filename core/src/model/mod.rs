@@ -12,6 +12,7 @@ pub(crate) mod rights;
 pub(crate) mod route_stamps;
 pub(crate) mod rules;
 pub(crate) mod settings;
+pub(crate) mod small;
 pub(crate) mod spec;
 pub(crate) mod stats;
 pub(crate) mod subscription;

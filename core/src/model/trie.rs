@@ -2,9 +2,9 @@
 
 use std::hash::Hash;
 
-use foldhash::{HashMap, HashSet};
 use slab::Slab;
 
+use super::small::SmallMap;
 use super::topic::{self, Level, Pattern};
 
 /// Branches refer to each other by index, so neither matching nor dropping recurses.
@@ -15,20 +15,20 @@ pub(crate) struct Trie<T> {
 
 #[derive(Clone)]
 struct Branch<T> {
-    words: HashMap<Box<[u8]>, usize>,
+    words: SmallMap<Box<[u8]>, usize>,
     one: Option<usize>,
     many: Option<usize>,
     /// Reached through `Level::Many`, so it may take any number of further levels itself.
     loops: bool,
     /// Each with its pattern's `skips_system_topics`.
-    values: HashSet<(T, bool)>,
+    values: SmallMap<(T, bool), ()>,
 }
 
 const ROOT: usize = 0;
 
 impl<T> Branch<T> {
     fn new(loops: bool) -> Self {
-        Self { words: HashMap::default(), one: None, many: None, loops, values: HashSet::default() }
+        Self { words: SmallMap::Empty, one: None, many: None, loops, values: SmallMap::Empty }
     }
 
     fn child(&self, level: &Level) -> Option<usize> {
@@ -41,7 +41,7 @@ impl<T> Branch<T> {
 
     fn set_child(&mut self, level: &Level, child: Option<usize>) {
         match (level, child) {
-            (Level::Word(word), Some(child)) => drop(self.words.insert(word.clone(), child)),
+            (Level::Word(word), Some(child)) => self.words.insert(word.clone(), child),
             (Level::Word(word), None) => drop(self.words.remove(word)),
             (Level::One, _) => self.one = child,
             (Level::Many, _) => self.many = child,
@@ -69,7 +69,7 @@ impl<T: Eq + Hash> Trie<T> {
                 child
             });
         }
-        self.nodes[at].values.insert((value, pattern.skips_system_topics));
+        self.nodes[at].values.insert((value, pattern.skips_system_topics), ());
     }
 
     pub(crate) fn remove(&mut self, pattern: &Pattern, value: T) {
@@ -113,7 +113,7 @@ impl<T: Eq + Hash> Trie<T> {
             }
         }
         let system = topic::is_system(topic);
-        let values = live.into_iter().flat_map(|at| &self.nodes[at].values);
+        let values = live.into_iter().flat_map(|at| self.nodes[at].values.keys());
         values.filter(|(_, skips_system)| !(system && *skips_system)).for_each(|(value, _)| found(value));
     }
 

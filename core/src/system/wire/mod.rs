@@ -5,13 +5,14 @@ mod deferred;
 
 use std::future::poll_fn;
 use std::io;
+use std::mem::MaybeUninit;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::time::{Sleep, sleep, timeout};
 
 use self::allowance::LargeInput;
@@ -201,8 +202,18 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Wire<S> {
             // Growing by doubling would copy a large body several times, and leave it in a buffer of twice its size.
             input.reserve(missing + READ_BYTES_MAX);
         }
-        input.reserve(self.read_bytes);
-        let read = ready!(pin!(self.stream.read_buf(input)).poll(cx))?;
+        let read = if input.is_empty() && self.trim.is_none() {
+            // A quiet connection has no buffer while it waits.
+            *input = BytesMut::new();
+            let mut first = [MaybeUninit::uninit(); READ_BYTES_MIN];
+            let mut first = ReadBuf::uninit(&mut first);
+            ready!(Pin::new(&mut self.stream).poll_read(cx, &mut first))?;
+            input.extend_from_slice(first.filled());
+            input.len()
+        } else {
+            input.reserve(self.read_bytes);
+            ready!(pin!(self.stream.read_buf(input)).poll(cx))?
+        };
         if let Some(large) = &mut self.large {
             large.note_received(read);
         }
