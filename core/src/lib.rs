@@ -18,6 +18,7 @@ mod queue;
 mod routing;
 mod runtime;
 mod sessions;
+mod shard;
 mod store;
 mod system;
 #[cfg(feature = "testing")]

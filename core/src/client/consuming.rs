@@ -255,6 +255,11 @@ impl Client {
         has_room
     }
 
+    /// Counts a message that the caller has from elsewhere as delivered.
+    pub(crate) fn count_delivery(&mut self) {
+        self.delivered += 1;
+    }
+
     pub fn settle_topic_message(&mut self) {
         self.credit.settled(TOPIC_CONSUMER);
     }

@@ -16,6 +16,7 @@ mod outbox;
 mod publishing;
 mod receiving;
 pub(crate) mod reports;
+mod shard_outbox;
 mod transaction;
 
 use std::collections::VecDeque;
@@ -123,12 +124,16 @@ impl Client {
 
     fn send(&mut self) {
         if !std::mem::take(&mut self.publishing.unstaged).is_empty() {
-            let refused = Mail::Published(self.outbox.withdraw_blob_publishes(), Err(QueueError::Unavailable));
-            self.mailbox.post(refused);
+            let mut tickets = self.outbox.withdraw_blob_publishes();
+            tickets.extend(self.publishing.for_shards.iter_mut().flat_map(|it| it.withdraw_blob_publishes()));
+            self.mailbox.post(Mail::Published(tickets, Err(QueueError::Unavailable)));
         }
         self.publishing.arena = Arena::default();
         self.lend_credit();
         self.outbox.send(&self.services.ports);
+        if let Some(for_shards) = self.publishing.for_shards.take() {
+            for_shards.send(&self.services.shard_ports, &self.mailbox);
+        }
         let had_no_room = !self.has_room();
         if let Some(gathered) = &mut self.publishing.for_subscribers {
             self.services.subscribers.send(gathered);

@@ -8,17 +8,20 @@ use bytes::Bytes;
 
 use super::Client;
 use super::events::{Accepted, Confirmation, PublishOptions};
+use super::shard_outbox::ShardOutbox;
 use crate::catalog::definitions::RouteError;
 use crate::model::command::{QueueError, Refusal, Reply};
 use crate::model::entry::{Content, INLINE_BYTES_MAX};
 use crate::model::ids::{MessageId, UniqueId};
 use crate::model::message::{Arena, Parts};
 use crate::model::rights::Denied;
-use crate::routing::mailbox::Ticket;
+use crate::routing::mailbox::{Mail, Ticket};
 use crate::routing::route_cache::RouteCache;
 use crate::routing::router::Sender;
 use crate::routing::topic_batch::TopicBatch;
 use crate::runtime::alarms::Alarm;
+use crate::store::staging::StagedBlob;
+use crate::system::local::LocalNode;
 
 /// What one client may have on its way to queues before it is told to stop reading.
 pub(crate) const UNANSWERED_MAX: usize = 16_384;
@@ -32,6 +35,15 @@ struct Pending {
     named_queue: bool,
     awaited: u32,
     bytes: usize,
+}
+
+impl Pending {
+    fn add_copy(&mut self, message_bytes: usize, is_blob: bool) {
+        // Each queue and shard writes the message into a commit of its own, unless the message is a blob.
+        let further_copy = COPY_BYTES + if is_blob { 0 } else { message_bytes };
+        self.bytes += if self.awaited == 0 { message_bytes } else { further_copy };
+        self.awaited += 1;
+    }
 }
 
 #[derive(Default)]
@@ -49,6 +61,7 @@ pub(super) struct Publishing {
     /// Blobs to store before the publishes that refer to them may go.
     pub unstaged: Vec<(UniqueId, Bytes)>,
     pub for_subscribers: Option<Box<TopicBatch>>,
+    pub for_shards: Option<Box<ShardOutbox>>,
 }
 
 impl Client {
@@ -80,17 +93,23 @@ impl Client {
             }
             let encoded = message.encoded();
             // A queue that is not durable keeps even a large message in memory.
-            let needs_blob = encoded.len() > INLINE_BYTES_MAX && plan.queues().any(|queue| queue.spec.durable);
+            let needs_blob = encoded.len() > INLINE_BYTES_MAX
+                && (!plan.shards().is_empty() || plan.queues().any(|queue| queue.spec.durable));
             let staged = needs_blob.then(|| Arc::new(services.blobs.reserve(encoded)));
             publishing.unstaged.extend(staged.as_ref().map(|staged| (staged.reference.id, encoded.clone())));
+            let content = |blob: Option<&Arc<StagedBlob>>| {
+                blob.map_or_else(|| Content::Inline(message.clone()), |it| Content::Blob(it.reference))
+            };
             for queue in plan.queues() {
                 let blob = staged.as_ref().filter(|_| queue.spec.durable);
-                let content = blob.map_or_else(|| Content::Inline(message.clone()), |it| Content::Blob(it.reference));
-                outbox.publish(queue.id, plan.entry(queue, content), ticket, blob, mailbox);
-                // Each queue writes the message into a pack of its own, unless the message is a blob.
-                let further_copy = COPY_BYTES + if blob.is_none() { encoded.len() } else { 0 };
-                pending.bytes += if pending.awaited == 0 { encoded.len() } else { further_copy };
-                pending.awaited += 1;
+                outbox.publish(queue.id, plan.entry(queue, content(blob)), ticket, blob, mailbox);
+                pending.add_copy(encoded.len(), blob.is_some());
+            }
+            if !plan.shards().is_empty() {
+                for (shard, arrival) in plan.arrivals(content(staged.as_ref())) {
+                    publishing.for_shards.get_or_insert_default().publish(shard, arrival, ticket, staged.as_ref());
+                    pending.add_copy(encoded.len(), staged.is_some());
+                }
             }
         }
         if pending.wanted || pending.awaited > 0 {
@@ -135,7 +154,7 @@ impl Client {
         self.flush().await;
         loop {
             self.mailbox
-                .take_publish_replies(&mut self.mail, |tickets, reply| self.publishing.take_reply(tickets, reply));
+                .take_publish_replies(&mut self.mail, |reply| self.publishing.take_reply(reply, &self.services.local));
             self.publishing.discharge_answered();
             if self.publishing.bytes < UNANSWERED_BYTES_MAX / 2 {
                 // The wake-ups that were used here were also for other mail.
@@ -156,7 +175,25 @@ impl Client {
 }
 
 impl Publishing {
-    pub(super) fn take_reply(&mut self, tickets: Vec<Ticket>, reply: Result<Reply, QueueError>) {
+    pub(super) fn take_reply(&mut self, reply: Mail, local: &LocalNode) {
+        match reply {
+            Mail::Published(tickets, reply) => self.take_queues_reply(tickets, reply),
+            Mail::Collected(tickets, None) => self.take_queues_reply(tickets, Err(QueueError::Unavailable)),
+            Mail::Collected(tickets, Some(counts)) => {
+                // A session's messages have no ids that a client could use, so this tells only the time.
+                let id = MessageId::MIN.following(local.now());
+                for (ticket, count) in tickets.into_iter().zip(counts) {
+                    let Pending { confirmation, awaited, .. } = &mut self.pending[(ticket.0 - self.first) as usize];
+                    *awaited -= 1;
+                    confirmation.stored += count;
+                    confirmation.id = confirmation.id.or((count > 0).then_some(id));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn take_queues_reply(&mut self, tickets: Vec<Ticket>, reply: Result<Reply, QueueError>) {
         let mut tickets = tickets.into_iter();
         if let Ok(Reply::Published(outcomes)) = &reply {
             for outcome in outcomes {

@@ -113,7 +113,7 @@ impl Client {
             Mail::Deliveries(..) => {}
             Mail::Starved(consumer) => self.credit.starved(consumer),
             Mail::RecallOverdue(consumer) => self.credit.recall_is_overdue(consumer),
-            Mail::Published(tickets, reply) => self.publishing.take_reply(tickets, reply),
+            Mail::Published(..) | Mail::Collected(..) => self.publishing.take_reply(mail, &self.services.local),
             Mail::Ended(id) => {
                 let was_active = self.consumers.get(&id).is_some_and(|consumer| !consumer.cancelled);
                 self.mark_ended(id, false);

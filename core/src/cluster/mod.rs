@@ -19,6 +19,7 @@ use crate::catalog::definitions::NodeRecord;
 use crate::model::command::{Commands, Notice};
 use crate::model::ids::{NodeId, QueueId};
 use crate::model::message::Message;
+use crate::model::shard::ShardMessage;
 use crate::model::topic::Pattern;
 
 /// Rises with any change to a [`Frame`] that an older node would misread. Nodes with different ones do not link.
@@ -97,6 +98,7 @@ pub(crate) enum Payload {
         call: u64,
         answer: Option<Bytes>,
     },
+    Shard(ShardMessage),
     /// The serial of a client.
     Kick(u64),
     /// A pong shows that all before its ping has been dealt with, and that the link is alive.

@@ -3,6 +3,7 @@
 pub(crate) mod affinity;
 pub(crate) mod command;
 pub(crate) mod entry;
+pub(crate) mod filter_keys;
 pub(crate) mod identity;
 pub(crate) mod ids;
 pub(crate) mod key_expression;
@@ -12,6 +13,7 @@ pub(crate) mod rights;
 pub(crate) mod route_stamps;
 pub(crate) mod rules;
 pub(crate) mod settings;
+pub(crate) mod shard;
 pub(crate) mod small;
 pub(crate) mod spec;
 pub(crate) mod stats;

@@ -23,7 +23,7 @@ use crate::model::settings::{ExtendedSettings, Settings};
 use crate::model::time::Timestamp;
 use crate::runtime::alarms::{Alarm, Resources};
 use crate::runtime::services::Services;
-use crate::sessions::{Publisher, RetainedMessages, Session, SessionError, SessionOptions, Sessions};
+use crate::sessions::{OpenError, Publisher, RetainedMessages, Session, SessionError, SessionOptions, Sessions};
 use crate::system::local::Stopped;
 use crate::txn::records::ApplicationRecords;
 use crate::txn::strings::Strings;
@@ -54,7 +54,7 @@ impl Broker {
 
     /// Hands over the queues, asks the clients to close, commits what they settled, and leaves the cluster.
     pub async fn shut_down(&self) {
-        lifecycle::shut_down(self.services()).await;
+        lifecycle::shut_down(&self.node).await;
     }
 
     /// Stops at once and commits nothing more, as a crash would.
@@ -302,6 +302,14 @@ impl Broker {
 impl Session {
     /// Also returns whether it resumed an earlier session.
     pub async fn open(broker: &Broker, options: SessionOptions) -> Result<(Self, bool), SessionError> {
+        Self::try_open(broker, options).await.map_err(|error| match error {
+            OpenError::Session(error) => error,
+            OpenError::TooManySessions => SessionError::Unavailable,
+        })
+    }
+
+    /// As [`Self::open`], and tells a refusal by `mqtt.max_sessions` from a failure.
+    pub async fn try_open(broker: &Broker, options: SessionOptions) -> Result<(Self, bool), OpenError> {
         Self::open_as(&broker.node.sessions, &broker.access, options).await
     }
 }

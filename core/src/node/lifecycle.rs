@@ -20,6 +20,7 @@ use crate::model::time::Timestamp;
 use crate::routing::mailbox::Closing;
 use crate::runtime::due::DueScan;
 use crate::runtime::services::Services;
+use crate::runtime::shard_ports::ShardInput;
 use crate::runtime::timers::{Job, JobError, RunsOn, Schedule};
 use crate::store::layout::{self, FORMAT_VERSION};
 use crate::store::storage::Storage;
@@ -75,7 +76,7 @@ pub(super) async fn start(options: BrokerOptions, extended: ExtendedSettings) ->
     check_format(storage).await?;
     monitor::serve(&node.services);
     node.reports.serve(calls);
-    node.sessions.serve();
+    node.sessions.prepare().await?;
     node.owners.start();
     catalog.load().await?;
     catalog.commit(|draft| draft.add_vhost(DEFAULT_VHOST)).await?;
@@ -88,6 +89,7 @@ pub(super) async fn start(options: BrokerOptions, extended: ExtendedSettings) ->
         None => start_alone(local.id(), catalog).await?,
     }
     start_background_work(&node);
+    node.sessions.start().await?;
     starting.0 = None;
     Ok(node.clone())
 }
@@ -100,6 +102,7 @@ fn start_background_work(node: &Arc<Node>) {
     timers.start(Schedule::every("watching for time-outs", RunsOn::EveryNode, WATCH_EVERY), move || {
         watched.services.ports.time_out_requests();
         watched.services.ports.retire_unused();
+        watched.services.shard_ports.time_out_requests();
         watched.services.storage.check_health();
     });
     let leftovers = Schedule::every("clearing what depended on a removed definition", RunsOn::Leader, SWEEP_EVERY);
@@ -108,7 +111,6 @@ fn start_background_work(node: &Arc<Node>) {
     timers.start(sweep("clearing what was deleted"), Sweeper::new(storage.clone()));
     let expiries = DueScan::new(local.clone(), records.clone(), StringExpiry(node.services.clone()));
     timers.start(sweep("clearing expired strings"), expiries);
-    node.sessions.start_timers();
 }
 
 struct Leftovers(Arc<Catalog>);
@@ -131,7 +133,7 @@ impl Job for Leftovers {
     }
 }
 
-/// Older data is read as it is. It is marked with this version before anything else is written, so that the older triq
+/// Older data is marked with this version before anything else is written, so that the older triq
 /// refuses it from then on.
 async fn check_format(storage: &Storage) -> Result<(), StartError> {
     let (key, own) = (Bytes::from(layout::format()), Bytes::from(FORMAT_VERSION.to_string()));
@@ -169,8 +171,8 @@ async fn start_alone(own: NodeId, catalog: &Catalog) -> Result<(), DefineError> 
 }
 
 /// Hands over the queues, asks the clients to close, commits what they settled, and leaves the cluster.
-pub(super) async fn shut_down(services: &Services) {
-    let Services { local, catalog, connections, owned, ports, .. } = services;
+pub(super) async fn shut_down(node: &Node) {
+    let Services { local, catalog, connections, owned, ports, shard_ports, .. } = &*node.services;
     let id = local.id();
     local.start_draining();
     let drain = move |draft: &mut Draft<'_>| {
@@ -185,9 +187,11 @@ pub(super) async fn shut_down(services: &Services) {
         step("telling the other nodes", catalog.change(drain)).await;
         connections.close_all(Closing::ShuttingDown);
         step("closing the connections", until(|| connections.is_empty()).map(Ok)).await;
-        step("answering the last requests", until(|| ports.are_idle()).map(Ok)).await;
+        step("answering the last requests", until(|| ports.are_idle() && shard_ports.are_idle()).map(Ok)).await;
         local.start_leaving();
+        shard_ports.tell_all(|| ShardInput::Refresh);
         step("releasing the queues", owned.release_all().map(Ok)).await;
+        step("releasing the sessions", until(|| node.sessions.has_released_shards()).map(Ok)).await;
         // The others drop their links to a node that has left, so there is no hearing from them afterwards.
         step("leaving the cluster", catalog.commit(leave)).await;
     };

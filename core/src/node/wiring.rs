@@ -19,6 +19,7 @@ use crate::routing::connections::Connections;
 use crate::routing::dead_letters::Forwarder;
 use crate::routing::mailbox::Closing;
 use crate::routing::router::Router;
+use crate::routing::session_routes::SessionRoutes;
 use crate::routing::subscribers::Subscribers;
 use crate::runtime::alarms::Alarms;
 use crate::runtime::budget::QueueBudget;
@@ -27,6 +28,7 @@ use crate::runtime::owned::{Cause, OwnedQueues};
 use crate::runtime::owners::Owners;
 use crate::runtime::ports::Ports;
 use crate::runtime::services::Services;
+use crate::runtime::shard_ports::{ShardInput, ShardPorts};
 use crate::runtime::timers::Timers;
 use crate::sessions::SessionManager;
 use crate::store::records::RecordReader;
@@ -73,13 +75,16 @@ fn build_services(options: &BrokerOptions, extended: ExtendedSettings, node: &We
     let links = Arc::new(Links::new(local.clone(), catalog.clone(), node.clone()));
     let connections = Arc::new(Connections::new(local.clone(), catalog.clone(), links.clone()));
     let subscribers = Arc::new(Subscribers::new(local.clone(), links.clone(), catalog.route_stamps().clone()));
-    let router = Arc::new(Router::new(local.clone(), catalog.clone(), subscribers.clone()));
+    let session_routes = Arc::new(SessionRoutes::new());
+    let router = Arc::new(Router::new(local.clone(), catalog.clone(), subscribers.clone(), session_routes.clone()));
     let (owned, meters) = (Arc::new(OwnedQueues::new(local.clone(), catalog.clone())), Arc::new(Meters::new()));
     Services {
         records: Arc::new(RecordReader::new(storage.clone(), blobs.clone())),
         calls: Arc::new(Calls::new(local.clone(), catalog.clone(), links.clone())),
         forwarder: Forwarder::new(local.clone(), catalog.clone(), blobs.clone(), router.clone()),
         ports: Arc::new(Ports::new(local.clone(), catalog.clone(), links.clone(), owned.clone(), meters.clone())),
+        shard_ports: ShardPorts::new(local.clone(), links.clone(), session_routes.clone()),
+        session_routes,
         timers: Timers::new(local.clone(), catalog.clone()),
         budget: Arc::new(QueueBudget::new()),
         list_sweep: Default::default(),
@@ -106,6 +111,7 @@ impl StopObserver for Node {
         self.extensions.clear();
         owned.clear();
         ports.close_all();
+        self.services.shard_ports.close_all();
         connections.close_all(if *why == Stopped::ShutDown { Closing::ShuttingDown } else { Closing::Failed });
     }
 }
@@ -115,6 +121,7 @@ impl CatalogObserver for Node {
         let Services { catalog, links, connections, ports, .. } = &*self.services;
         if affected.members {
             links.follow_members();
+            self.services.shard_ports.tell_all(|| ShardInput::Refresh);
             // Any queue may have a new owner.
             affected.queues.extend(catalog.read().all_queues().map(|queue| queue.id));
         }
@@ -125,6 +132,10 @@ impl CatalogObserver for Node {
         }
         if catalog.read().has_leftovers() {
             self.has_leftovers.notify_one();
+        }
+        if !affected.removed_vhosts.is_empty() {
+            let gone: Arc<[String]> = affected.removed_vhosts.iter().cloned().collect();
+            self.services.shard_ports.tell_all(|| ShardInput::VhostsRemoved(gone.clone()));
         }
         connections.follow(&affected);
         let cause = if affected.member_left { Cause::MemberLeft } else { Cause::Other };
@@ -144,6 +155,7 @@ impl LinkObserver for Node {
     fn link_opened(&self, peer: NodeId) {
         self.services.subscribers.link_opened(peer);
         self.services.ports.link_opened(peer);
+        self.services.shard_ports.tell_all(|| ShardInput::LinkOpened(peer));
     }
 
     fn member_left(&self, peer: NodeId) {
@@ -161,6 +173,7 @@ impl LinkObserver for Node {
             Payload::TopicMessages { vhost, messages } => subscribers.receive_topic_messages(&vhost, messages),
             Payload::Call { call, name, request } => calls.received_call(peer, call, name, request),
             Payload::Return { call, answer } => calls.received_answer(call, answer),
+            Payload::Shard(message) => self.services.shard_ports.received(peer, message),
             Payload::Kick(serial) => connections.kick(ClientId { node: local.id(), serial }),
             // The links deal with these themselves.
             Payload::Applied(_) | Payload::Ping(_) | Payload::Pong(_) => {}

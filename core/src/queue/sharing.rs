@@ -15,7 +15,7 @@ use crate::model::time::Timestamp;
 const PREFERRED_MEMBER_TIMEOUT_MS: u64 = 1000;
 
 /// The members of a group, as one pick sees them.
-pub(super) struct GroupMembers<'a, All> {
+pub(crate) struct GroupMembers<'a, All> {
     /// In an order that is the same under every owner.
     pub all: All,
     pub with_room: &'a mut VecDeque<ConsumerKey>,
@@ -23,7 +23,7 @@ pub(super) struct GroupMembers<'a, All> {
 }
 
 #[derive(Default)]
-pub(super) struct GroupDispatch {
+pub(crate) struct GroupDispatch {
     turns: HashMap<u16, usize>,
     stuck_to: HashMap<u16, ConsumerKey>,
     /// Members that a message has found without room, and when the wait for each ends.
@@ -32,7 +32,7 @@ pub(super) struct GroupDispatch {
 
 impl GroupDispatch {
     /// `None` if the message has to wait.
-    pub(super) fn pick(
+    pub(crate) fn pick(
         &mut self,
         rules: GroupRules,
         affinity: Affinity,
@@ -67,7 +67,7 @@ impl GroupDispatch {
         self.awaited.remove(&member);
     }
 
-    pub(super) fn left(&mut self, member: ConsumerKey) {
+    pub(crate) fn left(&mut self, member: ConsumerKey) {
         self.awaited.remove(&member);
         self.stuck_to.retain(|_, stuck_to| *stuck_to != member);
     }

@@ -127,7 +127,7 @@ impl Forwarder {
             return Some("no_route");
         };
         let copies = writes.follow(&plan, content, || Message::new(parts));
-        if copies.is_empty() && plan.subscribers() == 0 {
+        if copies.is_empty() && plan.subscribers() == 0 && plan.shards().is_empty() {
             return Some(if plan.breaks_cycle() { "cycle" } else { "no_route" });
         }
         // Whoever asked for a redrive has checked that the queue has room.

@@ -1,4 +1,4 @@
-//! [`InboxWrites`]: messages and settlements that one commit writes to the inboxes of queues that any node may own.
+//! [`InboxWrites`]: messages and settlements that one commit writes to the inboxes of queues and shards that any node may own.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,15 +14,31 @@ use crate::catalog::definitions::QueueInfo;
 use crate::model::entry::{BlobRef, Content, Entry, INLINE_BYTES_MAX};
 use crate::model::ids::{MessageId, QueueId, UniqueId};
 use crate::model::message::Message;
+use crate::model::shard::{Arrival, ShardId};
 use crate::queue::{Admission, InboxRecord};
-use crate::store::blob;
+use crate::shard;
 use crate::store::layout::{self, QueueKeys};
+use crate::store::shard_keys::ShardKeys;
 use crate::store::staging::{Blobs, StagedBlob};
+use crate::store::{blob, parts};
 use crate::system::local::LocalNode;
 
 /// With one more entry, an inbox record still fits in a stored value.
 const RECORD_BYTES: usize = 32 << 10;
 const RECORD_SETTLEMENTS: usize = 2000;
+
+/// Splits messages into runs of which each makes one record.
+fn in_records<T>(messages: Vec<T>, weight: fn(&T) -> usize) -> impl Iterator<Item = Vec<T>> {
+    let mut messages = messages.into_iter().peekable();
+    std::iter::from_fn(move || {
+        let mut bytes = 0;
+        messages.peek()?;
+        Some(
+            std::iter::from_fn(|| messages.next_if(|_| bytes < RECORD_BYTES).inspect(|it| bytes += weight(it)))
+                .collect(),
+        )
+    })
+}
 
 /// Use it in this order: add messages and settlements; [`Self::seal`]; commit the batches; [`Self::finish`].
 pub(crate) struct InboxWrites<'a> {
@@ -32,6 +48,9 @@ pub(crate) struct InboxWrites<'a> {
     /// Each with whether it is rejected.
     settled: BTreeMap<QueueId, Vec<(MessageId, bool)>>,
     sealed: Vec<(QueueId, UniqueId)>,
+    /// By shard and virtual host.
+    for_sessions: BTreeMap<(ShardId, String), Vec<Arrival>>,
+    sealed_for_sessions: Vec<(ShardId, UniqueId)>,
     most_copies: usize,
     /// Blobs that [`Self::seal`] has to store first.
     unwritten: Vec<(UniqueId, Bytes)>,
@@ -48,6 +67,8 @@ impl<'a> InboxWrites<'a> {
             unsealed: BTreeMap::new(),
             settled: BTreeMap::new(),
             sealed: Vec::new(),
+            for_sessions: BTreeMap::new(),
+            sealed_for_sessions: Vec::new(),
             most_copies: 0,
             unwritten: Vec::new(),
             staged: Vec::new(),
@@ -62,7 +83,7 @@ impl<'a> InboxWrites<'a> {
         Some(self.staged.push_mut(staged).reference)
     }
 
-    /// Follows a plan: gathers `message()` for the subscribers, and returns the queues' copies of `content`, which the
+    /// Follows a plan: gathers `message()` for subscribers and sessions, and returns the queues' copies of `content`, which the
     /// caller passes to [`Self::add`] once it knows how each is to be admitted.
     pub(crate) fn follow(
         &mut self,
@@ -70,8 +91,10 @@ impl<'a> InboxWrites<'a> {
         content: &Content,
         message: impl FnOnce() -> Message,
     ) -> Vec<(Arc<QueueInfo>, Entry)> {
-        if plan.subscribers() > 0 {
-            plan.gather(&mut self.for_subscribers, &message());
+        if plan.subscribers() > 0 || !plan.shards().is_empty() {
+            let message = message();
+            plan.gather(&mut self.for_subscribers, &message);
+            self.add_for_sessions(plan, message);
         }
         // An inbox is stored, even that of a queue which keeps its own large messages in memory.
         let blob = match content {
@@ -80,6 +103,16 @@ impl<'a> InboxWrites<'a> {
         };
         let content = blob.map_or_else(|| content.clone(), Content::Blob);
         plan.queues().map(|queue| (queue.clone(), plan.entry(queue, content.clone()))).collect()
+    }
+
+    fn add_for_sessions(&mut self, plan: &Plan<'_>, message: Message) {
+        if !plan.shards().is_empty() {
+            let content = self.blob_for(message.encoded()).map_or(Content::Inline(message), Content::Blob);
+            for (shard, arrival) in plan.arrivals(content) {
+                self.for_sessions.entry((shard, plan.vhost().into())).or_default().push(arrival);
+            }
+            self.most_copies = self.most_copies.max(plan.shards().count() + plan.queues().count());
+        }
     }
 
     /// Adds the copies of one message.
@@ -111,14 +144,8 @@ impl<'a> InboxWrites<'a> {
                 metrics::counter!("triq_messages_deleted_with_queue_total").increment(entries.len() as u64);
                 continue;
             }
-            let mut entries = entries.into_iter().peekable();
-            while entries.peek().is_some() {
-                let mut bytes = 0;
-                let fitting = std::iter::from_fn(|| {
-                    entries.next_if(|_| bytes < RECORD_BYTES).inspect(|entry| bytes += entry.weight())
-                });
-                let (id, fitting): (_, Vec<Entry>) = (self.local.unique_id(), fitting.collect());
-                let mut batch = Batch::default();
+            for fitting in in_records(entries, Entry::weight) {
+                let (id, mut batch) = (self.local.unique_id(), Batch::default());
                 for (place, entry) in fitting.iter().enumerate() {
                     if let Some(blob) = entry.blob() {
                         blob::hold(&mut batch, blob.id, &QueueKeys(queue).inbox_hold(id, place));
@@ -139,7 +166,30 @@ impl<'a> InboxWrites<'a> {
                 ));
             }
         }
+        self.seal_for_sessions(&mut batches);
         Ok(batches)
+    }
+
+    fn seal_for_sessions(&mut self, batches: &mut Vec<Batch>) {
+        for ((shard, vhost), arrivals) in std::mem::take(&mut self.for_sessions) {
+            for arrivals in in_records(arrivals, Arrival::weight) {
+                let (keys, id, mut batch) = (ShardKeys(shard), self.local.unique_id(), Batch::default());
+                for (place, arrival) in arrivals.iter().enumerate() {
+                    if let Content::Blob(blob) = arrival.content {
+                        blob::hold(&mut batch, blob.id, &keys.inbox_hold(id, place));
+                    }
+                }
+                let record = shard::InboxRecord { vhost: vhost.clone(), arrivals };
+                parts::put(&mut batch, &keys.inbox().unique(id), &layout::encode(&record));
+                self.sealed_for_sessions.push((shard, id));
+                batches.push(batch);
+            }
+        }
+    }
+
+    /// After the commit: the inbox records for their shards to be told of. Their batches came after the queues'.
+    pub(crate) fn take_shard_records(&mut self) -> Vec<(ShardId, UniqueId)> {
+        std::mem::take(&mut self.sealed_for_sessions)
     }
 
     fn post(&mut self, mut batch: Batch, queue: QueueId, id: UniqueId, record: &InboxRecord) -> Batch {

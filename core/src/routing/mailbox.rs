@@ -59,6 +59,8 @@ pub(crate) enum Mail {
     /// Its queue is gone.
     Ended(ConsumerId),
     Published(Vec<Ticket>, Result<Reply, QueueError>),
+    /// How many sessions of one shard took each publish. `None` if the shard did not answer.
+    Collected(Vec<Ticket>, Option<Vec<u32>>),
     Reply {
         ticket: Ticket,
         queue: QueueId,
@@ -245,15 +247,11 @@ impl Mailbox {
     }
 
     /// Moves all mail behind that in `into`, and gives the replies to publishes among both to `take` instead.
-    pub(crate) fn take_publish_replies(
-        &self,
-        into: &mut VecDeque<Mail>,
-        mut take: impl FnMut(Vec<Ticket>, Result<Reply, QueueError>),
-    ) {
+    pub(crate) fn take_publish_replies(&self, into: &mut VecDeque<Mail>, mut take: impl FnMut(Mail)) {
         let arrived = std::mem::take(&mut self.contents.lock().mail);
         for mail in std::mem::take(into).into_iter().chain(arrived) {
             match mail {
-                Mail::Published(tickets, reply) => take(tickets, reply),
+                Mail::Published(..) | Mail::Collected(..) => take(mail),
                 other => into.push_back(other),
             }
         }

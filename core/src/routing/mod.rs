@@ -2,9 +2,11 @@
 
 pub(crate) mod connections;
 pub(crate) mod dead_letters;
+pub(crate) mod groups;
 pub(crate) mod inbox;
 pub(crate) mod mailbox;
 pub(crate) mod route_cache;
 pub(crate) mod router;
+pub(crate) mod session_routes;
 pub(crate) mod subscribers;
 pub(crate) mod topic_batch;

@@ -51,6 +51,8 @@ impl<'a> RouteKey<'a> {
 pub(super) struct Route {
     pub queues: Vec<Arc<QueueInfo>>,
     pub audiences: Vec<Audience>,
+    /// The topics that the address leads to, if there are any.
+    pub topics: Option<Arc<[Vec<u8>]>>,
     pub body_bytes_max: usize,
     /// The same for routes with the same queues and subscribers.
     pub targets_hash: u64,
@@ -85,9 +87,10 @@ impl Cached {
     }
 
     fn bytes(&self) -> usize {
-        let Route { queues, audiences, .. } = &self.route;
+        let Route { queues, audiences, topics, .. } = &self.route;
         let audience = |it: &Audience| size_of::<Audience>() + it.topic.len() + it.len() * size_of::<Subscriber>();
-        let targets = size_of_val(&queues[..]) + audiences.iter().map(audience).sum::<usize>();
+        let topics = topics.iter().flat_map(|all| all.iter()).map(|topic| size_of_val(topic) + topic.len());
+        let targets = size_of_val(&queues[..]) + topics.sum::<usize>() + audiences.iter().map(audience).sum::<usize>();
         // A table is up to half empty, and each small allocation is rounded up.
         2 * size_of::<Self>() + self.address.1.capacity() + self.address.2.capacity() + 2 * targets
     }

@@ -8,16 +8,21 @@ use std::sync::Arc;
 
 use foldhash::fast::FixedState;
 
+use super::groups::MEMBERS_VHOST;
 use super::mailbox::Mailbox;
 use super::route_cache::{Route, RouteBudget, RouteCache, RouteKey};
+use super::session_routes::SessionRoutes;
 use super::subscribers::{Audience, Subscribers};
 use super::topic_batch::TopicBatch;
 use crate::catalog::Catalog;
 use crate::catalog::definitions::{QueueInfo, RouteError};
+use crate::model::affinity::Affinity;
 use crate::model::command::Refusal;
 use crate::model::entry::{Content, Entry, History};
+use crate::model::ids::QueueId;
 use crate::model::key_expression::KeyContext;
 use crate::model::message::{Message, Parts};
+use crate::model::shard::{Arrival, ShardId, ShardSet};
 use crate::system::local::LocalNode;
 
 /// Who sends a message.
@@ -60,6 +65,11 @@ pub(crate) struct Plan<'a> {
     parts: &'a Parts<'a>,
     queues: &'a [Arc<QueueInfo>],
     audiences: &'a [Audience],
+    /// The shards with sessions that collect any of the topics.
+    shards: ShardSet,
+    /// The groups among the queues that need no copy, each with the member that gets the message instead.
+    members: Vec<(QueueId, Audience)>,
+    topics: Option<&'a Arc<[Vec<u8>]>>,
     refusal: Option<Refusal>,
     is_matched: bool,
     has_new_targets: bool,
@@ -69,14 +79,20 @@ pub(crate) struct Router {
     local: Arc<LocalNode>,
     catalog: Arc<Catalog>,
     subscribers: Arc<Subscribers>,
+    session_routes: Arc<SessionRoutes>,
     budget: Arc<RouteBudget>,
     look_ups: metrics::Counter,
 }
 
 impl Router {
-    pub(crate) fn new(local: Arc<LocalNode>, catalog: Arc<Catalog>, subscribers: Arc<Subscribers>) -> Self {
+    pub(crate) fn new(
+        local: Arc<LocalNode>,
+        catalog: Arc<Catalog>,
+        subscribers: Arc<Subscribers>,
+        session_routes: Arc<SessionRoutes>,
+    ) -> Self {
         let look_ups = metrics::counter!("triq_route_lookups_total");
-        Self { local, catalog, subscribers, budget: Arc::default(), look_ups }
+        Self { local, catalog, subscribers, session_routes, budget: Arc::default(), look_ups }
     }
 
     /// `blind_keys` route like the address's own keys, but are not part of the message. Only [`Sender::Client`] can
@@ -95,6 +111,9 @@ impl Router {
             parts,
             queues: &[],
             audiences: &[],
+            shards: ShardSet::default(),
+            members: Vec::new(),
+            topics: None,
             refusal: None,
             is_matched: true,
             has_new_targets: false,
@@ -113,13 +132,24 @@ impl Router {
         };
         let route;
         (route, plan.has_new_targets) = cache.use_route(place);
-        plan.is_matched = !route.queues.is_empty() || !route.audiences.is_empty();
+        // Sessions come and go too often for a cached route to know of them. They keep no message of QoS 0.
+        let topics = route.topics.as_ref().filter(|_| parts.qos > 0);
+        let shards = topics.map(|topics| self.session_routes.find(sender.vhost(), topics)).unwrap_or_default();
+        plan.is_matched = !route.queues.is_empty() || !route.audiences.is_empty() || !shards.is_empty();
         // What the broker itself passes on was accepted once, and a limit that was lowered since must not lose it.
         if parts.body.len() > route.body_bytes_max && sender.client().is_some() {
             metrics::counter!("triq_publishes_refused_total", "reason" => "too_large").increment(1);
             return Ok(Plan { refusal: Some(Refusal::TooLarge), ..plan });
         }
-        Ok(Plan { queues: &route.queues, audiences: &route.audiences, ..plan })
+        if parts.qos == 0 {
+            let member = |queue: &Arc<QueueInfo>| {
+                let rules = queue.rules.group?;
+                let affinity = plan.with_key_context(|context| Affinity::of(context, rules));
+                Some((queue.id, self.subscribers.member_of(queue.id, rules, affinity)?))
+            };
+            plan.members = route.queues.iter().filter_map(member).collect();
+        }
+        Ok(Plan { queues: &route.queues, audiences: &route.audiences, shards, topics, ..plan })
     }
 
     /// Whatever changes what this finds must tell the route stamps, under a subject that the route depends on.
@@ -140,7 +170,15 @@ impl Router {
         matches.queues.iter().for_each(|queue| queue.id.hash(&mut targets));
         audiences.iter().for_each(|audience| (&audience.local, &audience.nodes).hash(&mut targets));
         let depends_on = (!matches.depends_on_headers).then_some(matches.depends_on);
-        Ok(Route { queues: matches.queues, audiences, body_bytes_max, targets_hash: targets.finish(), depends_on })
+        let topics = (!matches.topics.is_empty()).then(|| matches.topics.into());
+        Ok(Route {
+            queues: matches.queues,
+            audiences,
+            topics,
+            body_bytes_max,
+            targets_hash: targets.finish(),
+            depends_on,
+        })
     }
 }
 
@@ -162,12 +200,29 @@ impl<'a> Plan<'a> {
 
     /// How many subscribers get the message. Those of another node count as one.
     pub(crate) fn subscribers(&self) -> u32 {
-        self.audiences.iter().map(Audience::len).sum::<usize>() as u32
+        (self.audiences.iter().map(Audience::len).sum::<usize>() + self.members.len()) as u32
     }
 
     /// The queues that get a copy.
     pub(crate) fn queues(&self) -> impl Iterator<Item = &'a Arc<QueueInfo>> {
-        self.queues.iter().filter(|queue| queue.takes(self.parts) && !self.closes_cycle(queue))
+        // Both are in the order of the queues' ids.
+        let is_passed_by = |queue: &QueueInfo| self.members.binary_search_by_key(&queue.id, |(id, _)| *id).is_ok();
+        self.queues.iter().filter(move |queue| !self.closes_cycle(queue) && !is_passed_by(queue))
+    }
+
+    pub(crate) fn vhost(&self) -> &'a str {
+        self.sender.vhost()
+    }
+
+    /// The shards of sessions that get a copy.
+    pub(crate) fn shards(&self) -> ShardSet {
+        self.shards
+    }
+
+    /// The copy for each of [`Self::shards`].
+    pub(crate) fn arrivals(&self, content: Content) -> impl Iterator<Item = (ShardId, Arrival)> {
+        let arrival = self.topics.map(|topics| Arrival { topics: topics.clone(), content });
+        self.shards.filter_map(move |shard| Some((shard, arrival.clone()?)))
     }
 
     /// Whether some queue goes without a dead letter, because that would go round for ever.
@@ -181,16 +236,20 @@ impl<'a> Plan<'a> {
 
     /// The copy for one of [`Self::queues`], with all that the queue's rules need to know about the message.
     pub(crate) fn entry(&self, queue: &QueueInfo, content: Content) -> Entry {
-        let sender = self.sender.client().map(|mailbox| &mailbox.identity);
-        let context = KeyContext { parts: self.parts, sender, now: &|| self.local.now(), node: self.local.id() };
-        let mut entry = Entry::new(content, &context, &queue.rules);
+        let mut entry = self.with_key_context(|context| Entry::new(content, context, &queue.rules));
         entry.priority = queue.spec.priority_for(self.parts.priority);
         entry.history = self.sender.history().cloned();
         entry
     }
 
+    fn with_key_context<T>(&self, read: impl FnOnce(&KeyContext<'_>) -> T) -> T {
+        let sender = self.sender.client().map(|mailbox| &mailbox.identity);
+        read(&KeyContext { parts: self.parts, sender, now: &|| self.local.now(), node: self.local.id() })
+    }
+
     /// Adds the message for each of its subscribers.
     pub(crate) fn gather(&self, batch: &mut TopicBatch, message: &Message) {
         self.audiences.iter().for_each(|audience| batch.add(self.sender.vhost(), audience, message, self.parts.qos));
+        self.members.iter().for_each(|(_, member)| batch.add(MEMBERS_VHOST, member, message, 0));
     }
 }

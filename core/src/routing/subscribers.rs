@@ -11,13 +11,16 @@ use bytes::Bytes;
 use foldhash::{HashMap, HashSet};
 use parking_lot::RwLock;
 
+use super::groups::{self, LiveGroups};
 use super::mailbox::Mailbox;
 use super::topic_batch::TopicBatch;
 use crate::cluster::links::Links;
 use crate::cluster::{Interest, Payload};
-use crate::model::ids::{ClientId, NodeId};
+use crate::model::affinity::Affinity;
+use crate::model::ids::{ClientId, NodeId, QueueId};
 use crate::model::message::{Message, TOPIC_EXCHANGE};
 use crate::model::route_stamps::{RouteStamps, Subject};
+use crate::model::rules::GroupRules;
 use crate::model::trie::Trie;
 use crate::system::local::LocalNode;
 
@@ -63,6 +66,7 @@ pub(crate) struct Subscribers {
     links: Arc<Links>,
     index: RwLock<Index>,
     stamps: Arc<RouteStamps>,
+    groups: LiveGroups,
 }
 
 #[derive(Default)]
@@ -128,11 +132,17 @@ fn subject((vhost, pattern): &Interest) -> Subject {
 
 impl Subscribers {
     pub(crate) fn new(local: Arc<LocalNode>, links: Arc<Links>, stamps: Arc<RouteStamps>) -> Self {
-        Self { local, links, index: RwLock::default(), stamps }
+        Self { local, links, index: RwLock::default(), stamps, groups: LiveGroups::default() }
     }
 
     pub(super) fn audience(&self, vhost: &str, topic: &[u8], publisher: Option<ClientId>) -> Audience {
         self.index.read().audience(vhost, topic, publisher)
+    }
+
+    /// The one connected member of a group that gets a message of QoS 0. `None` if none is connected.
+    pub(super) fn member_of(&self, group: QueueId, rules: GroupRules, affinity: Affinity) -> Option<Audience> {
+        let topic = groups::topic_of(group, self.groups.pick(group, rules, affinity)?);
+        Some(self.audience(groups::MEMBERS_VHOST, &topic, None)).filter(|audience| !audience.is_empty())
     }
 
     /// How many subscriptions on this node name each of the topics, without wildcards.
@@ -165,6 +175,7 @@ impl Subscribers {
     pub(crate) fn subscribe(&self, interest: Interest, subscriber: Subscriber) {
         let mut index = self.index.write();
         index.local.entry(interest.0.clone()).or_default().insert(&interest.1, subscriber);
+        self.groups.add(&interest);
         if self.local.is_clustered() {
             let count = index.counts.entry(interest.clone()).or_default();
             *count += 1;
@@ -178,6 +189,7 @@ impl Subscribers {
 
     pub(crate) fn unsubscribe(&self, interest: Interest, subscriber: Subscriber) {
         let mut index = self.index.write();
+        self.groups.remove(&interest);
         index.local.get_mut(&interest.0).into_iter().for_each(|trie| trie.remove(&interest.1, subscriber.clone()));
         self.stamps.note_change([subject(&interest)]);
         if let Entry::Occupied(mut count) = index.counts.entry(interest) {
@@ -193,6 +205,7 @@ impl Subscribers {
         let mut index = self.index.write();
         let subjects: Vec<_> = interests.iter().map(subject).collect();
         for interest in interests {
+            self.groups.add(&interest);
             index.remote.entry(interest.0.clone()).or_default().insert(&interest.1, node);
             index.by_node.entry(node).or_default().insert(interest);
         }
@@ -206,6 +219,7 @@ impl Subscribers {
             Some(interest) => index.by_node.get_mut(&node).and_then(|all| all.take(&interest)).into_iter().collect(),
             None => index.by_node.remove(&node).unwrap_or_default(),
         };
+        removed.iter().for_each(|interest| self.groups.remove(interest));
         for (vhost, pattern) in &removed {
             index.remote.get_mut(vhost).into_iter().for_each(|trie| trie.remove(pattern, node));
         }

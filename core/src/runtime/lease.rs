@@ -12,10 +12,12 @@ use triq_storage::{Batch, MemoryStore, Page, PageLimit, Store, StoreError};
 use super::pacing::PendingRecord;
 use super::port::{Order, ReplyTo};
 use super::services::Services;
+use super::shard_ports::Caller;
 use crate::catalog::definitions::QueueInfo;
 use crate::model::command::Op;
 use crate::model::entry::BlobRef;
 use crate::model::ids::{MessageId, NodeId, QueueId};
+use crate::model::shard::ShardRequest;
 use crate::queue::Commit;
 use crate::routing::inbox::InboxWrites;
 use crate::store::blob;
@@ -205,6 +207,9 @@ impl QueueLease {
         // Last, so that nothing is kept of a commit that the store has refused.
         if let Some(memory) = &self.memory {
             memory.commit(own).await?;
+        }
+        for (shard, record) in inbox_writes.take_shard_records() {
+            self.services.shard_ports.submit(shard, ShardRequest::Absorb(record), Caller::Nobody, Vec::new());
         }
         let fan_out = inbox_writes.most_copies();
         let announce = |((queue, record), bytes)| {

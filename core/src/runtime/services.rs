@@ -7,6 +7,7 @@ use super::budget::QueueBudget;
 use super::meters::Meters;
 use super::owned::OwnedQueues;
 use super::ports::Ports;
+use super::shard_ports::ShardPorts;
 use super::timers::Timers;
 use crate::catalog::Catalog;
 use crate::cluster::calls::Calls;
@@ -15,6 +16,7 @@ use crate::model::ids::QueueId;
 use crate::routing::connections::Connections;
 use crate::routing::dead_letters::Forwarder;
 use crate::routing::router::Router;
+use crate::routing::session_routes::SessionRoutes;
 use crate::routing::subscribers::Subscribers;
 use crate::store::records::RecordReader;
 use crate::store::staging::Blobs;
@@ -38,6 +40,8 @@ pub(crate) struct Services {
     pub forwarder: Forwarder,
     pub owned: Arc<OwnedQueues>,
     pub ports: Arc<Ports>,
+    pub session_routes: Arc<SessionRoutes>,
+    pub shard_ports: ShardPorts,
     pub timers: Timers,
     pub meters: Arc<Meters>,
     pub alarms: Alarms,

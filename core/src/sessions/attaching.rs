@@ -1,4 +1,4 @@
-//! Attaching a session to queues: its own, its groups', and those that it names, which may have to be made or awaited.
+//! Attaching a session to queues: its groups', and those that it names, which may have to be made or awaited.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -31,24 +31,9 @@ impl Session {
     }
 
     pub(super) async fn attach_waiting(&mut self) {
-        self.attach_own_queue().await;
         let waiting = self.subscriptions.iter().filter(|(_, it)| it.pattern.is_none() && it.consumer.is_none());
         for key in waiting.map(|(key, _)| key).collect::<Vec<_>>() {
             self.attach(key).await;
-        }
-    }
-
-    pub(super) async fn attach_own_queue(&mut self) {
-        let Some(stored) = self.stored.as_mut().filter(|stored| stored.consumer.is_none()) else { return };
-        let queue =
-            self.manager.definitions().queue(self.presence.vhost(), &self.id.queue_name()).map(|queue| queue.id);
-        let Some(queue) = queue else { return };
-        // Exclusive, so that it starts only when the last connection has given back what it held.
-        let options =
-            ConsumeOptions { window: Some(self.in_flight.window), exclusive: true, ..ConsumeOptions::default() };
-        match self.client.consume(queue, options).await {
-            Ok(consumer) => stored.consumer = Some(consumer),
-            Err(_) => self.retry_after(SOON),
         }
     }
 
@@ -85,6 +70,8 @@ impl Session {
             _ => {}
         }
         self.subscriptions.set_consumer(key, consumer);
+        self.subscriptions
+            .join_members(key, |consumer| groups::LiveMember::new(&self.manager, &self.client, consumer, key));
         self.presence.set_state(&text, consumer.map_or(SubscriptionState::Waiting, |_| state));
     }
 

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
@@ -12,13 +13,10 @@ use super::manager::SessionManager;
 use super::presence::{Ending, Presence};
 use super::source::Source;
 use super::subscriptions::SubscriptionState;
-use super::{SessionError, SessionId, encode, key_prefix, record_key, stored};
-use crate::catalog::access::Access;
-use crate::model::ids::{ClientId, NodeId, QueueId};
-use crate::model::rights::Role;
+use super::{SessionError, SessionId, encode, record_key};
+use crate::model::ids::{ClientId, NodeId};
 use crate::model::subscription::SubscriptionOptions;
 use crate::model::time::Timestamp;
-use crate::store::kinds::RecordKind;
 use crate::system::local::REQUEST_TIMEOUT;
 
 const CALL: &str = "sessions";
@@ -30,6 +28,7 @@ pub struct SubscriptionInfo {
     pub state: SubscriptionState,
 }
 
+/// The order of these fields is part of the stored format.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SessionInfo {
     pub client_id: String,
@@ -49,6 +48,17 @@ pub struct SessionInfo {
     /// By their text.
     pub subscriptions: BTreeMap<String, SubscriptionInfo>,
     pub(super) id: SessionId,
+}
+
+impl SessionInfo {
+    /// What a persistent session's head keeps of it.
+    pub(super) fn details(&self) -> Bytes {
+        // With the longest client id, it still fits in a stored value. No user has a name anywhere near as long.
+        const USERNAME_BYTES_MAX: usize = 16 << 10;
+        let username = self.username.as_ref().map(|name| name[..name.floor_char_boundary(USERNAME_BYTES_MAX)].into());
+        let (client_id, subscriptions) = (self.client_id.clone(), BTreeMap::new());
+        encode(&Self { client_id, username, subscriptions, node: None, is_persistent: true, in_flight: 0, ..*self })
+    }
 }
 
 impl Presence {
@@ -80,9 +90,15 @@ impl Presence {
 }
 
 #[derive(Serialize, Deserialize)]
-enum SessionCall {
-    /// Those whose keys start with this.
-    List(Vec<u8>),
+pub(super) enum SessionCall {
+    /// The first of those whose keys start with the prefix and come after `after`.
+    Page {
+        prefix: Vec<u8>,
+        after: Option<Vec<u8>>,
+        max: usize,
+    },
+    /// Those in a virtual host that are not persistent.
+    CountClean(String),
     Describe(Vec<u8>),
     /// Has the session with this key close for another connection.
     TakeOver(Vec<u8>, ClientId),
@@ -91,7 +107,8 @@ enum SessionCall {
 }
 
 #[derive(Serialize, Deserialize)]
-enum SessionReply {
+pub(super) enum SessionReply {
+    Count(u64),
     NotHere,
     Found(Vec<SessionInfo>),
     Done,
@@ -109,25 +126,20 @@ pub(super) fn serve(manager: &Arc<SessionManager>) {
 async fn answer(manager: &Arc<SessionManager>, call: SessionCall) -> SessionReply {
     let registry = manager.registry();
     let presence = match &call {
-        SessionCall::List(prefix) => {
-            let all = registry
-                .0
-                .lock()
-                .iter()
-                .filter(|(key, _)| key.starts_with(prefix))
-                .map(|(_, it)| it.clone())
-                .collect::<Vec<_>>();
-            return SessionReply::Found(all.iter().filter_map(|presence| presence.info()).collect());
+        SessionCall::Page { prefix, after, max } => {
+            let page = registry.page(prefix, after.as_deref(), *max);
+            return SessionReply::Found(page.iter().filter_map(|presence| presence.info()).collect());
         }
+        SessionCall::CountClean(vhost) => return SessionReply::Count(registry.count_clean(vhost)),
         SessionCall::Describe(key)
         | SessionCall::TakeOver(key, _)
         | SessionCall::Kick(key)
-        | SessionCall::Change(key, ..) => registry.0.lock().get(key).cloned(),
+        | SessionCall::Change(key, ..) => registry.get(key),
     };
     let Some(presence) = presence else { return SessionReply::NotHere };
     let is_opening = presence.shared.lock().session.is_none();
     match call {
-        SessionCall::List(_) | SessionCall::Describe(_) => {
+        SessionCall::Page { .. } | SessionCall::CountClean(_) | SessionCall::Describe(_) => {
             return SessionReply::Found(presence.info().into_iter().collect());
         }
         // On its own node, a connection has taken over already.
@@ -150,7 +162,10 @@ async fn answer(manager: &Arc<SessionManager>, call: SessionCall) -> SessionRepl
     SessionReply::Done
 }
 
-async fn call_all(manager: &Arc<SessionManager>, call: SessionCall) -> impl Iterator<Item = SessionReply> + use<> {
+pub(super) async fn call_all(
+    manager: &Arc<SessionManager>,
+    call: SessionCall,
+) -> impl Iterator<Item = SessionReply> + use<> {
     manager.services().calls.ask_all(CALL, &call).await.into_iter().map(|(_, reply)| reply)
 }
 
@@ -182,94 +197,6 @@ pub(super) async fn may_be_connected(
     }
 }
 
-fn found(replies: impl Iterator<Item = SessionReply>) -> impl Iterator<Item = SessionInfo> {
+pub(super) fn found(replies: impl Iterator<Item = SessionReply>) -> impl Iterator<Item = SessionInfo> {
     replies.flat_map(|reply| if let SessionReply::Found(found) = reply { found } else { Vec::new() })
-}
-
-/// Lists and changes sessions on any node, with the rights of a [`crate::Broker`] handle.
-#[derive(Clone, Copy)]
-pub struct Sessions<'a> {
-    manager: &'a Arc<SessionManager>,
-    access: &'a Access,
-}
-
-impl<'a> Sessions<'a> {
-    pub(crate) fn new(manager: &'a Arc<SessionManager>, access: &'a Access) -> Self {
-        Self { manager, access }
-    }
-
-    /// Those that are connected to any node and those that are stored, by client id.
-    pub async fn list(self, vhost: &str) -> Result<Vec<SessionInfo>, SessionError> {
-        self.access.check_role(Role::Viewer)?;
-        let (prefix, now) = (key_prefix(vhost, b""), self.manager.now());
-        let (mut all, mut after) = (BTreeMap::new(), None);
-        loop {
-            let page = self.manager.records(RecordKind::Sessions, &prefix, after.as_deref(), 1000).await?;
-            for record in &page.records {
-                all.extend(
-                    self.manager.decode::<stored::Head>(record)?.offline_info(now).map(|it| (it.client_id.clone(), it)),
-                );
-            }
-            after = page.next;
-            if after.is_none() {
-                break;
-            }
-        }
-        all.extend(
-            found(call_all(self.manager, SessionCall::List(prefix)).await)
-                .map(|session| (session.client_id.clone(), session)),
-        );
-        Ok(all.into_values().collect())
-    }
-
-    pub async fn get(self, vhost: &str, client_id: &str) -> Result<Option<SessionInfo>, SessionError> {
-        self.access.check_role(Role::Viewer)?;
-        let key = record_key(vhost, client_id.as_bytes());
-        let connected = found(call_all(self.manager, SessionCall::Describe(key.clone())).await).next();
-        match connected {
-            Some(session) => Ok(Some(session)),
-            None => {
-                Ok(stored::read(self.manager, &key).await?.and_then(|(_, head)| head.offline_info(self.manager.now())))
-            }
-        }
-    }
-
-    /// The queue in which a persistent session's messages wait, once it has subscribed to any.
-    pub fn queue_of(self, vhost: &str, session: &SessionInfo) -> Option<QueueId> {
-        self.manager.definitions().queue(vhost, &session.id.queue_name()).map(|queue| queue.id)
-    }
-
-    /// Closes a session's connection, and discards the session. `false` if there is none.
-    pub async fn end(self, vhost: &str, client_id: &str) -> Result<bool, SessionError> {
-        self.access.check_role(Role::Administrator)?;
-        let key = record_key(vhost, client_id.as_bytes());
-        let was_connected = call_all(self.manager, SessionCall::Kick(key.clone()))
-            .await
-            .any(|reply| matches!(reply, SessionReply::Done));
-        let Some((record, head)) = stored::read(self.manager, &key).await? else { return Ok(was_connected) };
-        match stored::discard(self.manager, record, head).await {
-            // It has connected again already, and that is a new matter.
-            Ok(()) | Err(SessionError::TakenOver) => Ok(true),
-            Err(error) => Err(error),
-        }
-    }
-
-    /// Subscribes a connected session or, without options, unsubscribes it. `None` if it is not connected.
-    pub async fn change_subscription(
-        self,
-        vhost: &str,
-        client_id: &str,
-        text: &str,
-        options: Option<SubscriptionOptions>,
-    ) -> Option<Result<(), String>> {
-        if let Err(denied) = self.access.check_role(Role::Administrator) {
-            return Some(Err(denied.to_string()));
-        }
-        let call = SessionCall::Change(record_key(vhost, client_id.as_bytes()), text.into(), options);
-        call_all(self.manager, call).await.find_map(|reply| match reply {
-            SessionReply::Done => Some(Ok(())),
-            SessionReply::Refused(problem) => Some(Err(problem)),
-            SessionReply::NotHere | SessionReply::Found(_) => None,
-        })
-    }
 }

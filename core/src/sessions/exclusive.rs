@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use super::manager::SessionManager;
 use super::presence::Presence;
-use super::source::Source;
 use super::subscribing::SubscribeError;
-use super::{SessionError, SessionId, directory, encode, record_key, stored};
+use super::{SessionError, SessionId, directory, encode, record_key};
 use crate::store::kinds::RecordKind;
+use crate::store::shard_keys::ShardKeys;
 use crate::txn::transaction::{Transaction, TransactionError};
 
 #[derive(Serialize, Deserialize)]
@@ -55,13 +55,15 @@ async fn is_held(
     lock: &Lock,
     filter: &str,
 ) -> Result<bool, TransactionError> {
-    match stored::read(manager, &record_key(vhost, lock.client_id.as_bytes())).await? {
-        Some((_, head)) if head.id == lock.session => {
-            let is_it = |source: &Source| matches!(source, Source::Exclusive(held) if held == filter);
-            let has_it = head.subscriptions.values().any(|subscription| is_it(&subscription.source));
-            Ok(head.holder.is_some() || has_it && !head.has_expired(manager.now()))
+    let name = record_key(vhost, lock.client_id.as_bytes());
+    match manager.inspect(&name).await.map_err(|_| TransactionError::Unavailable)?.filter(|it| it.id == lock.session) {
+        Some(session) if session.left_at.is_none() => Ok(true),
+        Some(session) => {
+            let key = ShardKeys(manager.shard_of(&name)).subscription(session.slot, &format!("$exclusive/{filter}"));
+            let storage = &manager.services().storage;
+            Ok(storage.try_read(storage.store().get(&key)).await?.is_some())
         }
-        _ => Ok(directory::may_be_connected(manager, vhost, &lock.client_id, lock.session.0).await),
+        None => Ok(directory::may_be_connected(manager, vhost, &lock.client_id, lock.session.0).await),
     }
 }
 

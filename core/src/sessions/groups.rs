@@ -14,9 +14,13 @@ use super::subscribing::SubscribeError;
 use super::{SessionError, SessionId, encode};
 use crate::admin::queues::DeleteIf;
 use crate::catalog::definitions::DefineError;
-use crate::model::ids::QueueId;
+use crate::client::Client;
+use crate::cluster::Interest;
+use crate::model::ids::{ConsumerId, QueueId};
 use crate::model::spec::{GROUP_QUEUE_PREFIX, QueueSpec, StandsFor};
 use crate::model::time::Timestamp;
+use crate::routing::groups::interest_of;
+use crate::routing::subscribers::{Subscriber, Subscribers};
 use crate::runtime::timers::{Job, JobError, RunsOn, Schedule};
 use crate::store::kinds::RecordKind;
 use crate::txn::transaction::{Transaction, TransactionError};
@@ -99,6 +103,31 @@ impl Group {
             self.declare(manager).await?;
         }
         Ok(())
+    }
+}
+
+/// While it lasts, a connected member is sent its share of the group's messages of QoS 0 without the queue.
+pub(super) struct LiveMember {
+    subscribers: Arc<Subscribers>,
+    interest: Interest,
+    subscriber: Subscriber,
+}
+
+impl LiveMember {
+    /// `key` is that of the subscription. `None` if the consumer has ended.
+    pub(super) fn new(manager: &SessionManager, client: &Client, consumer: ConsumerId, key: u64) -> Option<Box<Self>> {
+        let interest = interest_of(client.queue_of(consumer)?, (client.id().node, consumer));
+        let subscriber =
+            Subscriber { mailbox: client.mailbox().clone(), key, options: Default::default(), filter: None };
+        let subscribers = manager.services().subscribers.clone();
+        subscribers.subscribe(interest.clone(), subscriber.clone());
+        Some(Box::new(Self { subscribers, interest, subscriber }))
+    }
+}
+
+impl Drop for LiveMember {
+    fn drop(&mut self) {
+        self.subscribers.unsubscribe(self.interest.clone(), self.subscriber.clone());
     }
 }
 

@@ -8,11 +8,6 @@ use serde::{Deserialize, Serialize};
 use crate::client::{Client, WindowId};
 use crate::model::command::Settlement;
 use crate::model::ids::{ConsumerId, MessageId};
-use crate::model::time::Timestamp;
-
-/// An acknowledgement rides its queue's next commit. Until that is surely over, the session remembers the message too.
-const REMEMBERED_MS: u64 = 2000;
-const REMEMBERED_MAX: usize = 2048;
 
 /// What has to be told when an exchange ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,10 +16,12 @@ pub(super) enum Origin {
     Queue(ConsumerId, MessageId),
     /// The queue of a group of subscribers.
     Group(ConsumerId, MessageId),
-    /// The session's own queue, which gives the message again if the connection ends first.
-    Own(ConsumerId, MessageId),
+    /// The session's shard, which gives the message at this position again if the connection ends first.
+    Own(u64),
     /// As `Own`, on an earlier connection. It has not come again yet.
-    Earlier(MessageId),
+    Earlier(u64),
+    /// A kept message of an earlier connection, which has not been sent again yet.
+    Kept,
     /// Nothing, but it still takes a place in the window.
     Orphan,
 }
@@ -37,13 +34,14 @@ pub(super) enum Awaiting {
     Completion,
 }
 
-/// What a persistent session stores of its messages in flight.
+/// What a persistent session stores of its messages in flight. The order of these fields is part of the stored format.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct SavedInFlight {
-    /// Each with its message, if that is in the session's own queue.
-    flights: Vec<(u16, Awaiting, Option<MessageId>)>,
-    received: Vec<MessageId>,
-    last_packet_id: u16,
+    /// Each with its position, if its shard has the message.
+    pub flights: Vec<(u16, Awaiting, Option<u64>)>,
+    /// The client has had the messages before this position, but for those among the flights that it has to answer.
+    pub finished_until: u64,
+    pub last_packet_id: u16,
 }
 
 pub(super) struct InFlight {
@@ -53,10 +51,13 @@ pub(super) struct InFlight {
     by_packet_id: HashMap<u16, (Awaiting, Origin)>,
     last_packet_id: u16,
     orphans: u32,
-    earlier: BTreeMap<MessageId, u16>,
-    /// Messages of the session's own queue that the client has received exactly once: lately, and before it resumed.
-    received: VecDeque<(Timestamp, MessageId)>,
-    received_earlier: Vec<MessageId>,
+    earlier: BTreeMap<u64, u16>,
+    /// As in [`SavedInFlight`], on earlier connections.
+    finished_until: u64,
+    /// Messages at or after `finished_until` that the client has answered before they came again.
+    answered_early: Vec<u64>,
+    /// The positions whose exchanges have ended, for the session's feed to be told.
+    pub finished: Vec<u64>,
     /// Packet ids to tell the client to let go of.
     pub releases: VecDeque<u16>,
     /// An offer at QoS 0, which is settled once the adapter has had the chance to refuse it.
@@ -75,8 +76,9 @@ impl InFlight {
             last_packet_id: 0,
             orphans: 0,
             earlier: BTreeMap::new(),
-            received: VecDeque::new(),
-            received_earlier: Vec::new(),
+            finished_until: 0,
+            answered_early: Vec::new(),
+            finished: Vec::new(),
             releases: VecDeque::new(),
             offered: None,
             must_be_saved: false,
@@ -85,6 +87,10 @@ impl InFlight {
 
     pub(super) fn len(&self) -> usize {
         self.by_packet_id.len()
+    }
+
+    pub(super) fn size(&self) -> u32 {
+        self.size
     }
 
     /// Not from the start, as topics then keep a share of the window that a queue would have to ask back.
@@ -128,63 +134,73 @@ impl InFlight {
             None => match self.offered.take_if(|_| packet_id == 0) {
                 // At QoS 0 a topic message has no place in the window.
                 Some(Origin::Topic) | None => return,
+                Some(Origin::Own(position)) => return self.finished.push(position),
                 Some(origin) => origin,
             },
         };
         match origin {
             Origin::Topic => client.settle_topic_message(),
-            Origin::Queue(consumer, message) | Origin::Group(consumer, message) | Origin::Own(consumer, message) => {
+            Origin::Own(position) => {
+                client.settle_topic_message();
+                self.finished.push(position);
+            }
+            Origin::Queue(consumer, message) | Origin::Group(consumer, message) => {
                 client.settle(consumer, message, settlement)
             }
-            Origin::Earlier(message) => drop(self.earlier.remove(&message)),
+            Origin::Earlier(position) => self.answer_early(position),
+            Origin::Kept => {}
             Origin::Orphan => self.count_orphans(client, -1),
         }
     }
 
+    fn answer_early(&mut self, position: u64) {
+        self.earlier.remove(&position);
+        self.answered_early.extend((position >= self.finished_until).then_some(position));
+    }
+
     /// The client has the message, so it must never be sent again.
-    pub(super) fn mark_received(&mut self, client: &mut Client, packet_id: u16, now: Timestamp) {
+    pub(super) fn mark_received(&mut self, client: &mut Client, packet_id: u16) {
         let Some((awaiting @ Awaiting::Receipt, origin)) = self.by_packet_id.get_mut(&packet_id) else { return };
         *awaiting = Awaiting::Completion;
         self.must_be_saved = true;
-        if let Origin::Earlier(message) = *origin {
-            *origin = Origin::Orphan;
-            self.earlier.remove(&message);
-            self.received_earlier.push(message);
+        if matches!(origin, Origin::Earlier(_) | Origin::Kept) {
+            if let Origin::Earlier(position) = std::mem::replace(origin, Origin::Orphan) {
+                self.answer_early(position);
+            }
             self.count_orphans(client, 1);
         }
-        while self.received.pop_front_if(|(at, _)| now.ms_since(*at) > REMEMBERED_MS).is_some() {}
     }
 
-    pub(super) fn complete(&mut self, client: &mut Client, packet_id: u16, now: Timestamp) {
-        if let Some((_, Origin::Own(_, message))) = self.by_packet_id.get(&packet_id) {
-            self.received.drain(..self.received.len().saturating_sub(REMEMBERED_MAX - 1));
-            self.received.push_back((now, *message));
+    /// Whether the client has had the message at this position on an earlier connection, and answered it.
+    pub(super) fn was_finished(&self, position: u64) -> bool {
+        position < self.finished_until && !self.earlier.contains_key(&position)
+            || self.answered_early.contains(&position)
+    }
+
+    /// The packet id and QoS with which an earlier connection was sent the message at this position.
+    pub(super) fn earlier_flight(&mut self, client: &mut Client, position: u64) -> Option<(u16, u8)> {
+        self.forget_before(client, position);
+        let packet_id = *self.earlier.get(&position)?;
+        Some((packet_id, if self.awaiting(packet_id)? == Awaiting::Acknowledgement { 1 } else { 2 }))
+    }
+
+    /// The message of an earlier connection is being sent again.
+    pub(super) fn resume(&mut self, packet_id: u16, origin: Origin) {
+        if let Some((_, old)) = self.by_packet_id.get_mut(&packet_id)
+            && let Origin::Earlier(position) = std::mem::replace(old, origin)
+        {
+            self.earlier.remove(&position);
         }
-        self.end(client, packet_id, Settlement::Ack);
     }
 
-    /// Whether the client had this message of the session's own queue exactly once, on an earlier connection.
-    pub(super) fn was_received(&mut self, message: MessageId, now: Timestamp) -> bool {
-        let was_received = self.received_earlier.contains(&message);
-        // The queue gives its messages in order, so it has nothing before this one.
-        self.received_earlier.retain(|earlier| *earlier > message);
-        self.received.extend(was_received.then_some((now, message)));
-        was_received
-    }
-
-    /// The packet id and QoS with which an earlier connection was sent this message of the session's own queue.
-    pub(super) fn resume(&mut self, client: &mut Client, consumer: ConsumerId, id: MessageId) -> Option<(u16, u8)> {
-        // Those before it have left the queue meanwhile, as by expiry.
-        while let Some(gone) = self.earlier.first_entry().filter(|earlier| *earlier.key() < id) {
+    /// The messages before this position will not come again, as when the session's limit has dropped them.
+    fn forget_before(&mut self, client: &mut Client, position: u64) {
+        while let Some(gone) = self.earlier.first_entry().filter(|earlier| *earlier.key() < position) {
             let packet_id = gone.remove();
             if self.by_packet_id.remove(&packet_id).is_some_and(|(awaiting, _)| awaiting == Awaiting::Receipt) {
                 self.release_orphan(client, packet_id);
             }
         }
-        let packet_id = self.earlier.remove(&id)?;
-        let (awaiting, origin) = self.by_packet_id.get_mut(&packet_id)?;
-        *origin = Origin::Own(consumer, id);
-        Some((packet_id, if *awaiting == Awaiting::Acknowledgement { 1 } else { 2 }))
     }
 
     /// The client may be holding the packet id, and would take the next message that has it for a repeat.
@@ -208,59 +224,74 @@ impl InFlight {
         client.resize_window(self.window, Some(self.size.saturating_sub(self.orphans)));
     }
 
-    /// Acknowledges what the client has received, before the rest goes back to its queues.
-    pub(super) fn settle_received(&mut self, client: &mut Client) {
+    /// Acknowledges what the client has received, before the rest goes back to its queues. With `ends_shared`, so is
+    /// what a group has sent it at QoS 2. Returns how many of those there were.
+    pub(super) fn settle_received(&mut self, client: &mut Client, ends_shared: bool) -> u64 {
         self.finish_offer(client);
+        let (mut ended, mut settled) = (0, Vec::new());
         for (awaiting, origin) in self.by_packet_id.values() {
-            if let (
-                Awaiting::Completion,
-                Origin::Queue(consumer, id) | Origin::Group(consumer, id) | Origin::Own(consumer, id),
-            ) = (awaiting, origin)
-            {
-                client.settle(*consumer, *id, Settlement::Ack);
+            match (awaiting, *origin) {
+                (Awaiting::Completion, Origin::Queue(consumer, id) | Origin::Group(consumer, id)) => {
+                    settled.push((consumer, id))
+                }
+                (Awaiting::Receipt, Origin::Group(consumer, id)) if ends_shared => {
+                    ended += 1;
+                    settled.push((consumer, id));
+                }
+                _ => {}
             }
         }
+        settled.sort_unstable();
+        settled.into_iter().for_each(|(consumer, id)| client.settle(consumer, id, Settlement::Ack));
+        ended
     }
 
-    pub(super) fn saved(&self) -> SavedInFlight {
-        let own = |origin: &Origin| match origin {
-            Origin::Own(_, message) | Origin::Earlier(message) => Some(*message),
-            _ => None,
+    /// `taken_until` is the position after the last message that the connection has dealt with.
+    pub(super) fn saved(&self, taken_until: u64) -> SavedInFlight {
+        let flight = |(packet_id, (awaiting, origin)): (&u16, &(Awaiting, Origin))| match origin {
+            Origin::Own(position) | Origin::Earlier(position) => Some((*packet_id, *awaiting, Some(*position))),
+            _ => (*awaiting != Awaiting::Acknowledgement).then_some((*packet_id, *awaiting, None)),
         };
-        let flights =
-            self.by_packet_id.iter().map(|(packet_id, (awaiting, origin))| (*packet_id, *awaiting, own(origin)));
-        SavedInFlight {
-            flights: flights
-                .filter(|(_, awaiting, own)| own.is_some() || *awaiting != Awaiting::Acknowledgement)
-                .collect(),
-            received: self.received.iter().map(|(_, message)| message).chain(&self.received_earlier).copied().collect(),
-            last_packet_id: self.last_packet_id,
-        }
+        let mut flights: Vec<_> = self.by_packet_id.iter().filter_map(flight).collect();
+        // In the order in which they were sent.
+        flights.sort_unstable_by_key(|(packet_id, ..)| packet_id.wrapping_sub(self.last_packet_id).wrapping_sub(1));
+        let finished_until = self.finished_until.max(taken_until);
+        // No exchange has the packet id 0.
+        let early = self.answered_early.iter().filter(|position| **position >= finished_until);
+        flights.extend(early.map(|position| (0, Awaiting::Completion, Some(*position))));
+        SavedInFlight { flights, finished_until, last_packet_id: self.last_packet_id }
     }
 
-    pub(super) fn restore(&mut self, client: &mut Client, mut saved: SavedInFlight) {
-        (self.last_packet_id, self.received_earlier) = (saved.last_packet_id, saved.received);
-        self.received_earlier.drain(..self.received_earlier.len().saturating_sub(2 * REMEMBERED_MAX));
-        // In the order in which they were sent.
-        saved
-            .flights
-            .sort_unstable_by_key(|(packet_id, ..)| packet_id.wrapping_sub(saved.last_packet_id).wrapping_sub(1));
-        for (packet_id, awaiting, message) in saved.flights {
-            match message {
-                Some(message) if awaiting != Awaiting::Completion => {
-                    self.by_packet_id.insert(packet_id, (awaiting, Origin::Earlier(message)));
-                    self.earlier.insert(message, packet_id);
+    /// `kept` has the packet id and QoS of each kept message. The shard has no message before `floor`.
+    pub(super) fn restore(
+        &mut self,
+        client: &mut Client,
+        saved: SavedInFlight,
+        kept: impl Iterator<Item = (u16, u8)>,
+        floor: u64,
+    ) {
+        (self.last_packet_id, self.finished_until) = (saved.last_packet_id, saved.finished_until);
+        for (packet_id, qos) in kept {
+            let awaiting = if qos == 1 { Awaiting::Acknowledgement } else { Awaiting::Receipt };
+            self.by_packet_id.insert(packet_id, (awaiting, Origin::Kept));
+        }
+        for (packet_id, awaiting, position) in saved.flights {
+            match (awaiting, position) {
+                (_, Some(position)) if packet_id == 0 => self.answer_early(position),
+                (Awaiting::Acknowledgement | Awaiting::Receipt, _) if self.by_packet_id.contains_key(&packet_id) => {}
+                (Awaiting::Acknowledgement | Awaiting::Receipt, Some(position)) => {
+                    self.by_packet_id.insert(packet_id, (awaiting, Origin::Earlier(position)));
+                    self.earlier.insert(position, packet_id);
                 }
-                _ => {
-                    self.received_earlier.extend(message);
-                    self.release_orphan(client, packet_id);
-                }
+                _ => self.release_orphan(client, packet_id),
             }
         }
+        self.forget_before(client, floor);
     }
 
     pub(super) fn shrink(&mut self) {
         self.by_packet_id.shrink_to_fit();
         self.releases.shrink_to_fit();
+        self.finished.shrink_to_fit();
     }
 }

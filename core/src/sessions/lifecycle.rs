@@ -2,23 +2,31 @@
 
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use bytes::Bytes;
 
-use super::directory::{self, Sessions};
+use super::directory;
+use super::feed::Feed;
+use super::hold::Hold;
 use super::in_flight::InFlight;
+use super::kept::KeptMessages;
+use super::listing::Sessions;
 use super::manager::SessionManager;
 use super::presence::{Ending, Presence, Registration};
 use super::publisher::Publisher;
-use super::stored::{self, Head, Stored};
+use super::source::Source;
+use super::stored::{self, Stored};
 use super::subscribing::give_up;
+use super::wills::{self, SignedWill, Will};
 use super::{Session, SessionError, SessionId};
 use crate::catalog::access::Access;
-use crate::catalog::definitions::{Binding, Target};
 use crate::client::Client;
 use crate::model::identity::Identity;
-use crate::model::message::Message;
 use crate::model::rights::Denied;
+use crate::model::shard::{Opened, Opening, ShardError, ShardReply, ShardRequest, Tenure};
+use crate::model::throttle::Throttle;
+use crate::store::kinds::RecordKind;
 use crate::store::records::Record;
+use crate::store::shard_keys::of_connection;
 
 pub struct SessionOptions {
     /// Its name is the session's.
@@ -36,12 +44,13 @@ pub struct SessionOptions {
     pub will: Option<Will>,
 }
 
-/// What is published for a client whose connection ends without a goodbye.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Will {
-    pub message: Message,
-    /// It is dropped if the session is resumed within this time, and published sooner if the session ends.
-    pub delay_s: u32,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum OpenError {
+    #[error("there are too many persistent sessions (mqtt.max_sessions)")]
+    TooManySessions,
+    #[error(transparent)]
+    Session(#[from] SessionError),
 }
 
 /// What a client says as it leaves. The default is to say nothing.
@@ -63,10 +72,14 @@ impl Session {
         manager: &Arc<SessionManager>,
         access: &Access,
         options: SessionOptions,
-    ) -> Result<(Self, bool), SessionError> {
+    ) -> Result<(Self, bool), OpenError> {
         let is_named = !options.is_name_unique;
         let mut client = Client::new(manager.services().clone(), options.identity.clone(), access.clone());
-        options.will.iter().try_for_each(|will| client.check_publish(&will.message.parts(), &[]))?;
+        options
+            .will
+            .iter()
+            .try_for_each(|will| client.check_publish(&will.message.parts(), &[]))
+            .map_err(SessionError::from)?;
         if is_named && access.user().is_some() {
             check_is_theirs(manager, access, client.identity()).await?;
         }
@@ -105,81 +118,102 @@ impl Session {
         }
     }
 
-    async fn start(&mut self, is_named: bool) -> Result<bool, SessionError> {
-        // The last connection's farewell or a timer may get in between, but neither does so over and over.
-        let mut claimed = Err(SessionError::TakenOver);
-        for _ in 0..8 {
-            if !matches!(claimed, Err(SessionError::TakenOver)) || self.presence.ending.get().is_some() {
-                break;
-            }
-            claimed = self.claim(is_named).await;
+    async fn start(&mut self, is_named: bool) -> Result<bool, OpenError> {
+        if self.presence.ending.get().is_some() {
+            return Err(SessionError::TakenOver.into());
         }
-        let resumed = claimed?;
-        if let Some(head) = &resumed {
-            self.resume(head).await?;
+        if is_named || self.presence.expiry_s > 0 {
+            self.claim().await?;
+        }
+        let is_resumed = self.id != SessionId(self.client.id());
+        if is_resumed {
+            self.resume().await?;
         }
         self.auto_subscribe().await?;
         self.save().await?;
-        self.presence.shared.lock().session = Some(self.id);
-        Ok(resumed.is_some())
+        self.presence.mark_open(self.id, self.stored.is_some());
+        if let Some(stored) = &mut self.stored {
+            stored.hold.arm_will();
+        }
+        Ok(is_resumed)
     }
 
-    /// Makes the name's record this connection's, or removes it. Returns the head of the session to resume.
-    async fn claim(&mut self, is_named: bool) -> Result<Option<Head>, SessionError> {
-        let (manager, key) = (&self.manager, self.presence.key());
-        let mut earlier = if is_named { stored::read(manager, &key).await? } else { None };
-        if let Some((record, head)) =
-            earlier.take_if(|(_, head)| self.presence.clean_start || head.has_expired(manager.now()))
-        {
-            stored::discard(manager, record, head).await?;
+    /// Has the name's shard give this connection the session that it has, a new one, or none.
+    async fn claim(&mut self) -> Result<(), OpenError> {
+        static LOG: Throttle = Throttle::new();
+        let (name, client) = (Bytes::from(self.presence.key()), self.client.id());
+        let hold = Hold::new(&self.manager, name.clone(), client).map_err(SessionError::from)?;
+        let (clean_start, expiry_s) = (self.presence.clean_start, self.presence.expiry_s);
+        let may_be_stored = expiry_s > 0 || !clean_start;
+        let details = if may_be_stored { self.presence.info_as(self.id).details() } else { Bytes::new() };
+        let signed = |will: &Will| SignedWill::new(will, self.client.identity()).to_store(client, will.delay_s);
+        let mut will = self.will.as_deref().filter(|_| may_be_stored).map(signed);
+        let large_will = will.as_mut().filter(|(note, _)| note.is_large).map(|(_, record)| std::mem::take(record));
+        let opening = Opening { name: name.clone(), client, clean_start, expiry_s, details, will, import: None };
+        let opened = match hold.ask(ShardRequest::Open(Box::new(opening))).await {
+            Ok(ShardReply::Opened(opened)) => opened,
+            Ok(_) => {
+                hold.forget();
+                return Ok(());
+            }
+            Err(ShardError::TooManySessions) => {
+                hold.forget();
+                metrics::counter!("triq_sessions_refused_total").increment(1);
+                if let Some(held_back) = LOG.allow(self.manager.now()) {
+                    tracing::warn!(client = ?self.client_id(), held_back, "{}", OpenError::TooManySessions);
+                }
+                return Err(OpenError::TooManySessions);
+            }
+            Err(error) => return Err(SessionError::from(error).into()),
+        };
+        let Opened { slot, id, head, floor, unsure_until, keeps_records } = *opened;
+        let (place, mailbox) = ((hold.shard(), Tenure { slot, client }), self.client.mailbox().clone());
+        let feed = Feed::new(self.manager.services(), place, mailbox, floor, self.in_flight.size());
+        let (head, changes) = (Record::as_stored(name, head), Vec::new());
+        let stored = Stored {
+            hold,
+            head,
+            feed,
+            kept: None,
+            changes,
+            keeps_records,
+            has_progress: false,
+            unsure_until,
+            collected_until: 0,
+        };
+        (self.id, self.publishing.is_persistent) = (id, true);
+        let stored = self.stored.insert(Box::new(stored));
+        if let Some(record) = large_will {
+            let mut transaction = stored.transaction().map_err(SessionError::from)?;
+            transaction.put_in(RecordKind::Wills, &of_connection(client), record).map_err(SessionError::from)?;
+            self.manager.commit(transaction).await.map_err(SessionError::from)?;
         }
-        if let Some((record, head)) = earlier.take_if(|(_, head)| head.holder.is_some()) {
-            // Its node has crashed or does not answer. It is closed as that node would have closed it, will and all.
-            head.holder.into_iter().for_each(|holder| manager.services().connections.kick(holder));
-            stored::attend(manager, record, head).await?;
-            return Err(SessionError::TakenOver);
-        }
-        if earlier.is_none() && self.presence.expiry_s == 0 {
-            return Ok(None);
-        }
-        let (record, earlier): (Option<Record>, Option<Head>) = earlier.unzip();
-        self.id = earlier.as_ref().map_or(SessionId(self.client.id()), |head| head.id);
-        {
-            let mut shared = self.presence.shared.lock();
-            shared.is_persistent = true;
-            shared.subscriptions = earlier.iter().flat_map(|head| head.subscriptions.clone()).collect();
-        }
-        let record = stored::write(manager, &key, record.as_ref(), &self.head()).await?;
-        self.stored = Some(Box::new(Stored { record, is_changed: false, consumer: None }));
-        self.publishing.is_persistent = true;
-        Ok(earlier)
+        Ok(())
     }
 
-    async fn resume(&mut self, head: &Head) -> Result<(), SessionError> {
-        let progress = stored::read_progress(&self.manager, &self.presence.key()).await?;
-        self.in_flight.restore(&mut self.client, progress.flights);
-        self.publishing.receipts.restore(progress.receipts);
-        for (text, subscription) in &head.subscriptions {
+    async fn resume(&mut self) -> Result<(), SessionError> {
+        let Some(stored) = &mut self.stored else { return Ok(()) };
+        if stored.keeps_records {
+            let (progress, kept) = stored::read_exchanges(&self.manager, self.id).await?;
+            stored.has_progress = !progress.is_empty();
+            stored.kept = (!kept.is_empty()).then(|| Box::new(KeptMessages::restore(kept)));
+            let resent = stored.kept.iter().flat_map(|kept| kept.awaiting_resend());
+            self.in_flight.restore(&mut self.client, progress.flights, resent, stored.feed.floor());
+            self.publishing.receipts.restore(progress.receipts);
+        }
+        let subscriptions = stored::read_subscriptions(&self.manager, stored.hold.shard(), stored.feed.tenure().slot);
+        let mut lost = Vec::new();
+        for (subscription, source) in subscriptions.await? {
             // Its user has lost the right since.
-            if self.check_source(&subscription.source).is_err() {
-                self.presence.shared.lock().subscriptions.remove(text);
-                self.note_change();
-                give_up(&self.manager, &head.vhost, self.id, &subscription.source).await?;
+            if self.check_source(&source).is_err() {
+                give_up(&self.manager, self.presence.vhost(), self.id, &source).await?;
+                lost.push((subscription.text, source));
                 continue;
             }
-            let installed = self.install(text, subscription.source.clone(), subscription.options).await;
+            let installed = self.install(&subscription.text, source, subscription.options).await;
             installed.map_err(|_| SessionError::Unavailable)?;
         }
-        self.attach_own_queue().await;
-        // A crash can come between a binding and the head that accounts for it.
-        let queue = Target::Queue(self.id.queue_name());
-        let bindings: Vec<Arc<Binding>> =
-            self.manager.definitions().bindings_to(&head.vhost, &queue).cloned().collect();
-        for binding in bindings {
-            if !self.collects(&binding.key) {
-                self.manager.topology().unbind(Binding::clone(&binding)).await?;
-            }
-        }
+        lost.iter().for_each(|(text, source)| self.note_change(text, source));
         Ok(())
     }
 
@@ -187,40 +221,38 @@ impl Session {
     /// or leaves it to expire.
     pub async fn close(mut self, parting: Parting) {
         self.will.take_if(|_| parting.drops_will);
+        self.subscriptions.leave_members();
         // What has been read is still sent on, though its sender will not hear of it.
         if let Err(error) = self.send_staged().await {
             tracing::debug!(client = ?self.client_id(), %error, "a closing session's unanswered publishes were not sent on");
         }
-        self.in_flight.settle_received(&mut self.client);
-        let mut head = self.head().left(self.manager.now());
-        head.info.expiry_s = parting.expiry_s.unwrap_or(head.expiry_s);
+        self.settle_for_close();
+        // One that failed to open may not have read its progress yet.
         let was_open = self.presence.shared.lock().session.is_some();
-        let leaving = self.stored.as_ref().map(|stored| {
-            let mut transaction =
-                stored::replacing(&self.manager, &stored.record.key, Some(&stored.record), Some(&head))?;
-            // One that failed to open may not have read its progress yet.
-            if was_open {
-                self.write_progress(&mut transaction, self.publishing.receipts.saved())?;
-            }
-            Ok::<_, SessionError>(transaction)
-        });
-        let Self { manager, client, presence, .. } = self;
+        if was_open && let Err(error) = self.save_for_resume().await {
+            tracing::debug!(client = ?self.client_id(), %error, "a closing session's packet ids were not stored");
+        }
+        let Self { manager, id, client, presence, stored, will, subscriptions, .. } = self;
+        let (connection, identity) = (client.id(), client.identity().clone());
         // A node that is shutting down waits for its clients, and so for this one until the rest is done.
-        let mut publisher = Publisher::acting_as(&manager, client.identity().clone(), Access::Own);
+        let mut publisher = Publisher::acting_as(&manager, identity.clone(), Access::Own);
         client.close().await;
         let closed = async {
-            let Some(leaving) = leaving else { return end_unstored(&manager, &mut publisher, head).await };
-            manager.commit(leaving?).await?;
-            manager.wake_timers();
-            if head.expiry_s == 0 || head.will.is_some_and(|will| will.delay_s == 0) {
-                let left = stored::read(&manager, &presence.key()).await?;
-                if let Some((record, head)) = left.filter(|(_, head)| head.holder.is_none()) {
-                    stored::attend(&manager, record, head).await?;
-                }
+            let Some(Stored { hold, feed, .. }) = stored.map(|stored| *stored) else {
+                let sources = subscriptions.iter().map(|(_, it)| &it.source).filter(|it| it.has_records()).collect();
+                let will = will.map(|will| SignedWill::new(&will, &identity));
+                return end_unstored(&manager, &mut publisher, (presence.vhost(), id), sources, will).await;
+            };
+            let Parting { drops_will, expiry_s } = parting;
+            let closing =
+                hold.close(|it| (it.floor, it.expiry_s, it.drops_will) = (feed.floor(), expiry_s, drops_will));
+            let is_at_once = will.is_some_and(|will| will.delay_s == 0) || expiry_s.unwrap_or(presence.expiry_s) == 0;
+            match closing.await?.filter(|_| is_at_once) {
+                Some(due) => wills::fire_now(&manager, due, connection).await,
+                None => Ok(()),
             }
-            Ok(())
         };
-        // Timers, or the next connection of this name, finish what a stored session could not.
+        // Its shard and the timers finish what a stored session could not.
         if let Err(error) = closed.await {
             tracing::debug!(client = ?presence.client_id(), %error, "a session was not closed in full");
         }
@@ -235,7 +267,7 @@ async fn check_is_theirs(
 ) -> Result<(), SessionError> {
     let name = identity.name.as_deref().unwrap_or_default();
     let owner =
-        Sessions::new(manager, &Access::Own).get(&identity.vhost, name).await?.and_then(|session| session.username);
+        Sessions::new(manager, &Access::Own).find(&identity.vhost, name).await?.and_then(|session| session.username);
     match owner.filter(|owner| Some(owner) != identity.username.as_ref() && manager.definitions().user(owner).is_some())
     {
         Some(_) => Err(access.refuse(Denied::Session, &identity.vhost, name.as_bytes()).into()),
@@ -246,15 +278,17 @@ async fn check_is_theirs(
 async fn end_unstored(
     manager: &Arc<SessionManager>,
     publisher: &mut Publisher,
-    head: Head,
+    (vhost, id): (&str, SessionId),
+    sources: Vec<&Source>,
+    will: Option<SignedWill>,
 ) -> Result<(), SessionError> {
     // First, so that whoever reads the will finds the exclusive subscriptions free.
     let mut given_up = Ok(());
-    for subscription in head.subscriptions.values() {
-        given_up = given_up.and(give_up(manager, &head.vhost, head.id, &subscription.source).await);
+    for source in sources {
+        given_up = given_up.and(give_up(manager, vhost, id, source).await);
     }
-    if let Some(will) = head.permitted_will(manager) {
-        publisher.publish(vec![(will.message.clone(), None)]).await?;
+    if let Some(will) = will.filter(|will| will.is_permitted(manager)) {
+        publisher.publish(vec![(will.message, None)]).await?;
     }
     given_up
 }

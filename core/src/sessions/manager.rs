@@ -3,28 +3,35 @@
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
+use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
+use triq_storage::StoreError;
 
 use super::presence::Registry;
-use super::{directory, groups, timers};
+use super::shards::{self, Leases};
+use super::{directory, groups, migration, timers};
 use crate::admin::queues::Queues;
-use crate::admin::topology::Topology;
 use crate::catalog::access::Access;
-use crate::catalog::definitions::Definitions;
+use crate::catalog::definitions::{DefineError, Definitions};
 use crate::model::ids::NodeId;
 use crate::model::settings::Settings;
+use crate::model::shard::{SessionState, ShardError, ShardId, ShardReply, ShardRequest};
 use crate::model::time::Timestamp;
 use crate::runtime::services::Services;
 use crate::store::kinds::RecordKind;
 use crate::store::records::{Record, RecordPage};
 use crate::txn::transaction::{Reached, Transaction, TransactionError};
 
+const ANNOUNCEMENTS_TIMEOUT: Duration = Duration::from_secs(1);
+
 /// It works with the broker's own rights. A session's client has those of its user.
 pub(crate) struct SessionManager {
     services: Arc<Services>,
     registry: Arc<Registry>,
+    leases: Leases,
     timer_set: Arc<Notify>,
     /// Keeps the delayed publishes of one millisecond in their order.
     delayed_serial: AtomicU64,
@@ -32,18 +39,60 @@ pub(crate) struct SessionManager {
 
 impl SessionManager {
     pub(crate) fn new(services: Arc<Services>) -> Self {
-        Self { services, registry: Arc::default(), timer_set: Arc::default(), delayed_serial: AtomicU64::new(0) }
+        Self {
+            services,
+            registry: Arc::default(),
+            leases: Leases::default(),
+            timer_set: Arc::default(),
+            delayed_serial: AtomicU64::new(0),
+        }
     }
 
-    /// Has this node answer the others' calls about its sessions. Call it before the node joins.
-    pub(crate) fn serve(self: &Arc<Self>) {
+    /// Call it before the node joins.
+    pub(crate) async fn prepare(self: &Arc<Self>) -> Result<(), StoreError> {
         directory::serve(self);
+        self.services.session_routes.set_sharding(shards::read_sharding(&self.services).await?);
+        Ok(())
     }
 
-    /// Starts the timers of sessions. Call it once the node has joined.
-    pub(crate) fn start_timers(self: &Arc<Self>) {
+    /// Call it once the node has joined. It returns when the node can serve sessions.
+    pub(crate) async fn start(self: &Arc<Self>) -> Result<(), DefineError> {
+        let Services { local, session_routes, .. } = &*self.services;
+        shards::start(self);
+        let ready = async {
+            // A shard whose owner has just died is only heard from after its eviction. Until then it is sent everything.
+            let patience = if local.is_clustered() { ANNOUNCEMENTS_TIMEOUT } else { Duration::MAX };
+            let _ = tokio::time::timeout(patience, session_routes.heard_all()).await;
+            migration::run(self).await;
+        };
+        tokio::select! {
+            biased;
+            _ = local.stopped() => return Err(DefineError::Unavailable),
+            () = Box::pin(ready) => {}
+        }
         timers::start(self, self.timer_set.clone());
         groups::start_sweeping(self);
+        Ok(())
+    }
+
+    /// For a node that is leaving.
+    pub(crate) fn has_released_shards(&self) -> bool {
+        self.leases.are_released()
+    }
+
+    pub(super) fn leases(&self) -> &Leases {
+        &self.leases
+    }
+
+    pub(super) fn shard_of(&self, name: &[u8]) -> ShardId {
+        self.services.session_routes.sharding().shard_of(name)
+    }
+
+    /// What its shard knows of the persistent session with this name.
+    pub(super) async fn inspect(&self, name: &[u8]) -> Result<Option<SessionState>, ShardError> {
+        let request = ShardRequest::Inspect(Bytes::copy_from_slice(name));
+        let reply = self.services.shard_ports.ask(self.shard_of(name), request, Vec::new()).await?;
+        Ok(if let ShardReply::State(state) = reply { Some(*state) } else { None })
     }
 
     /// Call it after committing a timer.
@@ -82,10 +131,6 @@ impl SessionManager {
 
     pub(super) fn queues(&self) -> Queues<'_> {
         Queues::new(&self.services, &Access::Own)
-    }
-
-    pub(super) fn topology(&self) -> Topology<'_> {
-        Topology::new(&self.services, &Access::Own)
     }
 
     pub(super) async fn record(&self, kind: RecordKind, key: &[u8]) -> Result<Option<Record>, TransactionError> {

@@ -4,28 +4,36 @@
 //! for each name, retained messages, wills, delayed publishes, groups, exclusive subscriptions, and exactly-once
 //! exchanges. Each exchange is known by its packet id, which the public items call its *tag*.
 //!
-//! A session that ends with its connection stores nothing. A *persistent* one has a record (`stored`), and an internal
-//! queue for what its subscriptions collect. Either way, **write nothing to the client until the [`Session::flush`]
+//! A session that ends with its connection stores nothing. A *persistent* one lives in a shard (`shards`), which
+//! keeps its subscriptions and what they collect. Either way, **write nothing to the client until the [`Session::flush`]
 //! after it has succeeded**: that is what commits the state which the client is about to rely on.
 
 mod attaching;
 mod destination;
 mod directory;
 mod exclusive;
+mod feed;
 mod groups;
+mod hold;
 mod in_flight;
+mod kept;
 mod lifecycle;
+mod listing;
 mod manager;
+mod migration;
 mod presence;
 mod publisher;
 mod publishing;
 mod receiving;
+mod releasing;
 mod retained;
+mod shards;
 mod source;
 mod stored;
 mod subscribing;
 mod subscriptions;
 mod timers;
+mod wills;
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -33,15 +41,16 @@ use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use tokio::time::Sleep;
 use xxhash_rust::xxh3::xxh3_128;
 
 pub use crate::model::reply::reply_topic;
 pub use crate::model::subscription::{RetainHandling, SubscriptionOptions};
 pub use destination::{Destination, TEXT_BODY, reply_address};
-pub use directory::{SessionInfo, Sessions, SubscriptionInfo};
-pub use lifecycle::{Parting, SessionOptions, Will};
+pub use directory::{SessionInfo, SubscriptionInfo};
+pub use lifecycle::{OpenError, Parting, SessionOptions};
+pub use listing::{SessionDetails, SessionPage, Sessions};
 pub(crate) use manager::SessionManager;
 pub use presence::Ending;
 pub use publisher::Publisher;
@@ -51,16 +60,18 @@ pub use retained::{Retained, RetainedMessages};
 pub use source::{Source, is_plain_queue_name};
 pub use subscribing::SubscribeError;
 pub use subscriptions::SubscriptionState;
+pub use wills::Will;
 
 use crate::catalog::definitions::DefineError;
 use crate::client::{Client, UNANSWERED_MAX};
-use crate::model::ids::ClientId;
 use crate::model::message::Parts;
 use crate::model::rights::Denied;
 use crate::model::settings::Settings;
+use crate::model::shard::SessionId;
 use crate::model::time::Timestamp;
 use crate::routing::mailbox::Closing;
 use crate::store::layout;
+use crate::system::local::REQUEST_TIMEOUT;
 use crate::txn::transaction::TransactionError;
 
 /// The session cannot go on, and what has not been written to its client must not be.
@@ -89,10 +100,6 @@ impl From<DefineError> for SessionError {
         Self::Unavailable
     }
 }
-
-/// One session among all that a name has had or will have: the connection that began it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-struct SessionId(ClientId);
 
 pub struct Session {
     manager: Arc<SessionManager>,
@@ -179,14 +186,15 @@ impl Session {
     pub async fn flush(&mut self) -> Result<(), SessionError> {
         self.now = None;
         self.in_flight.finish_offer(&mut self.client);
-        let unsaved = self.stored.as_ref().is_some_and(|stored| stored.is_changed)
-            || self.stored.is_some() && (self.in_flight.must_be_saved || self.publishing.receipts.must_be_saved);
+        self.pass_on_finished();
+        let unsaved = self.has_unsaved_changes() || self.stored.as_mut().is_some_and(|it| it.feed.wants_read());
         let asked = self.presence.has_requests.load(Ordering::Acquire);
         if unsaved || asked || self.retry_is_due || self.publishing.has_staged() || self.retained.wants_page() {
             // Boxed, so that a connection's memory does not grow by what it seldom does.
             Box::pin(self.do_slow_work()).await?;
         }
         self.presence.in_flight.store(self.in_flight.len() as u32, Ordering::Relaxed);
+        self.stored.iter_mut().for_each(|stored| stored.feed.flush());
         self.client.flush().await;
         Ok(())
     }
@@ -198,17 +206,28 @@ impl Session {
         if std::mem::take(&mut self.retry_is_due) {
             self.attach_waiting().await;
         }
+        // First, since a subscription must be in force before the retained messages are read for it.
+        self.save().await?;
         if self.retained.wants_page() {
             self.retained.read_page(&self.manager, self.presence.vhost()).await?;
             self.client.mailbox().wake();
         }
-        self.save().await
+        if let Some(stored) = &mut self.stored
+            && stored.feed.wants_read()
+        {
+            let read = tokio::time::timeout(REQUEST_TIMEOUT, stored.feed.read()).await;
+            let read = read.map(|read| self.manager.services().storage.stop_on_failure(read));
+            read.ok().and_then(Result::ok).ok_or(SessionError::Unavailable)?;
+            self.client.mailbox().wake();
+        }
+        Ok(())
     }
 
     /// Gives back the memory that a burst has left behind.
     pub fn rest(&mut self) {
         self.in_flight.shrink();
         self.publishing.shrink();
+        self.stored.iter_mut().for_each(|stored| stored.feed.shrink());
     }
 
     pub fn settings(&self) -> Arc<Settings> {

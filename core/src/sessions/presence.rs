@@ -1,5 +1,8 @@
 //! [`Presence`]: a connected session, as the rest of its node sees it.
 
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::ops::Bound;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -17,7 +20,7 @@ use crate::model::subscription::SubscriptionOptions;
 use crate::model::time::Timestamp;
 use crate::routing::mailbox::{Closing, Mailbox};
 
-/// How long a session has to close for another. Its record's guard shuts it out if it takes longer.
+/// How long a session has to close for another. Its shard shuts it out if it takes longer.
 const HAND_OVER: Duration = Duration::from_secs(4);
 
 /// Why the broker wants a session's connection closed.
@@ -111,9 +114,38 @@ impl Presence {
     }
 }
 
-/// The connected sessions of one node, by the keys of their records.
+/// The connected sessions of one node.
 #[derive(Default)]
-pub(super) struct Registry(pub Mutex<HashMap<Vec<u8>, Arc<Presence>>>);
+pub(super) struct Registry {
+    by_key: Mutex<BTreeMap<Vec<u8>, Arc<Presence>>>,
+    /// By virtual host, how many are open and not persistent.
+    clean: Mutex<HashMap<String, u64>>,
+}
+
+impl Registry {
+    pub(super) fn get(&self, key: &[u8]) -> Option<Arc<Presence>> {
+        self.by_key.lock().get(key).cloned()
+    }
+
+    /// The first that are open, of those whose keys start with `prefix` and come after `after`.
+    pub(super) fn page(&self, prefix: &[u8], after: Option<&[u8]>, max: usize) -> Vec<Arc<Presence>> {
+        let (by_key, start) = (self.by_key.lock(), after.map_or(Bound::Included(prefix), Bound::Excluded));
+        let all = by_key.range::<[u8], _>((start, Bound::Unbounded)).take_while(|(key, _)| key.starts_with(prefix));
+        all.map(|(_, it)| it).filter(|it| it.shared.lock().session.is_some()).take(max).cloned().collect()
+    }
+
+    pub(super) fn count_clean(&self, vhost: &str) -> u64 {
+        self.clean.lock().get(vhost).copied().unwrap_or(0)
+    }
+
+    fn change_clean(&self, vhost: &str, change: i64) {
+        let mut clean = self.clean.lock();
+        match clean.remove(vhost).unwrap_or(0).saturating_add_signed(change) {
+            0 => {}
+            count => _ = clean.insert(vhost.into(), count),
+        }
+    }
+}
 
 /// Keeps a presence in its registry.
 pub(super) struct Registration {
@@ -125,8 +157,16 @@ impl Registration {
     /// Also returns the presence that had the name until now.
     pub(super) fn new(manager: &Arc<SessionManager>, presence: Presence) -> (Self, Option<Arc<Presence>>) {
         let (registry, presence) = (manager.registry().clone(), Arc::new(presence));
-        let earlier = registry.0.lock().insert(presence.key(), presence.clone());
+        let earlier = registry.by_key.lock().insert(presence.key(), presence.clone());
         (Self { registry, presence }, earlier)
+    }
+
+    pub(super) fn mark_open(&self, session: SessionId, is_persistent: bool) {
+        if !is_persistent {
+            self.registry.change_clean(self.vhost(), 1);
+        }
+        let mut shared = self.shared.lock();
+        (shared.session, shared.is_persistent) = (Some(session), is_persistent);
     }
 }
 
@@ -140,12 +180,17 @@ impl std::ops::Deref for Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        if let std::collections::hash_map::Entry::Occupied(entry) = self.registry.0.lock().entry(self.key())
+        if let Entry::Occupied(entry) = self.registry.by_key.lock().entry(self.key())
             && Arc::ptr_eq(entry.get(), &self.presence)
         {
             entry.remove();
         }
-        self.shared.lock().requests.clear();
+        let mut shared = self.shared.lock();
+        shared.requests.clear();
+        if shared.session.is_some() && !shared.is_persistent {
+            self.registry.change_clean(self.vhost(), -1);
+        }
+        drop(shared);
         self.is_gone.store(true, Ordering::SeqCst);
         self.gone.notify_waiters();
     }

@@ -280,6 +280,7 @@ impl Session {
 
     /// Commits messages together with their packet ids, so that after a crash a repeat is known for one.
     async fn send_exactly_once(&mut self, run: Vec<StagedPublish>) -> Result<(), SessionError> {
+        self.prepare_to_save().await?;
         let mut runs = vec![run];
         while let Some(mut run) = runs.pop() {
             // It must not overtake what went the ordinary way.

@@ -4,8 +4,10 @@ use std::sync::Arc;
 
 use super::Session;
 use super::in_flight::{Awaiting, Origin};
+use super::kept::{GroupDelivery, Kept};
 use super::publishing::Outcome;
 use super::source::Source;
+use super::subscriptions::Subscription;
 use crate::client::Event;
 use crate::model::command::{Delivery, Settlement};
 use crate::model::entry::History;
@@ -14,6 +16,7 @@ use crate::model::message::{Address, Message, Parts};
 use crate::model::subscription::SubscriptionOptions;
 use crate::model::throttle::Throttle;
 use crate::model::time::Timestamp;
+use crate::model::topic::swap_separators;
 use crate::routing::mailbox::TopicMessage;
 
 /// Message expiry is stated in seconds, so a topic message that has waited less than this is not looked into.
@@ -85,7 +88,7 @@ struct Matched {
     is_local: bool,
 }
 
-fn count_dropped(reason: &'static str) {
+pub(super) fn count_dropped(reason: &'static str) {
     metrics::counter!("triq_topic_messages_dropped_total", "reason" => reason).increment(1);
 }
 
@@ -100,7 +103,12 @@ impl Session {
             if let Some(packet_id) = self.in_flight.releases.pop_front() {
                 return Some(SessionEvent::Release(packet_id));
             }
-            let offer = match self.next_retained() {
+            let offer = match self
+                .next_kept()
+                .or_else(|| self.next_retained())
+                .or_else(|| self.next_own())
+                .or_else(|| self.next_retained())
+            {
                 Some(offer) => Some(offer),
                 None => match self.client.next_event()? {
                     Event::Topic(message) => self.offer_topic_message(message),
@@ -124,6 +132,7 @@ impl Session {
 
     /// The client has answered a message at QoS 1.
     pub fn acknowledge(&mut self, packet_id: u16, accepted: bool) {
+        self.forget_kept(packet_id, Awaiting::Acknowledgement);
         match self.in_flight.awaiting(packet_id) {
             Some(Awaiting::Acknowledgement) if accepted => {
                 self.in_flight.end(&mut self.client, packet_id, Settlement::Ack)
@@ -136,10 +145,9 @@ impl Session {
     /// A queue tries a refused message again. Anything else discards it, as MQTT-4.8.2-6 demands of a group, unless a
     /// setting has groups try again too.
     fn end_as_refused(&mut self, packet_id: u16) {
-        let groups_retry = self.manager.definitions().extended_settings().mqtt.shared_subscription_retry.0.is_some();
         let settlement = match self.in_flight.origin(packet_id) {
             Some(Origin::Queue(..)) => Settlement::Retry,
-            Some(Origin::Group(..)) if groups_retry => Settlement::Retry,
+            Some(Origin::Group(..)) if self.groups_retry() => Settlement::Retry,
             _ => {
                 count_dropped("refused");
                 Settlement::Reject
@@ -150,13 +158,14 @@ impl Session {
 
     /// The client has received a message at QoS 2, and is to be told to let go of its packet id. `false` if none has the packet id.
     pub fn mark_received(&mut self, packet_id: u16) -> bool {
-        let now = self.now();
-        self.in_flight.mark_received(&mut self.client, packet_id, now);
+        self.forget_kept(packet_id, Awaiting::Receipt);
+        self.in_flight.mark_received(&mut self.client, packet_id);
         self.in_flight.awaiting(packet_id) == Some(Awaiting::Completion)
     }
 
     /// The client will not take a message at QoS 2, which ends the exchange.
     pub fn decline(&mut self, packet_id: u16) {
+        self.forget_kept(packet_id, Awaiting::Receipt);
         if self.in_flight.awaiting(packet_id) == Some(Awaiting::Receipt) {
             self.end_as_refused(packet_id);
         }
@@ -165,19 +174,65 @@ impl Session {
     /// The client has let go of the packet id of a message at QoS 2.
     pub fn complete(&mut self, packet_id: u16) {
         if self.in_flight.awaiting(packet_id) == Some(Awaiting::Completion) {
-            let now = self.now();
-            self.in_flight.complete(&mut self.client, packet_id, now);
+            self.in_flight.end(&mut self.client, packet_id, Settlement::Ack);
         }
     }
 
     /// The offer that was just made is larger than the client accepts. A queue dead-letters it.
     pub fn withdraw(&mut self, offer: &Offer) {
         static LOG: Throttle = Throttle::new();
+        self.in_flight.awaiting(offer.tag).into_iter().for_each(|awaiting| self.forget_kept(offer.tag, awaiting));
         self.in_flight.end(&mut self.client, offer.tag, Settlement::Reject);
         count_dropped("too_large");
         if let Some(held_back) = LOG.allow(self.now()) {
             tracing::warn!(client = ?self.client_id(), held_back, "mq_message_too_large: a message is over the subscriber's size limit");
         }
+    }
+
+    fn groups_retry(&self) -> bool {
+        self.manager.definitions().extended_settings().mqtt.shared_subscription_retry.0.is_some()
+    }
+
+    /// What a group has sent at QoS 2 must not go to another member (MQTT-4.8.2-4 and -5). A persistent session has
+    /// taken it out of the group already.
+    pub(super) fn settle_for_close(&mut self) {
+        let ends_shared = self.stored.is_none() && !self.groups_retry();
+        let ended = self.in_flight.settle_received(&mut self.client, ends_shared);
+        (0..ended).for_each(|_| count_dropped("member_left"));
+        self.pass_on_finished();
+    }
+
+    /// Tells the feed which of its messages the client has finished with.
+    pub(super) fn pass_on_finished(&mut self) {
+        if let Some(stored) = &mut self.stored {
+            self.in_flight.finished.drain(..).for_each(|position| stored.feed.finish(position));
+        }
+    }
+
+    /// Has a persistent session send an offer again if it resumes before the client has answered.
+    fn keep(&mut self, offer: &Offer, from: Option<GroupDelivery>) {
+        let sent_at = self.now();
+        if let Some(stored) = self.stored.as_mut().filter(|_| offer.qos > 0) {
+            let kept = Kept { message: Message::new(&offer.parts()), sent_at, qos: offer.qos, ids: offer.ids.clone() };
+            stored.kept.get_or_insert_default().keep(offer.tag, kept, from);
+        }
+    }
+
+    fn forget_kept(&mut self, packet_id: u16, answered: Awaiting) {
+        let kept = self.stored.as_mut().and_then(|stored| stored.kept.as_mut());
+        kept.filter(|_| self.in_flight.awaiting(packet_id) == Some(answered))
+            .into_iter()
+            .for_each(|it| it.forget(packet_id));
+    }
+
+    fn next_kept(&mut self) -> Option<Offer> {
+        let kept = self.stored.as_mut()?.kept.as_mut().filter(|kept| kept.awaiting_resend().next().is_some())?;
+        self.in_flight.include_topic_messages(&mut self.client);
+        let (packet_id, kept) = self.client.reserve_topic_message().then(|| kept.next_to_resend())??;
+        self.in_flight.resume(packet_id, Origin::Topic);
+        let options = SubscriptionOptions { retain_as_published: true, ..SubscriptionOptions::default() };
+        let offer = Offer::new(kept.message, kept.qos, options, self.now().ms_since(kept.sent_at));
+        Some(Offer { tag: packet_id, duplicate: true, ids: kept.ids, ..offer })
     }
 
     /// Live messages can pass retained ones that wait for room in the window.
@@ -192,6 +247,10 @@ impl Session {
     }
 
     fn next_retained(&mut self) -> Option<Offer> {
+        // An older message on the same topic must not come after the retained one.
+        if self.stored.as_ref().is_some_and(|stored| stored.feed.taken_until() < stored.collected_until) {
+            return None;
+        }
         while let Some((key, retained)) = self.retained.page.front() {
             let options = self.subscriptions.get(*key).map(|subscription| subscription.options).unwrap_or_default();
             let (qos, since) = (retained.message.parts().qos.min(options.qos), retained.since);
@@ -201,7 +260,7 @@ impl Session {
                 self.retained.page.pop_front();
             } else if qos == 0 || self.client.reserve_topic_message() {
                 self.retained.page.pop_front();
-                return self.launch(offer, Origin::Topic);
+                return self.launch(offer, Origin::Topic).inspect(|offer| self.keep(offer, None));
             } else {
                 break;
             }
@@ -221,7 +280,8 @@ impl Session {
             }
             return None;
         }
-        if self.subscriptions.overlaps_matter() {
+        let is_own_copy = |it: &Subscription| it.pattern.is_some();
+        if self.subscriptions.overlaps_matter() && self.subscriptions.get(key).is_none_or(is_own_copy) {
             let matched = self.match_subscriptions(&offer.message.parts());
             (offer.ids, offer.shows_retain) = (matched.ids, matched.shows_retain);
         }
@@ -232,7 +292,9 @@ impl Session {
     fn offer_delivery(&mut self, consumer: ConsumerId, delivery: Delivery) -> Option<Offer> {
         let (now, id) = (self.now(), delivery.id);
         let Some((_, subscription)) = self.subscriptions.of_consumer(consumer) else {
-            return self.offer_own(consumer, delivery);
+            // Its subscription has just ended, so it is for another consumer.
+            self.client.settle(consumer, id, Settlement::Unsent);
+            return None;
         };
         let (qos, origin) = match subscription.source {
             Source::Group { .. } => {
@@ -242,39 +304,75 @@ impl Session {
             _ => (subscription.options.qos, Origin::Queue(consumer, id)),
         };
         let offer = Offer::of(delivery, qos, subscription.options, now);
-        self.launch(offer, origin)
+        let offer = self.launch(offer, origin)?;
+        if qos == 2 && !self.groups_retry() {
+            self.keep(&offer, Some((consumer, id)));
+        }
+        Some(offer)
     }
 
-    fn offer_own(&mut self, consumer: ConsumerId, delivery: Delivery) -> Option<Offer> {
-        let (now, id) = (self.now(), delivery.id);
-        let resumed = self.in_flight.resume(&mut self.client, consumer, id);
-        let parts = delivery.parts();
+    /// The next of the messages that the session's shard has collected, if the window has room for it.
+    fn next_own(&mut self) -> Option<Offer> {
+        loop {
+            let stored = self.stored.as_mut()?;
+            let (position, arrived, message) = stored.feed.peek()?;
+            let (message, may_be_repeat) = (message.clone(), position < stored.unsure_until);
+            let earlier = self.in_flight.earlier_flight(&mut self.client, position);
+            let offer = self.offer_own(message, arrived, position, earlier.map(|(_, qos)| qos));
+            if offer.as_ref().is_some_and(|offer| offer.qos > 0) {
+                self.in_flight.include_topic_messages(&mut self.client);
+                self.client.reserve_topic_message().then_some(())?;
+            }
+            let feed = &mut self.stored.as_mut()?.feed;
+            feed.take();
+            let Some(offer) = offer else {
+                feed.finish(position);
+                continue;
+            };
+            self.client.count_delivery();
+            self.drop_retained_older_than(&offer);
+            let Some((packet_id, _)) = earlier else {
+                return self
+                    .launch(Offer { duplicate: may_be_repeat && offer.qos == 1, ..offer }, Origin::Own(position));
+            };
+            self.in_flight.resume(packet_id, Origin::Own(position));
+            return Some(Offer { tag: packet_id, duplicate: true, ..offer });
+        }
+    }
+
+    /// `None` if it is not to be sent. One that an earlier connection was sent has that QoS, and is sent whatever it is.
+    fn offer_own(
+        &mut self,
+        message: Message,
+        arrived: Timestamp,
+        position: u64,
+        sent_at_qos: Option<u8>,
+    ) -> Option<Offer> {
+        let parts = message.parts();
         let matched = self.match_subscriptions(&parts);
-        let qos = match (resumed, matched.qos) {
-            (Some((_, qos)), _) => Some(qos),
-            // These were sent straight from their topic.
-            _ if parts.qos == 0 => None,
-            (_, None | Some(0)) if matched.is_local => None,
-            _ if self.in_flight.was_received(id, now) => None,
-            (_, Some(qos)) => Some(qos.min(parts.qos)),
-            // It matched by one of its further keys.
-            _ if matches!(&parts.address, Address::Exchange { also, .. } if !also.is_empty()) => Some(1),
+        let qos = match (sent_at_qos, matched.qos) {
+            (Some(qos), _) => qos,
+            _ if self.in_flight.was_finished(position) => return None,
+            (_, None | Some(0)) if matched.is_local => return None,
+            (_, Some(qos)) => qos.min(parts.qos),
+            _ if self.matches_further_key(&parts) => 1,
             (_, None) => {
                 count_dropped("unsubscribed");
-                None
+                return None;
             }
         };
-        let Some(qos) = qos else {
-            self.client.settle(consumer, id, Settlement::Ack);
+        let offer = Offer::new(message, qos, SubscriptionOptions::default(), self.now().ms_since(arrived));
+        if sent_at_qos.is_none() && offer.has_expired() {
+            count_dropped("expired");
             return None;
-        };
-        let offer = Offer::of(delivery, qos, SubscriptionOptions::default(), now);
-        let offer = Offer { ids: matched.ids, shows_retain: matched.shows_retain, ..offer };
-        self.drop_retained_older_than(&offer);
-        match resumed {
-            Some((packet_id, _)) => Some(Offer { tag: packet_id, duplicate: true, ..offer }),
-            None => self.launch(offer, Origin::Own(consumer, id)),
         }
+        Some(Offer { ids: matched.ids, shows_retain: matched.shows_retain, ..offer })
+    }
+
+    fn matches_further_key(&self, parts: &Parts<'_>) -> bool {
+        let (Address::Exchange { also, .. }, mut matches) = (&parts.address, false) else { return false };
+        also.iter().for_each(|key| self.subscriptions.matching(&swap_separators(key.as_bytes()), |_| matches = true));
+        matches
     }
 
     fn match_subscriptions(&self, parts: &Parts<'_>) -> Matched {

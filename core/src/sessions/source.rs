@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::subscribing::SubscribeError;
 use crate::model::reply::QUEUE_PREFIX;
 use crate::model::settings::Settings;
+use crate::model::shard::StoredSubscription;
 use crate::model::spec::NAME_BYTES_MAX;
+use crate::model::subscription::SubscriptionOptions;
 use crate::model::topic::{self, Pattern};
 
 /// The group of a shared subscription that names none.
@@ -32,7 +34,8 @@ pub enum Source {
 }
 
 impl Source {
-    pub(super) fn parse(text: &str, settings: &Settings) -> Result<Self, SubscribeError> {
+    /// Without `has_queues`, `$queue/` begins a shared subscription.
+    fn split(text: &str, has_queues: bool) -> Result<Self, SubscribeError> {
         let invalid = SubscribeError::Invalid;
         let group = |group: &str, filter: &str| match () {
             () if group.is_empty() || group.contains(['+', '#']) => Err(invalid("the group's name is not valid")),
@@ -41,12 +44,12 @@ impl Source {
             }
             () => Ok(Self::Group { group: group.into(), filter: filter.into() }),
         };
-        let source = match text.split_once('/') {
+        Ok(match text.split_once('/') {
             Some(("$share", rest)) => {
                 let (name, filter) = rest.split_once('/').ok_or(invalid("expected $share/<group>/<filter>"))?;
                 group(name, filter)?
             }
-            Some(("$queue", filter)) if !settings.mq.enable => group(NO_GROUP, filter)?,
+            Some(("$queue", filter)) if !has_queues => group(NO_GROUP, filter)?,
             Some(("$queue", rest)) => {
                 let (name, filter) = rest.split_once('/').map_or((rest, None), |(name, filter)| (name, Some(filter)));
                 let name = queue_name(name).ok_or(invalid("a queue's name must be 1 to 255 bytes of UTF-8"))?;
@@ -54,7 +57,30 @@ impl Source {
             }
             Some(("$exclusive", filter)) => Self::Exclusive(filter.into()),
             _ => Self::Topics(text.into()),
-        };
+        })
+    }
+
+    pub(super) fn of_stored(stored: &StoredSubscription) -> Result<Self, SubscribeError> {
+        Self::split(&stored.text, stored.names_queue)
+    }
+
+    pub(super) fn to_store(&self, text: &str, options: SubscriptionOptions) -> StoredSubscription {
+        let own_filter_at = self.own_filter().map(|filter| (text.len() - filter.len()) as u16);
+        StoredSubscription {
+            text: text.into(),
+            options,
+            own_filter_at,
+            names_queue: matches!(self, Self::Queue { .. }),
+        }
+    }
+
+    /// Whether a subscription to it has a record outside its session: a membership or a lock.
+    pub(super) fn has_records(&self) -> bool {
+        matches!(self, Self::Exclusive(_) | Self::Group { .. })
+    }
+
+    pub(super) fn parse(text: &str, settings: &Settings) -> Result<Self, SubscribeError> {
+        let (source, invalid) = (Self::split(text, settings.mq.enable)?, SubscribeError::Invalid);
         let levels_max = topic::LEVELS_MAX.min(settings.mqtt.max_topic_levels.get().into());
         if source.filter().is_some_and(|filter| topic::is_deeper_than(filter.as_bytes(), levels_max)) {
             return Err(invalid("the filter has more levels than mqtt.max_topic_levels, or than 128"));

@@ -7,10 +7,11 @@ use super::manager::SessionManager;
 use super::source::{Source, is_plain_queue_name};
 use super::subscriptions::{Subscription, SubscriptionState};
 use super::{Session, SessionError, exclusive, groups};
-use crate::catalog::definitions::{Binding, DefineError};
+use crate::catalog::definitions::DefineError;
 use crate::model::rights::{Denied, Right};
 use crate::model::rules::dead_letter_queue_name;
 use crate::model::settings::Settings;
+use crate::model::shard::SubscriptionChange;
 use crate::model::subscription::{RetainHandling, SubscriptionOptions};
 use crate::routing::subscribers::SubscribeOptions;
 use crate::txn::transaction::TransactionError;
@@ -39,6 +40,12 @@ impl From<TransactionError> for SubscribeError {
     }
 }
 
+impl From<SessionError> for SubscribeError {
+    fn from(_: SessionError) -> Self {
+        Self::Unavailable
+    }
+}
+
 impl From<DefineError> for SubscribeError {
     fn from(error: DefineError) -> Self {
         if error == DefineError::TooLarge { Self::Invalid("the topic filter is too long") } else { Self::Unavailable }
@@ -56,11 +63,20 @@ impl Session {
         };
         let qos_max = if let Source::Queue { .. } = source { 1 } else { 2 };
         options.qos = options.qos.min(settings.mqtt.max_qos_allowed).min(qos_max);
+        if let Some(stored) = self.stored.as_mut().filter(|_| source.has_records()) {
+            stored.keep_records().await?;
+        }
         if let Source::Exclusive(filter) = &source {
             exclusive::lock(&self.manager, &self.presence, self.id, filter).await?;
         }
-        let key = self.install(text, source, options).await?;
-        self.note_change();
+        if let Some(stored) = self.stored.as_mut().filter(|_| is_new && matches!(source, Source::Group { .. })) {
+            // First, since the end of a session finds its memberships by its subscriptions.
+            stored.changes.push(SubscriptionChange::Put(source.to_store(text, options)));
+            stored.save_subscriptions().await?;
+        }
+        let installed = self.install(text, source.clone(), options).await;
+        self.note_change(text, &source);
+        let key = installed?;
         let wants_retained = match options.retain_handling {
             RetainHandling::Always => true,
             RetainHandling::IfNew => is_new,
@@ -121,19 +137,15 @@ impl Session {
         options: SubscriptionOptions,
     ) -> Result<u64, SubscribeError> {
         let queued = self.stored.is_some() && options.qos > 0;
-        match (&source, source.own_filter()) {
-            (_, Some(filter)) if queued => self.collect(filter).await?,
-            (Source::Group { group, filter }, _) => {
-                let group = groups::Group::new(self.presence.vhost(), group, filter);
-                group.join(&self.manager, self.stored.is_some().then_some(self.id)).await?;
-            }
-            _ => {}
+        if let Source::Group { group, filter } = &source {
+            let group = groups::Group::new(self.presence.vhost(), group, filter);
+            group.join(&self.manager, self.stored.is_some().then_some(self.id)).await?;
         }
         let old = self.subscriptions.key_of(text).and_then(|key| self.subscriptions.get(key)).map(|old| old.options);
         let listed = SubscriptionInfo { source: source.clone(), options, state: SubscriptionState::Active };
         self.presence.shared.lock().subscriptions.insert(text.into(), listed);
         let key = self.subscriptions.put(text, source, options);
-        let Some(Subscription { pattern: Some(pattern), source, .. }) = self.subscriptions.get(key) else {
+        let Some(Subscription { pattern: Some(pattern), .. }) = self.subscriptions.get(key) else {
             // Only deliveries that are acknowledged count against the window, so that takes another consumer.
             if old.is_some_and(|old| (old.qos > 0) != (options.qos > 0))
                 && let Some(consumer) = self.subscriptions.set_consumer(key, None)
@@ -143,7 +155,7 @@ impl Session {
             self.attach(key).await;
             return Ok(key);
         };
-        let (pattern, source) = (pattern.clone(), source.clone());
+        let pattern = pattern.clone();
         if options.qos > 0 {
             self.in_flight.include_topic_messages(&mut self.client);
         }
@@ -151,9 +163,6 @@ impl Session {
         if old.is_none_or(|old| (old.qos, old.no_local) != (options.qos, options.no_local)) {
             let live = SubscribeOptions { qos: options.qos, no_local: options.no_local, merged: true, queued };
             self.client.subscribe(key, pattern, live).await?;
-        }
-        if old.is_some_and(|old| old.qos > 0) {
-            self.stop_collecting(&source).await;
         }
         Ok(key)
     }
@@ -165,7 +174,7 @@ impl Session {
         self.presence.shared.lock().subscriptions.remove(text);
         self.client.unsubscribe(key);
         self.retained.remove(key);
-        self.note_change();
+        self.note_change(text, &subscription.source);
         match (&subscription.source, subscription.consumer) {
             (Source::Queue { .. }, Some(consumer)) => {
                 self.in_flight.disown(&mut self.client, consumer);
@@ -173,7 +182,7 @@ impl Session {
             }
             // What a member has been sent stays its own to acknowledge.
             (_, Some(consumer)) => self.client.cancel(consumer).await,
-            (source, None) => self.stop_collecting(source).await,
+            (_, None) => {}
         }
         if let Err(error) = give_up(&self.manager, self.presence.vhost(), self.id, &subscription.source).await {
             tracing::debug!(%error, "what a subscription held is left to be swept");
@@ -181,26 +190,18 @@ impl Session {
         true
     }
 
-    /// Has the session's queue collect what a filter matches.
-    async fn collect(&mut self, filter: &str) -> Result<(), DefineError> {
-        let (vhost, name) = (self.presence.vhost(), self.id.queue_name());
-        self.manager.queues().declare(vhost, &name, super::stored::queue_spec()).await?;
-        self.manager.topology().bind(Binding::filter(vhost, &name, filter)).await?;
-        self.attach_own_queue().await;
-        Ok(())
+    /// Has the next save tell a persistent session's shard how a subscription now stands.
+    pub(super) fn note_change(&mut self, text: &str, source: &Source) {
+        let uncollected = source.own_filter().filter(|filter| self.stored.is_some() && !self.collects(filter));
+        let Some(stored) = &mut self.stored else { return };
+        stored.changes.push(match self.subscriptions.key_of(text).and_then(|key| self.subscriptions.get(key)) {
+            Some(subscription) => SubscriptionChange::Put(source.to_store(text, subscription.options)),
+            None => SubscriptionChange::Remove(text.into()),
+        });
+        stored.changes.extend(uncollected.map(|filter| SubscriptionChange::StopCollecting(filter.into())));
     }
 
-    /// Unless another subscription needs it. If this fails, messages are dropped on delivery until the next resume.
-    async fn stop_collecting(&mut self, source: &Source) {
-        if let Some(filter) = source.own_filter().filter(|filter| self.stored.is_some() && !self.collects(filter)) {
-            let binding = Binding::filter(self.presence.vhost(), &self.id.queue_name(), filter);
-            if let Err(error) = self.manager.topology().unbind(binding).await {
-                tracing::debug!(client = ?self.client_id(), %error, "a session goes on collecting for a subscription that has ended");
-            }
-        }
-    }
-
-    pub(super) fn collects(&self, filter: &str) -> bool {
+    fn collects(&self, filter: &str) -> bool {
         let keys = [filter, &format!("$exclusive/{filter}")].map(|text| self.subscriptions.key_of(text));
         keys.into_iter().flatten().filter_map(|key| self.subscriptions.get(key)).any(|it| it.options.qos > 0)
     }

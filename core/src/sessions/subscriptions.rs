@@ -3,6 +3,7 @@
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
+use super::groups::LiveMember;
 use super::source::Source;
 use crate::model::ids::ConsumerId;
 use crate::model::subscription::SubscriptionOptions;
@@ -30,6 +31,8 @@ pub(super) struct Subscription {
     /// That of [`Source::own_filter`].
     pub pattern: Option<Pattern>,
     pub consumer: Option<ConsumerId>,
+    /// For a group, while there is a consumer.
+    member: Option<Box<LiveMember>>,
 }
 
 #[derive(Default)]
@@ -78,8 +81,8 @@ impl Subscriptions {
         let pattern = source.own_filter().and_then(|filter| Pattern::from_filter(filter).ok());
         let old = self.by_key.remove(&key);
         self.marking -= old.as_deref().map_or(0, marks);
-        let consumer = old.and_then(|old| old.consumer);
-        let subscription = Subscription { text: text.into(), source, options, pattern, consumer };
+        let (consumer, member) = old.map(|old| (old.consumer, old.member)).unwrap_or_default();
+        let subscription = Subscription { text: text.into(), source, options, pattern, consumer, member };
         self.marking += marks(&subscription);
         self.by_key.insert(key, Box::new(subscription));
         let unindexed: Vec<u64> = match &self.by_topic {
@@ -95,7 +98,7 @@ impl Subscriptions {
     }
 
     pub(super) fn remove(&mut self, key: u64) -> Option<Subscription> {
-        let subscription = *self.by_key.remove(&key)?;
+        let subscription = Subscription { member: None, ..*self.by_key.remove(&key)? };
         self.keys.remove(&subscription.text);
         self.marking -= marks(&subscription);
         subscription.consumer.map(|consumer| self.by_consumer.remove(&consumer));
@@ -107,10 +110,24 @@ impl Subscriptions {
 
     /// Returns the one that it had.
     pub(super) fn set_consumer(&mut self, key: u64, consumer: Option<ConsumerId>) -> Option<ConsumerId> {
-        let old = std::mem::replace(&mut self.by_key.get_mut(&key)?.consumer, consumer);
+        let subscription = self.by_key.get_mut(&key)?;
+        let old = std::mem::replace(&mut subscription.consumer, consumer);
+        subscription.member.take_if(|_| old != consumer);
         old.map(|old| self.by_consumer.remove(&old));
         self.by_consumer.extend(consumer.map(|consumer| (consumer, key)));
         old
+    }
+
+    /// Gives a subscription to a group its place among the connected members, unless it has one.
+    pub(super) fn join_members(&mut self, key: u64, join: impl FnOnce(ConsumerId) -> Option<Box<LiveMember>>) {
+        if let Some(it) = self.by_key.get_mut(&key).filter(|it| matches!(it.source, Source::Group { .. })) {
+            it.member = it.member.take().or_else(|| join(it.consumer?));
+        }
+    }
+
+    /// For a connection that is closing.
+    pub(super) fn leave_members(&mut self) {
+        self.by_key.values_mut().for_each(|subscription| subscription.member = None);
     }
 
     /// Whether a message needs [`Self::matching`], or the subscription that brought it tells all.

@@ -23,6 +23,8 @@ pub(crate) enum Table {
     RecordHolds = b'R',
     Nodes = b'n',
     Queues = b'q',
+    Sharding = b'H',
+    Shards = b's',
 }
 
 /// Under a node's prefix or a queue's, the list of the blobs that it holds.
@@ -53,6 +55,21 @@ pub(crate) enum QueueKind {
     BlobHolds = BLOB_HOLDS,
 }
 
+/// The byte after the number of a shard of sessions.
+#[derive(Clone, Copy, VariantArray)]
+#[repr(u8)]
+pub(crate) enum ShardKind {
+    Fence = b'F',
+    Head = b'H',
+    Inbox = b'I',
+    Sessions = b's',
+    Journal = b'j',
+    Packs = b'p',
+    Bodies = b'm',
+    References = b'r',
+    BlobHolds = BLOB_HOLDS,
+}
+
 /// The byte after [`Table::Definitions`]. Definitions are loaded in this order, each after those that it depends on.
 #[derive(Clone, Copy, VariantArray)]
 #[repr(u8)]
@@ -75,12 +92,18 @@ pub(crate) enum RecordKind {
     Strings,
     /// Keyed by when a string expires, then by the string's key.
     StringExpiries,
-    /// Keyed by virtual host and client id.
+    /// These three are a session in format 1, and are only read to be migrated. The first two are keyed by virtual
+    /// host and client id, and the third by a node and then by a session that the node holds.
     Sessions,
     SessionProgress,
-    /// Keyed by a node, then by a session that one of the node's connections holds.
     SessionsHeld,
-    /// Keyed by when a delayed publish, a will or a session's expiry is due.
+    /// Keyed by virtual host and client id.
+    SessionHeads,
+    /// Keyed by a session's id. A message that only its exchange keeps has the packet id after that.
+    SessionExchanges,
+    /// Keyed by the connection that gave the will.
+    Wills,
+    /// Keyed by when a delayed publish or a will is due.
     Timers,
     /// Keyed by virtual host and topic.
     Retained,

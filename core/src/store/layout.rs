@@ -20,7 +20,7 @@ pub const FORMAT_VERSION: u32 = 2;
 pub(crate) struct Key(Vec<u8>);
 
 impl Key {
-    fn new(table: Table) -> Self {
+    pub(super) fn new(table: Table) -> Self {
         let mut bytes = Vec::with_capacity(32);
         bytes.push(table as u8);
         Self(bytes)

@@ -36,6 +36,13 @@ pub struct Record {
     pub(crate) stored: Bytes,
 }
 
+impl Record {
+    /// A record that is only to be expected, by what it is stored as.
+    pub(crate) fn as_stored(key: Bytes, stored: Bytes) -> Self {
+        Self { key, value: Bytes::new(), stored }
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub(crate) struct StoredRecord {
     /// Makes each write differ from every other, so that a guard also notices a change that was undone.

@@ -43,12 +43,15 @@ pub(crate) struct LocalNode {
     observer: Weak<dyn StopObserver>,
 }
 
+/// Two processes that start at the same moment must not draw the same number, but a simulation must replay.
+fn draw(clock: &Clock) -> u64 {
+    matches!(clock, Clock::System).then(getrandom::u64).and_then(Result::ok).unwrap_or_else(|| fastrand::u64(..))
+}
+
 impl LocalNode {
     pub(crate) fn new(clock: Clock, clustered: bool, observer: Weak<dyn StopObserver>) -> Self {
-        // Two processes that start at the same moment must not draw the same id, but a simulation must replay.
-        let unpredictable = matches!(clock, Clock::System).then(getrandom::u64).and_then(Result::ok);
         Self {
-            id: NodeId(unpredictable.unwrap_or_else(|| fastrand::u64(..))),
+            id: NodeId(draw(&clock)),
             started: clock.now(),
             clock,
             clustered,
@@ -84,6 +87,11 @@ impl LocalNode {
     /// A number that this node has not given out before.
     pub(crate) fn next_serial(&self) -> u64 {
         self.serial.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// A number that no client can foresee.
+    pub(crate) fn secret_number(&self) -> u64 {
+        draw(&self.clock)
     }
 
     pub(crate) fn unique_id(&self) -> UniqueId {

@@ -12,7 +12,9 @@ use crate::model::ids::{NodeId, UniqueId};
 use crate::model::key_expression::{KeyContext, KeyExpression};
 use crate::model::message::Parts;
 use crate::model::settings::{ExtendedSettings, Settings};
+use crate::model::shard::StoredSubscription;
 use crate::queue::{InboxRecord, LoadedPack, QueueHead, ReceiptRecord};
+use crate::shard;
 use crate::store::layout;
 use crate::system::clock::Clock;
 
@@ -25,6 +27,9 @@ pub fn key_of(expression: &KeyExpression, parts: &Parts<'_>) -> Option<Vec<u8>> 
 
 /// Reads a value as a broker would, and writes it again. `None` for a key whose value is not read here.
 pub fn reread(key: &[u8], value: &[u8]) -> Option<Result<Bytes, StoreError>> {
+    if let [b's', _, kind, rest @ ..] = key {
+        return shard_record(key, (*kind, rest.len()), value);
+    }
     Some(match (key.first()?, key.get(9)) {
         (b'D', _) => definition::<Definition>(key, value, Change::Put),
         (b'L', _) => definition::<Change>(key, value, |change| change),
@@ -37,6 +42,22 @@ pub fn reread(key: &[u8], value: &[u8]) -> Option<Result<Bytes, StoreError>> {
         }
         (b'q', Some(b'g')) => LoadedPack::reread_progress(key, value),
         (b'q' | b'n', Some(b'B')) | (b'r' | b'R', _) => record::<UniqueId>(key, value),
+        _ => return None,
+    })
+}
+
+/// The kind comes with the length of what follows it in the key.
+fn shard_record(key: &[u8], kind: (u8, usize), value: &[u8]) -> Option<Result<Bytes, StoreError>> {
+    Some(match kind {
+        (b'H', _) => record::<shard::ShardHead>(key, value),
+        (b'I', _) => record::<shard::InboxRecord>(key, value),
+        (b's', 8) => record::<shard::SessionRecord>(key, value),
+        (b's', _) => record::<StoredSubscription>(key, value),
+        (b'j', _) => record::<shard::JournalRecord>(key, value),
+        (b'p', _) => record::<Vec<shard::Packed>>(key, value),
+        (b'm', _) => record::<shard::StoredBody>(key, value),
+        (b'r', _) => record::<shard::References>(key, value),
+        (b'B', _) => record::<UniqueId>(key, value),
         _ => return None,
     })
 }

@@ -19,7 +19,7 @@ pub fn queue_cache_bytes(broker: &Broker) -> usize {
     broker.services().budget.used()
 }
 
-/// Whether a queue has yet to answer a request from this node, even one whose client has stopped waiting.
+/// Whether a queue or a shard has yet to answer a request from this node, even one whose client has stopped waiting.
 pub fn has_unanswered_requests(broker: &Broker) -> bool {
-    !broker.services().ports.are_idle()
+    !(broker.services().ports.are_idle() && broker.services().shard_ports.are_idle())
 }

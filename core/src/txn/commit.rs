@@ -15,6 +15,7 @@ use crate::catalog::definitions::QueueInfo;
 use crate::model::command::{Op, QueueError, Refusal, Reply};
 use crate::model::entry::{Content, Entry, INLINE_BYTES_MAX, KeyHash};
 use crate::model::ids::{MessageId, QueueId};
+use crate::model::shard::ShardRequest;
 use crate::model::stats::Tally;
 use crate::queue::Admission;
 use crate::routing::inbox::InboxWrites;
@@ -128,7 +129,10 @@ impl Committer<'_> {
             if let Some(refusal) = plan.refusal() {
                 return Err(TransactionError::Refused(refusal));
             }
-            let mut reached = Reached { subscribers: plan.subscribers(), ..Reached::default() };
+            // A shard counts as one subscriber, as another node does.
+            let shards = plan.shards().count();
+            let mut reached = Reached { subscribers: plan.subscribers() + shards as u32, ..Reached::default() };
+            bytes += shards * if message.size() > INLINE_BYTES_MAX { WRITE_BYTES } else { message.size() };
             let mut copies = self.writes.follow(&plan, &Content::Inline(message.clone()), || message.clone());
             if asks_first && parts.address.queue().is_some() {
                 let keyless = copies.extract_if(.., |(queue, entry)| entry.lacks_key(&queue.rules));
@@ -215,6 +219,8 @@ impl Committer<'_> {
             }
         }
         // A queue that does not answer takes its inbox records in later.
+        let announce = |(shard, record)| self.services.shard_ports.ask(shard, ShardRequest::Absorb(record), Vec::new());
+        let shards: Vec<_> = self.writes.take_shard_records().into_iter().map(announce).collect();
         let records = self.writes.finish(subscribers).into_iter();
         let asked = records.map(|(queue, record)| async move { (queue, ports.ask(queue, Op::Absorb(record)).await) });
         let mut absorbed: BTreeMap<QueueId, Vec<MessageId>> = BTreeMap::new();
@@ -223,6 +229,7 @@ impl Committer<'_> {
                 absorbed.entry(queue).or_default().extend(ids);
             }
         }
+        join_all(shards).await;
         Ok(absorbed)
     }
 

@@ -3,14 +3,15 @@
 use std::path::{Path, PathBuf};
 
 /// Each may import only from those before it, so there can be no cycle.
-const LAYERS: [&str; 14] = [
-    "model", "system", "store", "queue", "catalog", "cluster", "routing", "runtime", "txn", "client", "admin",
+const LAYERS: [&str; 15] = [
+    "model", "system", "store", "queue", "shard", "catalog", "cluster", "routing", "runtime", "txn", "client", "admin",
     "sessions", "node", "testing",
 ];
-/// What would give a layer I/O or a clock. Queues use only the encodings and the keys of `store`.
-const WITHOUT_IO: [(&str, &[&str]); 2] = [
+/// What would give a layer I/O or a clock. Queues and shards use only the encodings and the keys of `store`.
+const WITHOUT_IO: [(&str, &[&str]); 3] = [
     ("model", &["tokio", "SystemTime", "Instant", "triq_storage"]),
     ("queue", &["tokio", "SystemTime", "Instant", "crate::system", "async "]),
+    ("shard", &["tokio", "SystemTime", "Instant", "crate::system", "async "]),
 ];
 
 fn files(folder: &Path) -> Vec<PathBuf> {

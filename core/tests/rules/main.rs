@@ -21,6 +21,7 @@ mod policies;
 mod removals;
 mod retained;
 mod routes;
+mod sessions;
 mod simulation;
 mod stalls;
 mod temporary;

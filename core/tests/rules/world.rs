@@ -54,6 +54,7 @@ impl World {
 
     async fn start(network: Option<Arc<MemoryNetwork>>, nodes: usize) -> Self {
         let mut world = Self { store: Arc::default(), clock: Clock::virtual_from(START), network, nodes: Vec::new() };
+        testing::use_few_shards(&*world.store, 4).await;
         for _ in 0..nodes {
             world.add_node().await;
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite};
-use triq_core::session::{Destination, Session, SessionError, SessionOptions, Will};
+use triq_core::session::{Destination, OpenError, Session, SessionError, SessionOptions, Will};
 use triq_core::{
     Broker, Credentials, DeferredInput, Denied, Identity, Message, Protocol, Settings, SignInError, Throttle, Transfer,
     Wire,
@@ -183,9 +183,10 @@ async fn open(
         keep_alive_s,
         will,
     };
-    let (session, resumed) = Session::open(broker, options).await.map_err(|error| match error {
-        SessionError::Denied(denied) => denied.into(),
-        error => Fault { code: Code::SERVER_UNAVAILABLE, ..error.into() },
+    let (session, resumed) = Session::try_open(broker, options).await.map_err(|error| match error {
+        OpenError::Session(SessionError::Denied(denied)) => denied.into(),
+        OpenError::Session(error) => Fault { code: Code::SERVER_UNAVAILABLE, ..error.into() },
+        _ => Fault::new(Code::QUOTA_EXCEEDED, "there are too many persistent sessions (mqtt.max_sessions)"),
     })?;
 
     let mut granted = capabilities(&settings, limits);

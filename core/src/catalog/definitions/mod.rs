@@ -27,11 +27,10 @@ pub use vhost::{TooManyConnections, VhostOptions};
 
 use super::access::{Accounts, User};
 use crate::model::ids::{ClientId, NodeId, QueueId};
-use crate::model::message::Parts;
 use crate::model::route_stamps::Subject;
 use crate::model::rules::{PolicyRules, Rules};
 use crate::model::settings::{ExtendedSettings, Settings};
-use crate::model::spec::{QueueSpec, StandsFor};
+use crate::model::spec::QueueSpec;
 
 /// A queue's definition at one moment. A change makes a new one.
 #[derive(Debug)]
@@ -49,11 +48,6 @@ impl QueueInfo {
     /// Whether it is exclusive to another than this client.
     pub fn is_locked_against(&self, client: Option<ClientId>) -> bool {
         self.spec.exclusive_to.is_some_and(|owner| Some(owner) != client)
-    }
-
-    /// Whether the queue wants a copy. A session's queue has none at QoS 0: the session gets those from their topic.
-    pub(crate) fn takes(&self, parts: &Parts<'_>) -> bool {
-        parts.qos > 0 || self.spec.stands_for != Some(StandsFor::Session)
     }
 }
 
@@ -263,8 +257,13 @@ impl Definitions {
     /// The node that should own a queue. Every node works out the same one, by rendezvous hashing, so a node that joins
     /// or leaves moves only its own share of the queues.
     pub fn owner_of(&self, queue: &QueueInfo) -> Option<NodeId> {
-        let rank = |node: &&NodeRecord| (!node.draining, xxh3_64_with_seed(&queue.id.0.to_be_bytes(), node.id.0));
-        queue.spec.exclusive_to.map(|client| client.node).or_else(|| self.nodes().max_by_key(rank).map(|node| node.id))
+        queue.spec.exclusive_to.map(|client| client.node).or_else(|| self.node_for(queue.id.0))
+    }
+
+    /// The node that ranks highest for a number, so that a node which joins or leaves moves only its own share.
+    pub(crate) fn node_for(&self, number: u64) -> Option<NodeId> {
+        let rank = |node: &&NodeRecord| (!node.draining, xxh3_64_with_seed(&number.to_be_bytes(), node.id.0));
+        self.nodes().max_by_key(rank).map(|node| node.id)
     }
 
     /// Applying a change again, or over a later state, is harmless once the changes after it have been applied too.

@@ -40,11 +40,13 @@ impl Default for ExtendedMqSettings {
 pub struct ExtendedMqttSettings {
     /// The first wait before a group tries again a message that a member has refused. Without one it is discarded.
     pub shared_subscription_retry: Limit<Span>,
+    /// How many persistent sessions the cluster may have, connected or not.
+    pub max_sessions: Limit<u32>,
 }
 
 impl Default for ExtendedMqttSettings {
     fn default() -> Self {
-        Self { shared_subscription_retry: Limit(None) }
+        Self { shared_subscription_retry: Limit(None), max_sessions: Limit(Some(10_000_000)) }
     }
 }
 

@@ -1,4 +1,4 @@
-//! A seeded simulation: random clients and an operator use the queue rules while commits fail, nodes die and links
+//! A seeded simulation: random clients, devices and an operator use the queue rules and sessions while commits fail, nodes die and links
 //! drop. A model of what the clients were told then checks the broker's promises. Each queue checks its own invariants
 //! after every step. Odd seeds run with tiny limits, so that every loop has to stop and resume, and every fourth seed
 //! steps the clock by days. Queues are unloaded as soon as they fall idle.
@@ -6,6 +6,7 @@
 //! `TRIQ_SEEDS=17` replays one seed, and `TRIQ_SEEDS=0..10000` runs many.
 
 mod clients;
+mod devices;
 mod model;
 mod operator;
 mod sole_user;
@@ -200,6 +201,7 @@ async fn simulate(seed: u64) -> u64 {
     users.push(spawn_local(simulation.clone().operate()));
     let sole_user = spawn_local(sole_user::run(simulation.clone()));
     users.push(spawn_local(visitor::run(simulation.clone())));
+    let fleet = spawn_local(devices::run(simulation.clone()));
     let end = tokio::time::Instant::now() + Duration::from_millis(CHAOS_MS);
     while tokio::time::Instant::now() < end {
         pass(simulation.pick(1..300)).await;
@@ -210,11 +212,14 @@ async fn simulate(seed: u64) -> u64 {
         user.await.unwrap();
     }
     let sole_queues = sole_user.await.unwrap();
+    let fleet = fleet.await.unwrap();
     pass(90_000).await;
     // A lone node that is idle makes no commits to use them up.
     simulation.world.store.withdraw_faults();
+    fleet.check_the_end().await;
     simulation.check_the_end(&sole_queues).await;
     pass(3000).await;
+    fleet.check_nothing_is_left();
     assert_eq!(simulation.world.store.batches_refused(), 0, "a commit was over the limit");
     for (node, _) in simulation.nodes.borrow().iter() {
         assert!(!testing::has_unanswered_requests(node), "a request was never answered");

@@ -80,6 +80,7 @@ function mqttPanel(now) {
     }),
     amount("max_inflight", "Max Inflight"),
     bound("max_mqueue_len", "Max Message Queue Length", "100000"),
+    bound("max_sessions", "Max Persistent Sessions", "10000000"),
     bound("max_subscriptions", "Max Subscriptions", "1000"),
   ];
   const packetBytes = now.max_packet_size;

@@ -7,16 +7,16 @@ use axum::http::StatusCode;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use triq_core::session::{SessionInfo, Source, SubscriptionInfo, SubscriptionOptions};
+use triq_core::session::{SessionDetails, SessionInfo, Source, SubscriptionInfo, SubscriptionOptions};
 use triq_core::topic::Pattern;
-use triq_core::{AutoSubscription, Broker, Reason};
+use triq_core::{AutoSubscription, Broker};
 
 use super::Error;
 use super::extract::{Body, Name, Query, Running, Vhost};
 use super::paging::{Moment, Paging, time};
 use super::status::node_name;
 
-const INSPECTED_AT_ONCE: usize = 64;
+const KICKED_AT_ONCE: usize = 64;
 
 fn no_client() -> Error {
     Error::new(StatusCode::NOT_FOUND, "CLIENTID_NOT_FOUND", "Client ID not found")
@@ -27,11 +27,7 @@ fn passes<T>(filter: &Option<T>, test: impl FnOnce(&T) -> bool) -> bool {
     filter.as_ref().is_none_or(test)
 }
 
-async fn describe(broker: &Broker, vhost: &str, session: SessionInfo) -> Value {
-    let stats = match broker.mqtt_sessions().queue_of(vhost, &session) {
-        Some(queue) => broker.queues().inspect(queue).await.ok(),
-        None => Some(Default::default()),
-    };
+fn describe(SessionDetails { info: session, waiting, dropped, .. }: SessionDetails) -> Value {
     json!({
         "clientid": session.client_id,
         "username": session.username,
@@ -50,12 +46,12 @@ async fn describe(broker: &Broker, vhost: &str, session: SessionInfo) -> Value {
         "durable": session.is_persistent,
         "subscriptions_cnt": session.subscriptions.len(),
         "inflight_cnt": session.in_flight,
-        "mqueue_len": stats.as_ref().map(|stats| stats.ready.count),
-        "mqueue_dropped": stats.as_ref().map(|stats| stats.counters.removed(Reason::MaxLength)),
+        "mqueue_len": waiting,
+        "mqueue_dropped": dropped,
     })
 }
 
-#[derive(Deserialize)]
+#[derive(Default, PartialEq, Deserialize)]
 pub(super) struct ClientFilter {
     clientid: Option<String>,
     username: Option<String>,
@@ -77,12 +73,48 @@ enum ConnectionState {
     Disconnected,
 }
 
-/// All sessions, or the one with this client id.
-async fn sessions(broker: &Broker, vhost: &str, client_id: Option<&str>) -> Result<Vec<SessionInfo>, Error> {
-    Ok(match client_id {
-        Some(client_id) => broker.mqtt_sessions().get(vhost, client_id).await?.into_iter().collect(),
-        None => broker.mqtt_sessions().list(vhost).await?,
-    })
+impl ClientFilter {
+    fn lets_through(&self, session: &SessionInfo) -> bool {
+        let username = session.username.as_deref();
+        passes(&self.username, |wanted| username == Some(wanted))
+            && passes(&self.like_username, |part| username.is_some_and(|name| name.contains(part)))
+            && passes(&self.like_clientid, |part| session.client_id.contains(part))
+            && passes(&self.conn_state, |state| (*state == ConnectionState::Connected) == session.node.is_some())
+            && passes(&self.node, |wanted| session.node.is_some_and(|node| node_name(node) == *wanted))
+            && passes(&self.ip_address, |wanted| session.peer.is_some_and(|peer| peer.ip().to_canonical() == *wanted))
+            && passes(&self.clean_start, |wanted| *wanted == session.clean_start)
+            && passes(&self.proto_ver, |wanted| *wanted == session.protocol_version)
+            && passes(&self.gte_connected_at, |from| session.connected_at >= from.0)
+            && passes(&self.lte_connected_at, |until| session.connected_at <= until.0)
+    }
+}
+
+/// All sessions a page at a time, or the one with a client id.
+struct Scan<'a> {
+    broker: &'a Broker,
+    vhost: &'a str,
+    client_id: Option<&'a str>,
+    after: Option<Vec<u8>>,
+    is_over: bool,
+}
+
+impl<'a> Scan<'a> {
+    fn new(broker: &'a Broker, vhost: &'a str, client_id: Option<&'a str>) -> Self {
+        Self { broker, vhost, client_id, after: None, is_over: false }
+    }
+
+    async fn next(&mut self, max: usize) -> Result<Option<Vec<SessionInfo>>, Error> {
+        let sessions = self.broker.mqtt_sessions();
+        if std::mem::replace(&mut self.is_over, true) {
+            return Ok(None);
+        }
+        if let Some(client_id) = self.client_id {
+            return Ok(sessions.find(self.vhost, client_id).await?.map(|found| vec![found]));
+        }
+        let page = sessions.page(self.vhost, self.after.as_deref(), max).await?;
+        (self.is_over, self.after) = (page.next.is_none(), page.next);
+        Ok(Some(page.sessions))
+    }
 }
 
 pub(super) async fn list(
@@ -91,34 +123,26 @@ pub(super) async fn list(
     Query(paging): Query<Paging>,
     Query(filter): Query<ClientFilter>,
 ) -> Result<Json<Value>, Error> {
-    let range = paging.range()?;
-    let mut found = sessions(&broker, &vhost, filter.clientid.as_deref()).await?;
-    found.retain(|session| {
-        let username = session.username.as_deref();
-        passes(&filter.username, |wanted| username == Some(wanted))
-            && passes(&filter.like_username, |part| username.is_some_and(|name| name.contains(part)))
-            && passes(&filter.like_clientid, |part| session.client_id.contains(part))
-            && passes(&filter.conn_state, |state| (*state == ConnectionState::Connected) == session.node.is_some())
-            && passes(&filter.node, |wanted| session.node.is_some_and(|node| node_name(node) == *wanted))
-            && passes(&filter.ip_address, |wanted| session.peer.is_some_and(|peer| peer.ip().to_canonical() == *wanted))
-            && passes(&filter.clean_start, |wanted| *wanted == session.clean_start)
-            && passes(&filter.proto_ver, |wanted| *wanted == session.protocol_version)
-            && passes(&filter.gte_connected_at, |from| session.connected_at >= from.0)
-            && passes(&filter.lte_connected_at, |until| session.connected_at <= until.0)
-    });
-    let count = found.len();
-    let described: Vec<_> = found
-        .into_iter()
-        .skip(range.start)
-        .take(range.len())
-        .map(|session| describe(&broker, &vhost, session))
-        .collect();
-    Ok(paging.reply(stream::iter(described).buffered(INSPECTED_AT_ONCE).collect().await, count))
+    let (range, sessions) = (paging.range()?, broker.mqtt_sessions());
+    // Only a filter makes the count take a look at every session.
+    let known_count = if filter == ClientFilter::default() { Some(sessions.count(&vhost).await?) } else { None };
+    let end = known_count.map_or(usize::MAX, |_| range.end);
+    let (mut scan, mut shown, mut count) = (Scan::new(&broker, &vhost, filter.clientid.as_deref()), Vec::new(), 0);
+    while count < end
+        && let Some(some) = scan.next(end - count).await?
+    {
+        for session in some.into_iter().filter(|session| filter.lets_through(session)) {
+            shown.extend(range.contains(&count).then_some(session));
+            count += 1;
+        }
+    }
+    let shown = sessions.describe_all(&vhost, shown).await?.into_iter().map(describe).collect();
+    Ok(paging.reply(shown, known_count.map_or(count, |known| known as usize)))
 }
 
 pub(super) async fn show(Running(broker): Running, Vhost(vhost): Vhost, Name(id): Name) -> Result<Json<Value>, Error> {
-    let session = broker.mqtt_sessions().get(&vhost, &id).await?.ok_or_else(no_client)?;
-    Ok(Json(describe(&broker, &vhost, session).await))
+    let session = broker.mqtt_sessions().find(&vhost, &id).await?.ok_or_else(no_client)?;
+    Ok(Json(describe(broker.mqtt_sessions().describe(&vhost, session).await?.ok_or_else(no_client)?)))
 }
 
 pub(super) async fn kick(Running(broker): Running, Vhost(vhost): Vhost, Name(id): Name) -> Result<StatusCode, Error> {
@@ -133,7 +157,7 @@ pub(super) async fn kick_all(
 ) -> Result<StatusCode, Error> {
     let (sessions, vhost) = (broker.mqtt_sessions(), &vhost);
     let kicks = stream::iter(ids).map(|id| async move { sessions.end(vhost, &id).await.map(drop) });
-    kicks.buffer_unordered(INSPECTED_AT_ONCE).try_collect::<()>().await?;
+    kicks.buffer_unordered(KICKED_AT_ONCE).try_collect::<()>().await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -189,12 +213,17 @@ pub(super) async fn subscriptions(
     Query(paging): Query<Paging>,
     Query(filter): Query<SubscriptionFilter>,
 ) -> Result<Json<Value>, Error> {
-    let (range, sessions) = (paging.range()?, sessions(&broker, &vhost, filter.clientid.as_deref()).await?);
-    let all =
-        sessions.iter().flat_map(|session| session.subscriptions.iter().map(move |(text, it)| (session, text, it)));
-    let found: Vec<_> = all.filter(|(_, text, it)| filter.lets_through(text, it)).collect();
-    let page = found.iter().skip(range.start).take(range.len());
-    Ok(paging.reply(page.map(|(session, text, it)| describe_subscription(session, text, it)).collect(), found.len()))
+    let (range, mut scan) = (paging.range()?, Scan::new(&broker, &vhost, filter.clientid.as_deref()));
+    let (mut shown, mut count) = (Vec::new(), 0);
+    while let Some(some) = scan.next(usize::MAX).await? {
+        for SessionDetails { info, .. } in broker.mqtt_sessions().describe_all(&vhost, some).await? {
+            for (text, subscription) in info.subscriptions.iter().filter(|(text, it)| filter.lets_through(text, it)) {
+                shown.extend(range.contains(&count).then(|| describe_subscription(&info, text, subscription)));
+                count += 1;
+            }
+        }
+    }
+    Ok(paging.reply(shown, count))
 }
 
 async fn change(

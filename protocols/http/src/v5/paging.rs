@@ -49,7 +49,7 @@ pub(super) fn time(at: Timestamp) -> String {
 }
 
 /// A time in a query: Unix milliseconds, or as [`time`] writes it.
-#[derive(Deserialize)]
+#[derive(PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub(super) struct Moment(pub Timestamp);
 

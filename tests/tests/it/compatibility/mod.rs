@@ -4,6 +4,7 @@
 //! `TRIQ_WRITE_FIXTURE=<name> cargo test --workspace --test it compatibility`.
 
 mod kinds;
+mod migration;
 mod write;
 
 use std::path::{Path, PathBuf};
@@ -12,6 +13,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use rumqttc::v5::mqttbytes::v5::{Packet, Publish};
 use serde_json::json;
+use triq_core::testing::all_record_kinds;
 use triq_core::{BrokerOptions, Clock, DEFAULT_VHOST, Timestamp};
 use triq_storage::{EmbeddedStore, PageLimit, Store};
 use triq_tests::{Cluster, Endpoints, eventually};
@@ -36,36 +38,42 @@ fn fixtures_folder() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures")
 }
 
-/// A copy of each.
-fn fixtures() -> Vec<tempfile::TempDir> {
-    let copy = |fixture: PathBuf| {
-        let copy = tempfile::tempdir().unwrap();
-        for file in files(&fixture) {
-            let to = copy.path().join(file.strip_prefix(&fixture).unwrap());
-            std::fs::create_dir_all(to.parent().unwrap()).unwrap();
-            std::fs::copy(file, to).unwrap();
-        }
-        copy
-    };
-    let copies: Vec<_> = fixtures_folder().read_dir().unwrap().map(|entry| copy(entry.unwrap().path())).collect();
+fn copy_of(fixture: &Path) -> tempfile::TempDir {
+    let copy = tempfile::tempdir().unwrap();
+    for file in files(fixture) {
+        let to = copy.path().join(file.strip_prefix(fixture).unwrap());
+        std::fs::create_dir_all(to.parent().unwrap()).unwrap();
+        std::fs::copy(file, to).unwrap();
+    }
+    copy
+}
+
+/// A copy of each, with whether it is in format 1.
+fn fixtures() -> Vec<(tempfile::TempDir, bool)> {
+    let folders = fixtures_folder().read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let copies: Vec<_> = folders.map(|folder| (copy_of(&folder), folder.ends_with("format-1"))).collect();
     assert!(!copies.is_empty());
     copies
 }
 
+async fn entries_of(folder: &tempfile::TempDir) -> Vec<(Bytes, Bytes)> {
+    let store = EmbeddedStore::open(folder.path()).unwrap();
+    let page = store.scan(Bytes::new()..Bytes::from_static(b"\xFF"), PageLimit::DEFAULT).await.unwrap();
+    assert!(!page.more);
+    page.entries
+}
+
 async fn stored_entries() -> Vec<(Bytes, Bytes)> {
     let mut entries = Vec::new();
-    for folder in fixtures() {
-        let store = EmbeddedStore::open(folder.path()).unwrap();
-        let page = store.scan(Bytes::new()..Bytes::from_static(b"\xFF"), PageLimit::DEFAULT).await.unwrap();
-        assert!(!page.more);
-        entries.extend(page.entries);
+    for (folder, _) in fixtures() {
+        entries.extend(entries_of(&folder).await);
     }
     entries
 }
 
 #[tokio::test]
 async fn every_kind_of_record_is_in_a_fixture() {
-    kinds::assert_all_are_among(&stored_entries().await);
+    kinds::assert_all_are_among(&stored_entries().await, all_record_kinds());
 }
 
 #[tokio::test]
@@ -85,7 +93,7 @@ async fn a_stored_record_is_written_as_it_was_read_and_refused_if_cut_at_any_byt
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_binary_starts_alone_on_each_fixture_and_has_its_messages() {
-    for folder in fixtures() {
+    for (folder, _) in fixtures() {
         let triq = triq().arguments(&["--data-dir", folder.path().to_str().unwrap()]).start();
         check_and_remove_users(&triq);
         check_messages(&triq).await;
@@ -94,7 +102,7 @@ async fn the_binary_starts_alone_on_each_fixture_and_has_its_messages() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_node_finds_all_that_each_fixture_was_written_with() {
-    for folder in fixtures() {
+    for (folder, is_format_1) in fixtures() {
         let (store, clock) = (Arc::new(EmbeddedStore::open(folder.path()).unwrap()), Clock::virtual_from(WRITTEN_AT));
         let cluster =
             Cluster::start_from(1, |_| BrokerOptions { clock: clock.clone(), ..BrokerOptions::new(store) }).await;
@@ -105,6 +113,10 @@ async fn a_node_finds_all_that_each_fixture_was_written_with() {
         check_messages(node).await;
         check_definitions(&cluster).await;
         check_sessions(node).await;
+        if !is_format_1 {
+            let waiting = persistent("away").to(node).await.bodies(3).await;
+            assert_eq!(waiting, [large(), "in the journal".into(), "in the inbox".into()]);
+        }
         assert_eq!(drain(node, "in-memory").await, ["handed over"]);
         assert_eq!(command::<Vec<String>>(node, "MGET brief large").await, ["string".into(), large()]);
         assert_eq!((count(node, "timed", "claimed").await, drain(node, "later").await), (1, vec![]));

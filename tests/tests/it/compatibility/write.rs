@@ -14,12 +14,16 @@ use crate::durability::flush_to_tables;
 /// Never answers the calls by which a record that is stored only for a moment would be cleared away.
 struct Preserving {
     store: Arc<MemoryStore>,
-    /// Whether that goes for parcels and the holds of staged blobs too, without which queues cannot work.
+    /// Whether that goes for parcels, journals and the holds of staged blobs too, without which queues cannot work.
     is_ending: Arc<AtomicBool>,
 }
 
 fn is_queue_key(key: &[u8], tag: u8) -> bool {
     key[0] == b'q' && key.get(9) == Some(&tag)
+}
+
+fn is_shard_key(key: &[u8], tag: u8) -> bool {
+    key[0] == b's' && key.get(2) == Some(&tag)
 }
 
 async fn hang_if(condition: bool) {
@@ -36,14 +40,14 @@ impl Store for Preserving {
     }
 
     async fn scan(&self, range: Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError> {
-        hang_if(range.start[0] == b'x' || is_queue_key(&range.start, b'I') && self.is_ending.load(Ordering::Relaxed))
-            .await;
+        let is_inbox = is_queue_key(&range.start, b'I') || is_shard_key(&range.start, b'I');
+        hang_if(range.start[0] == b'x' || is_inbox && self.is_ending.load(Ordering::Relaxed)).await;
         self.store.scan(range, limit).await
     }
 
     async fn commit(&self, batch: Batch) -> Result<(), StoreError> {
-        let ends_a_hold = batch.writes.iter().any(|write| matches!(write, Write::Delete(key) if key[0] == b'n'));
-        hang_if(ends_a_hold && self.is_ending.load(Ordering::Relaxed)).await;
+        let clears = |write: &Write| matches!(write, Write::Delete(key) if key[0] == b'n' || is_shard_key(key, b'j'));
+        hang_if(batch.writes.iter().any(clears) && self.is_ending.load(Ordering::Relaxed)).await;
         self.store.commit(batch).await
     }
 }
@@ -122,6 +126,10 @@ async fn store_sessions(node: &Endpoints) -> Mqtt {
     member.subscribe("$exclusive/lock", 1).await;
     member.disconnect().await;
     persistent("mortal").will("wills", "will", 3000).to(node).await.vanish().await;
+    let mut away = persistent("away").to(node).await;
+    away.subscribe("away", 1).await;
+    away.disconnect().await;
+    Mqtt::connect(node).await.publish(message("away", large(), 1)).await;
     let mut device = persistent("device").to(node).await;
     device.subscribe("commands", 2).await;
     device.publish(message("shared", "for the group", 1)).await;
@@ -158,9 +166,12 @@ async fn stop_halfway(cluster: &Cluster, is_ending: &AtomicBool) -> Client {
     worker.flush().await;
     eventually(1, async || count(node, "dead", "ready").await).await;
 
+    eventually(false, async || cluster.store.entries().iter().any(|(key, _)| is_shard_key(key, b'j'))).await;
+
     // Loading a queue reads its inbox, which is about to hang.
     command::<()>(node, "MQ PEEK results").await;
     is_ending.store(true, Ordering::Relaxed);
+    Mqtt::connect(node).await.publish(message("away", "in the journal", 1)).await;
     let parcels = || cluster.store.entries().iter().filter(|(key, _)| is_queue_key(key, b'I')).count();
     eventually(0, async || parcels()).await;
     push(node, "plain", &large()).await;
@@ -168,6 +179,8 @@ async fn stop_halfway(cluster: &Cluster, is_ending: &AtomicBool) -> Client {
     worker.flush().await;
     let mut transaction = Transaction::default();
     transaction.publish(&worker, &to_queue("results", "result"), &[]).unwrap();
+    let for_a_session = Parts { address: Address::Topic(b"away"), ..to_queue("", "in the inbox") };
+    transaction.publish(&worker, &for_a_session, &[]).unwrap();
     transaction.settle(&worker, holder, held[2].id, Settlement::Ack);
     eventually(1, async || parcels()).await;
     drop(broker.commit(transaction));
@@ -212,7 +225,7 @@ async fn a_new_fixture_would_hold_every_kind_of_record() {
     admin.must("POST", "/api/v5/api_key", json!({"name": "robot", "role": "viewer"}));
 
     entries.extend(cluster.store.entries().into_iter().filter(is_definition));
-    kinds::assert_all_are_among(&entries);
+    kinds::assert_all_are_among(&entries, &all_record_kinds() - &testing::retired_record_kinds());
     if let Ok(name) = std::env::var("TRIQ_WRITE_FIXTURE") {
         let folder = fixtures_folder().join(name);
         std::fs::create_dir(&folder).expect("a fixture is never written again");

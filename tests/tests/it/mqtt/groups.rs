@@ -66,7 +66,7 @@ async fn what_a_member_leaves_unacknowledged_goes_to_one_that_is_online() {
     let cluster = Cluster::start(2).await;
     let (mut leaver, mut publisher) = (persistent("leaver").to(&cluster[0]).await, Mqtt::connect(&cluster[1]).await);
     leaver.subscribe("$share/g/t", 2).await;
-    publisher.publish(message("t", "in flight", 2)).await;
+    publisher.publish(message("t", "in flight", 1)).await;
     leaver.next().await;
     leaver.vanish().await;
     publisher.send_all("t", &["while away"]).await;
@@ -76,6 +76,44 @@ async fn what_a_member_leaves_unacknowledged_goes_to_one_that_is_online() {
     publisher.send_all("t", &numbers(0..2)).await;
 
     assert_eq!(other.bodies(4).await, ["in flight", "while away", "0", "1"]);
+}
+
+#[tokio::test]
+async fn what_a_member_is_sent_at_qos_2_goes_to_no_other_even_after_a_crash() {
+    let mut node = triq().start();
+    let (mut passing, mut publisher) = (Mqtt::connect(&node).await, Mqtt::connect(&node).await);
+    let mut member = persistent("m").to(&node).await;
+    member.subscribe("$share/g/t", 2).await;
+    publisher.publish(message("t", "the member's", 2)).await;
+    let sent = member.next().await;
+    member.vanish().await;
+    passing.subscribe("$share/g/t", 2).await;
+    publisher.publish(message("t", "lost with its clean session", 2)).await;
+    assert_eq!(passing.next().await.payload, "lost with its clean session");
+    passing.disconnect().await;
+    publisher.send_all("t", &["for another"]).await;
+    assert_eq!(node.metric("triq_topic_messages_dropped_total{reason=\"member_left\"}"), Some(1.0));
+    node.restart();
+
+    let mut other = Mqtt::connect(&node).await;
+    other.subscribe("$share/g/t", 2).await;
+    assert_eq!(other.bodies(1).await, ["for another"]);
+    let resent = persistent("m").to(&node).await.next().await;
+    assert_eq!((resent.dup, resent.pkid, resent.payload), (true, sent.pkid, sent.payload));
+}
+
+#[tokio::test]
+async fn messages_of_qos_0_are_shared_among_the_members_of_all_nodes() {
+    let cluster = Cluster::start(3).await;
+    let (mut members, mut publisher) = (members(&cluster, "$share/g/t").await, Mqtt::connect(&cluster[0]).await);
+    // The nodes have heard of all members once they have heard of a later subscription from each.
+    for member in &mut members {
+        member.subscribe("later", 0).await;
+    }
+    for body in numbers(0..12) {
+        publisher.publish(message("t", body, 0)).await;
+    }
+    assert_eq!(shares(&mut members, 12).await.iter().map(Vec::len).collect::<Vec<_>>(), [4; 3]);
 }
 
 #[tokio::test]

@@ -50,6 +50,34 @@ async fn a_takeover_resends_what_was_in_flight_under_the_same_identifiers() {
 }
 
 #[tokio::test]
+async fn a_retained_message_in_flight_is_sent_again_on_resume_until_it_is_answered() {
+    let mut node = triq().start();
+    for level in [1, 2] {
+        let publish = Publish { retain: true, ..message(&format!("t/{level}"), "kept", level) };
+        Mqtt::connect(&node).await.publish(publish).await;
+    }
+    let mut client = persistent("c").to(&node).await;
+    client.subscribe_with(filter("t/+", 2), Some(7)).await;
+    let sent = [client.next().await, client.next().await];
+    client.disconnect().await;
+    node.restart();
+
+    let mut client = persistent("c").to(&node).await;
+    assert_eq!([client.receive().await, client.receive().await], sent.map(|publish| Publish { dup: true, ..publish }));
+    client.disconnect().await;
+    assert_eq!(persistent("c").to(&node).await.ping().await, []);
+}
+
+#[tokio::test]
+async fn a_session_past_the_limit_is_refused_as_over_quota() {
+    let node = triq().config("mqtt.max_sessions = 1").start();
+    let _first = persistent("first").to(&node).await;
+    let refusal = persistent("second").try_over(Mqtt::dial(&node).await).await.err();
+    assert_eq!(refusal, Some(rumqttc::v5::mqttbytes::v5::ConnectReturnCode::QuotaExceeded));
+    assert_eq!((node.metric("triq_sessions"), node.metric("triq_sessions_refused_total")), (Some(1.0), Some(1.0)));
+}
+
+#[tokio::test]
 async fn a_qos_2_publish_is_stored_once_however_often_a_crash_has_it_repeated() {
     let mut node = triq().start();
     create_queue(&node, "q", "t", json!({}));

@@ -128,7 +128,7 @@ async fn an_expired_session_leaves_nothing_behind_even_after_a_crash() {
     node.crash().await;
 
     pass(99).await;
-    assert_eq!((node.queues(), node.broker.mqtt_sessions().list(DEFAULT_VHOST).await.unwrap().len()), (2, 1));
+    assert_eq!((node.queues(), node.broker.mqtt_sessions().list(DEFAULT_VHOST).await.unwrap().len()), (1, 1));
     pass(2).await;
     assert_eq!((node.queues(), node.broker.mqtt_sessions().list(DEFAULT_VHOST).await.unwrap().len()), (0, 0));
     pass(600).await;
@@ -219,6 +219,24 @@ async fn a_client_of_a_node_that_has_just_left_connects_elsewhere_without_a_long
     pass(1).await;
     leaving.shut_down().await;
     assert!(timed(staying.connect(clean("c"))).await.1 < 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_group_stores_a_message_of_qos_0_only_while_no_member_is_connected() {
+    let node = Node::start(|_| {}).await;
+    let (mut member, mut publisher) = (node.connect(persistent("m")).await, node.connect(clean("")).await);
+    member.subscribe("$share/g/t", 1).await;
+    pass(2).await;
+    let before = node.store.entries();
+    publisher.publish(message("t", "live", 0)).await;
+    assert_eq!(member.bodies(1).await, ["live"]);
+    pass(1).await;
+    assert_eq!(node.store.entries(), before);
+
+    member.disconnect().await;
+    publisher.publish(message("t", "stored", 0)).await;
+    pass(1).await;
+    assert_eq!(node.connect(persistent("m")).await.bodies(1).await, ["stored"]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,0 +1,226 @@
+//! What persistent sessions cost the store, and their limits.
+
+use triq_core::session::*;
+
+use crate::world::*;
+use triq_core::*;
+
+fn options(name: &str, window: u16) -> SessionOptions {
+    let identity = Identity { name: Some(name.into()), ..Identity::new(Protocol::Mqtt) };
+    SessionOptions {
+        identity,
+        is_name_unique: false,
+        clean_start: false,
+        expiry_s: 600,
+        window,
+        keep_alive_s: 0,
+        will: None,
+    }
+}
+
+async fn connect(broker: &Broker, name: &str, window: u16) -> Session {
+    Session::open(broker, options(name, window)).await.unwrap().0
+}
+
+async fn subscribed(broker: &Broker, name: &str, window: u16, filter: &str) -> Session {
+    let mut session = connect(broker, name, window).await;
+    session.subscribe(filter, SubscriptionOptions { qos: 1, ..Default::default() }).await.unwrap();
+    session.flush().await.unwrap();
+    session
+}
+
+async fn leave_subscribed(broker: &Broker, name: &str, filter: &str) {
+    subscribed(broker, name, 1, filter).await.close(Parting::default()).await;
+}
+
+/// Returns how many sessions took the last.
+async fn publish(broker: &Broker, topic: &str, bodies: &[String]) -> u32 {
+    let mut client = broker.client(Identity::new(Protocol::Mqtt));
+    bodies.iter().for_each(|body| _ = client.publish(&to_topic(topic, body), PublishOptions::CONFIRMED).unwrap());
+    client.flush().await;
+    let mut stored = 0;
+    while client.unconfirmed() > 0 {
+        match client.next_event() {
+            Some(Event::Confirmed(confirmation)) => {
+                stored = confirmation.verdict().map(|_| confirmation.stored).unwrap()
+            }
+            _ => client.wait().await,
+        }
+    }
+    stored
+}
+
+/// All that comes until a second passes without anything.
+async fn receive(session: &mut Session, acknowledges: bool) -> Vec<(u16, String)> {
+    let mut received = Vec::new();
+    loop {
+        while let Some(SessionEvent::Offer(offer)) = session.next_event() {
+            received.push((offer.tag, String::from_utf8_lossy(offer.parts().body).into()));
+            acknowledges.then(|| session.acknowledge(offer.tag, true));
+        }
+        session.flush().await.unwrap();
+        if tokio::time::timeout(std::time::Duration::from_secs(1), session.wait()).await.is_err() {
+            return received;
+        }
+    }
+}
+
+async fn drain(session: &mut Session) -> Vec<String> {
+    receive(session, true).await.into_iter().map(|(_, body)| body).collect()
+}
+
+async fn waiting_and_dropped(broker: &Broker, name: &str) -> (u64, u64) {
+    let found = broker.mqtt_sessions().find(DEFAULT_VHOST, name).await.unwrap().unwrap();
+    let details = broker.mqtt_sessions().describe(DEFAULT_VHOST, found).await.unwrap().unwrap();
+    (details.waiting, details.dropped)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_message_for_many_sessions_is_stored_once_for_each_shard_and_goes_with_the_last_of_them() {
+    let mut world = World::alone().await;
+    for name in numbers(0..200) {
+        leave_subscribed(world.broker(), &name, "all").await;
+    }
+    let (before, body) = (world.stored_bytes(), "x".repeat(20_000));
+    assert_eq!(publish(world.broker(), "all", std::slice::from_ref(&body)).await, 200);
+    for wait_ms in [0, 5000] {
+        pass(wait_ms).await;
+        assert!((80_000..100_000).contains(&(world.stored_bytes() - before)), "{}", world.stored_bytes() - before);
+        world.crash().await;
+    }
+
+    for name in numbers(0..200) {
+        let mut session = connect(world.broker(), &name, 1).await;
+        assert_eq!(drain(&mut session).await, std::slice::from_ref(&body));
+        session.close(Parting::default()).await;
+    }
+    pass(20_000).await;
+    assert!(world.stored_bytes() < before + 5000);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_backlog_is_not_read_at_start_and_comes_whole_and_in_order() {
+    let mut world = World::alone().await;
+    leave_subscribed(world.broker(), "slow", "t").await;
+    let bodies: Vec<String> = (0..3000).map(|number| format!("{number:0>1000}")).collect();
+    publish(world.broker(), "t", &bodies).await;
+    pass(5000).await;
+    let is_read_at_start = |key: &[u8]| key[0] == b's' && b"sj".contains(&key[2]);
+    let read: usize = world.store.entries().iter().filter(|(key, _)| is_read_at_start(key)).map(|it| it.1.len()).sum();
+    assert!(read < 1000, "{read}");
+
+    world.crash().await;
+
+    assert_eq!(drain(&mut connect(world.broker(), "slow", 50).await).await, bodies);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_subscription_on_one_node_holds_for_a_publish_on_any_other_and_outlives_its_shards_owner() {
+    let mut world = World::cluster(3).await;
+    for (number, name) in numbers(0..12).iter().enumerate() {
+        let session = subscribed(&world.nodes[number % 3], name, 1, &format!("to/{name}/#")).await;
+        assert_eq!(publish(&world.nodes[(number + 1) % 3], &format!("to/{name}"), &["first".into()]).await, 1);
+        session.close(Parting::default()).await;
+    }
+    let mut staying = subscribed(&world.nodes[2], "staying", 10, "to/#").await;
+    world.nodes[0].halt();
+    world.nodes[1].shut_down().await;
+    let newcomer = world.add_node().await;
+
+    for name in numbers(0..12) {
+        assert_eq!(publish(&world.nodes[newcomer], &format!("to/{name}"), &["second".into()]).await, 2);
+        assert_eq!(drain(&mut connect(&world.nodes[2], &name, 1).await).await, ["first", "second"]);
+    }
+    assert_eq!(drain(&mut staying).await, ["second"; 12]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_limit_on_waiting_messages_spares_those_in_flight_and_counts_each_drop_once() {
+    let world = World::alone().await;
+    world.broker().topology().set_settings(vec![("mqtt.max_mqueue_len".into(), Some(3.into()))]).await.unwrap();
+    let mut session = subscribed(world.broker(), "slow", 2, "t").await;
+    publish(world.broker(), "t", &numbers(0..2)).await;
+    let in_flight = receive(&mut session, false).await;
+    publish(world.broker(), "t", &numbers(2..10)).await;
+    assert_eq!(waiting_and_dropped(world.broker(), "slow").await, (3, 5));
+
+    in_flight.iter().for_each(|(packet_id, _)| session.acknowledge(*packet_id, true));
+    assert_eq!(receive(&mut session, false).await.len(), 2);
+    publish(world.broker(), "t", &numbers(10..14)).await;
+    assert_eq!(waiting_and_dropped(world.broker(), "slow").await, (3, 7));
+    session.close(Parting::default()).await;
+
+    assert_eq!(waiting_and_dropped(world.broker(), "slow").await, (3, 9));
+    assert_eq!(drain(&mut connect(world.broker(), "slow", 2).await).await, numbers(11..14));
+}
+
+#[tokio::test(start_paused = true)]
+async fn past_the_limit_on_sessions_only_new_persistent_ones_are_refused() {
+    let world = World::cluster(2).await;
+    world.broker().topology().set_settings(vec![("mqtt.max_sessions".into(), Some(3.into()))]).await.unwrap();
+    for name in numbers(0..3) {
+        leave_subscribed(&world.nodes[0], &name, "t").await;
+    }
+    let open = async |options| Session::try_open(&world.nodes[1], options).await.map(|(_, resumed)| resumed);
+    assert_eq!(open(options("new", 1)).await, Err(OpenError::TooManySessions));
+    assert_eq!(open(options("0", 1)).await, Ok(true));
+    assert_eq!(open(SessionOptions { clean_start: true, ..options("1", 1) }).await, Ok(false));
+    assert_eq!(open(SessionOptions { expiry_s: 0, ..options("clean", 1) }).await, Ok(false));
+    world.broker().mqtt_sessions().end(DEFAULT_VHOST, "2").await.unwrap();
+    pass(10).await;
+    assert_eq!(open(options("new", 1)).await, Ok(false));
+}
+
+#[tokio::test(start_paused = true)]
+async fn dead_letters_and_transactions_reach_a_session_that_is_away() {
+    let world = World::cluster(2).await;
+    let (exchange, key) = (Some("amq.topic".into()), Some("t.dead".into()));
+    let spec = QueueSpec { dead_letter_exchange: exchange, dead_letter_routing_key: key, ..QueueSpec::default() };
+    world.declare("q", QueueSpec { message_ttl_ms: Some(100), ..spec }).await;
+    leave_subscribed(world.broker(), "away", "t/+").await;
+    let (user, mut transaction) = (world.user_on(1), Transaction::default());
+    transaction.publish(&user.client, &to_topic("t/1", "committed"), &[]).unwrap();
+    transaction.publish(&user.client, &to_queue("q", "expired"), &[]).unwrap();
+    assert!(user.broker.commit(transaction).await.unwrap()[0].is_taken());
+    pass(1000).await;
+    assert_eq!(drain(&mut connect(world.broker(), "away", 5).await).await, ["committed", "expired"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn pages_have_every_session_once_wherever_it_is() {
+    let world = World::cluster(2).await;
+    let (mut connected, names): (_, Vec<String>) = (Vec::new(), (0..30).map(|number| format!("{number:02}")).collect());
+    for (number, name) in names.iter().enumerate() {
+        let expiry_s = if number % 3 == 0 { 0 } else { 600 };
+        let opened = Session::open(&world.nodes[number % 2], SessionOptions { expiry_s, ..options(name, 1) }).await;
+        match opened.unwrap().0 {
+            session if number % 3 == 1 => session.close(Parting::default()).await,
+            session => connected.push(session),
+        }
+    }
+    let (sessions, mut listed, mut after) = (world.broker().mqtt_sessions(), Vec::new(), None);
+    while let page = sessions.page(DEFAULT_VHOST, after.as_deref(), 4).await.unwrap()
+        && !page.sessions.is_empty()
+    {
+        assert!(page.sessions.len() <= 4);
+        listed.extend(page.sessions.into_iter().map(|session| session.client_id));
+        let Some(next) = page.next else { break };
+        after = Some(next);
+    }
+    assert_eq!((listed, sessions.count(DEFAULT_VHOST).await), (names, Ok(30)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_sessions_of_a_virtual_host_go_with_it() {
+    let world = World::alone().await;
+    let topology = world.broker().topology();
+    topology.add_vhost("other").await.unwrap();
+    let mut elsewhere = options("device", 1);
+    elsewhere.identity.vhost = "other".into();
+    Session::open(world.broker(), elsewhere).await.unwrap().0.close(Parting::default()).await;
+    leave_subscribed(world.broker(), "device", "t").await;
+    topology.delete_vhost("other").await.unwrap();
+    topology.add_vhost("other").await.unwrap();
+    let sessions = world.broker().mqtt_sessions();
+    assert_eq!((sessions.count("other").await, sessions.count(DEFAULT_VHOST).await), (Ok(0), Ok(1)));
+}
