@@ -208,9 +208,14 @@ impl Client {
         filter: Option<TopicFilter>,
     ) -> Result<(), Denied> {
         self.check_subscription(&pattern)?;
-        self.unsubscribe(key);
         let subscriber = Subscriber { filter, mailbox: self.mailbox.clone(), key, options };
-        self.services.subscribers.subscribe((self.mailbox.identity.vhost.clone(), pattern.clone()), subscriber);
+        let interest = (self.mailbox.identity.vhost.clone(), pattern.clone());
+        if self.subscriptions.get(&key) == Some(&pattern) {
+            self.services.subscribers.replace(&interest, subscriber);
+            return Ok(());
+        }
+        self.unsubscribe(key);
+        self.services.subscribers.subscribe(interest, subscriber);
         self.subscriptions.insert(key, pattern);
         if self.services.local.is_clustered() {
             Box::pin(self.services.links.round_trip()).await;

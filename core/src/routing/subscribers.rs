@@ -187,6 +187,15 @@ impl Subscribers {
         self.stamps.note_change([subject(&interest)]);
     }
 
+    /// Gives a subscriber new options, with no moment in which it would miss a message.
+    pub(crate) fn replace(&self, interest: &Interest, subscriber: Subscriber) {
+        if let Some(trie) = self.index.write().local.get_mut(&interest.0) {
+            trie.remove(&interest.1, subscriber.clone());
+            trie.insert(&interest.1, subscriber);
+        }
+        self.stamps.note_change([subject(interest)]);
+    }
+
     pub(crate) fn unsubscribe(&self, interest: Interest, subscriber: Subscriber) {
         let mut index = self.index.write();
         self.groups.remove(&interest);

@@ -355,7 +355,7 @@ impl Session {
             _ if self.in_flight.was_finished(position) => return None,
             (_, None | Some(0)) if matched.is_local => return None,
             (_, Some(qos)) => qos.min(parts.qos),
-            _ if self.matches_further_key(&parts) => 1,
+            _ if self.matches_further_key(&message) => 1,
             (_, None) => {
                 count_dropped("unsubscribed");
                 return None;
@@ -369,9 +369,11 @@ impl Session {
         Some(Offer { ids: matched.ids, shows_retain: matched.shows_retain, ..offer })
     }
 
-    fn matches_further_key(&self, parts: &Parts<'_>) -> bool {
-        let (Address::Exchange { also, .. }, mut matches) = (&parts.address, false) else { return false };
-        also.iter().for_each(|key| self.subscriptions.matching(&swap_separators(key.as_bytes()), |_| matches = true));
+    fn matches_further_key(&self, message: &Message) -> bool {
+        let (Address::Exchange { also, .. }, mut matches) = (message.parts().address, false) else { return false };
+        for key in also.into_iter().chain(message.blind_keys()) {
+            self.subscriptions.matching(&swap_separators(key.as_bytes()), |_| matches = true);
+        }
         matches
     }
 

@@ -57,6 +57,8 @@ impl Session {
     pub async fn subscribe(&mut self, text: &str, mut options: SubscriptionOptions) -> Result<u8, SubscribeError> {
         let settings = self.settings();
         let existing = self.subscriptions.key_of(text).and_then(|key| self.subscriptions.get(key));
+        let starts_collecting =
+            existing.is_some_and(|it| it.pattern.is_some() && it.options.qos == 0) && options.qos > 0;
         let (is_new, source) = match existing {
             Some(existing) => (false, existing.source.clone()),
             None => (true, self.admit(text, &settings)?),
@@ -69,8 +71,10 @@ impl Session {
         if let Source::Exclusive(filter) = &source {
             exclusive::lock(&self.manager, &self.presence, self.id, filter).await?;
         }
-        if let Some(stored) = self.stored.as_mut().filter(|_| is_new && matches!(source, Source::Group { .. })) {
-            // First, since the end of a session finds its memberships by its subscriptions.
+        // The end of a session finds its memberships by its subscriptions. And the shard must collect for a subscription
+        // before that stops taking messages straight from their topic.
+        let is_stored_first = starts_collecting || is_new && matches!(source, Source::Group { .. });
+        if let Some(stored) = self.stored.as_mut().filter(|_| is_stored_first) {
             stored.changes.push(SubscriptionChange::Put(source.to_store(text, options)));
             stored.save_subscriptions().await?;
         }
@@ -159,7 +163,6 @@ impl Session {
         if options.qos > 0 {
             self.in_flight.include_topic_messages(&mut self.client);
         }
-        // Doing it again would leave a moment without the subscription.
         if old.is_none_or(|old| (old.qos, old.no_local) != (options.qos, options.no_local)) {
             let live = SubscribeOptions { qos: options.qos, no_local: options.no_local, merged: true, queued };
             self.client.subscribe(key, pattern, live).await?;

@@ -1,6 +1,7 @@
 //! EMQX's `/stats`, `/metrics` and `/prometheus/stats`: those of its figures that triq has, under its names.
 
 use std::collections::{BTreeMap, HashSet};
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use axum::Json;
@@ -9,7 +10,7 @@ use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::Instant;
-use triq_core::session::Source;
+use triq_core::session::{SessionDetails, Source};
 use triq_core::{Broker, NodeId, Protocol};
 
 use super::Error;
@@ -71,17 +72,26 @@ async fn count_sessions(broker: &Broker) -> Result<Figures, Error> {
     let mut by_node: BTreeMap<NodeId, Counts> = nodes.iter().map(|node| (*node, zeros.clone())).collect();
     let (mut topics, mut retained, mut sessions) = (0, 0, 0);
     for vhost in vhosts {
-        let (all, mut filters) = (broker.mqtt_sessions().list(&vhost).await?, HashSet::new());
-        for session in &all {
-            let sources: Vec<&Source> = session.subscriptions.values().map(|it| &it.source).collect();
-            filters.extend(sources.iter().filter_map(|source| source.filter()));
-            let node = session.node.or(nodes.first().copied()).unwrap_or(broker.node_id());
-            let counts = by_node.entry(node).or_insert_with(|| zeros.clone());
-            for (name, count) in session_counts(session.node.is_some(), &sources) {
-                *counts.entry(name).or_default() += count;
+        // Their hashes, since there may be millions.
+        let (mut filters, hasher, mut after) = (HashSet::new(), RandomState::new(), None);
+        loop {
+            let page = broker.mqtt_sessions().page(&vhost, after.as_deref(), usize::MAX).await?;
+            for SessionDetails { info, .. } in broker.mqtt_sessions().describe_all(&vhost, page.sessions).await? {
+                let sources: Vec<&Source> = info.subscriptions.values().map(|it| &it.source).collect();
+                filters.extend(sources.iter().filter_map(|source| source.filter()).map(|it| hasher.hash_one(it)));
+                let node = info.node.or(nodes.first().copied()).unwrap_or(broker.node_id());
+                let counts = by_node.entry(node).or_insert_with(|| zeros.clone());
+                for (name, count) in session_counts(info.node.is_some(), &sources) {
+                    *counts.entry(name).or_default() += count;
+                }
+                sessions += 1;
+            }
+            after = page.next;
+            if after.is_none() {
+                break;
             }
         }
-        (topics, sessions) = (topics + filters.len() as u64, sessions + all.len() as u64);
+        topics += filters.len() as u64;
         let mut after = None;
         loop {
             let (found, next) = broker.retained_messages().page(&vhost, None, after.as_deref()).await?;
