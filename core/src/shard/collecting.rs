@@ -48,10 +48,7 @@ impl Shard {
                     self.stirred.push(slot);
                 }
                 let kept_from = next.saturating_sub(waiting_max.saturating_add(reader.credit.into()));
-                let dropped = kept_from.saturating_sub(reader.cursor);
-                if dropped > 0 {
-                    (reader.cursor, reader.skipped) = (kept_from, (reader.skipped.0 + dropped, kept_from));
-                }
+                let dropped = reader.skip_to(kept_from);
                 // A message that is never acknowledged must not keep all that came after it on disk.
                 (next.saturating_sub(waiting_max.saturating_mul(2).saturating_add(IN_FLIGHT_MAX)), dropped)
             }
@@ -71,8 +68,7 @@ impl Shard {
         let Some(session) = self.sessions.get_mut(slot) else { return false };
         let floor = session.backlog.floor();
         if let Some(reader) = session.reader() {
-            reader.cursor = reader.cursor.max(floor);
-            reader.skipped = if floor < reader.skipped.1 { reader.skipped } else { (0, 0) };
+            reader.follow_floor(floor);
         }
         finished > 0
     }
@@ -86,7 +82,7 @@ impl Shard {
                 reader.credit = reader.credit.saturating_add(credit)
             }
             (reader, Some(start)) if reader.as_ref().is_none_or(|reader| reader.generation < generation) => {
-                *reader = Some(Reader { generation, cursor: start.min(next), credit, skipped: (0, 0) })
+                *reader = Some(Reader { generation, cursor: start.min(next), credit, gaps: Default::default() })
             }
             _ => {}
         }

@@ -198,7 +198,7 @@ impl Shard {
     fn leave(&mut self, slot: Slot, round: &Round) -> Option<Timestamp> {
         let mut skipped = 0;
         self.sessions.edit(slot, |session| {
-            skipped = session.reader().map_or(0, |reader| reader.skipped.0);
+            skipped = session.reader().map_or(0, |reader| reader.gaps.iter().map(|gap| gap.end - gap.start).sum());
             (session.holder, session.life.left_at) = (None, round.now);
         });
         // What was dropped from behind those in flight was counted then. Now that nothing is in flight, it goes.

@@ -1,6 +1,7 @@
 //! [`Sessions`]: what a shard keeps in memory of each of its sessions, found by slot, by name and by expiry.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -36,8 +37,27 @@ pub(super) struct Reader {
     pub generation: u32,
     pub cursor: u64,
     pub credit: u32,
-    /// How many were dropped from behind those in flight, and where the last of them ends.
-    pub skipped: (u64, u64),
+    /// The positions above the floor that were dropped from behind those in flight.
+    pub gaps: VecDeque<Range<u64>>,
+}
+
+impl Reader {
+    /// Drops the messages before a position that have not been sent. Returns how many.
+    pub(super) fn skip_to(&mut self, position: u64) -> u64 {
+        let skipped = self.cursor..position.max(self.cursor);
+        match self.gaps.back_mut() {
+            Some(gap) if gap.end == skipped.start => gap.end = skipped.end,
+            _ => self.gaps.extend((!skipped.is_empty()).then_some(skipped.clone())),
+        }
+        self.cursor = skipped.end;
+        skipped.end - skipped.start
+    }
+
+    pub(super) fn follow_floor(&mut self, floor: u64) {
+        self.cursor = self.cursor.max(floor);
+        while self.gaps.pop_front_if(|gap| gap.end <= floor).is_some() {}
+        self.gaps.front_mut().into_iter().for_each(|gap| gap.start = gap.start.max(floor));
+    }
 }
 
 impl Session {
