@@ -40,8 +40,8 @@ pub(crate) use commit::{Commit, CommitNeed, DeadLetter};
 pub(crate) use limits::QueueLimits;
 pub(crate) use records::{Admission, InboxRecord, QueueHead, ReceiptRecord, Wake};
 pub(crate) use rules::lifetime::Retirement;
-pub(crate) use summary::QueueSummary;
 pub(crate) use sharing::{GroupDispatch, GroupMembers};
+pub(crate) use summary::QueueSummary;
 pub(crate) use time::ClockReading;
 
 use self::backlog::Backlog;

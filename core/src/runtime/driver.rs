@@ -8,7 +8,8 @@ use futures_util::future::{BoxFuture, MaybeDone, maybe_done};
 use tokio::time::{Instant, Sleep};
 use triq_storage::StoreError;
 
-use super::lease::{Committed, LeaseLost, QueueLease};
+use super::fence::LeaseLost;
+use super::lease::{Committed, QueueLease};
 use super::owned::{Duty, Input, Inputs, Kept, SharedStats};
 use super::pacing::Pacing;
 use super::services::Services;

@@ -10,16 +10,24 @@ use triq_storage::{Batch, StoreError};
 use super::services::Services;
 use crate::model::ids::NodeId;
 use crate::store::layout::{self, NodeKeys};
+use crate::store::storage::Durability;
 use crate::store::tokens::{CommitResult, CommitToken};
 use crate::system::local::Stopped;
 
 /// A commit token, which every commit of the owner checks and advances. That shuts out a former owner, and the owner's
 /// own timed-out commits.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-struct Fence {
-    epoch: u64,
+pub(super) struct Fence {
+    pub epoch: u64,
     sequence: u64,
-    owner: Option<NodeId>,
+    pub owner: Option<NodeId>,
+}
+
+impl Fence {
+    /// One that is empty has never been taken.
+    pub(super) fn decode(key: &[u8], stored: &[u8]) -> Result<Self, StoreError> {
+        if stored.is_empty() { Ok(Self::default()) } else { layout::decode(key, stored) }
+    }
 }
 
 /// Why a lease ended before it was released.
@@ -49,8 +57,7 @@ impl Lease {
         key: Bytes,
         stored: Option<Bytes>,
     ) -> Result<Option<Self>, LeaseLost> {
-        let old = stored.as_ref().filter(|stored| !stored.is_empty()).map(|stored| layout::decode(&key, stored));
-        let old: Fence = old.transpose()?.unwrap_or_default();
+        let old = Fence::decode(&key, stored.as_deref().unwrap_or_default())?;
         let mut batch = Batch::default();
         batch.guard(NodeKeys(services.local.id()).alive(), Some(Bytes::new()));
         if let Some(owner) = old.owner.filter(|owner| *owner != services.local.id()) {
@@ -62,7 +69,9 @@ impl Lease {
         }
         let fence = Fence { epoch: old.epoch + 1, sequence: 0, owner: Some(services.local.id()) };
         let token = CommitToken { key: key.clone(), old: stored, new: layout::encode(&fence) };
-        match token.commit(&services.storage, batch).await? {
+        // A lone node has no rival to shut out, and the fence reaches the disk with the first commit under it.
+        let durability = if services.local.is_clustered() { Durability::Synced } else { Durability::Unsynced };
+        match token.commit_as(&services.storage, batch, durability).await? {
             CommitResult::Committed => Ok(Some(Self { services: services.clone(), key, fence: Mutex::new(fence) })),
             CommitResult::GuardFailed(0) => {
                 services.local.stop(Stopped::Evicted);

@@ -4,11 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use triq_storage::{Batch, MemoryStore, Page, PageLimit, Store, StoreError};
 
+use super::fence::{Fence, Lease, LeaseLost};
 use super::pacing::PendingRecord;
 use super::port::{Order, ReplyTo};
 use super::services::Services;
@@ -16,37 +15,19 @@ use super::shard_ports::Caller;
 use crate::catalog::definitions::QueueInfo;
 use crate::model::command::Op;
 use crate::model::entry::BlobRef;
-use crate::model::ids::{MessageId, NodeId, QueueId};
+use crate::model::ids::{MessageId, QueueId};
 use crate::model::shard::ShardRequest;
 use crate::queue::Commit;
 use crate::routing::inbox::InboxWrites;
 use crate::store::blob;
-use crate::store::layout::{self, NodeKeys, QueueKeys};
-use crate::store::storage::Durability;
-use crate::store::tokens::{CommitResult, CommitToken};
-use crate::system::local::Stopped;
+use crate::store::layout::{self, QueueKeys};
 
 /// What the fence and the other guards add to a batch, at most.
 const FENCE_BYTES: usize = 1024;
 
-/// A queue's commit token, which every commit checks and advances. That shuts out a former owner, and the owner's own
-/// timed-out commits.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-struct Fence {
-    epoch: u64,
-    sequence: u64,
-    owner: Option<NodeId>,
-}
-
-impl Fence {
-    fn decode(queue: QueueId, stored: &[u8]) -> Result<Self, StoreError> {
-        if stored.is_empty() { Ok(Self::default()) } else { layout::decode(&QueueKeys(queue).fence(), stored) }
-    }
-}
-
 /// The epoch of a stored fence, if its queue has all its state in the store and no member that could change it.
 pub(super) fn epoch_at_rest(services: &Services, queue: QueueId, stored: &[u8]) -> Result<Option<u64>, StoreError> {
-    let (fence, definitions) = (Fence::decode(queue, stored)?, services.catalog.read());
+    let (fence, definitions) = (Fence::decode(&QueueKeys(queue).fence(), stored)?, services.catalog.read());
     let is_durable = definitions.queue_by_id(queue).is_some_and(|queue| queue.spec.durable);
     let is_at_rest =
         fence.epoch == 0 || is_durable && fence.owner.is_none_or(|owner| definitions.node(owner).is_none());
@@ -58,20 +39,6 @@ pub(super) enum Acquisition {
     /// A live node has yet to release it.
     Taken,
     Gone,
-}
-
-/// Why a lease ended before it was released.
-#[derive(Debug)]
-pub(super) enum LeaseLost {
-    /// The queue was deleted, or another node has taken it.
-    FencedOut,
-    Store(StoreError),
-}
-
-impl From<StoreError> for LeaseLost {
-    fn from(error: StoreError) -> Self {
-        Self::Store(error)
-    }
 }
 
 /// What a commit has sent to other queues.
@@ -86,7 +53,7 @@ pub(super) struct QueueLease {
     /// As it was when the lease began. Only what never changes is read from it.
     pub queue: Arc<QueueInfo>,
     pub keys: QueueKeys,
-    fence: Mutex<Fence>,
+    lease: Lease,
     /// Where a queue that is not durable keeps its own keys.
     memory: Option<Box<MemoryStore>>,
 }
@@ -96,39 +63,19 @@ impl QueueLease {
         let keys = QueueKeys(queue.id);
         let key = keys.fence();
         let Some(stored) = services.storage.get(&key).await? else { return Ok(Acquisition::Gone) };
-        let old = Fence::decode(queue.id, &stored)?;
-        let mut batch = Batch::default();
-        batch.guard(NodeKeys(services.local.id()).alive(), Some(Bytes::new()));
-        if let Some(owner) = old.owner.filter(|owner| *owner != services.local.id()) {
-            if services.catalog.is_member(owner) {
-                return Ok(Acquisition::Taken);
-            }
-            // It may have joined too recently for this node to know, so the store has the last word.
-            batch.guard(NodeKeys(owner).alive(), None);
-        }
-        let fence = Fence { epoch: old.epoch + 1, sequence: 0, owner: Some(services.local.id()) };
-        let token = CommitToken { key: key.into(), old: Some(stored), new: layout::encode(&fence) };
-        // A lone node has no rival to shut out, and the fence reaches the disk with the first commit under it.
-        let durability = if services.local.is_clustered() { Durability::Synced } else { Durability::Unsynced };
-        match token.commit_as(&services.storage, batch, durability).await? {
-            CommitResult::Committed => {}
-            CommitResult::GuardFailed(0) => {
-                services.local.stop(Stopped::Evicted);
-                return Err(LeaseLost::FencedOut);
-            }
-            CommitResult::GuardFailed(_) | CommitResult::FencedOut => return Ok(Acquisition::Taken),
-        }
-        let mut lease =
-            Self { services: services.clone(), queue: queue.clone(), keys, fence: Mutex::new(fence), memory: None };
+        let Some(lease) = Lease::acquire(services, key.into(), Some(stored)).await? else {
+            return Ok(Acquisition::Taken);
+        };
+        let mut lease = Self { services: services.clone(), queue: queue.clone(), keys, lease, memory: None };
         if !queue.spec.durable {
-            let handed_over = if old.epoch > 0 { lease.receive_memory().await? } else { Vec::new() };
+            let handed_over = if lease.epoch() > 1 { lease.receive_memory().await? } else { Vec::new() };
             lease.memory = Some(Box::new(MemoryStore::unlimited(handed_over)));
         }
         Ok(Acquisition::Won(Arc::new(lease)))
     }
 
     pub(super) fn epoch(&self) -> u64 {
-        self.fence.lock().epoch
+        self.lease.epoch()
     }
 
     /// Reads a key that only the owner reads.
@@ -166,22 +113,6 @@ impl QueueLease {
         Ok(layout::decode::<Fence>(&key, &stored)?.epoch != self.epoch())
     }
 
-    async fn fenced(&self, mut batch: Batch, owner: Option<NodeId>) -> Result<(), LeaseLost> {
-        if self.services.local.is_clustered() {
-            // The others look for an evicted node's inbox records once, so it may not write any after that.
-            batch.guard(NodeKeys(self.services.local.id()).alive(), Some(Bytes::new()));
-        }
-        let old = *self.fence.lock();
-        let new = Fence { sequence: old.sequence + 1, owner, ..old };
-        let token =
-            CommitToken { key: self.keys.fence().into(), old: Some(layout::encode(&old)), new: layout::encode(&new) };
-        match token.commit(&self.services.storage, batch).await? {
-            CommitResult::Committed => *self.fence.lock() = new,
-            CommitResult::FencedOut | CommitResult::GuardFailed(_) => return Err(LeaseLost::FencedOut),
-        }
-        Ok(())
-    }
-
     pub(super) async fn commit(&self, commit: Commit) -> Result<Committed, LeaseLost> {
         let Commit { mut own, mut shared, dead_letters, dead_letter_target, moves, fired } = commit;
         let Services { local, blobs, catalog, forwarder, subscribers, ports, .. } = &*self.services;
@@ -202,7 +133,7 @@ impl QueueLease {
             Box::pin(self.add_records(&mut shared, records)).await?;
         }
         if !shared.writes.is_empty() {
-            self.fenced(shared, Some(local.id())).await?;
+            self.lease.commit(shared).await?;
         }
         // Last, so that nothing is kept of a commit that the store has refused.
         if let Some(memory) = &self.memory {
@@ -224,7 +155,7 @@ impl QueueLease {
     /// Adds inbox records to `batch` while it has room. The rest are committed ahead of it, where a crash can make a
     /// dead letter arrive twice. The queue sizes its commits so that this takes a sudden fan-out to dozens of queues.
     async fn add_records(&self, batch: &mut Batch, records: Vec<Batch>) -> Result<(), LeaseLost> {
-        let (bytes_max, owner) = (self.batch_bytes_max(), Some(self.services.local.id()));
+        let bytes_max = self.batch_bytes_max();
         // If the batch is too large already, nothing may go ahead of it, or each attempt would send the same again.
         let mut room = bytes_max.checked_sub(batch.bytes()).unwrap_or(usize::MAX);
         let (mut ahead, mut ahead_bytes) = (Batch::default(), 0);
@@ -236,14 +167,14 @@ impl QueueLease {
                 continue;
             }
             if ahead_bytes > 0 && ahead_bytes + bytes > bytes_max {
-                self.fenced(std::mem::take(&mut ahead), owner).await?;
+                self.lease.commit(std::mem::take(&mut ahead)).await?;
                 ahead_bytes = 0;
             }
             ahead_bytes += bytes;
             ahead.append(record);
         }
         if ahead_bytes > 0 {
-            self.fenced(ahead, owner).await?;
+            self.lease.commit(ahead).await?;
         }
         Ok(())
     }
@@ -264,7 +195,7 @@ impl QueueLease {
             batch.put(self.keys.handover(), layout::encode(&blob.reference));
             staged = Some(blob);
         }
-        let outcome = self.fenced(batch, None).await;
+        let outcome = self.lease.release(batch).await;
         drop(staged);
         outcome
     }
@@ -284,7 +215,7 @@ impl QueueLease {
                 for (key, blob) in page.entries.iter().filter(|(key, _)| key.len() == message_hold_bytes) {
                     blob::release(&mut batch, layout::decode(key, blob)?, key);
                 }
-                self.fenced(std::mem::take(&mut batch), Some(services.local.id())).await?;
+                self.lease.commit(std::mem::take(&mut batch)).await?;
                 let Some(next) = page.resume_at() else { break };
                 range.start = next;
             }
@@ -295,7 +226,7 @@ impl QueueLease {
         let entries = layout::decode(&key, &content.ok_or_else(|| layout::damaged(&key, "its blob is missing"))?)?;
         blob::release(&mut batch, reference.id, &holds);
         batch.delete(key);
-        self.fenced(batch, Some(services.local.id())).await?;
+        self.lease.commit(batch).await?;
         Ok(entries)
     }
 }

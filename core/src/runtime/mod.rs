@@ -16,6 +16,6 @@ pub(crate) mod port;
 pub(crate) mod ports;
 mod reads;
 pub(crate) mod services;
-mod survey;
 pub(crate) mod shard_ports;
+mod survey;
 pub(crate) mod timers;

@@ -8,7 +8,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
 use super::driver::{self, Driver, SLEEP_MAX};
-use super::lease::{Acquisition, LeaseLost, QueueLease};
+use super::fence::LeaseLost;
+use super::lease::{Acquisition, QueueLease};
 use super::owned::{Attended, Cause, Duty, Input, Inputs, Kept, Loading};
 use super::services::Services;
 use super::survey;

@@ -7,7 +7,8 @@ use foldhash::HashMap;
 use futures_util::future::try_join_all;
 use triq_storage::{PageLimit, StoreError};
 
-use super::lease::{LeaseLost, QueueLease};
+use super::fence::LeaseLost;
+use super::lease::QueueLease;
 use crate::model::ids::{MessageId, NodeId, UniqueId};
 use crate::queue::{Extent, LoadedPack, PackPage, PackRead, QueueHead, Read, ReadResult, ReceiptRecord, Wake};
 use crate::store::layout;

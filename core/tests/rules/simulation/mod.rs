@@ -1,7 +1,7 @@
-//! A seeded simulation: random clients, devices and an operator use the queue rules and sessions while commits fail, nodes die and links
-//! drop. A model of what the clients were told then checks the broker's promises. Each queue checks its own invariants
-//! after every step. Odd seeds run with tiny limits, so that every loop has to stop and resume, and every fourth seed
-//! steps the clock by days. Queues are unloaded as soon as they fall idle.
+//! A seeded simulation: random clients, devices and an operator use the queue rules and sessions while commits fail,
+//! nodes die and links drop. A model of what the clients were told then checks the broker's promises. Each queue checks
+//! its own invariants after every step. Odd seeds run with tiny limits, so that every loop has to stop and resume, and
+//! every fourth seed steps the clock by days. Queues are unloaded as soon as they fall idle.
 //!
 //! `TRIQ_SEEDS=17` replays one seed, and `TRIQ_SEEDS=0..10000` runs many.
 
