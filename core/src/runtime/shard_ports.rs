@@ -267,7 +267,7 @@ impl ShardPorts {
     }
 
     pub(crate) fn time_out_requests(&self) {
-        for shard in (0..SHARDS_MAX).map(ShardId) {
+        for shard in self.routes.sharding().all() {
             let mut port = self.port(shard);
             while let Some(oldest) =
                 port.unanswered.first_entry().filter(|it| it.get().since.elapsed() >= REQUEST_TIMEOUT)
