@@ -29,6 +29,7 @@ mod txn;
 pub mod access {
     pub use crate::catalog::access::*;
     pub use crate::model::rights::{Denied, Right, Role};
+    pub use crate::model::sources::*;
     #[allow(deprecated)]
     pub use crate::node::deprecated::Door;
 }

@@ -12,6 +12,7 @@ mod panics;
 mod proxy;
 mod remote;
 mod serve;
+mod sign_in;
 mod socket;
 mod store;
 mod telemetry;
@@ -26,6 +27,11 @@ use cli::{Cli, Command};
 
 /// Anything that ends the program. Its text is one line that names the cause.
 type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+/// The sources of sign-ins that a configuration's `authentication` and `authorization` ask for, to start a broker with.
+pub fn sign_in_sources(mut config: serde_json::Map<String, serde_json::Value>) -> triq_core::access::SignInSources {
+    sign_in::Chain::take(&mut config).sources()
+}
 
 pub fn main() -> ExitCode {
     let cli = Cli::parse();

@@ -52,6 +52,7 @@ pub(crate) fn run(arguments: &ServeArguments) -> Result<(), Failure> {
     let config = Config::load(arguments)?;
     telemetry::start_logging(config.node.log);
     config.warning().inspect(|warning| tracing::warn!("{warning}"));
+    config.not_in_force().iter().for_each(|line| tracing::error!("{line}"));
     let admission = Admission::new(config.node.limits.max_connections.0);
     let opened = store::open(arguments, &config)?;
     stop_early.abort();
@@ -141,7 +142,7 @@ async fn serve(
 /// Makes the configured users, and refuses to go on if a listener would be open to anyone because no user exists.
 async fn admit(broker: &Broker, accounts: &Accounts, exposed: Option<&ListenerConfig>) -> Result<(), Failure> {
     accounts.make(broker).await?;
-    match exposed.filter(|_| !broker.definitions().has_users()) {
+    match exposed.filter(|_| broker.definitions().is_open()) {
         Some(ListenerConfig { asked_by, address, .. }) => Err(format!(
             "{asked_by} {address} is not on loopback, and no user exists: set TRIQ_ADMIN__PASSWORD to make the first, or \
              pass --allow-anonymous to let anyone who can reach it read and delete every message"

@@ -23,6 +23,12 @@ const SERIES: &[(&str, &str, &str, &[&str])] = &[
     ("triq_connections_abandoned_total", "Connections that their client closed while they were not being read.", "", &[]),
     ("triq_protocol_errors_total", "Connections ended for breaking their protocol.", "protocol", &["resp", "amqp"]),
     ("triq_resp_unsupported_commands_total", "Redis commands that triq does not have.", "", &[]),
+    (
+        "triq_outside_sign_ins_total",
+        "Sign-ins and renewals that were put to the sources of sign-ins.",
+        "outcome",
+        &["admitted", "unknown", "denied", "bad_token", "expired", "wrong_claim", "bad_rules", "bad_name", "unavailable", "not_in_force"],
+    ),
     ("triq_sign_in_failures_total", "Sign-ins that were refused.", "protocol", &["mqtt", "resp", "amqp", "http"]),
     ("triq_permission_denials_total", "Actions that a user's permissions did not allow.", "", &[]),
     ("triq_messages_published_total", "Messages received from publishers.", "protocol", &[]),

@@ -10,7 +10,7 @@ use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Runtime;
 use triq_core::testing::MemoryNetwork;
-use triq_core::{Broker, BrokerOptions, DEFAULT_VHOST, Settings};
+use triq_core::{Broker, BrokerOptions, DEFAULT_VHOST, ExtendedSettings, Settings};
 use triq_storage::MemoryStore;
 
 use crate::Endpoints;
@@ -18,6 +18,7 @@ use crate::Endpoints;
 pub struct Cluster {
     pub store: Arc<MemoryStore>,
     options: BrokerOptions,
+    extended: ExtendedSettings,
     nodes: Vec<(Broker, Endpoints)>,
     /// The nodes' own, so that a test may block.
     runtime: Option<Runtime>,
@@ -45,17 +46,29 @@ impl Cluster {
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().ok();
         let store: Arc<MemoryStore> = Arc::default();
         let cluster = Some(Arc::<MemoryNetwork>::default().options());
-        let mut cluster =
-            Self { options: BrokerOptions { cluster, ..options(store.clone()) }, store, nodes: Vec::new(), runtime };
+        let mut cluster = Self {
+            options: BrokerOptions { cluster, ..options(store.clone()) },
+            extended: ExtendedSettings::default(),
+            store,
+            nodes: Vec::new(),
+            runtime,
+        };
         for _ in 0..nodes {
             cluster.add_node().await;
         }
         cluster
     }
 
+    /// Adds a node whose sources of sign-ins are as this configuration says.
+    pub async fn add_node_with_sources(&mut self, config: &serde_json::Value) -> Endpoints {
+        self.extended.sign_in_sources = triq::sign_in_sources(config.as_object().expect("a section").clone());
+        let node = self.add_node().await;
+        self[node]
+    }
+
     /// Returns its number.
     pub async fn add_node(&mut self) -> usize {
-        self.nodes.push(self.run(start_node(self.options.clone())).await);
+        self.nodes.push(self.run(start_node(self.options.clone(), self.extended.clone())).await);
         self.nodes.len() - 1
     }
 
@@ -90,8 +103,8 @@ impl Drop for Cluster {
     }
 }
 
-async fn start_node(options: BrokerOptions) -> (Broker, Endpoints) {
-    let broker = Broker::start(options).await.unwrap();
+async fn start_node(options: BrokerOptions, extended: ExtendedSettings) -> (Broker, Endpoints) {
+    let broker = Broker::start_with(options, extended).await.unwrap();
     let (slot, watched) = tokio::sync::watch::channel(Ok(broker.clone()));
     let service = triq_http::Service::new(watched, PrometheusBuilder::new().build_recorder().handle());
     // The slot stays open for as long as the node runs.

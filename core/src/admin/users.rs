@@ -115,8 +115,8 @@ impl<'a> Users<'a> {
     /// A key for this handle's own user that lasts twelve hours, or until its password changes. `None` if it has no user.
     pub async fn add_token(self) -> Result<Option<Secret>, DefineError> {
         let (Some(user), now) = (self.access.user().cloned(), self.services.local.now()) else { return Ok(None) };
-        // A token would outlive a key, and might do more.
-        if self.access.key_id().is_some() {
+        // A token would outlive a key or a source's word, and might do more.
+        if self.access.key_id().is_some() || self.access.is_from_outside() {
             return Err(Denied::Role(Role::Administrator).into());
         }
         let secret = Secret::new(None, now, Some(now.plus(TOKEN_LIFE_MS)), false)?;
@@ -151,7 +151,8 @@ impl<'a> Users<'a> {
         self,
         edit: impl Fn(&mut User) -> Result<(), DefineError> + Send + Sync + 'static,
     ) -> Result<(), DefineError> {
-        let Some(name) = self.access.user().map(|user| user.name.clone()) else { return Ok(()) };
+        let stored = self.access.user().filter(|_| !self.access.is_from_outside());
+        let Some(name) = stored.map(|user| user.name.clone()) else { return Ok(()) };
         self.services.catalog.change(move |draft| draft.edit_user(&name, &edit)).await
     }
 }

@@ -15,6 +15,7 @@ pub(crate) mod rules;
 pub(crate) mod settings;
 pub(crate) mod shard;
 pub(crate) mod small;
+pub(crate) mod sources;
 pub(crate) mod spec;
 pub(crate) mod stats;
 pub(crate) mod subscription;

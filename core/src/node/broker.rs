@@ -1,5 +1,6 @@
 //! [`Broker`]: an adapter's handle to a running node.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -210,7 +211,7 @@ impl Broker {
 
     /// Whether being on this machine is all that a client needs, so that adapters must keep web pages out.
     pub fn trusts_this_machine(&self) -> bool {
-        self.listener().anonymous == Anonymous::Local && !self.services().catalog.read().has_users()
+        self.listener().anonymous == Anonymous::Local && self.services().catalog.read().is_open()
     }
 
     /// The handle that acts for whoever gave these credentials.
@@ -220,8 +221,29 @@ impl Broker {
         protocol: Protocol,
         peer: SocketAddr,
     ) -> Result<Self, SignInError> {
-        let access = self.node.authenticator.sign_in(self.listener(), credentials, protocol, peer).await?;
+        self.sign_in_as("", credentials, protocol, peer).await
+    }
+
+    /// As [`Self::sign_in`], for a client that has given its id, which a source of sign-ins may go by.
+    pub async fn sign_in_as(
+        &self,
+        client_id: &str,
+        credentials: Credentials<'_>,
+        protocol: Protocol,
+        peer: SocketAddr,
+    ) -> Result<Self, SignInError> {
+        let access = self.node.authenticator.sign_in(self.listener(), credentials, client_id, protocol, peer).await?;
         Ok(self.acting_as(access))
+    }
+
+    /// Puts off the end of a sign-in that runs out, given a new token for the same name and rights.
+    pub async fn renew(&self, secret: &[u8]) -> Result<(), SignInError> {
+        self.node.authenticator.renew(&self.access, secret).await
+    }
+
+    /// How often this node's sources of sign-ins have admitted someone, and how often refused, by reason.
+    pub fn sign_in_outcomes(&self) -> BTreeMap<&'static str, u64> {
+        self.node.authenticator.outcomes()
     }
 
     /// The handle for a connection to one virtual host. `client_id` is what `${clientid}` stands for.

@@ -104,6 +104,7 @@ fn start_background_work(node: &Arc<Node>) {
         watched.services.ports.retire_unused();
         watched.services.shard_ports.time_out_requests();
         watched.services.storage.check_health();
+        watched.services.connections.close_expired();
     });
     let leftovers = Schedule::every("clearing what depended on a removed definition", RunsOn::Leader, SWEEP_EVERY);
     timers.start(Schedule { wake: node.has_leftovers.clone(), ..leftovers }, Leftovers(catalog.clone()));

@@ -125,7 +125,7 @@ impl CatalogObserver for Node {
             // Any queue may have a new owner.
             affected.queues.extend(catalog.read().all_queues().map(|queue| queue.id));
         }
-        if affected.users && !catalog.read().has_users() {
+        if affected.users && catalog.read().is_open() {
             tracing::warn!(
                 "no user is left, so nobody is asked to sign in, and nobody from beyond this machine gets in without --allow-anonymous"
             );

@@ -158,6 +158,15 @@ impl Connections {
         }
     }
 
+    /// Kicks the clients whose tokens have run out.
+    pub(crate) fn close_expired(&self) {
+        if !self.catalog.read().sign_in_sources().is_empty() {
+            let (now, open) = (self.local.now(), self.open.lock());
+            let expired = open.values().filter(|mailbox| mailbox.access.has_expired(now));
+            expired.for_each(|mailbox| mailbox.ask_to_close(Closing::Kicked));
+        }
+    }
+
     /// The oldest that match, and how many match in all.
     pub(crate) fn find(&self, filter: &ConnectionFilter) -> (Vec<ConnectionInfo>, usize) {
         // Connecting needs this lock, so the search comes after it.

@@ -268,8 +268,7 @@ async fn check_is_theirs(
     let name = identity.name.as_deref().unwrap_or_default();
     let owner =
         Sessions::new(manager, &Access::Own).find(&identity.vhost, name).await?.and_then(|session| session.username);
-    match owner.filter(|owner| Some(owner) != identity.username.as_ref() && manager.definitions().user(owner).is_some())
-    {
+    match owner.filter(|owner| Some(owner) != identity.username.as_ref() && manager.definitions().may_sign_in(owner)) {
         Some(_) => Err(access.refuse(Denied::Session, &identity.vhost, name.as_bytes()).into()),
         None => Ok(()),
     }

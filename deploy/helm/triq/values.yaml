@@ -64,7 +64,8 @@ tls:
   # A Secret whose ca.crt they are checked against. Whoever that authority signs for can be any user, so do not share it.
   clientCASecret: ""
 
-# Any setting of docs/configuration.md, such as `mq: {gc_interval: 10m}`.
+# Any setting of docs/configuration.md, such as `mq: {gc_interval: 10m}`, and the `authentication` of
+# docs/security.md. Give its secrets as `file://` paths into extraVolumes.
 config: {}
 
 # triq holds publishers back at 70% of the memory limit.

@@ -216,7 +216,7 @@ impl Connection {
                     Err(exception) => Err(exception),
                 },
                 _ if frame.channel == 0 => {
-                    self.handle_connection_frame(frame)?;
+                    Box::pin(self.handle_connection_frame(frame)).await?;
                     continue;
                 }
                 _ => self.handle_frame_without_channel(frame),
@@ -277,14 +277,19 @@ impl Connection {
         outcome
     }
 
-    fn handle_connection_frame(&mut self, frame: Frame<'_>) -> Result<(), End> {
+    async fn handle_connection_frame(&mut self, frame: Frame<'_>) -> Result<(), End> {
         let refuse = |exception| End::Refused(exception, frame.method_id());
         match frame.kind {
             Kind::Heartbeat => Ok(()),
             Kind::Header | Kind::Body => Err(refuse(Code::UnexpectedFrame.because("content on channel 0"))),
             Kind::Method => match method::read(&frame).map_err(refuse)? {
                 AMQPClass::Connection(AMQPMethod::Close(_)) => Err(End::Requested),
-                AMQPClass::Connection(AMQPMethod::UpdateSecret(_)) => {
+                AMQPClass::Connection(AMQPMethod::UpdateSecret(update)) => {
+                    let renewed = self.state.broker.renew(update.new_secret.as_bytes()).await;
+                    renewed.map_err(|_| {
+                        refuse(Code::NotAllowed.because("New secret was refused by one of the backends"))
+                    })?;
+                    self.heard_at = Instant::now();
                     self.send(AMQPMethod::UpdateSecretOk(connection::UpdateSecretOk {}));
                     Ok(())
                 }

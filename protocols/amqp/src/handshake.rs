@@ -119,11 +119,14 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Socket<S> {
         broker.listener().refusal.map_or(Ok(()), |limit| Err(Code::NotAllowed.because(limit)))?;
         let (credentials, client_properties) =
             (credentials(&start_ok)?, method::arguments(&start_ok.client_properties)?);
-        let user = broker.sign_in(credentials, Protocol::Amqp, peer).await.map_err(|error| match error {
+        let name = client_properties.get("connection_name").and_then(Value::as_str).filter(|name| !name.is_empty());
+        let user = broker.sign_in_as(name.unwrap_or_default(), credentials, Protocol::Amqp, peer).await;
+        let user = user.map_err(|error| match error {
             SignInError::Barred => Code::AccessRefused.because(error),
             SignInError::Missing | SignInError::Wrong => login_refused(&start_ok),
         })?;
-        let username = credentials.username.unwrap_or_default().to_owned();
+        let username =
+            user.user().map(|user| user.name.as_str()).or(credentials.username).unwrap_or_default().to_owned();
 
         let most_channels = broker.settings().amqp.channel_max.get();
         let tune = connection::Tune { channel_max: most_channels, frame_max: FRAME_MAX, heartbeat: HEARTBEAT_SECONDS };
@@ -141,7 +144,6 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Socket<S> {
         if !broker.topology().has_vhost(&vhost) {
             return Err(not_allowed(format!("vhost {vhost} not found")));
         }
-        let name = client_properties.get("connection_name").and_then(Value::as_str).filter(|name| !name.is_empty());
         let entered = user.enter(&vhost, name);
         let broker =
             entered.map_err(|_| not_allowed(format!("access to vhost '{vhost}' refused for user '{username}'")))?;

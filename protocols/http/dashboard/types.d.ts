@@ -208,6 +208,17 @@ export interface Permission {
   topics?: { write: string[]; read: string[] } | null;
 }
 
+export interface SignInSource {
+  mechanism: string;
+  detail: string;
+  problem: string | null;
+}
+
+export interface SignInSources {
+  sources: SignInSource[];
+  outcomes: Record<string, number>;
+}
+
 export interface ApiKey {
   name: string;
   api_key: string;

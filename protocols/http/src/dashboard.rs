@@ -49,6 +49,7 @@ const FILES: &[(&str, &str)] = embedded![
     "pages/queues.js",
     "pages/retained.js",
     "pages/settings.js",
+    "pages/sign-in-sources.js",
     "pages/users.js",
     "widgets.js",
 ];

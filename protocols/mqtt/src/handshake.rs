@@ -155,7 +155,7 @@ async fn open(
     )?;
     let name = if connect.client_id.is_empty() { Session::unique_name() } else { connect.client_id.into() };
     let credentials = Credentials { username: connect.username, password: connect.password };
-    let user = broker.sign_in(credentials, Protocol::Mqtt, peer).await?;
+    let user = broker.sign_in_as(&name, credentials, Protocol::Mqtt, peer).await?;
     let broker = &user.enter(user.default_vhost(), Some(&name))?;
     let has_room = broker.check_connection_limit(broker.default_vhost()).await;
     has_room.map_err(|_| Fault::new(Code::QUOTA_EXCEEDED, "the virtual host's connection limit is reached"))?;
@@ -172,7 +172,7 @@ async fn open(
             protocol_version: version as u8,
             vhost: broker.default_vhost().into(),
             name: Some(name),
-            username: connect.username.map(String::from),
+            username: user.user().map(|user| user.name.as_str()).or(connect.username).map(String::from),
             peer: Some(peer),
             ..Identity::new(Protocol::Mqtt)
         },

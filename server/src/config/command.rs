@@ -24,6 +24,9 @@ pub(crate) enum ConfigCommand {
         /// Print every setting as it would be, without passwords
         #[arg(long)]
         json: bool,
+        /// Exit with 1 if anything in it is not in force, or has no effect
+        #[arg(long)]
+        strict: bool,
     },
     /// Print a commented file with every setting at its default
     Example,
@@ -31,11 +34,26 @@ pub(crate) enum ConfigCommand {
 
 impl ConfigCommand {
     pub(crate) fn run(self) -> Result<(), Failure> {
-        let Self::Check { file, config, json } = self else { return print(EXAMPLE.trim_end()) };
+        let Self::Check { file, config, json, strict } = self else { return print(EXAMPLE.trim_end()) };
         let config = Config::load(&ServeArguments { config: config.or(file), ..ServeArguments::default() })?;
         listeners::acceptors(&config.listeners)?;
         Accounts::new(&config.node.admin, &config.node.monitor)?;
         config.warning().inspect(|warning| eprintln!("warning: {warning}"));
-        print(&if json { format!("{:#}", config.to_tree()) } else { "The configuration is valid.".into() })
+        let lacking = config.not_in_force();
+        if json {
+            lacking.iter().for_each(|line| eprintln!("warning: {line}"));
+            print(&format!("{:#}", config.to_tree()))?;
+        } else if lacking.is_empty() {
+            print("The configuration is valid.")?;
+        } else {
+            print(&format!(
+                "triq would start, but would keep out clients that this lets in:\n  {}",
+                lacking.join("\n  ")
+            ))?;
+        }
+        match strict && (!lacking.is_empty() || config.warning().is_some()) {
+            true => Err("not all of the configuration is in force".into()),
+            false => Ok(()),
+        }
     }
 }

@@ -104,7 +104,12 @@ impl<'a> Parser<'a> {
         // A problem quotes the text, which after this word may be part of a password.
         let before = self.text[..self.text.len() - rest.len()].rsplit('\n').next().unwrap_or_default();
         let is_in_password = before.split("password").skip(1).any(|after| !after.starts_with("_file"));
-        let problem = if is_in_password { "this line is not valid; put the password in quotes" } else { problem };
+        let is_in_secret = ["secret", "headers"].iter().any(|word| before.contains(word));
+        let problem = match (is_in_password, is_in_secret) {
+            (true, _) => "this line is not valid; put the password in quotes",
+            (_, true) => "this line is not valid; put the secret in quotes",
+            _ => problem,
+        };
         Err(format!("{}: {problem}", self.place(rest)))
     }
 

@@ -5,7 +5,7 @@ use triq_core::FieldError;
 
 /// What a real `emqx.conf` may hold, and triq lacks. Refusing these would keep such a file from being used as it is.
 const EMQX_ONLY: &str = "
-    a2a_registry actions ai alarm api_key authentication authorization banned bridges broker cluster
+    a2a_registry actions ai alarm api_key banned bridges broker cluster
     config_backup_interval config_sync conn_congestion connectors
     crl_cache dashboard durable_sessions durable_storage exhook file_transfer flapping_detect force_gc force_shutdown
     gateway license message_transformation multi_tenancy node opentelemetry overload_protection plugins
@@ -24,7 +24,7 @@ const EMQX_ONLY: &str = "
 ";
 /// The same, in any listener.
 const EMQX_LISTENER_ONLY: &str = "
-    acceptors access_rules authentication bytes_burst bytes_rate enable_authn limiter max_conn_burst max_conn_rate
+    acceptors access_rules bytes_burst bytes_rate enable_authn limiter max_conn_burst max_conn_rate
     messages_burst messages_rate mountpoint parse_unit proxy_protocol_timeout tcp_options websocket zone
     allow_log_packet_data_from tcp_backend
     ssl_options.managed_certs ssl_options.session_tickets ssl_options.user_lookup_fun

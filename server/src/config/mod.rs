@@ -15,6 +15,7 @@ pub(crate) use node::{Account, CertificateName, Tls, Verify};
 
 use crate::Failure;
 use crate::cli::ServeArguments;
+use crate::sign_in::{self, Chain};
 use hocon::{Document, merge};
 use node::{ListenerSection, NodeSections};
 
@@ -67,19 +68,26 @@ impl Config {
         for (name, text) in &variables {
             let Some(key) = name.strip_prefix("TRIQ_").map(str::to_ascii_lowercase) else { continue };
             // Kubernetes makes variables such as TRIQ_PORT for a service called triq. TRIQ_LOG is the level.
-            if key.contains("__") || (schema.get(&key).is_some() && key != "log") {
+            if key.contains("__")
+                || (schema.get(&key).is_some() && key != "log")
+                || sign_in::KEYS.contains(&key.as_str())
+            {
                 // Whatever a password looks like, it is not HOCON.
-                let text = if key.ends_with("__password") { &json!(text).to_string() } else { text };
+                let is_secret = key.ends_with("__password") || key.ends_with("__secret");
+                let text = if is_secret { &json!(text).to_string() } else { text };
                 document.set_from(name, &key.split("__").map(String::from).collect::<Vec<_>>(), text);
             }
         }
 
-        let (mut tree, mut ignored) = (std::mem::take(&mut document.root), Vec::new());
+        let mut tree = std::mem::take(&mut document.root);
+        let chain = Chain::take(&mut tree);
+        let (sources, mut ignored) = (chain.sources(), chain.ignored);
         keys::move_aliases(&mut tree);
         let read = keys::fit(&mut tree, &schema, "", &mut ignored).and_then(|()| {
             keys::translate_values(&mut tree, &mut ignored);
             let node = read_node_sections(&mut tree)?;
-            let (settings, extended) = ExtendedSettings::split_tree(tree.into())?;
+            let (settings, mut extended) = ExtendedSettings::split_tree(tree.into())?;
+            extended.sign_in_sources = sources;
             let listeners = listening::choose(&node, arguments)?;
             Ok(Self { settings, extended, node, listeners, ignored })
         });
@@ -94,7 +102,11 @@ impl Config {
             .then(|| format!("these settings of EMQX have no effect in triq: {}", self.ignored.join(", ")))
     }
 
-    /// The configuration as JSON, without passwords.
+    pub(crate) fn not_in_force(&self) -> Vec<String> {
+        sign_in::not_in_force(&self.extended.sign_in_sources)
+    }
+
+    /// The configuration as JSON, without passwords or sources of sign-ins.
     fn to_tree(&self) -> Value {
         object(self.extended.join_tree(&self.settings)).into_iter().chain(object(&self.node)).collect()
     }

@@ -184,6 +184,19 @@ fn the_example_configuration_loads_the_same_however_it_was_saved_or_spelt() {
         assert_eq!(check(&bytes, " --json").unwrap().to_lowercase(), expected);
     }
     assert_eq!(check(b"node.name = x", "").as_deref(), Ok("The configuration is valid."));
+    assert!(check(b"node.name = x", " --strict").is_err());
+    let tokens = "authentication = [{\n  mechanism = jwt\n  secret = \"hunter2\"\n}]\n";
+    for bytes in saved_other_ways(tokens) {
+        assert_eq!(check(&bytes, " --strict").as_deref(), Ok("The configuration is valid."));
+    }
+    assert!(!check(tokens.as_bytes(), " --json").unwrap().contains("hunter2"));
+    assert!(!check(b"authentication.1.secret = hun${ter2}", "").unwrap_err().contains("ter2"));
+    let lacking = b"authentication = [{mechanism = password_based, backend = ldap}]";
+    let said = check(lacking, "").unwrap();
+    assert!(
+        said.contains("authentication.1 is not in force: triq has no password_based ldap") && !said.contains("valid")
+    );
+    assert!(check(lacking, " --strict").is_err());
     assert!(check(b"mq {\n  }\n}", "").unwrap_err().ends_with(":3: this `}` closes nothing"));
     assert!(check(b"admin.password_file = /nonexistent", "").unwrap_err().contains("cannot read /nonexistent"));
 }

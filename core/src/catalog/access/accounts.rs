@@ -6,6 +6,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
+use super::outside::Pass;
 use super::password::Fingerprint;
 use super::rights::Rights;
 use super::user::{ApiKey, User, UserRecord};
@@ -17,6 +18,8 @@ pub(crate) struct Account {
     pub(super) rights: BTreeMap<String, Rights>,
     /// Of the password, once it has been verified, so that a fleet which reconnects at once costs one hash.
     pub(super) verified: Mutex<Option<Fingerprint>>,
+    /// Only one that a source of sign-ins vouches for has it. Such an account lasts as long as its connection.
+    pub(super) pass: Option<Box<Pass>>,
 }
 
 #[derive(Clone, Default)]
@@ -44,7 +47,7 @@ impl Accounts {
         let verified = Mutex::new(self.remove(&user.name).and_then(|old| *old.verified.lock()));
         let rights =
             user.permissions.iter().map(|(vhost, it)| (vhost.clone(), Rights::new(it, &user.name, vhost, None)));
-        let account = Arc::new(Account { rights: rights.collect(), verified, user, tags });
+        let account = Arc::new(Account { rights: rights.collect(), verified, user, tags, pass: None });
         self.by_key.extend(account.user.keys.iter().map(|key| (key.id.clone(), account.clone())));
         self.by_name.insert(account.user.name.clone(), account);
     }

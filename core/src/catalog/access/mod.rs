@@ -10,7 +10,9 @@
 mod accounts;
 mod attempts;
 mod checks;
+mod granted;
 mod manage;
+mod outside;
 mod password;
 mod rights;
 mod sign_in;
@@ -32,6 +34,7 @@ pub use user::{ApiKey, KeyPermission, Permission, TopicPermission, User, check_t
 use super::definitions::Definitions;
 use crate::model::ids::ClientId;
 use crate::model::rights::{Denied, Role};
+use crate::model::time::Timestamp;
 use rights::Rights;
 
 /// Whom a handle acts for.
@@ -109,16 +112,27 @@ impl Access {
         if let Self::User(principal) = self { principal.key.as_deref() } else { None }
     }
 
-    /// For what a connection left to be done later, with the rights that its user has by then.
+    /// Whether a source of sign-ins vouches for the holder.
+    pub(crate) fn is_from_outside(&self) -> bool {
+        matches!(self, Self::User(principal) if principal.account.pass.is_some())
+    }
+
+    pub(crate) fn has_expired(&self, now: Timestamp) -> bool {
+        matches!(self, Self::User(principal) if principal.account.pass.as_ref().is_some_and(|it| it.has_expired(now)))
+    }
+
+    /// For what a connection left to be done later, with the rights that its user has by then. A source of sign-ins
+    /// cannot be asked again, so for its users the check that was made when they connected stands.
     pub(crate) fn on_behalf_of(
         definitions: &Definitions,
         username: Option<&str>,
         vhost: &str,
         client_id: &str,
     ) -> Option<Self> {
-        let access = match definitions.has_users() {
-            true => Self::User(Arc::new(Principal::of(definitions.accounts().named(username?)?, None))),
-            false => Self::Anonymous,
+        let access = match username.and_then(|name| definitions.accounts().named(name)) {
+            _ if definitions.is_open() => Self::Anonymous,
+            Some(account) => Self::User(Arc::new(Principal::of(account, None))),
+            None => definitions.may_sign_in(username?).then_some(Self::Own)?,
         };
         access.enter(definitions.has_vhost(vhost), vhost, Some(client_id)).ok()
     }
@@ -155,10 +169,13 @@ impl Access {
     pub(crate) fn is_current(&self, definitions: &Definitions) -> bool {
         let principal = match self {
             Self::Own | Self::Unauthenticated(_) => return true,
-            Self::Anonymous => return !definitions.has_users(),
+            Self::Anonymous => return definitions.is_open(),
             Self::User(principal) => principal,
         };
         let then = &principal.account.user;
+        if self.is_from_outside() {
+            return definitions.user(&then.name).is_none();
+        }
         let Some(now) = definitions.user(&then.name) else { return false };
         let same_rights = || match &principal.entered {
             Some((vhost, _)) => now.permissions.get(vhost) == then.permissions.get(vhost),

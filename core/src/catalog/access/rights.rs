@@ -1,10 +1,11 @@
-//! [`Rights`]: a [`Permission`] with its placeholders filled in, ready to be matched.
+//! [`Rights`]: a [`Permission`] or a source's grant, with its placeholders filled in, ready to be matched.
 
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
 use fancy_regex::{Regex, RegexBuilder};
 
+use super::granted::{Scopes, TopicRules};
 use super::user::Permission;
 use crate::model::message::TOPIC_EXCHANGE;
 use crate::model::rights::Right;
@@ -19,10 +20,10 @@ const MATCHES_NOTHING: &str = r"[^\s\S]";
 
 /// What the placeholders stand for.
 #[derive(Clone, Copy)]
-struct Values<'a> {
-    username: &'a str,
-    vhost: &'a str,
-    client_id: Option<&'a str>,
+pub(super) struct Values<'a> {
+    pub username: &'a str,
+    pub vhost: &'a str,
+    pub client_id: Option<&'a str>,
 }
 
 impl Values<'_> {
@@ -58,7 +59,7 @@ impl Values<'_> {
     }
 
     /// A value is only ever part of one level, and never a wildcard. Otherwise the client `a/b` would pass for `a`.
-    fn filter(self, text: &str) -> Option<Pattern> {
+    pub(super) fn filter(self, text: &str) -> Option<Pattern> {
         let plain =
             |value: Option<&str>| value.filter(|it| !it.is_empty() && !it.contains(['/', '+', '#'])).map(String::from);
         let pattern = Pattern::from_filter(&self.fill(text, plain)?).ok()?;
@@ -106,11 +107,23 @@ impl<T> ToWriteAndRead<T> {
     }
 }
 
-pub(super) struct Rights {
+pub(super) struct Permitted {
     configure: Expression,
     names: ToWriteAndRead<Expression>,
     topics: Option<ToWriteAndRead<Vec<Pattern>>>,
     routing_keys: BTreeMap<String, ToWriteAndRead<Expression>>,
+}
+
+impl Permitted {
+    fn names(&self, right: Right) -> &Expression {
+        if right == Right::Configure { &self.configure } else { self.names.to(right) }
+    }
+}
+
+pub(super) enum Rights {
+    Stored(Box<Permitted>),
+    Topics(TopicRules),
+    Scopes(Scopes),
 }
 
 impl Rights {
@@ -120,26 +133,30 @@ impl Rights {
             |write: &str, read: &str| ToWriteAndRead(Expression::new(write, values), Expression::new(read, values));
         let filters = |texts: &[String]| texts.iter().filter_map(|text| values.filter(text)).collect();
         let routing_keys = permission.routing_keys.iter();
-        Self {
+        Self::Stored(Box::new(Permitted {
             configure: Expression::new(&permission.configure, values),
             names: both(&permission.write, &permission.read),
             topics: permission.topics.as_ref().map(|it| ToWriteAndRead(filters(&it.write), filters(&it.read))),
             routing_keys: routing_keys
                 .map(|(exchange, keys)| (exchange.clone(), both(&keys.write, &keys.read)))
                 .collect(),
-        }
-    }
-
-    fn names(&self, right: Right) -> &Expression {
-        if right == Right::Configure { &self.configure } else { self.names.to(right) }
+        }))
     }
 
     pub(super) fn on_name(&self, right: Right, name: &[u8]) -> bool {
-        self.names(right).matches(name)
+        match self {
+            Self::Stored(stored) => stored.names(right).matches(name),
+            Self::Topics(rules) => rules.on_name(right, name),
+            Self::Scopes(scopes) => scopes.on_name(right, name),
+        }
     }
 
     pub(super) fn on_every_name(&self, right: Right) -> bool {
-        self.names(right).matches_all()
+        match self {
+            Self::Stored(stored) => stored.names(right).matches_all(),
+            Self::Topics(_) => false,
+            Self::Scopes(scopes) => scopes.on_every_name(right),
+        }
     }
 
     /// A queue's own dead-letter queue goes with it.
@@ -150,29 +167,45 @@ impl Rights {
 
     /// `None` is every key.
     pub(super) fn on_routing_key(&self, right: Right, exchange: &str, key: Option<&[u8]>) -> bool {
-        let keys = self.routing_keys.get(exchange).map(|keys| keys.to(right));
-        keys.is_none_or(|keys| key.map_or(keys.matches_all(), |key| keys.matches(key)))
+        match self {
+            Self::Stored(stored) => {
+                let keys = stored.routing_keys.get(exchange).map(|keys| keys.to(right));
+                keys.is_none_or(|keys| key.map_or(keys.matches_all(), |key| keys.matches(key)))
+            }
+            Self::Topics(_) => true,
+            Self::Scopes(scopes) => scopes.on_routing_key(right, exchange, key),
+        }
     }
 
     /// Whether some topics are told from others.
     pub(super) fn narrows_topics(&self) -> bool {
-        self.topics.is_some() || self.routing_keys.contains_key(TOPIC_EXCHANGE)
+        match self {
+            Self::Stored(stored) => stored.topics.is_some() || stored.routing_keys.contains_key(TOPIC_EXCHANGE),
+            Self::Topics(_) => true,
+            Self::Scopes(scopes) => scopes.narrows_topics(),
+        }
     }
 
     /// On all that the pattern matches.
     pub(super) fn on_topics(&self, right: Right, pattern: &Pattern) -> bool {
-        let by_filters = match &self.topics {
+        // Whoever reads names a binding key. Whoever writes names routing keys, of which a wildcard stands for any.
+        let key = || (right == Right::Read || pattern.is_one_topic()).then(|| pattern.binding_key());
+        let by_key = || self.on_routing_key(right, TOPIC_EXCHANGE, key().as_deref());
+        let stored = match self {
+            Self::Stored(stored) => stored,
+            Self::Topics(rules) => return rules.on_topics(right, pattern),
+            Self::Scopes(_) => return by_key(),
+        };
+        let by_filters = match &stored.topics {
             Some(topics) => topics.to(right).iter().any(|allowed| covers(allowed, pattern)),
             None => self.on_name(right, TOPIC_EXCHANGE.as_bytes()),
         };
-        // Whoever reads names a binding key. Whoever writes names routing keys, of which a wildcard stands for any.
-        let key = || (right == Right::Read || pattern.is_one_topic()).then(|| pattern.binding_key());
-        by_filters && (self.routing_keys.is_empty() || self.on_routing_key(right, TOPIC_EXCHANGE, key().as_deref()))
+        by_filters && (stored.routing_keys.is_empty() || by_key())
     }
 }
 
 /// Whether a topic filter matches every topic that `asked` does.
-fn covers(filter: &Pattern, asked: &Pattern) -> bool {
+pub(super) fn covers(filter: &Pattern, asked: &Pattern) -> bool {
     let mut asked = asked.levels.iter();
     for level in &filter.levels {
         match (level, asked.next()) {

@@ -1,5 +1,6 @@
 //! [`Authenticator`]: from a connection's credentials to the user that it acts for.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
@@ -9,9 +10,10 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::attempts::{Attempt, Attempts, Source, Standing};
 use super::password::{self, Hasher, PASSWORD_BYTES_MAX, PasswordHash};
-use super::{Access, Principal};
+use super::{Access, Principal, outside};
 use crate::catalog::Catalog;
 use crate::model::message::Protocol;
+use crate::model::sources::{Objection, SignInAttempt, SignInSources};
 use crate::model::spec::NAME_BYTES_MAX;
 use crate::model::throttle::Throttle;
 use crate::system::local::LocalNode;
@@ -45,9 +47,9 @@ pub struct Credentials<'a> {
 }
 
 impl<'a> Credentials<'a> {
-    /// From a [`super::Secret::token`].
+    /// From a [`super::Secret::token`], or from a JWT, which is a password without a name.
     pub fn from_token(token: &'a str) -> Self {
-        let (id, secret) = token.split_once('.').unwrap_or(("", token));
+        let (id, secret) = token.split_once('.').filter(|(_, rest)| !rest.contains('.')).unwrap_or(("", token));
         Self { username: Some(id), password: Some(secret.as_bytes()) }
     }
 }
@@ -77,31 +79,90 @@ pub(crate) struct Authenticator {
     local: Arc<LocalNode>,
     catalog: Arc<Catalog>,
     attempts: Mutex<Attempts>,
+    outcomes: Mutex<BTreeMap<&'static str, u64>>,
 }
 
 impl Authenticator {
     pub(crate) fn new(local: Arc<LocalNode>, catalog: Arc<Catalog>) -> Self {
-        Self { local, catalog, attempts: Mutex::default() }
+        Self { local, catalog, attempts: Mutex::default(), outcomes: Mutex::default() }
     }
 
     pub(crate) async fn sign_in(
         &self,
         listener: ListenerInfo,
         credentials: Credentials<'_>,
+        client_id: &str,
         protocol: Protocol,
         peer: SocketAddr,
     ) -> Result<Access, SignInError> {
         static LOG: Throttle = Throttle::new();
-        let outcome = self.identify(listener, credentials, peer).await;
+        let mut reason = None;
+        let outcome = match self.sources_for(&listener, credentials, protocol) {
+            None => self.identify(listener, credentials, peer).await,
+            Some(sources) => {
+                let (username, password) =
+                    (credentials.username.unwrap_or_default(), credentials.password.unwrap_or_default());
+                let attempt = SignInAttempt { username, password, client_id, peer, now: self.local.now() };
+                let asked = Box::pin(self.ask(&sources, &attempt)).await;
+                reason = asked.as_ref().err().map(|objection| objection.name());
+                match self.count(asked) {
+                    // It takes as long as a stored user's wrong password, and counts against the address as one does.
+                    Err(Objection::Unknown) => self.identify(listener, credentials, peer).await,
+                    asked => asked.map_err(|_| SignInError::Wrong),
+                }
+            }
+        };
         if let Err(error @ (SignInError::Wrong | SignInError::Barred)) = outcome {
             metrics::counter!("triq_sign_in_failures_total", "protocol" => protocol.name()).increment(1);
             if let Some(held_back) = LOG.allow(self.local.now()) {
                 // A name that is nobody's may be a password that was typed in the wrong place.
                 let user = credentials.username.filter(|name| self.catalog.read().user(name).is_some());
-                tracing::warn!(%peer, protocol = protocol.name(), user, held_back, "sign_in_failed: {error}");
+                tracing::warn!(%peer, protocol = protocol.name(), user, reason, held_back, "sign_in_failed: {error}");
             }
         }
         outcome
+    }
+
+    /// `None` if the credentials are for a stored user to answer to, whose password no source may be shown.
+    fn sources_for(
+        &self,
+        listener: &ListenerInfo,
+        Credentials { username, password }: Credentials<'_>,
+        protocol: Protocol,
+    ) -> Option<SignInSources> {
+        let (definitions, name) = (self.catalog.read(), username.unwrap_or_default());
+        let (sources, accounts) = (definitions.sign_in_sources(), definitions.accounts());
+        // Only MQTT has a use for a name or a client id alone.
+        let is_complete =
+            password.is_some_and(|it| !it.is_empty()) || protocol == Protocol::Mqtt && listener.certified.is_none();
+        let is_theirs = !sources.is_empty() && accounts.named(name).is_none() && accounts.with_key(name).is_none();
+        (is_complete && is_theirs).then(|| sources.clone())
+    }
+
+    async fn ask(&self, sources: &SignInSources, attempt: &SignInAttempt<'_>) -> Result<Access, Objection> {
+        let user = outside::ask(sources, attempt).await?;
+        let account = outside::account(&self.catalog.read(), user, attempt)?;
+        Ok(Access::User(Arc::new(Principal::of(&Arc::new(account), None))))
+    }
+
+    /// A stored user's sign-in does not run out, so there is nothing to renew.
+    pub(crate) async fn renew(&self, access: &Access, secret: &[u8]) -> Result<(), SignInError> {
+        let Access::User(principal) = access else { return Ok(()) };
+        let Some(pass) = &principal.account.pass else { return Ok(()) };
+        let sources = self.catalog.read().sign_in_sources().clone();
+        self.count(pass.renew(&principal.account, &sources, secret, self.local.now()).await)
+            .map_err(|_| SignInError::Wrong)
+    }
+
+    fn count<T>(&self, asked: Result<T, Objection>) -> Result<T, Objection> {
+        let outcome = asked.as_ref().map_or_else(|objection| objection.name(), |_| "admitted");
+        metrics::counter!("triq_outside_sign_ins_total", "outcome" => outcome).increment(1);
+        *self.outcomes.lock().entry(outcome).or_default() += 1;
+        asked
+    }
+
+    pub(crate) fn outcomes(&self) -> BTreeMap<&'static str, u64> {
+        self.outcomes.lock().clone()
     }
 
     async fn identify(
@@ -117,7 +178,7 @@ impl Authenticator {
             let definitions = self.catalog.read();
             let accounts = definitions.accounts();
             match (password, accounts.named(name), accounts.with_key(name)) {
-                _ if !definitions.has_users() => return admit_anonymous(listener.anonymous, peer),
+                _ if definitions.is_open() => return admit_anonymous(listener.anonymous, peer),
                 (None, ..) => {
                     let certified = listener.certified.ok_or(SignInError::Missing)?;
                     let account = accounts.named(&certified).filter(|_| name.is_empty() || name == certified);

@@ -30,6 +30,7 @@ use crate::model::ids::{ClientId, NodeId, QueueId};
 use crate::model::route_stamps::Subject;
 use crate::model::rules::{PolicyRules, Rules};
 use crate::model::settings::{ExtendedSettings, Settings};
+use crate::model::sources::SignInSources;
 use crate::model::spec::QueueSpec;
 
 /// A queue's definition at one moment. A change makes a new one.
@@ -175,9 +176,22 @@ impl Definitions {
         self.accounts.named(name).map_or(&[], |account| &account.tags)
     }
 
-    /// Whether everyone must sign in.
     pub fn has_users(&self) -> bool {
         self.users().next().is_some()
+    }
+
+    pub fn sign_in_sources(&self) -> &SignInSources {
+        &self.base_extended.sign_in_sources
+    }
+
+    /// Whether nobody is asked to sign in, since there is neither a user nor a source of sign-ins.
+    pub fn is_open(&self) -> bool {
+        !self.has_users() && self.sign_in_sources().is_empty()
+    }
+
+    /// Whether someone could sign in under this name.
+    pub(crate) fn may_sign_in(&self, name: &str) -> bool {
+        self.user(name).is_some() || !self.sign_in_sources().is_empty()
     }
 
     pub(crate) fn accounts(&self) -> &Accounts {

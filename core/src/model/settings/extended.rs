@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::{FieldError, Limit, Settings, Span, span};
+use crate::model::sources::SignInSources;
 use crate::model::spec::SpecError;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -18,6 +19,9 @@ pub struct ExtendedSettings {
     pub mq: ExtendedMqSettings,
     pub mqtt: ExtendedMqttSettings,
     pub management: ManagementSettings,
+    /// Only the settings that a node starts with have them. See `Definitions::sign_in_sources`.
+    #[serde(skip)]
+    pub sign_in_sources: SignInSources,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

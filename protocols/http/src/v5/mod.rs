@@ -105,6 +105,8 @@ pub(crate) fn api() -> Api {
     api.section("Signing in");
     api.add(POST, "/login", sign_in::login, about("Trade a password for a token").open().takes("Login").gives("Token"));
     api.add(POST, "/logout", sign_in::logout, about("End the token that this is sent with").by_permission());
+    let sources = about("List this node's sources of sign-ins").for_administrators().gives("SignInSources");
+    api.add(GET, "/sign_in_sources", sign_in::list_sources, sources);
     api.add(GET, "/api_key", sign_in::list_keys, about("List API keys").for_administrators().gives("[ApiKey]"));
     api.add(POST, "/api_key", sign_in::create_key, about("Make an API key").takes("NewApiKey").gives("ApiKey"));
     api.add(GET, "/api_key/{name}", sign_in::show_key, about("Show an API key").for_administrators().gives("ApiKey"));

@@ -1,4 +1,4 @@
-//! Trading a password for a token, and API keys.
+//! Trading a password for a token, API keys, and the sources of sign-ins.
 
 use axum::http::StatusCode;
 use axum::{Extension, Json};
@@ -39,6 +39,11 @@ pub(super) async fn login(
 pub(super) async fn logout(Running(broker): Running) -> Result<StatusCode, Error> {
     broker.users().delete_own_token().await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+pub(super) async fn list_sources(Running(broker): Running) -> Json<Value> {
+    let sources: Vec<_> = broker.definitions().sign_in_sources().iter().map(|source| source.describe()).collect();
+    Json(json!({"sources": sources, "outcomes": broker.sign_in_outcomes()}))
 }
 
 fn describe(broker: &Broker, user: &User, key: &ApiKey) -> Value {

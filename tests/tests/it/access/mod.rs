@@ -2,6 +2,8 @@
 
 mod detours;
 mod lifecycle;
+mod outside;
+mod sources;
 mod table;
 mod vhosts;
 mod web_pages;

@@ -11,7 +11,7 @@ use crate::amqp::{fields, refusal};
 use crate::mqtt::{clean, message};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Action {
+pub(super) enum Action {
     Create,
     Send,
     Receive,
@@ -20,7 +20,7 @@ enum Action {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Via {
+pub(super) enum Via {
     Mqtt,
     Resp,
     Amqp,
@@ -30,11 +30,11 @@ enum Via {
 
 use Action::*;
 
-const ACTIONS: [Action; 5] = [Create, Send, Receive, Publish, Subscribe];
-const VIAS: [Via; 5] = [Via::Mqtt, Via::Resp, Via::Amqp, Via::RestV5, Via::Management];
+pub(super) const ACTIONS: [Action; 5] = [Create, Send, Receive, Publish, Subscribe];
+pub(super) const VIAS: [Via; 5] = [Via::Mqtt, Via::Resp, Via::Amqp, Via::RestV5, Via::Management];
 
 /// Whether it was allowed. Any answer but success and the protocol's own refusal fails the test.
-async fn attempt(who: &Login, via: Via, action: Action, queue: &str, topic: &str) -> bool {
+pub(super) async fn attempt(who: &Login, via: Via, action: Action, queue: &str, topic: &str) -> bool {
     let (key, address) = (topic.replace('/', "."), format!("$queue/{queue}"));
     let http = |method, path: String, body| match who.http(method, &path, body) {
         (200..300, _) => true,
