@@ -7,7 +7,7 @@ use clap::{Args, CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
 use crate::config::ConfigCommand;
-use crate::remote::{DefinitionsCommand, PolicyCommand, QueueCommand, Remote, UserCommand};
+use crate::remote::{BanCommand, DefinitionsCommand, PolicyCommand, QueueCommand, Remote, UserCommand};
 
 /// A message broker in which MQTT, Redis (RESP) and AMQP 0-9-1 clients share the same durable queues.
 #[derive(Debug, Parser)]
@@ -29,6 +29,8 @@ pub(crate) enum Command {
     Policy(Remote<PolicyCommand>),
     /// Manage users, their permissions and their API keys
     User(Remote<UserCommand>),
+    /// Keep out client ids, users and addresses
+    Ban(Remote<BanCommand>),
     /// Export or import all that is defined
     Definitions(Remote<DefinitionsCommand>),
     /// Check a configuration file, or print an example

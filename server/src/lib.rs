@@ -41,6 +41,7 @@ pub fn main() -> ExitCode {
         Command::Queue(remote) => remote.run(),
         Command::Policy(remote) => remote.run(),
         Command::User(remote) => remote.run(),
+        Command::Ban(remote) => remote.run(),
         Command::Definitions(remote) => remote.run(),
         Command::Config(command) => command.run(),
         Command::Completions { shell } => remote::print(&cli::completions(shell)),

@@ -29,6 +29,7 @@ const SERIES: &[(&str, &str, &str, &[&str])] = &[
         "outcome",
         &["admitted", "unknown", "denied", "bad_token", "expired", "wrong_claim", "bad_rules", "bad_name", "unavailable", "not_in_force"],
     ),
+    ("triq_banned_sign_ins_total", "Sign-ins that a ban refused.", "", &[]),
     ("triq_sign_in_failures_total", "Sign-ins that were refused.", "protocol", &["mqtt", "resp", "amqp", "http"]),
     ("triq_permission_denials_total", "Actions that a user's permissions did not allow.", "", &[]),
     ("triq_messages_published_total", "Messages received from publishers.", "protocol", &[]),

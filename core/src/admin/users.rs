@@ -1,7 +1,7 @@
-//! [`Users`]: making, changing and deleting users and their keys.
+//! [`Users`]: making, changing and deleting users, their keys, and bans.
 
 use super::administer;
-use crate::catalog::access::{Access, NewKey, PasswordHash, Secret, User};
+use crate::catalog::access::{Access, Ban, NewKey, PasswordHash, Secret, User};
 use crate::catalog::definitions::{Change, DefineError, Definition};
 use crate::model::rights::{Denied, Role};
 use crate::model::spec::{SpecError, check_name};
@@ -145,6 +145,28 @@ impl<'a> Users<'a> {
             Ok(())
         })
         .await
+    }
+
+    /// Closes the connections that it concerns, on every node.
+    pub async fn ban(self, ban: Ban) -> Result<(), DefineError> {
+        let now = self.services.local.now();
+        administer(self.services, self.access, move |draft| draft.put_ban(&ban, now)).await
+    }
+
+    /// Returns how many there were.
+    pub async fn lift_bans(
+        self,
+        goes: impl Fn(&Ban) -> bool + Clone + Send + Sync + 'static,
+    ) -> Result<usize, DefineError> {
+        let (mut lifted, most) = (0, self.services.catalog.read().bans().count());
+        loop {
+            let goes = goes.clone();
+            let more = administer(self.services, self.access, move |draft| Ok(draft.remove_bans(&goes))).await?;
+            lifted += more;
+            if more == 0 || lifted >= most {
+                return Ok(lifted);
+            }
+        }
     }
 
     async fn change_own_user(

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::mailbox::{Closing, Mailbox};
 use crate::catalog::Catalog;
 use crate::catalog::access::Access;
-use crate::catalog::definitions::Affected;
+use crate::catalog::definitions::{Affected, Definitions};
 use crate::cluster::Payload;
 use crate::cluster::links::Links;
 use crate::model::identity::Identity;
@@ -100,7 +100,7 @@ impl Connections {
             mailbox.ask_to_close(Closing::ShuttingDown);
         } else if self.local.is_stopped() {
             mailbox.ask_to_close(Closing::Failed);
-        } else if !mailbox.access.is_current(&self.catalog.read()) {
+        } else if self.has_lost_access(&mailbox, &self.catalog.read()) {
             // The client's user was changed between the sign-in and now.
             mailbox.ask_to_close(Closing::Kicked);
         }
@@ -149,13 +149,17 @@ impl Connections {
 
     /// Kicks the clients whose virtual host or rights a change has taken away.
     pub(crate) fn follow(&self, affected: &Affected) {
-        if affected.users || !affected.removed_vhosts.is_empty() {
+        if affected.users || affected.has_new_bans || !affected.removed_vhosts.is_empty() {
             let (definitions, open) = (self.catalog.read(), self.open.lock());
             let is_outdated = |mailbox: &&Arc<Mailbox>| {
-                affected.removed_vhosts.contains(&mailbox.identity.vhost) || !mailbox.access.is_current(&definitions)
+                affected.removed_vhosts.contains(&mailbox.identity.vhost) || self.has_lost_access(mailbox, &definitions)
             };
             open.values().filter(is_outdated).for_each(|mailbox| mailbox.ask_to_close(Closing::Kicked));
         }
+    }
+
+    fn has_lost_access(&self, Mailbox { access, identity, .. }: &Mailbox, definitions: &Definitions) -> bool {
+        !access.is_current(definitions) || access.is_banned(definitions, identity, self.local.now())
     }
 
     /// Kicks the clients whose tokens have run out.

@@ -81,6 +81,7 @@ pub(crate) enum DefinitionKind {
     Exchange = 40,
     Queue = 50,
     Binding = 60,
+    /// And bans.
     User = 70,
 }
 

@@ -219,6 +219,18 @@ export interface SignInSources {
   outcomes: Record<string, number>;
 }
 
+export interface Ban {
+  as: string;
+  who: string;
+  reason: string;
+  until: string;
+}
+
+export interface BanPage {
+  data: Ban[];
+  meta: { count: number };
+}
+
 export interface ApiKey {
   name: string;
   api_key: string;

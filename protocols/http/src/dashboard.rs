@@ -35,6 +35,7 @@ const FILES: &[(&str, &str)] = embedded![
     "layout.css",
     "logo.svg",
     "pages/api-keys.js",
+    "pages/bans.js",
     "pages/auto-subscribe.js",
     "pages/clients.js",
     "pages/messages.js",

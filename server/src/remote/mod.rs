@@ -1,14 +1,17 @@
 //! The commands that manage a running triq, through its HTTP API.
 
 mod api;
+mod bans;
 mod definitions;
 mod output;
 mod policies;
 mod queues;
+mod user_files;
 mod users;
 
 use clap::{Args, Subcommand};
 
+pub(crate) use bans::BanCommand;
 pub(crate) use definitions::DefinitionsCommand;
 pub(crate) use output::print;
 pub(crate) use policies::PolicyCommand;

@@ -4,9 +4,11 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
+use triq_core::access::TopicPermission;
 
 use super::api::{escaped, read_password};
 use super::output::{cell, confirm, table};
+use super::user_files::Import;
 use super::{Api, Run};
 use crate::Failure;
 
@@ -61,6 +63,8 @@ pub(crate) enum UserCommand {
         /// Only this user's
         name: Option<String>,
     },
+    /// Add the users of EMQX's CSV or JSON file, or of Mosquitto's password and ACL files
+    Import(Import),
     /// Make, list and delete API keys
     #[command(subcommand)]
     Key(KeyCommand),
@@ -103,6 +107,9 @@ pub(crate) struct Grant {
     /// Topics that it may subscribe to; may repeat
     #[arg(long, value_name = "FILTER")]
     read_topic: Vec<String>,
+    /// Topics that it may neither publish nor subscribe to, whatever the others allow; may repeat
+    #[arg(long, value_name = "FILTER")]
+    deny_topic: Vec<String>,
 }
 
 #[derive(Debug, Subcommand)]
@@ -180,7 +187,10 @@ impl Run for UserCommand {
                 api.delete(&user(&name))?;
                 api.done(format!("Deleted the user {name}.{consequence}"))
             }
-            Self::Grant(Grant { name, configure, write, read, write_topic, read_topic }) => {
+            Self::Grant(Grant { name, configure, write, read, mut write_topic, mut read_topic, deny_topic }) => {
+                let denials = || deny_topic.iter().map(|filter| format!("{}{filter}", TopicPermission::DENY));
+                write_topic.extend(denials());
+                read_topic.extend(denials());
                 let names_topics = !(write_topic.is_empty() && read_topic.is_empty());
                 let topics = names_topics.then(|| json!({"write": write_topic, "read": read_topic}));
                 api.send(
@@ -199,6 +209,7 @@ impl Run for UserCommand {
                 let path = name.map_or("/api/permissions".into(), |name| user(&name) + "/permissions");
                 api.show(&api.get(&path)?, permissions)
             }
+            Self::Import(import) => import.run(api),
             Self::Key(command) => command.run(api),
         }
     }

@@ -50,7 +50,7 @@ impl Shell {
 }
 
 /// The same text as people's editors, and Windows, may save it.
-fn saved_other_ways(text: &str) -> Vec<Vec<u8>> {
+pub(crate) fn saved_other_ways(text: &str) -> Vec<Vec<u8>> {
     let utf16 = |text: &str, unit: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(unit).collect();
     let windows = format!("\u{FEFF}{}", text.replace('\n', "\r\n"));
     let others =

@@ -1,10 +1,10 @@
 //! The rights that a source of sign-ins grants, ready to be matched.
 
-use super::rights::{Values, covers};
+use super::rights::{Values, covers, overlaps};
 use crate::model::message::TOPIC_EXCHANGE;
 use crate::model::rights::Right;
 use crate::model::sources::{Glob, Scope, TopicRule};
-use crate::model::topic::{Level, Pattern};
+use crate::model::topic::Pattern;
 
 const NAMES_LEVEL: &[u8] = b"$queue";
 
@@ -57,19 +57,6 @@ impl TopicRules {
         let asked = Pattern::exactly(&[NAMES_LEVEL, b"/", name].concat());
         // Whoever wrote `#` was thinking of topics, and not of every queue.
         self.allow(right, &asked, |rule| !rule.allows || rule.filter.levels.first() == asked.levels.first())
-    }
-}
-
-/// Whether some topic may match both. It errs towards yes.
-fn overlaps(one: &Pattern, other: &Pattern) -> bool {
-    let (mut one, mut other) = (one.levels.iter(), other.levels.iter());
-    loop {
-        match (one.next(), other.next()) {
-            (Some(Level::Many), _) | (_, Some(Level::Many)) | (None, None) => return true,
-            (Some(Level::Word(one)), Some(Level::Word(other))) if one != other => return false,
-            (Some(_), Some(_)) => {}
-            _ => return false,
-        }
     }
 }
 

@@ -9,7 +9,9 @@
 
 mod accounts;
 mod attempts;
+mod bans;
 mod checks;
+mod foreign_hash;
 mod granted;
 mod manage;
 mod outside;
@@ -23,6 +25,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 pub(crate) use accounts::{Account, Accounts};
+pub(crate) use bans::Bans;
+pub use bans::{Ban, BanKind};
 pub use checks::REPLY_QUEUE_PREFIX;
 pub use manage::{NewKey, Secret};
 pub use password::PasswordHash;
@@ -32,7 +36,9 @@ pub(crate) use user::UserRecord;
 pub use user::{ApiKey, KeyPermission, Permission, TopicPermission, User, check_tags};
 
 use super::definitions::Definitions;
+use crate::model::identity::Identity;
 use crate::model::ids::ClientId;
+use crate::model::message::Protocol;
 use crate::model::rights::{Denied, Role};
 use crate::model::time::Timestamp;
 use rights::Rights;
@@ -163,6 +169,20 @@ impl Access {
         if let Self::User(principal) = self {
             principal.clients.lock().retain(|open| *open != client);
         }
+    }
+
+    /// Over HTTP an administrator is never banned, since someone must be able to lift a ban.
+    pub(crate) fn is_banned(&self, definitions: &Definitions, identity: &Identity, now: Timestamp) -> bool {
+        let is_exempt = match self {
+            Self::Own | Self::Unauthenticated(_) => true,
+            _ => identity.protocol == Protocol::Http && self.is_unlimited() && !self.is_from_outside(),
+        };
+        let username = self.user().map(|user| &user.name).or(identity.username.as_ref()).map_or("", String::as_str);
+        // In the other protocols a name is only a label.
+        let client_id =
+            identity.name.as_deref().filter(|_| matches!(identity.protocol, Protocol::Mqtt | Protocol::Amqp));
+        let peer = identity.peer.map(|peer| peer.ip());
+        !is_exempt && definitions.ban_list().keep_out(client_id.unwrap_or_default(), username, peer, now)
     }
 
     /// Whether signing in again would give the same rights. A connection for which it would not is closed.

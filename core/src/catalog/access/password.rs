@@ -11,6 +11,7 @@ use sha2::{Digest, Sha256, Sha512};
 use subtle::ConstantTimeEq;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
+use super::foreign_hash::ForeignHash;
 use crate::model::spec::SpecError;
 
 pub(super) const PASSWORD_BYTES_MAX: usize = 1024;
@@ -28,19 +29,22 @@ pub(super) type Fingerprint = [u8; 32];
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Algorithm {
-    /// In the PHC string format. The others are Base64 of a four-byte salt, then the digest of salt and password.
+    /// In the PHC string format. The next three are Base64 of a four-byte salt, then the digest of salt and password.
     Argon2,
     Sha256,
     Sha512,
     Md5,
+    /// See [`ForeignHash`].
+    Foreign,
 }
 
 /// As a definitions file names them.
-const ALGORITHMS: [(Algorithm, &str); 4] = [
+const ALGORITHMS: [(Algorithm, &str); 5] = [
     (Algorithm::Argon2, "argon2id"),
     (Algorithm::Sha256, "rabbit_password_hashing_sha256"),
     (Algorithm::Sha512, "rabbit_password_hashing_sha512"),
     (Algorithm::Md5, "rabbit_password_hashing_md5"),
+    (Algorithm::Foreign, "triq_imported"),
 ];
 
 impl Algorithm {
@@ -49,7 +53,7 @@ impl Algorithm {
         match self {
             Self::Sha512 => Sha512::digest(salted).to_vec(),
             Self::Md5 => md5::Md5::digest(salted).to_vec(),
-            Self::Sha256 | Self::Argon2 => Sha256::digest(salted).to_vec(),
+            Self::Sha256 | Self::Argon2 | Self::Foreign => Sha256::digest(salted).to_vec(),
         }
     }
 }
@@ -126,6 +130,7 @@ impl PasswordHash {
                 let cost = argon2::PasswordHash::new(hash).ok().and_then(|hash| argon2::Params::try_from(&hash).ok());
                 cost.is_some_and(|cost| u64::from(cost.m_cost()) * u64::from(cost.t_cost()) <= ARGON2_KIB_PASSES_MAX)
             }
+            Algorithm::Foreign => ForeignHash::read(hash).is_some(),
             _ => BASE64_STANDARD.decode(hash).is_ok_and(|it| it.len() == SALT_BYTES + algorithm.digest(b"", b"").len()),
         };
         let invalid = || SpecError::new("password_hash", "is not a usable hash of that algorithm");
@@ -142,12 +147,18 @@ impl PasswordHash {
     }
 
     pub(super) fn is_slow(&self) -> bool {
-        self.algorithm == Algorithm::Argon2
+        self.algorithm == Algorithm::Argon2 || self.foreign().is_some_and(|hash| hash.is_slow())
+    }
+
+    fn foreign(&self) -> Option<ForeignHash<'_>> {
+        (self.algorithm == Algorithm::Foreign).then(|| ForeignHash::read(&self.hash))?
     }
 
     pub(super) fn matches(&self, password: &[u8]) -> bool {
-        if self.is_slow() {
-            return Argon2::default().verify_password(password, self.hash.as_str()).is_ok();
+        match self.algorithm {
+            Algorithm::Argon2 => return Argon2::default().verify_password(password, self.hash.as_str()).is_ok(),
+            Algorithm::Foreign => return self.foreign().is_some_and(|hash| hash.matches(password)),
+            Algorithm::Sha256 | Algorithm::Sha512 | Algorithm::Md5 => {}
         }
         let stored = BASE64_STANDARD.decode(&self.hash).unwrap_or_default();
         stored

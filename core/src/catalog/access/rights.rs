@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use fancy_regex::{Regex, RegexBuilder};
 
 use super::granted::{Scopes, TopicRules};
-use super::user::Permission;
+use super::user::{Permission, TopicPermission};
 use crate::model::message::TOPIC_EXCHANGE;
 use crate::model::rights::Right;
 use crate::model::rules::dead_letter_queue_name;
@@ -107,10 +107,30 @@ impl<T> ToWriteAndRead<T> {
     }
 }
 
+struct Filters {
+    allowed: Box<[Pattern]>,
+    denied: Box<[Pattern]>,
+}
+
+impl Filters {
+    fn new(texts: &[String], values: Values<'_>) -> Self {
+        let denied = texts.iter().filter_map(|text| text.strip_prefix(TopicPermission::DENY));
+        Self {
+            allowed: texts.iter().filter_map(|text| values.filter(text)).collect(),
+            // A denial that cannot be filled in must not be lost.
+            denied: denied.map(|text| values.filter(text).unwrap_or_else(Pattern::everything)).collect(),
+        }
+    }
+
+    fn allow(&self, asked: &Pattern) -> bool {
+        self.allowed.iter().any(|it| covers(it, asked)) && !self.denied.iter().any(|it| overlaps(it, asked))
+    }
+}
+
 pub(super) struct Permitted {
     configure: Expression,
     names: ToWriteAndRead<Expression>,
-    topics: Option<ToWriteAndRead<Vec<Pattern>>>,
+    topics: Option<ToWriteAndRead<Filters>>,
     routing_keys: BTreeMap<String, ToWriteAndRead<Expression>>,
 }
 
@@ -131,7 +151,7 @@ impl Rights {
         let values = Values { username, vhost, client_id };
         let both =
             |write: &str, read: &str| ToWriteAndRead(Expression::new(write, values), Expression::new(read, values));
-        let filters = |texts: &[String]| texts.iter().filter_map(|text| values.filter(text)).collect();
+        let filters = |texts: &[String]| Filters::new(texts, values);
         let routing_keys = permission.routing_keys.iter();
         Self::Stored(Box::new(Permitted {
             configure: Expression::new(&permission.configure, values),
@@ -197,7 +217,7 @@ impl Rights {
             Self::Scopes(_) => return by_key(),
         };
         let by_filters = match &stored.topics {
-            Some(topics) => topics.to(right).iter().any(|allowed| covers(allowed, pattern)),
+            Some(topics) => topics.to(right).allow(pattern),
             None => self.on_name(right, TOPIC_EXCHANGE.as_bytes()),
         };
         by_filters && (stored.routing_keys.is_empty() || by_key())
@@ -216,6 +236,19 @@ pub(super) fn covers(filter: &Pattern, asked: &Pattern) -> bool {
         }
     }
     asked.next().is_none()
+}
+
+/// Whether some topic may match both. It errs towards yes.
+pub(super) fn overlaps(one: &Pattern, other: &Pattern) -> bool {
+    let (mut one, mut other) = (one.levels.iter(), other.levels.iter());
+    loop {
+        match (one.next(), other.next()) {
+            (Some(Level::Many), _) | (_, Some(Level::Many)) | (None, None) => return true,
+            (Some(Level::Word(one)), Some(Level::Word(other))) if one != other => return false,
+            (Some(_), Some(_)) => {}
+            _ => return false,
+        }
+    }
 }
 
 impl Permission {
@@ -246,7 +279,8 @@ pub(super) fn check(permission: &Permission) -> Result<(), SpecError> {
         }
     }
     permission.filters().try_for_each(|text| {
-        match values.fill(text, |value| value.map(String::from)).unwrap_or_default() {
+        let filter = text.strip_prefix(TopicPermission::DENY).unwrap_or(text);
+        match values.fill(filter, |value| value.map(String::from)).unwrap_or_default() {
             filled if filled.contains("${") => Err(misspelt("topics", text)),
             filled => Pattern::from_filter(&filled)
                 .map(drop)
@@ -260,7 +294,6 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::catalog::access::user::TopicPermission;
 
     fn device(client_id: Option<&str>) -> Rights {
         let topics =

@@ -12,6 +12,7 @@ use super::attempts::{Attempt, Attempts, Source, Standing};
 use super::password::{self, Hasher, PASSWORD_BYTES_MAX, PasswordHash};
 use super::{Access, Principal, outside};
 use crate::catalog::Catalog;
+use crate::model::identity::Identity;
 use crate::model::message::Protocol;
 use crate::model::sources::{Objection, SignInAttempt, SignInSources};
 use crate::model::spec::NAME_BYTES_MAX;
@@ -100,8 +101,9 @@ impl Authenticator {
         let outcome = match self.sources_for(&listener, credentials, protocol) {
             None => self.identify(listener, credentials, peer).await,
             Some(sources) => {
-                let (username, password) =
-                    (credentials.username.unwrap_or_default(), credentials.password.unwrap_or_default());
+                // As in EMQX, where a service may take the name on trust because a certificate gave it.
+                let username = listener.certified.as_deref().or(credentials.username).unwrap_or_default();
+                let password = credentials.password.unwrap_or_default();
                 let attempt = SignInAttempt { username, password, client_id, peer, now: self.local.now() };
                 let asked = Box::pin(self.ask(&sources, &attempt)).await;
                 reason = asked.as_ref().err().map(|objection| objection.name());
@@ -112,6 +114,16 @@ impl Authenticator {
                 }
             }
         };
+        let outcome = outcome.and_then(|access| {
+            let (name, username) = (Some(client_id.into()), credentials.username.map(String::from));
+            let identity = Identity { name, username, peer: Some(peer), ..Identity::new(protocol) };
+            if !access.is_banned(&self.catalog.read(), &identity, self.local.now()) {
+                return Ok(access);
+            }
+            metrics::counter!("triq_banned_sign_ins_total").increment(1);
+            reason = Some("banned");
+            Err(SignInError::Wrong)
+        });
         if let Err(error @ (SignInError::Wrong | SignInError::Barred)) = outcome {
             metrics::counter!("triq_sign_in_failures_total", "protocol" => protocol.name()).increment(1);
             if let Some(held_back) = LOG.allow(self.local.now()) {
@@ -132,9 +144,9 @@ impl Authenticator {
     ) -> Option<SignInSources> {
         let (definitions, name) = (self.catalog.read(), username.unwrap_or_default());
         let (sources, accounts) = (definitions.sign_in_sources(), definitions.accounts());
+        let is_certified_user = listener.certified.as_ref().is_some_and(|name| accounts.named(name).is_some());
         // Only MQTT has a use for a name or a client id alone.
-        let is_complete =
-            password.is_some_and(|it| !it.is_empty()) || protocol == Protocol::Mqtt && listener.certified.is_none();
+        let is_complete = password.is_some_and(|it| !it.is_empty()) || protocol == Protocol::Mqtt && !is_certified_user;
         let is_theirs = !sources.is_empty() && accounts.named(name).is_none() && accounts.with_key(name).is_none();
         (is_complete && is_theirs).then(|| sources.clone())
     }

@@ -67,12 +67,17 @@ pub struct Permission {
     pub routing_keys: BTreeMap<String, KeyPermission>,
 }
 
-/// Topic filters.
+/// Topic filters. One that follows [`Self::DENY`] refuses all that could match it, whatever the others allow.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct TopicPermission {
     pub write: Vec<String>,
     pub read: Vec<String>,
+}
+
+impl TopicPermission {
+    /// No filter can start with it.
+    pub const DENY: &str = "#deny ";
 }
 
 /// Regular expressions, for the routing key of a publish and for the key of a binding.

@@ -25,7 +25,7 @@ pub(crate) use records::{Change, Definition, to_json};
 pub use routing::RouteError;
 pub use vhost::{TooManyConnections, VhostOptions};
 
-use super::access::{Accounts, User};
+use super::access::{Accounts, Ban, Bans, User};
 use crate::model::ids::{ClientId, NodeId, QueueId};
 use crate::model::route_stamps::Subject;
 use crate::model::rules::{PolicyRules, Rules};
@@ -87,6 +87,7 @@ pub struct Definitions {
     orphaned: BTreeSet<(String, Target)>,
     nodes: BTreeMap<NodeId, NodeRecord>,
     accounts: Accounts,
+    bans: Bans,
     base_settings: Settings,
     overrides: BTreeMap<String, serde_json::Value>,
     settings: Arc<Settings>,
@@ -103,6 +104,7 @@ pub(crate) struct Affected {
     pub members: bool,
     pub member_left: bool,
     pub users: bool,
+    pub has_new_bans: bool,
     pub removed_vhosts: Vec<String>,
     pub routes: Vec<Subject>,
     /// Whether settings or policies have changed.
@@ -120,6 +122,7 @@ impl Definitions {
             orphaned: BTreeSet::new(),
             nodes: BTreeMap::new(),
             accounts: Accounts::default(),
+            bans: Bans::default(),
             settings: Arc::new(settings.clone()),
             base_settings: settings,
             extended: Arc::new(extended.clone()),
@@ -192,6 +195,15 @@ impl Definitions {
     /// Whether someone could sign in under this name.
     pub(crate) fn may_sign_in(&self, name: &str) -> bool {
         self.user(name).is_some() || !self.sign_in_sources().is_empty()
+    }
+
+    /// Some may have run out.
+    pub fn bans(&self) -> impl Iterator<Item = &Ban> {
+        self.bans.iter()
+    }
+
+    pub(crate) fn ban_list(&self) -> &Bans {
+        &self.bans
     }
 
     pub(crate) fn accounts(&self) -> &Accounts {
@@ -335,6 +347,10 @@ impl Definitions {
                 vhost.by_target.entry(binding.target.clone()).or_default().insert(binding.clone());
                 vhost.by_source.entry(binding.source.clone()).or_default().insert(binding);
             }
+            Definition::Ban(ban) => {
+                self.bans.put(*ban);
+                affected.has_new_bans = true;
+            }
             Definition::User(user) => {
                 self.accounts.put(*user);
                 affected.users = true;
@@ -414,6 +430,7 @@ impl Definitions {
                     vhost.by_source.remove(&binding.source);
                 }
             }
+            Definition::Ban(ban) => self.bans.remove(&ban),
             Definition::User(record) => {
                 self.accounts.remove(&record.user.name);
                 affected.users = true;

@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::policy::Policy;
 use super::vhost::VhostOptions;
-use crate::catalog::access::UserRecord;
+use crate::catalog::access::{Ban, UserRecord};
 use crate::model::ids::{NodeId, QueueId};
 use crate::model::message::TOPIC_EXCHANGE;
 use crate::model::spec::QueueSpec;
@@ -41,6 +41,7 @@ pub(crate) enum Definition {
         name: String,
         options: VhostOptions,
     },
+    Ban(Box<Ban>),
 }
 
 impl Definition {
@@ -64,6 +65,8 @@ impl Definition {
                 &b.arguments,
             ))),
             Self::User(record) => kind(DefinitionKind::User).bytes(record.user.name.as_bytes()),
+            // No user's name has a colon.
+            Self::Ban(ban) => kind(DefinitionKind::User).bytes(&[b":", &digest(&(ban.kind, &ban.who))[..]].concat()),
         }
     }
 }

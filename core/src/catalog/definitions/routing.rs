@@ -138,9 +138,11 @@ impl Definitions {
                 subjects.push(Subject::queue_name(&queue.vhost, queue.name.as_bytes()));
                 self.add_subjects_of_bindings(&queue.vhost, Target::Queue(queue.name.clone()), subjects);
             }
-            Definition::Setting { .. } | Definition::Vhost(_) | Definition::Policy(_) | Definition::User(_) => {
-                subjects.push(Subject::EVERYTHING)
-            }
+            Definition::Setting { .. }
+            | Definition::Vhost(_)
+            | Definition::Policy(_)
+            | Definition::User(_)
+            | Definition::Ban(_) => subjects.push(Subject::EVERYTHING),
         }
     }
 

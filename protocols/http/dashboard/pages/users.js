@@ -7,10 +7,11 @@ import { ROLES } from "../format.js";
 import { confirmThen, openDialog } from "../forms.js";
 import { badge, button, card, empty, heading, live, notice, rowAction, table, toast } from "../widgets.js";
 import { keysCard } from "./api-keys.js";
+import { bansCard } from "./bans.js";
 import { permissionsCard } from "./permissions.js";
 import { sourcesCards } from "./sign-in-sources.js";
 
-/** @import { ApiKey, Permission, SignInSources, User, View } from "../types.js" */
+/** @import { ApiKey, BanPage, Permission, SignInSources, User, View } from "../types.js" */
 
 /**
  * @param {User | null} user `null` for a new one.
@@ -91,14 +92,25 @@ function usersCard(users, changed) {
 export function usersPage({ signal, vhosts }) {
   /** @type {ReturnType<typeof live>} */
   const list = live(signal, async () => {
-    /** @type {[User[], Permission[], ApiKey[], SignInSources]} */
-    const [users, permissions, keys, sources] = await Promise.all([get("users"), get("permissions"), get("v5/api_key"), get("v5/sign_in_sources")]);
+    /** @type {[User[], Permission[], ApiKey[], SignInSources, BanPage]} */
+    const [users, permissions, keys, sources, bans] = await Promise.all([
+      get("users"),
+      get("permissions"),
+      get("v5/api_key"),
+      get("v5/sign_in_sources"),
+      get("v5/banned"),
+    ]);
     const names = users.map((user) => user.name);
     const more = [
       permissionsCard({ permissions, users: names, vhosts }, list.refresh),
       keysCard(keys, names, list.refresh),
     ];
-    return [usersCard(users, list.refresh), users.length > 0 && more, sourcesCards(sources)];
+    return [
+      usersCard(users, list.refresh),
+      users.length > 0 && more,
+      sourcesCards(sources),
+      bansCard(bans, list.refresh),
+    ];
   });
   return [heading("Users", "One set for MQTT, AMQP, RESP and HTTP."), list.node];
 }

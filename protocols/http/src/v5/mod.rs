@@ -1,5 +1,6 @@
 //! `/api/v5`: the REST API in EMQX's shape. A route works on the virtual host in `?vhost=`, or else the default one.
 
+mod bans;
 mod clients;
 mod cluster;
 mod details;
@@ -111,6 +112,10 @@ pub(crate) fn api() -> Api {
     api.add(POST, "/api_key", sign_in::create_key, about("Make an API key").takes("NewApiKey").gives("ApiKey"));
     api.add(GET, "/api_key/{name}", sign_in::show_key, about("Show an API key").for_administrators().gives("ApiKey"));
     api.add(DELETE, "/api_key/{name}", sign_in::delete_key, about("Delete an API key"));
+    api.add(GET, "/banned", bans::list, about("List bans").query("page limit").gives("BanPage"));
+    api.add(POST, "/banned", bans::create, about("Ban a client id, a user or an address").takes("Ban").gives("Ban"));
+    api.add(DELETE, "/banned", bans::clear, about("Lift every ban"));
+    api.add(DELETE, "/banned/{as}/{who}", bans::delete, about("Lift a ban"));
 
     api.section("Monitoring");
     api.add(GET, "/overview", cluster::overview, about("Sum up all nodes and virtual hosts").gives("Overview"));

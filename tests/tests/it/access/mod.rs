@@ -1,6 +1,8 @@
 //! Users, roles and permissions, over every protocol.
 
+mod bans;
 mod detours;
+mod importing;
 mod lifecycle;
 mod outside;
 mod sources;
