@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Runs `triq bench` against triq and against each protocol's own broker, in turn, on loopback.
 
-It needs rabbitmq-server (3.13 or later for MQTT 5), valkey-server and mosquitto on PATH. A peer that is missing is left out.
+It needs rabbitmq-server (3.13 or later for MQTT 5), valkey-server and mosquitto on PATH.
+A peer that is missing is left out.
 """
 
 import argparse

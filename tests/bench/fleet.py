@@ -174,7 +174,10 @@ class Scenarios:
                 ("temporary queues", f"temporary-queues -n {self.scaled(5000)}"),
             ]:
                 other_node = f"--receive {b.urls['mqtt'][0]}" if name == "commands" else ""
-                row(f"Two nodes on FoundationDB: {name}", f"{self.bench(a, f'{shape} {other_node}')['rate']:,.0f} a second")
+                row(
+                    f"Two nodes on FoundationDB: {name}",
+                    f"{self.bench(a, f'{shape} {other_node}')['rate']:,.0f} a second",
+                )
 
     def failover(self) -> None:
         count = self.scaled(10_000)
