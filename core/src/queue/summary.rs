@@ -51,11 +51,16 @@ impl Commands {
 }
 
 impl Queue {
+    /// Those that only wait count too.
+    pub(crate) fn has_consumers(&self) -> bool {
+        !self.state.consumers.is_empty()
+    }
+
     /// Whether nobody is attached or holds a message, and all work is done and stored.
     pub(crate) fn can_unload(&self) -> bool {
         let state = &self.state;
         let counts = state.backlog.counts();
-        state.consumers.is_empty()
+        !self.has_consumers()
             && counts.held().count == 0
             && state.commits.need() == CommitNeed::None
             && !state.commits.is_in_flight()

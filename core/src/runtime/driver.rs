@@ -195,9 +195,10 @@ impl Driver {
         Ok(None)
     }
 
-    /// When the queue is to be unloaded, if nothing happens before.
+    /// When to look next whether the queue can be unloaded. If that is not after `now`, it can.
     fn unload_time(&self, limits: QueueLimits, now: Instant) -> Option<Instant> {
-        if !self.queue.can_unload() || limits.suspends_upkeep || limits.holds_back_dead_letters {
+        // This runs at every turn of a busy queue, so the cheap conditions come first.
+        if self.queue.has_consumers() {
             return None;
         }
         let Services { catalog, owned, .. } = &*self.lease.services;
@@ -205,6 +206,9 @@ impl Driver {
         let at = self.used_at.map_or(Some(now), |used_at| used_at.checked_add(pause))?;
         if at > now {
             return Some(at);
+        }
+        if !self.queue.can_unload() || limits.suspends_upkeep || limits.holds_back_dead_letters {
+            return None;
         }
         // A node that still takes itself for the owner could take the lease, and leave the summary out of date.
         if !catalog.all_know_the_members() {

@@ -99,6 +99,16 @@ async fn declarations_that_wait_together_commit_together_and_each_gets_its_own_a
 }
 
 #[tokio::test(start_paused = true)]
+async fn declarations_at_the_same_time_keep_to_their_virtual_hosts_limit() {
+    let world = World::alone().await;
+    world.broker().topology().set_vhost("small", |options| options.max_queues = Some(3)).await.unwrap();
+    let names = numbers(0..10);
+    let declared =
+        join_all(names.iter().map(|name| world.broker().queues().declare("small", name, spec(|_| {})))).await;
+    assert_eq!(declared.iter().flatten().count(), 3);
+}
+
+#[tokio::test(start_paused = true)]
 async fn changes_that_concern_each_other_take_turns() {
     let world = World::alone().await;
     let (queues, topology) = (world.broker().queues(), world.broker().topology());

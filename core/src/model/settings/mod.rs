@@ -166,7 +166,7 @@ impl Default for MqSettings {
             gc_interval: span("1h"),
             regular_queue_retention_period: span("7d"),
             find_queue_retry_interval: span("10s"),
-            max_queue_count: 100_000,
+            max_queue_count: 250_000,
             queue_expiry: QueueExpiry::WhenUnused,
             auto_create: AutoCreate::LastValue(QueueFields::default()),
         }
