@@ -13,6 +13,9 @@ import { sourcesCards } from "./sign-in-sources.js";
 
 /** @import { ApiKey, BanPage, Permission, SignInSources, User, View } from "../types.js" */
 
+/** An imported fleet would be too much for one page. */
+const USERS_MAX = 500;
+
 /**
  * @param {User | null} user `null` for a new one.
  * @param {User[]} all
@@ -92,20 +95,23 @@ function usersCard(users, changed) {
 export function usersPage({ signal, vhosts }) {
   /** @type {ReturnType<typeof live>} */
   const list = live(signal, async () => {
-    /** @type {[User[], Permission[], ApiKey[], SignInSources, BanPage]} */
-    const [users, permissions, keys, sources, bans] = await Promise.all([
-      get("users"),
-      get("permissions"),
+    /** @type {[{ items: User[], total_count: number }, ApiKey[], SignInSources, BanPage]} */
+    const [{ items: users, total_count: count }, keys, sources, bans] = await Promise.all([
+      get("users", { page: 1, page_size: USERS_MAX }),
       get("v5/api_key"),
       get("v5/sign_in_sources"),
       get("v5/banned"),
     ]);
+    /** @type {Permission[] | null} */
+    const permissions = count > users.length ? null : await get("permissions");
+    const some = `These are the first ${users.length} of ${count} users`;
     const names = users.map((user) => user.name);
     const more = [
-      permissionsCard({ permissions, users: names, vhosts }, list.refresh),
+      permissions && permissionsCard({ permissions, users: names, vhosts }, list.refresh),
       keysCard(keys, names, list.refresh),
     ];
     return [
+      !permissions && notice("warning", some, "The command triq user reaches them all, and their permissions."),
       usersCard(users, list.refresh),
       users.length > 0 && more,
       sourcesCards(sources),

@@ -83,14 +83,16 @@ fn csv_rows(text: &str) -> Result<Vec<Row>, String> {
     // Excel may name the separator on a line of its own.
     let text = text.strip_prefix("sep=").and_then(|rest| rest.split_once('\n')).map_or(text, |(_, rest)| rest);
     let separator = text.bytes().find(|byte| b",;\t".contains(byte)).unwrap_or(b',');
-    let mut reader = csv::ReaderBuilder::new().delimiter(separator).flexible(true).from_reader(text.as_bytes());
+    // As in EMQX, a space beside a separator is no part of a salt or a password.
+    let mut reader =
+        csv::ReaderBuilder::new().delimiter(separator).trim(csv::Trim::All).flexible(true).from_reader(text.as_bytes());
     let headers = reader.headers().map_err(|error| error.to_string())?;
-    let names: Vec<_> = headers.iter().map(|name| name.trim().to_ascii_lowercase()).collect();
+    let names: Vec<_> = headers.iter().map(|name| name.to_ascii_lowercase()).collect();
     let mut rows = Vec::new();
     for record in reader.records() {
         let record = record.map_err(|error| error.to_string())?;
         match record.iter().collect::<Vec<_>>() {
-            fields if fields.iter().all(|field| field.trim().is_empty()) => {}
+            fields if fields.iter().all(|field| field.is_empty()) => {}
             fields if fields.len() != names.len() => {
                 return Err(format!(
                     "user {}: it has {} fields, and the heading {}",

@@ -93,7 +93,7 @@ async fn emqxs_users_keep_their_passwords_however_they_were_hashed() {
     }
     let plain = "user_id,password,is_superuser\n\"a,b\",pw,TRUE\n";
     let others = [
-        "User_ID;Password;Is_Superuser\na,b;pw;true\n;;\n",
+        "User_ID;Password;Is_Superuser\na,b; pw; true\n;;\n",
         r#"[{"user_id": "a,b", "password": "pw", "is_superuser": true}]"#,
     ];
     for file in saved_other_ways(plain).into_iter().chain(others.map(Vec::from)) {
