@@ -126,3 +126,35 @@ story(
     assert.doesNotMatch(await operator.page.content(), /secret/);
   },
 );
+
+const WITH_SOURCES = {
+  env: { ...SIGNED_IN.env, TRIQ_AUTHENTICATION: '[{mechanism = jwt, secret = "s"}, {mechanism = scram}]' },
+};
+
+story(
+  "sources of sign-ins are listed, and a ban is made and lifted",
+  { ...SIGNED_IN, ...WITH_SOURCES },
+  async (operator, triq) => {
+    const account = { username: "admin", password: PASSWORD };
+    await assert.rejects(triq.mqtt("d1", { username: "device", password: "not.a.token" }));
+    await signIn(operator, "admin");
+    await operator.go("Users");
+    await eventually(
+      () => operator.rows([1, 2], "Sources of Sign-Ins"),
+      [
+        ["a shared secret", "In force"],
+        ["authentication.2", "Not in force"],
+      ],
+    );
+    await eventually(() => operator.rows([0, 1], "Their Answers on This Node"), [["bad token", "1"]]);
+
+    await operator.press("Add Ban");
+    await operator.finish("Ban", { Who: "<b>a/b</b>" });
+    await eventually(() => operator.rows([0, 1], "Bans"), [["Client ID", "<b>a/b</b>"]]);
+    await assert.rejects(triq.mqtt("<b>a/b</b>", account));
+    await operator.press("Lift the ban of <b>a/b</b>");
+    await operator.finish("Lift");
+    await operator.see("No bans");
+    await triq.mqtt("<b>a/b</b>", account);
+  },
+);
