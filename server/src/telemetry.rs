@@ -44,7 +44,7 @@ const SERIES: &[(&str, &str, &str, &[&str])] = &[
         "reason", &["too_large", "unavailable", "bad_destination", "transaction"]),
     ("triq_topic_messages_dropped_total", "Messages that a topic's subscriber did not get.",
         "reason", &["slow_subscriber", "session_full", "node_link", "too_large", "expired", "unsubscribed", "refused",
-            "member_left"]),
+            "member_left", "session_ended"]),
     ("triq_sessions", "Persistent sessions in the shards that this node owns.", "", &[]),
     ("triq_session_messages", "Messages that those sessions have not finished with.", "", &[]),
     ("triq_sessions_refused_total", "Persistent sessions that mqtt.max_sessions left no room for.", "", &[]),

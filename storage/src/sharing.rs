@@ -31,40 +31,45 @@ struct Waiting {
 
 pub(crate) struct SharedCommits {
     line: Mutex<VecDeque<Waiting>>,
-    turns: Semaphore,
+    turns: Arc<Semaphore>,
 }
 
 impl SharedCommits {
     pub(crate) fn new() -> Self {
-        Self { line: Mutex::default(), turns: Semaphore::new(TRANSACTIONS_AT_ONCE) }
+        Self { line: Mutex::default(), turns: Arc::new(Semaphore::new(TRANSACTIONS_AT_ONCE)) }
     }
 
     /// `transact` commits those of a group's batches whose guards hold, and gives each batch's outcome. No batch of a
     /// group guards a key that an earlier one writes, so all guards can be checked against the state before the group.
     pub(crate) async fn commit<F>(&self, batch: &Arc<Batch>, transact: impl Fn(Vec<Arc<Batch>>) -> F) -> Outcome
     where
-        F: Future<Output = Vec<Outcome>>,
+        F: Future<Output = Vec<Outcome>> + Send + 'static,
     {
         if batch.bytes() > BATCH_BYTES_MAX {
             return None;
         }
         let (sender, mut outcome) = oneshot::channel();
         self.line.lock().push_back(Waiting { batch: batch.clone(), outcome: sender });
-        let answered = loop {
+        let answered = 'answer: {
             let turn = tokio::select! {
                 biased;
-                answered = &mut outcome => break answered,
-                turn = self.turns.acquire() => turn,
+                answered = &mut outcome => break 'answer answered,
+                turn = self.turns.clone().acquire_owned() => turn,
             };
             let Some(group) = self.take_group(batch) else {
                 drop(turn);
-                break outcome.await;
+                break 'answer outcome.await;
             };
-            let outcomes = transact(group.iter().map(|waiting| waiting.batch.clone()).collect()).await;
-            for (waiting, outcome) in group.into_iter().zip(outcomes) {
-                // A caller that has stopped waiting needs no answer.
-                let _ = waiting.outcome.send(outcome);
-            }
+            let outcomes = transact(group.iter().map(|waiting| waiting.batch.clone()).collect());
+            // In a task, since the others depend on it even if this caller goes away.
+            tokio::spawn(async move {
+                for (waiting, outcome) in group.into_iter().zip(outcomes.await) {
+                    // A caller that has stopped waiting needs no answer.
+                    let _ = waiting.outcome.send(outcome);
+                }
+                drop(turn);
+            });
+            outcome.await
         };
         answered.unwrap_or_else(|_| Some(Err(StoreError::OutcomeUnknown("its transaction was given up".into()))))
     }
@@ -134,7 +139,7 @@ mod tests {
             Arc::new(Self { shared: SharedCommits::new(), store: MemoryStore::new(), transactions: 0.into() })
         }
 
-        async fn transact(&self, group: Vec<Arc<Batch>>) -> Vec<Outcome> {
+        async fn transact(self: Arc<Self>, group: Vec<Arc<Batch>>) -> Vec<Outcome> {
             self.transactions.fetch_add(1, Ordering::Relaxed);
             tokio::time::sleep(Duration::from_millis(5)).await;
             let (mut outcomes, mut writes) = (Vec::new(), Vec::new());
@@ -149,7 +154,7 @@ mod tests {
 
         fn start(self: &Arc<Self>, batches: impl Iterator<Item = Batch>) -> JoinSet<Outcome> {
             let commit = |(cluster, batch): (Arc<Self>, Batch)| async move {
-                cluster.shared.commit(&Arc::new(batch), |group| cluster.transact(group)).await
+                cluster.shared.commit(&Arc::new(batch), |group| cluster.clone().transact(group)).await
             };
             batches.map(|batch| commit((self.clone(), batch))).collect()
         }
@@ -172,7 +177,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_leader_that_goes_away_leaves_nobody_waiting() {
+    async fn a_leader_that_goes_away_fails_nobody() {
         let cluster = Cluster::new();
         let claims = |numbers: Range<usize>| cluster.start(numbers.map(|number| claim(number.to_string())));
         let (first, leader, followers) = (claims(0..TRANSACTIONS_AT_ONCE), claims(10..11), claims(20..30));
@@ -181,7 +186,7 @@ mod tests {
         }
         drop((first, leader));
         let outcomes = followers.join_all().await;
-        assert!(outcomes.iter().all(|outcome| matches!(outcome, Some(Err(StoreError::OutcomeUnknown(_))))));
+        assert!(outcomes.iter().all(|outcome| *outcome == Some(Ok(()))));
         assert_eq!(claims(40..41).join_all().await, [Some(Ok(()))]);
     }
 }

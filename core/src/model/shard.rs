@@ -265,11 +265,11 @@ pub(crate) struct Flow {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum ShardCommand {
-    /// Each node numbers its requests, and sends them again until they are answered or it gives up on them. It waits
-    /// for none before `oldest`.
+    /// Each node numbers its requests, and sends them again until they are answered or it gives up on them. `previous`
+    /// is the last before this one that it still waits for, or 0.
     Request {
         number: u64,
-        oldest: u64,
+        previous: u64,
         request: Arc<ShardRequest>,
     },
     Flow(Flow),
@@ -286,10 +286,11 @@ pub(crate) enum Run {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum ShardNotice {
     Answer(u64, Result<ShardReply, ShardError>),
-    /// For the client with this serial.
+    /// For the client with this serial. `follows` is where the delivery before it ended, which shows a loss.
     Delivery {
         serial: u64,
         generation: u32,
+        follows: u64,
         first: u64,
         run: Run,
     },

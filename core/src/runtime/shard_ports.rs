@@ -64,6 +64,7 @@ pub(crate) enum FeedItem {
     Restart,
     Run {
         generation: u32,
+        follows: u64,
         first: u64,
         run: Run,
     },
@@ -183,8 +184,8 @@ impl ShardPorts {
     }
 
     fn send_request(&self, shard: ShardId, port: &Port, number: u64, request: Arc<ShardRequest>) {
-        let oldest = port.unanswered.first_key_value().map_or(number, |(oldest, _)| *oldest);
-        self.send_command(shard, port, ShardCommand::Request { number, oldest, request });
+        let previous = port.unanswered.range(..number).next_back().map_or(0, |(previous, _)| *previous);
+        self.send_command(shard, port, ShardCommand::Request { number, previous, request });
     }
 
     fn send_command(&self, shard: ShardId, port: &Port, command: ShardCommand) {
@@ -253,9 +254,9 @@ impl ShardPorts {
                         unanswered.caller.answer(answer);
                     }
                 }
-                ShardNotice::Delivery { serial, generation, first, run } if port.owner == Some(from) => {
+                ShardNotice::Delivery { serial, generation, follows, first, run } if port.owner == Some(from) => {
                     if let Some(feed) = port.feeds.get(&serial) {
-                        feed.post(FeedItem::Run { generation, first, run });
+                        feed.post(FeedItem::Run { generation, follows, first, run });
                     }
                 }
                 ShardNotice::Delivery { .. } => {}
@@ -284,6 +285,10 @@ impl ShardPorts {
                         Unanswered { request, caller: Caller::Nobody, staged: Vec::new(), since: Instant::now() };
                     self.enqueue(shard, &mut port, again);
                 }
+            }
+            // Its answer ends the stall.
+            if let Some((number, oldest)) = port.unanswered.first_key_value().filter(|_| port.is_stalled) {
+                self.send_request(shard, &port, *number, oldest.request.clone());
             }
         }
     }

@@ -96,7 +96,10 @@ impl Feed {
         for item in self.arrivals.take() {
             match item {
                 FeedItem::Restart => self.must_start = true,
-                FeedItem::Run { generation, first, run } if generation == self.generation && !self.must_start => {
+                FeedItem::Run { generation, .. } if generation != self.generation || self.must_start => {}
+                // A link has come back, and its restart is still on the way.
+                FeedItem::Run { follows, .. } if follows != self.next => self.must_start = true,
+                FeedItem::Run { first, run, .. } => {
                     let count = match run {
                         Run::Recent(messages) => {
                             let at = |(it, position): (&Arc<Collected>, u64)| {
@@ -112,7 +115,6 @@ impl Feed {
                     };
                     (self.next, self.held) = (first + u64::from(count), self.held + count);
                 }
-                FeedItem::Run { .. } => {}
             }
         }
     }

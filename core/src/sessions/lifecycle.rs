@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::directory;
 use super::feed::Feed;
 use super::hold::Hold;
-use super::in_flight::InFlight;
+use super::in_flight::{Awaiting, InFlight};
 use super::kept::KeptMessages;
 use super::listing::Sessions;
 use super::manager::SessionManager;
@@ -197,6 +197,10 @@ impl Session {
             let (progress, kept) = stored::read_exchanges(&self.manager, self.id).await?;
             stored.has_progress = !progress.is_empty();
             stored.kept = (!kept.is_empty()).then(|| Box::new(KeptMessages::restore(kept)));
+            // The commit that stored the client's answer may not have been followed by the one that deletes the message.
+            for (packet_id, ..) in progress.flights.flights.iter().filter(|it| it.1 == Awaiting::Completion) {
+                stored.kept.iter_mut().for_each(|kept| kept.forget(*packet_id));
+            }
             let resent = stored.kept.iter().flat_map(|kept| kept.awaiting_resend());
             self.in_flight.restore(&mut self.client, progress.flights, resent, stored.feed.floor());
             self.publishing.receipts.restore(progress.receipts);

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::manager::SessionManager;
+use super::receiving::count_dropped;
 use super::subscribing::give_up;
 use super::{SessionError, stored};
 use crate::model::shard::ShardId;
@@ -25,13 +26,15 @@ async fn try_to_release(manager: &Arc<SessionManager>, shard: ShardId, session: 
     for (_, source) in stored::read_subscriptions(manager, shard, session.slot).await? {
         give_up(manager, &session.vhost, session.id, &source).await?;
     }
+    let progress = stored::progress_key(session.id);
     loop {
-        let page = manager.records(RecordKind::SessionExchanges, &stored::progress_key(session.id), None, 256).await?;
+        let page = manager.records(RecordKind::SessionExchanges, &progress, None, 256).await?;
         if page.records.is_empty() {
             return Ok(());
         }
         let mut removal = Transaction::default();
         page.records.iter().try_for_each(|record| removal.delete_in(RecordKind::SessionExchanges, &record.key))?;
         manager.commit(removal).await?;
+        page.records.iter().filter(|record| record.key != progress).for_each(|_kept| count_dropped("session_ended"));
     }
 }

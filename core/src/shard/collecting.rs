@@ -50,7 +50,10 @@ impl Shard {
                 let kept_from = next.saturating_sub(waiting_max.saturating_add(reader.credit.into()));
                 let dropped = reader.skip_to(kept_from);
                 // A message that is never acknowledged must not keep all that came after it on disk.
-                (next.saturating_sub(waiting_max.saturating_mul(2).saturating_add(IN_FLIGHT_MAX)), dropped)
+                let forced = next.saturating_sub(waiting_max.saturating_mul(2).saturating_add(IN_FLIGHT_MAX));
+                // It counts once, when it is passed. The floor then follows over messages that were answered or dropped.
+                let is_passed = forced > floor && !std::mem::replace(&mut reader.is_floor_forced, true);
+                (forced, dropped + u64::from(is_passed))
             }
             None => (next.saturating_sub(waiting_max), (next - floor).saturating_sub(waiting_max)),
         };
@@ -82,11 +85,19 @@ impl Shard {
                 reader.credit = reader.credit.saturating_add(credit)
             }
             (reader, Some(start)) if reader.as_ref().is_none_or(|reader| reader.generation < generation) => {
-                *reader = Some(Reader { generation, cursor: start.min(next), credit, gaps: Default::default() })
+                *reader = Some(Reader {
+                    generation,
+                    cursor: start.min(next),
+                    sent_until: start,
+                    credit,
+                    gaps: Default::default(),
+                    is_floor_forced: false,
+                })
             }
             _ => {}
         }
         if self.raise_floor(tenure.slot, floor) {
+            self.sessions.held(tenure).and_then(|it| it.reader()).into_iter().for_each(|it| it.is_floor_forced = false);
             self.journal.note_floor(tenure.slot);
         }
         self.stirred.push(tenure.slot);
@@ -101,7 +112,9 @@ impl Shard {
             let Some(reader) = &mut holder.reader else { continue };
             while let Some((run, count)) = session.backlog.run(reader.cursor, reader.credit, committed) {
                 let (serial, generation, first) = (holder.client.serial, reader.generation, reader.cursor);
-                deliveries.push((holder.client.node, ShardNotice::Delivery { serial, generation, first, run }));
+                let follows = std::mem::replace(&mut reader.sent_until, first + u64::from(count));
+                deliveries
+                    .push((holder.client.node, ShardNotice::Delivery { serial, generation, follows, first, run }));
                 (reader.cursor, reader.credit) = (first + u64::from(count), reader.credit - count);
             }
         }

@@ -238,6 +238,8 @@ impl Shard {
         let Some(session) = self.sessions.get_mut(slot).filter(|it| it.life.phase != Phase::Ended) else { return };
         let will = session.will_timer().filter(|(_, due)| *due > round.now);
         session.life.will = None;
+        // An import that is discarded has only copies.
+        self.effects.abandoned += if session.life.phase == Phase::Live { session.backlog.len() } else { 0 };
         std::mem::take(&mut session.filters).iter().for_each(|key| self.filters.remove(key, slot));
         self.writes.delete_record(RecordKind::SessionHeads, &session.name);
         self.upkeep.note_ended(slot, session.life.keeps_records);

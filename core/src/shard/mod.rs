@@ -71,6 +71,8 @@ pub(crate) struct Effects {
     pub has_set_timers: bool,
     /// How many messages were dropped for full sessions.
     pub dropped: u64,
+    /// How many went with sessions that ended.
+    pub abandoned: u64,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -102,7 +104,9 @@ pub(crate) struct Shard {
 impl Shard {
     pub(crate) fn submit(&mut self, from: NodeId, command: ShardCommand) {
         match command {
-            ShardCommand::Request { number, oldest, request } => self.requests.accept(from, number, oldest, request),
+            ShardCommand::Request { number, previous, request } => {
+                self.requests.accept(from, number, previous, request)
+            }
             ShardCommand::Flow(flow) => self.take_flow(flow),
         }
     }

@@ -62,10 +62,10 @@ impl Requests {
         self.jobs.is_empty()
     }
 
-    pub(super) fn accept(&mut self, from: NodeId, number: u64, oldest: u64, request: Arc<ShardRequest>) {
+    pub(super) fn accept(&mut self, from: NodeId, number: u64, previous: u64, request: Arc<ShardRequest>) {
         let accepted = self.accepted.entry(from).or_default();
         // One before it was lost with a link. The sender sends both again when it hears of the next link.
-        if number > oldest.max(*accepted + 1) {
+        if previous > *accepted {
             return;
         }
         let is_repeat = number <= *accepted;

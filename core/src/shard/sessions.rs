@@ -36,9 +36,13 @@ pub(super) struct Holder {
 pub(super) struct Reader {
     pub generation: u32,
     pub cursor: u64,
+    /// Where the last delivery ended, which is before the cursor if messages were dropped since.
+    pub sent_until: u64,
     pub credit: u32,
     /// The positions above the floor that were dropped from behind those in flight.
     pub gaps: VecDeque<Range<u64>>,
+    /// Whether the floor has been moved past a message that the connection has not finished with.
+    pub is_floor_forced: bool,
 }
 
 impl Reader {

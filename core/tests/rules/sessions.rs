@@ -2,6 +2,7 @@
 
 use triq_core::session::*;
 
+use crate::gate::Gated;
 use crate::world::*;
 use triq_core::*;
 
@@ -223,4 +224,68 @@ async fn the_sessions_of_a_virtual_host_go_with_it() {
     topology.add_vhost("other").await.unwrap();
     let sessions = world.broker().mqtt_sessions();
     assert_eq!((sessions.count("other").await, sessions.count(DEFAULT_VHOST).await), (Ok(0), Ok(1)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_delivery_that_is_lost_with_a_link_comes_again_even_if_a_later_one_gets_through_first() {
+    // Node ids decide who owns a shard, so some rounds have their shards on the far side.
+    for _ in 0..4 {
+        let world = World::cluster(1).await;
+        let (near, network, gate) = (world.broker(), world.network.clone().unwrap(), Gated::new(world.store.clone()));
+        let far = Broker::start(BrokerOptions { store: gate.clone(), ..world.options() }).await.unwrap();
+        let mut sessions = Vec::new();
+        for name in numbers(0..12) {
+            sessions.push(subscribed(near, &name, 10, "t").await);
+        }
+        pass(2000).await;
+        let send = |body: &str| {
+            let (far, bodies) = (far.clone(), [body.to_owned()]);
+            tokio::spawn(async move { publish(&far, "t", &bodies).await })
+        };
+
+        network.set_isolated(near.node_id(), true);
+        let lost = send("lost with the link");
+        pass(100).await;
+        gate.set_open(false);
+        let late = send("committed as the link is back");
+        pass(100).await;
+        network.set_isolated(near.node_id(), false);
+        pass(600).await;
+        gate.set_open(true);
+
+        assert_eq!((lost.await.unwrap(), late.await.unwrap()), (12, 12));
+        for session in &mut sessions {
+            assert_eq!(drain(session).await, ["lost with the link", "committed as the link is back"]);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shard_that_moves_while_a_subscription_waits_goes_on_taking_requests() {
+    for _ in 0..8 {
+        let world = World::cluster(3).await;
+        let (asking, network) = (world.nodes[1].clone(), world.network.clone().unwrap());
+        let mut sessions = Vec::new();
+        for name in numbers(0..12) {
+            sessions.push(connect(&asking, &name, 1).await);
+        }
+        let count = || {
+            let asking = asking.clone();
+            tokio::spawn(async move { asking.mqtt_sessions().count(DEFAULT_VHOST).await })
+        };
+        network.set_isolated(world.nodes[2].node_id(), true);
+        for mut session in sessions {
+            session.subscribe("t", SubscriptionOptions { qos: 1, ..Default::default() }).await.unwrap();
+            tokio::spawn(async move { session.flush().await.map(|()| session) });
+        }
+        pass(100).await;
+        // This is answered and stores nothing, so the next owner does not know of it.
+        count();
+        pass(100).await;
+
+        world.nodes[0].halt();
+        network.set_isolated(world.nodes[2].node_id(), false);
+
+        assert_eq!(count().await.unwrap(), Ok(12));
+    }
 }

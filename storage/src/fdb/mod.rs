@@ -55,12 +55,12 @@ impl FdbNetwork {
 }
 
 pub struct FdbStore {
-    database: Database,
-    prefix: Vec<u8>,
+    database: Arc<Database>,
+    prefix: Bytes,
     /// Why the cluster could not be reached at the last [`Store::status`]. The library's own errors only say "timed
     /// out".
-    problem: Mutex<Option<String>>,
-    shared: SharedCommits,
+    problem: Arc<Mutex<Option<String>>>,
+    shared: Arc<SharedCommits>,
 }
 
 impl FdbStore {
@@ -74,15 +74,21 @@ impl FdbStore {
         database.set_option(DatabaseOption::TransactionTimeout(TIMEOUT.as_millis() as i32)).map_err(refused)?;
         // UTF-8 never holds 0xFF, so `triq` and `triq2` do not share keys.
         Ok(Self {
-            database,
-            prefix: [prefix.as_bytes(), &[0xFF]].concat(),
-            problem: Mutex::new(None),
-            shared: SharedCommits::new(),
+            database: Arc::new(database),
+            prefix: [prefix.as_bytes(), &[0xFF]].concat().into(),
+            problem: Arc::default(),
+            shared: Arc::new(SharedCommits::new()),
         })
     }
 
+    /// The same store, for a task that may outlive its caller.
+    fn handle(&self) -> Self {
+        let Self { database, prefix, problem, shared } = self;
+        Self { database: database.clone(), prefix: prefix.clone(), problem: problem.clone(), shared: shared.clone() }
+    }
+
     fn key(&self, key: &[u8]) -> Vec<u8> {
-        [&self.prefix, key].concat()
+        [&self.prefix[..], key].concat()
     }
 
     /// For any call that cannot have written anything.
@@ -222,7 +228,11 @@ impl Store for FdbStore {
     async fn commit(&self, batch: Batch) -> Result<(), StoreError> {
         batch.check_limits(self.prefix.len(), BATCH_BYTES_MAX)?;
         let batch = Arc::new(batch);
-        match self.shared.commit(&batch, |group| self.transact(group)).await {
+        let transact = |group| {
+            let store = self.handle();
+            async move { store.transact(group).await }
+        };
+        match self.shared.commit(&batch, transact).await {
             Some(outcome) => outcome,
             None => self.transact(vec![batch]).await.pop().flatten().expect("a lone batch gets an answer"),
         }

@@ -203,9 +203,10 @@ impl<'a> Driver<'a> {
         self.replication.send_changes(self.services, &mut self.shard, &self.members);
         self.replication.hold_subscriptions(&mut effects.notices, &self.members);
         self.gauges.show(self.shard.totals());
-        if effects.dropped > 0 {
-            metrics::counter!("triq_topic_messages_dropped_total", "reason" => "session_full")
-                .increment(effects.dropped);
+        for (reason, count) in [("session_full", effects.dropped), ("session_ended", effects.abandoned)] {
+            if count > 0 {
+                metrics::counter!("triq_topic_messages_dropped_total", "reason" => reason).increment(count);
+            }
         }
         self.send(effects.notices);
         effects.kicks.into_iter().for_each(|client| self.services.connections.kick(client));

@@ -145,6 +145,17 @@ async fn a_full_session_drops_its_oldest_and_counts_them() {
 }
 
 #[tokio::test]
+async fn what_waits_for_a_session_that_ends_is_counted() {
+    let node = triq().start();
+    let mut client = persistent("c").to(&node).await;
+    client.subscribe("t", 1).await;
+    client.disconnect().await;
+    Mqtt::connect(&node).await.send_all("t", &numbers(0..4)).await;
+    clean("c").to(&node).await;
+    assert_eq!(node.metric("triq_topic_messages_dropped_total{reason=\"session_ended\"}"), Some(4.0));
+}
+
+#[tokio::test]
 async fn a_will_is_published_unless_the_client_says_goodbye() {
     let mut node = triq().start();
     let mut watcher = persistent("watcher").to(&node).await;
