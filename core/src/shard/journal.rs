@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use triq_storage::Batch;
 
-use super::records::JournalRecord;
+use super::records::{CopyStep, JournalRecord};
 use super::sessions::Sessions;
 use crate::model::entry::Content;
 use crate::model::ids::UniqueId;
@@ -59,7 +59,7 @@ fn weight_of(message: &Collected, sessions: usize) -> usize {
 }
 
 /// The slot and the position of a message in each of its sessions.
-pub(super) fn copies(message: &Collected, steps: &[(Slot, u64)]) -> impl Iterator<Item = (Slot, u64)> {
+pub(super) fn copies(message: &Collected, steps: &[CopyStep]) -> impl Iterator<Item = (Slot, u64)> {
     let number = message.number;
     steps.iter().scan((0, 0), move |(slot, behind): &mut (Slot, u64), (step, change)| {
         (*slot, *behind) = (slot.wrapping_add(*step), *behind ^ change);

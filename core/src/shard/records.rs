@@ -79,14 +79,17 @@ pub(crate) enum WillTimer {
     Discard,
 }
 
+/// One session's copy of a message: its slot less the slot before, and how far its position is behind the message's
+/// number, XORed with the same of the session before. So a session that is like the one before takes two bytes.
+pub(super) type CopyStep = (Slot, u64);
+
 /// What one commit has added to its sessions' backlogs, and what they have finished with.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct JournalRecord {
     /// No message of this record or a later one has a lower number.
     pub(super) messages_start: u64,
-    /// Each with its sessions. A session is its slot less the slot before, and how far its position is behind the
-    /// number of the message, XORed with the same of the session before. So a like session takes two bytes.
-    pub(super) messages: Vec<(Arc<Collected>, Vec<(Slot, u64)>)>,
+    /// Each with its sessions.
+    pub(super) messages: Vec<(Arc<Collected>, Vec<CopyStep>)>,
     /// Each with the session's floor, and its count of dropped messages.
     pub(super) floors: Vec<(Slot, u64, u64)>,
 }
