@@ -178,6 +178,7 @@ impl Session {
             changes,
             keeps_records,
             has_progress: false,
+            is_progress_in_doubt: false,
             unsure_until,
             collected_until: 0,
         };

@@ -314,8 +314,7 @@ impl Session {
             }
             receipts.push(staged.answer.packet_id);
         }
-        self.write_progress(&mut transaction, receipts)?;
-        let mut reached = self.manager.commit(transaction).await?.into_iter();
+        let mut reached = self.commit_with_progress(transaction, receipts).await?.into_iter();
         for StagedPublish { answer, delay_s, .. } in run.iter_mut().filter(|staged| staged.answer.outcome.is_none()) {
             let reached = if delay_s.is_none() { reached.next() } else { None };
             answer.outcome =

@@ -22,7 +22,7 @@ use crate::store::layout;
 use crate::store::records::Record;
 use crate::store::shard_keys::{ShardKeys, of_connection};
 use crate::system::local::REQUEST_TIMEOUT;
-use crate::txn::transaction::{Transaction, TransactionError};
+use crate::txn::transaction::{Reached, Transaction, TransactionError};
 
 /// A request to a shard is carried out in one step. With one more subscription, it still fits in a commit.
 const CHANGES_BYTES: usize = 48 << 10;
@@ -56,6 +56,9 @@ pub(super) struct Stored {
     pub keeps_records: bool,
     /// Whether the stored progress may have an exchange.
     pub has_progress: bool,
+    /// Set while a commit of its progress is under way, and for good if that may or may not have been committed. A
+    /// later write could then remove a packet id that was committed with its message, or be overtaken.
+    pub is_progress_in_doubt: bool,
     /// See [`crate::model::shard::Opened::unsure_until`].
     pub unsure_until: u64,
     /// The position after the messages that waited when it last subscribed.
@@ -189,17 +192,21 @@ impl Session {
         Progress { flights: self.in_flight.saved(taken_until), receipts }
     }
 
-    /// Adds the session's progress, with these receipts, to a transaction. Call [`Self::prepare_to_save`] first.
-    pub(super) fn write_progress(
+    /// Commits a transaction together with the session's progress, which gets these receipts. Call
+    /// [`Self::prepare_to_save`] first.
+    pub(super) async fn commit_with_progress(
         &mut self,
-        transaction: &mut Transaction,
+        mut transaction: Transaction,
         receipts: Vec<u16>,
-    ) -> Result<(), TransactionError> {
+    ) -> Result<Vec<Reached>, TransactionError> {
         let progress = self.progress(receipts);
-        let Some(stored) = &mut self.stored else { return Ok(()) };
-        stored.has_progress |= !progress.is_empty();
+        let stored = self.stored.as_mut().filter(|it| !it.is_progress_in_doubt).ok_or(TransactionError::Unavailable)?;
         transaction.expect_in(RecordKind::SessionHeads, &stored.head.key, Some(&stored.head))?;
-        transaction.put_in(RecordKind::SessionExchanges, &progress_key(self.id), encode(&progress))
+        transaction.put_in(RecordKind::SessionExchanges, &progress_key(self.id), encode(&progress))?;
+        (stored.has_progress, stored.is_progress_in_doubt) = (stored.has_progress || !progress.is_empty(), true);
+        let outcome = self.manager.commit(transaction).await;
+        stored.is_progress_in_doubt = matches!(outcome, Err(TransactionError::Unavailable));
+        outcome
     }
 
     /// Commits the kept messages, which the progress may refer to.
@@ -225,13 +232,12 @@ impl Session {
     async fn save_exchanges(&mut self) -> Result<(), SessionError> {
         self.prepare_to_save().await?;
         let mut transaction = Transaction::default();
-        self.write_progress(&mut transaction, self.publishing.receipts.saved())?;
         for packet_id in
             self.stored.iter_mut().flat_map(|stored| &mut stored.kept).flat_map(|kept| kept.take_obsolete())
         {
             transaction.delete_in(RecordKind::SessionExchanges, &kept_key(self.id, packet_id))?;
         }
-        self.manager.commit(transaction).await?;
+        self.commit_with_progress(transaction, self.publishing.receipts.saved()).await?;
         (self.in_flight.must_be_saved, self.publishing.receipts.must_be_saved) = (false, false);
         Ok(())
     }
