@@ -102,6 +102,14 @@ pub(crate) struct Collected {
     pub is_shared: bool,
 }
 
+impl Collected {
+    /// `None` too for a blob, whose expiry only its reader sees.
+    pub(crate) fn expires_at(&self) -> Option<Timestamp> {
+        let Content::Inline(message) = &self.content else { return None };
+        Some(self.arrived.plus(message.parts().ttl_ms?))
+    }
+}
+
 /// An upper bound on what a message adds to a commit.
 pub(crate) fn content_weight(content: &Content) -> usize {
     const FIELDS: usize = 48;

@@ -4,11 +4,14 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::records::BacklogRecord;
+use super::records::{BacklogRecord, Lapses};
 use crate::model::shard::{Collected, Run, content_weight};
+use crate::model::time::Timestamp;
 
 /// What one delivery takes from memory, so that a frame between nodes stays small.
 const RUN_BYTES: usize = 256 << 10;
+/// Further messages that expire join the last run.
+const LAPSES_MAX: usize = 8;
 
 pub(super) struct Backlog {
     /// All before this position are finished or dropped.
@@ -19,23 +22,29 @@ pub(super) struct Backlog {
     /// The positions of the session's packs. Those before `floor` wait to be cleared.
     packed: Range<u64>,
     dropped: u64,
+    lapses: Lapses,
     /// Whether the session's record has to be written before the journal forgets a change.
     is_stale: bool,
 }
 
 impl Backlog {
     pub(super) fn starting_at(position: u64) -> Self {
-        Self::restore(BacklogRecord { floor: position, packed: 0..0, dropped: 0 })
+        Self::restore(BacklogRecord { floor: position, packed: 0..0, dropped: 0, lapses: Lapses::default() })
     }
 
-    pub(super) fn restore(BacklogRecord { floor, packed, dropped }: BacklogRecord) -> Self {
-        Self { floor, next: floor.max(packed.end), recent: VecDeque::new(), packed, dropped, is_stale: false }
+    pub(super) fn restore(BacklogRecord { floor, packed, dropped, lapses }: BacklogRecord) -> Self {
+        Self { floor, next: floor.max(packed.end), recent: VecDeque::new(), packed, dropped, lapses, is_stale: false }
     }
 
     /// Call it only to store the result.
     pub(super) fn record(&mut self) -> BacklogRecord {
         self.is_stale = false;
-        BacklogRecord { floor: self.floor, packed: self.packed.clone(), dropped: self.dropped }
+        BacklogRecord {
+            floor: self.floor,
+            packed: self.packed.clone(),
+            dropped: self.dropped,
+            lapses: self.lapses.clone(),
+        }
     }
 
     pub(super) fn floor(&self) -> u64 {
@@ -63,7 +72,14 @@ impl Backlog {
     }
 
     /// Returns its position.
-    pub(super) fn push(&mut self, message: Arc<Collected>) -> u64 {
+    pub(super) fn push(&mut self, message: Arc<Collected>, expires_at: Option<Timestamp>) -> u64 {
+        // One that waits behind a message which never expires is only dropped when its turn comes.
+        if let Some(at) = expires_at.filter(|_| self.lapses.last().map_or(self.floor, |(end, _)| *end) == self.next) {
+            let mut lapses = std::mem::take(&mut self.lapses).into_vec();
+            let joined = if lapses.len() < LAPSES_MAX { None } else { lapses.pop() };
+            lapses.push((self.next + 1, joined.map_or(at, |(_, earlier)| at.max(earlier))));
+            self.lapses = lapses.into();
+        }
         if self.recent.capacity() == 0 {
             // A broadcast leaves one message with each of a million sessions.
             self.recent.reserve_exact(1);
@@ -82,7 +98,20 @@ impl Backlog {
         self.recent.drain(..floor.min(self.next).saturating_sub(self.first_recent()) as usize);
         (self.floor, self.next) = (floor, self.next.max(floor));
         self.is_stale |= !self.packed.is_empty();
+        self.forget_lapses(floor);
         finished
+    }
+
+    /// Where the first run of messages that expire ends, and when they all have.
+    pub(super) fn first_lapse(&self) -> Option<(u64, Timestamp)> {
+        self.lapses.first().copied()
+    }
+
+    /// Forgets the runs that end at or before a position.
+    pub(super) fn forget_lapses(&mut self, until: u64) {
+        if self.first_lapse().is_some_and(|(end, _)| end <= until) {
+            self.lapses = self.lapses.iter().copied().filter(|(end, _)| *end > until).collect();
+        }
     }
 
     pub(super) fn count_dropped(&mut self, more: u64) {

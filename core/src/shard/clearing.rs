@@ -70,7 +70,7 @@ impl Shard {
         let in_turn = upkeep.clearable.range(upkeep.next_turn..).chain(upkeep.clearable.range(..upkeep.next_turn));
         // Those that the commit has no room for are read in vain, which is cheap while each has little.
         let slots: Vec<Slot> = in_turn.copied().take(SESSIONS_AT_ONCE).collect();
-        let packs_max = (round.commit_bytes / 2 / PACK_BYTES / slots.len()).max(1);
+        let packs_max = (round.commit_bytes / PACK_BYTES / slots.len()).max(1);
         let wanted = |slot| {
             upkeep.clearable.remove(&slot);
             let session = self.sessions.get(slot)?;

@@ -14,6 +14,8 @@ use crate::store::layout;
 /// With one more message, a pack still fits in a stored value. Clearing one changes a count for each of its messages.
 const PACK_BYTES: usize = 32 << 10;
 const PACK_MESSAGES: usize = 64;
+/// What a raised floor is counted as in a commit.
+const LAPSE_BYTES: usize = 64;
 /// More than any connection has in flight.
 const IN_FLIGHT_MAX: u64 = 1 << 16;
 
@@ -33,7 +35,10 @@ impl Shard {
     pub(super) fn append(&mut self, slots: &[Slot], arrived: Timestamp, content: Content) {
         let is_shared = slots.len() > 1 || matches!(content, Content::Blob(_));
         let message = Arc::new(Collected { number: self.journal.draw_number(), arrived, content, is_shared });
-        let push = |slot: &Slot| (*slot, self.sessions.edit_backlog(*slot, |backlog| backlog.push(message.clone())));
+        let expires_at = message.expires_at();
+        let push = |slot: &Slot| {
+            (*slot, self.sessions.edit_backlog(*slot, |backlog| backlog.push(message.clone(), expires_at)))
+        };
         let copies: Vec<(Slot, u64)> = slots.iter().map(push).collect();
         self.writes.reserve(self.journal.add(message, &copies));
     }
@@ -63,6 +68,18 @@ impl Shard {
             self.raise_floor(slot, new_floor);
             self.journal.note_floor(slot);
         }
+    }
+
+    /// Drops a session's first run of messages that expire. A connection drops those that it is sent itself.
+    pub(super) fn drop_expired(&mut self, slot: Slot) {
+        let Some(session) = self.sessions.get(slot) else { return };
+        let (Some((end, _)), floor) = (session.backlog.first_lapse(), session.backlog.floor()) else { return };
+        if session.holder.is_none() && self.raise_floor(slot, end) {
+            self.effects.expired += end - floor;
+            self.journal.note_floor(slot);
+            self.writes.reserve(LAPSE_BYTES);
+        }
+        self.sessions.edit_backlog(slot, |backlog| backlog.forget_lapses(end));
     }
 
     /// Returns whether it moved.
@@ -127,9 +144,8 @@ impl Shard {
         while records > 0 && self.writes.has_room(bytes_max) {
             match self.journal.next_to_spill() {
                 Some(slot) => {
-                    if self.spill_session(slot, below, bytes_max) {
-                        self.journal.mark_spilled();
-                    }
+                    let is_done = self.spill_session(slot, below, bytes_max);
+                    self.journal.end_turn(is_done);
                 }
                 None => {
                     self.journal.delete_oldest(&mut self.writes.batch);

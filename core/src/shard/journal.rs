@@ -18,7 +18,7 @@ const SPILL_AFTER_MS: u64 = 1000;
 /// Records that fall due within this time of each other are spilled by one commit.
 const SPILL_TOGETHER_MS: u64 = 250;
 /// Past this weight records are spilled whatever their age, and past twice this no message is taken in.
-const WEIGHT_MAX: usize = 1 << 20;
+const WEIGHT_MAX: usize = 512 << 10;
 /// What a message weighs for each of its sessions.
 const COPY_WEIGHT: usize = 32;
 /// The most that a session adds to a record, for a message and for a floor.
@@ -34,7 +34,7 @@ struct Sealed {
     messages_start: u64,
     messages_end: u64,
     /// Its sessions that have yet to be spilled.
-    slots: Vec<Slot>,
+    slots: VecDeque<Slot>,
     /// Each with its message's number.
     blobs: Vec<(u64, UniqueId)>,
     weight: usize,
@@ -161,9 +161,10 @@ impl Journal {
                 blobs.push((message.number, blob.id));
             }
         }
-        slots.sort_unstable_by(|a, b| b.cmp(a));
+        slots.sort_unstable();
         slots.dedup();
         slots.shrink_to_fit();
+        let slots = slots.into();
         let messages_start = record.messages_start;
         let messages_end = record.messages.last().map_or(messages_start, |(last, _)| last.number + 1);
         self.sealed.push_back(Sealed {
@@ -198,11 +199,15 @@ impl Journal {
 
     /// The next session that the oldest record has to have spilled.
     pub(super) fn next_to_spill(&self) -> Option<Slot> {
-        self.sealed.front()?.slots.last().copied()
+        self.sealed.front()?.slots.front().copied()
     }
 
-    pub(super) fn mark_spilled(&mut self) {
-        self.sealed.front_mut().map(|oldest| oldest.slots.pop());
+    /// Sessions take turns, a pack at a time, so that one commit changes a shared message's count for many of them.
+    pub(super) fn end_turn(&mut self, is_done: bool) {
+        if let Some(Sealed { slots, .. }) = self.sealed.front_mut() {
+            let slot = slots.pop_front();
+            slots.extend(slot.filter(|_| !is_done));
+        }
     }
 
     /// For when none of its sessions is left to spill.

@@ -111,7 +111,11 @@ impl Shard {
         }
         if let Some((will, due)) = session.will_timer().filter(|(_, due)| *due > round.now) {
             self.writes.delete_record(RecordKind::Timers, &will_timer(due, will.connection));
-            self.discard_will(will, round.now);
+            // One without a delay is only ahead because the clock has stepped back.
+            match will.delay_s {
+                0 => self.set_will_timer(will, round.now, WillTimer::Publish),
+                _ => self.discard_will(will, round.now),
+            }
         }
         true
     }
@@ -324,6 +328,8 @@ impl Shard {
                 }
             } else if let Some((_, slot)) = self.sessions.next_expiry().filter(|(at, _)| *at <= round.now) {
                 self.end(slot, round);
+            } else if let Some((_, slot)) = self.sessions.next_lapse().filter(|(at, _)| *at <= round.now) {
+                self.drop_expired(slot);
             } else {
                 break;
             }

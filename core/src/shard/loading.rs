@@ -81,6 +81,7 @@ impl Shard {
     /// A session's own record may be older than a journal record, or newer.
     fn replay(&mut self, record: &JournalRecord) {
         for (message, steps) in &record.messages {
+            let expires_at = message.expires_at();
             for (slot, position) in journal::copies(message, steps) {
                 self.sessions.edit_backlog(slot, |backlog| {
                     // What it had not finished with before a gap would have been spilled, and so be in its record.
@@ -88,7 +89,7 @@ impl Shard {
                         backlog.raise_floor(position);
                     }
                     if position == backlog.next() {
-                        backlog.push(message.clone());
+                        backlog.push(message.clone(), expires_at);
                     }
                 });
             }

@@ -73,6 +73,7 @@ pub(crate) struct Effects {
     pub dropped: u64,
     /// How many went with sessions that ended.
     pub abandoned: u64,
+    pub expired: u64,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -121,7 +122,7 @@ impl Shard {
 
     /// `None` if nothing has to be committed yet. With `is_last`, nothing is put off.
     pub(crate) fn take_commit(&mut self, round: &Round, is_last: bool) -> Option<Batch> {
-        if self.writes.is_empty() && !self.journal.has_new_messages() {
+        if self.writes.is_empty() && !self.journal.has_new_messages() && self.effects.expired == 0 {
             let since = self.journal.has_new_floors().then(|| *self.lazy_since_ms.get_or_insert(round.steady_ms))?;
             if !is_last && round.steady_ms < since + LAZY_COMMIT_MS {
                 return None;
@@ -164,7 +165,8 @@ impl Shard {
         }
         let lazy = self.lazy_since_ms.map(|since| since + LAZY_COMMIT_MS);
         let steady = lowest(lowest(lazy, self.journal.spill_at_ms()), self.upkeep.due_at_ms());
-        let expiry = self.sessions.next_expiry().map(|(at, _)| at.ms_since(round.now));
+        let expiry =
+            lowest(self.sessions.next_expiry(), self.sessions.next_lapse()).map(|(at, _)| at.ms_since(round.now));
         lowest(steady.map(|at| at.saturating_sub(round.steady_ms)), expiry)
     }
 }

@@ -64,7 +64,11 @@ pub(super) struct BacklogRecord {
     /// The positions that the session's packs have.
     pub packed: Range<u64>,
     pub dropped: u64,
+    pub lapses: Lapses,
 }
+
+/// Runs of the oldest messages, all of which expire: where each run ends, and when its last message does.
+pub(super) type Lapses = Box<[(u64, Timestamp)]>;
 
 /// A session under its name, for listings. It changes only when a connection opens the session.
 #[derive(Serialize, Deserialize)]

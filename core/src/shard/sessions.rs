@@ -109,6 +109,8 @@ pub(super) struct Sessions {
     by_name: HashMap<Arc<[u8]>, Slot>,
     by_vhost: BTreeMap<Box<[u8]>, u64>,
     by_expiry: BTreeSet<(Timestamp, Slot)>,
+    /// By when their oldest messages have expired.
+    by_lapse: BTreeSet<(Timestamp, Slot)>,
     messages: u64,
 }
 
@@ -130,6 +132,7 @@ impl Sessions {
     fn index(&mut self, slot: Slot) {
         let session = &self.slots[slot as usize];
         self.messages += session.backlog.len();
+        self.by_lapse.extend(session.backlog.first_lapse().map(|(_, at)| (at, slot)));
         if session.life.phase != Phase::Ended {
             self.by_name.insert(session.name.clone(), slot);
             match self.by_vhost.get_mut(vhost_of(&session.name)) {
@@ -185,7 +188,11 @@ impl Sessions {
     pub(super) fn edit_backlog<T: Default>(&mut self, slot: Slot, edit: impl FnOnce(&mut Backlog) -> T) -> T {
         let Some(Session { backlog, .. }) = self.slots.get_mut(slot as usize) else { return T::default() };
         self.messages -= backlog.len();
-        let outcome = edit(backlog);
+        let (lapse, outcome) = (backlog.first_lapse(), edit(backlog));
+        if lapse != backlog.first_lapse() {
+            lapse.map(|(_, at)| self.by_lapse.remove(&(at, slot)));
+            self.by_lapse.extend(backlog.first_lapse().map(|(_, at)| (at, slot)));
+        }
         self.messages += backlog.len();
         outcome
     }
@@ -200,6 +207,10 @@ impl Sessions {
 
     pub(super) fn next_expiry(&self) -> Option<(Timestamp, Slot)> {
         self.by_expiry.first().copied()
+    }
+
+    pub(super) fn next_lapse(&self) -> Option<(Timestamp, Slot)> {
+        self.by_lapse.first().copied()
     }
 
     pub(super) fn count_in(&self, vhost: &[u8]) -> u64 {

@@ -233,6 +233,10 @@ impl User {
             && !taken.is_empty()
         {
             assert_eq!(self.settle_claims(queue, &taken, Settlement::Ack).await, taken.len() as u64);
+            // The simulation takes very many calls to the store at one instant for a loop.
+            if !all.is_empty() {
+                pass(1).await;
+            }
             all.extend(taken);
         }
         all

@@ -20,7 +20,8 @@ use crate::sessions::releasing;
 use crate::shard::{Round, Shard, ShardTotals};
 use crate::store::shard_keys::ShardKeys;
 
-const COMMIT_BYTES: usize = 1 << 20;
+/// All shards may commit at once, and a small write takes several times its size in memory on its way to the store.
+const COMMIT_BYTES: usize = 256 << 10;
 const FRAME_BYTES: usize = 1 << 20;
 const INPUTS_AT_ONCE: usize = 4096;
 /// An inbox record is announced by its writer. This finds one whose announcement timed out, and bounds how late a
@@ -203,7 +204,9 @@ impl<'a> Driver<'a> {
         self.replication.send_changes(self.services, &mut self.shard, &self.members);
         self.replication.hold_subscriptions(&mut effects.notices, &self.members);
         self.gauges.show(self.shard.totals());
-        for (reason, count) in [("session_full", effects.dropped), ("session_ended", effects.abandoned)] {
+        for (reason, count) in
+            [("session_full", effects.dropped), ("session_ended", effects.abandoned), ("expired", effects.expired)]
+        {
             if count > 0 {
                 metrics::counter!("triq_topic_messages_dropped_total", "reason" => reason).increment(count);
             }

@@ -273,7 +273,7 @@ impl Fleet {
         let distinct: BTreeSet<String> = published.iter().cloned().collect();
         assert_eq!(distinct.len(), published.len(), "a will was published twice: {published:?}");
         let owed = self.wills_owed.borrow().clone();
-        assert!(owed.is_subset(&distinct), "wills were lost: {:?}", owed.difference(&distinct));
+        assert!(owed.is_subset(&distinct), "wills were lost: {:?}", &owed - &distinct);
         for session in broker.mqtt_sessions().list(DEFAULT_VHOST).await.unwrap() {
             assert!(session.disconnected_at.is_some(), "{} still counts as connected", session.client_id);
             assert!(broker.mqtt_sessions().end(DEFAULT_VHOST, &session.client_id).await.unwrap());
