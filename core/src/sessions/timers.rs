@@ -16,12 +16,13 @@ use crate::catalog::access::Access;
 use crate::client::Client;
 use crate::model::identity::Identity;
 use crate::model::message::Message;
+use crate::model::time::Timestamp;
 use crate::runtime::due::{DueScan, TimerHandler, timer_key};
 use crate::runtime::services::Services;
-use crate::runtime::timers::{JobError, RunsOn, Schedule};
+use crate::runtime::timers::{Job, JobError, RunsOn, Schedule};
 use crate::store::kinds::RecordKind;
 use crate::store::records::Record;
-use crate::store::shard_keys::TIMER_FOR_WILL;
+use crate::store::shard_keys::{AT_ONCE, TIMER_FOR_WILL};
 use crate::txn::transaction::{Transaction, TransactionError};
 
 /// After a timer's time: followed by eight bytes that stand for the sender, and then by what makes the key unique.
@@ -59,7 +60,23 @@ pub(super) fn start(manager: &Arc<SessionManager>, wake: Arc<Notify>) {
     let Services { local, records, timers, .. } = &**manager.services();
     let pause = Duration::ZERO..=if local.is_clustered() { POLL_EVERY } else { PAUSE_MAX };
     let schedule = Schedule { name: "carrying out the timers of sessions", runs_on: RunsOn::Leader, pause, wake };
-    timers.start(schedule, DueScan::new(local.clone(), records.clone(), SessionTimers(manager.clone())));
+    let later = DueScan::new(local.clone(), records.clone(), SessionTimers(manager.clone()));
+    timers.start(schedule, AllTimers { at_once: SessionTimers(manager.clone()), later });
+}
+
+/// A scan looks only a little way back, so the timers that are due at once are read apart.
+struct AllTimers {
+    at_once: SessionTimers,
+    later: DueScan<SessionTimers>,
+}
+
+impl Job for AllTimers {
+    async fn run(&mut self) -> Result<Option<Timestamp>, JobError> {
+        let page = self.at_once.0.records(RecordKind::Timers, &timer_key(AT_ONCE, b""), None, RUN_MESSAGES).await?;
+        let fired = self.at_once.fire(page.records).await;
+        let next = self.later.run().await?;
+        fired.map(|()| if page.next.is_some() { Some(AT_ONCE) } else { next })
+    }
 }
 
 struct SessionTimers(Arc<SessionManager>);

@@ -16,7 +16,7 @@ use crate::model::shard::{
 use crate::model::time::{Timestamp, lowest};
 use crate::store::kinds::RecordKind;
 use crate::store::layout;
-use crate::store::shard_keys::{of_connection, will_timer};
+use crate::store::shard_keys::{AT_ONCE, of_connection, will_timer};
 
 /// A message for all of a shard's sessions is one step, and this keeps that step within a commit.
 const SESSIONS_MAX: u64 = 200_000;
@@ -33,6 +33,9 @@ impl Session {
     /// For a session that has no holder. A will waits for its delay, but no longer than its session lasts.
     fn will_timer(&self) -> Option<(WillNote, Timestamp)> {
         let will = **self.life.will.as_ref()?;
+        if will.delay_s == 0 || self.life.expiry_s == 0 {
+            return Some((will, AT_ONCE));
+        }
         let delayed = self.life.left_at.plus(u64::from(will.delay_s) * 1000);
         Some((will, lowest(Some(delayed), self.expires_at())?))
     }
@@ -111,11 +114,7 @@ impl Shard {
         }
         if let Some((will, due)) = session.will_timer().filter(|(_, due)| *due > round.now) {
             self.writes.delete_record(RecordKind::Timers, &will_timer(due, will.connection));
-            // One without a delay is only ahead because the clock has stepped back.
-            match will.delay_s {
-                0 => self.set_will_timer(will, round.now, WillTimer::Publish),
-                _ => self.discard_will(will, round.now),
-            }
+            self.discard_will(will, round.now);
         }
         true
     }
@@ -249,7 +248,7 @@ impl Shard {
         self.upkeep.note_ended(slot, session.life.keeps_records);
         if let Some((will, due)) = will {
             self.writes.delete_record(RecordKind::Timers, &will_timer(due, will.connection));
-            self.set_will_timer(will, round.now, WillTimer::Publish);
+            self.set_will_timer(will, AT_ONCE, WillTimer::Publish);
         }
         self.sessions.mark_ended(slot);
         self.save(slot);

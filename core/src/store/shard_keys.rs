@@ -11,6 +11,9 @@ use crate::model::time::Timestamp;
 /// After a timer's time: followed by the key of a will.
 pub(crate) const TIMER_FOR_WILL: u8 = 2;
 
+/// The time of a timer that is due whatever the clock says, even after it has stepped back.
+pub(crate) const AT_ONCE: Timestamp = Timestamp(0);
+
 /// Tell apart the three things in a shard that can hold a blob.
 const HELD_BY_INBOX: u8 = b'I';
 const HELD_BY_JOURNAL: u8 = b'j';

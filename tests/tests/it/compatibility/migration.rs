@@ -91,3 +91,29 @@ async fn sessions_of_format_1_come_through_a_migration_that_is_killed_after_any_
         }
     }
 }
+
+#[cfg(feature = "fdb")]
+#[tokio::test(flavor = "multi_thread")]
+async fn two_nodes_migrate_format_1_on_foundationdb() {
+    let server = triq_tests::FdbServer::start();
+    let escaped = |bytes: &[u8]| -> String {
+        let escape = |byte: &u8| match byte.is_ascii_alphanumeric() {
+            true => char::from(*byte).to_string(),
+            false => format!("\\x{byte:02x}"),
+        };
+        bytes.iter().map(escape).collect()
+    };
+    // Through `fdbcli`, since a process can start FoundationDB's client only once, and another test does.
+    for some in entries_of(&copy_of(&fixtures_folder().join("format-1"))).await.chunks(40) {
+        let set = |(key, value): &(Bytes, Bytes)| format!("set triq\\xff{} \"{}\"; ", escaped(key), escaped(value));
+        let commands = format!("writemode on; begin; {}commit", some.iter().map(set).collect::<String>());
+        let mut fdbcli = std::process::Command::new("fdbcli");
+        let output = fdbcli.arg("-C").arg(server.cluster_file()).args(["--exec", &commands]).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+    }
+    let start = || server.node(triq()).start();
+    let nodes = std::thread::scope(|scope| [scope.spawn(start), scope.spawn(start)].map(|it| it.join().unwrap()));
+    check_and_remove_users(&nodes[0]);
+    check_messages(&nodes[0]).await;
+    check_sessions(&nodes[1]).await;
+}
