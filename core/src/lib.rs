@@ -55,6 +55,7 @@ pub use catalog::definitions::{
 pub use client::reports::{ReportSubject, Reporter};
 pub use client::{Accepted, Answer, Client, Confirmation, ConsumeOptions, Event, PublishOptions, Routed, WindowId};
 pub use cluster::{ClusterOptions, Frame, LINK_VERSION, Link, Network};
+pub use model::client_events::Departure;
 pub use model::command::{
     CLAIMANT_BYTES_MAX, Claim, ClaimFilter, Delivery, Hold, QueueError, Reclaim, Refusal, Settlement, TAKE_MAX, Take,
 };
@@ -85,6 +86,7 @@ pub use routing::subscribers::{SubscribeOptions, TopicFilter};
 pub use runtime::alarms::{Alarm, Resources};
 pub use runtime::ledger::ConsumerInfo;
 pub use runtime::meters::Traffic;
+pub use sessions::Attendance;
 pub use store::layout::FORMAT_VERSION;
 pub use store::records::{RECORD_KEY_BYTES_MAX, Record, RecordPage};
 pub use system::clock::Clock;

@@ -32,6 +32,8 @@ const SERIES: &[(&str, &str, &str, &[&str])] = &[
     ("triq_banned_sign_ins_total", "Sign-ins that a ban refused.", "", &[]),
     ("triq_sign_in_failures_total", "Sign-ins that were refused.", "protocol", &["mqtt", "resp", "amqp", "http"]),
     ("triq_permission_denials_total", "Actions that a user's permissions did not allow.", "", &[]),
+    ("triq_client_events_total", "Client events that were published.", "event", &["connected", "disconnected"]),
+    ("triq_client_events_dropped_total", "Client events that came faster than they could be published.", "", &[]),
     ("triq_messages_published_total", "Messages received from publishers.", "protocol", &[]),
     ("triq_messages_delivered_total", "Messages given to consumers and subscribers.", "protocol", &[]),
     ("triq_messages_unrouted_total", "Published messages that matched no queue and no subscriber.", "protocol", &[]),

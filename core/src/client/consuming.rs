@@ -225,7 +225,7 @@ impl Client {
 
     /// Whether it may subscribe to this.
     pub fn check_subscription(&self, pattern: &Pattern) -> Result<(), Denied> {
-        self.mailbox.access.check_topics(Right::Read, &self.mailbox.identity.vhost, pattern)
+        self.mailbox.access.check_subscription(&self.mailbox.identity.vhost, pattern)
     }
 
     /// Messages that had already arrived under the key still come.

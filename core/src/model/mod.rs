@@ -1,6 +1,7 @@
 //! Plain data and the rules that need no state: ids, messages, topics, specs, settings and counters. No I/O, no clock.
 
 pub(crate) mod affinity;
+pub(crate) mod client_events;
 pub(crate) mod command;
 pub(crate) mod entry;
 pub(crate) mod filter_keys;

@@ -4,6 +4,7 @@ use std::hash::Hash;
 
 use slab::Slab;
 
+use super::client_events;
 use super::small::SmallMap;
 use super::topic::{self, Level, Pattern};
 
@@ -91,14 +92,26 @@ impl<T: Eq + Hash> Trie<T> {
     }
 
     /// Calls `found` once for each stored pair of a pattern that matches and its value.
-    pub(crate) fn find<'a>(&'a self, topic: &[u8], mut found: impl FnMut(&'a T)) {
-        if self.nodes[ROOT].is_empty() {
-            return;
+    pub(crate) fn find<'a>(&'a self, topic: &[u8], found: impl FnMut(&'a T)) {
+        if !self.nodes[ROOT].is_empty() {
+            self.find_below(Some(ROOT), topic, 0, found);
         }
+    }
+
+    /// As [`Self::find`], for a topic that everyone shares. A client event matches no pattern that starts with a wildcard.
+    pub(crate) fn find_topic<'a>(&'a self, topic: &[u8], found: impl FnMut(&'a T)) {
+        if !client_events::is_event(topic) {
+            return self.find(topic, found);
+        }
+        self.find_below(self.nodes[ROOT].words.get(client_events::FIRST_LEVEL.as_bytes()).copied(), topic, 1, found);
+    }
+
+    /// `start` is where the first `depth` levels have led.
+    fn find_below<'a>(&'a self, start: Option<usize>, topic: &[u8], depth: usize, mut found: impl FnMut(&'a T)) {
         // All live nodes advance together, which keeps patterns such as `#.a.#.a.#` from taking exponential time.
         let (mut live, mut next) = (Vec::new(), Vec::new());
-        self.enter(Some(ROOT), &mut live);
-        for level in topic::levels(topic) {
+        self.enter(start, &mut live);
+        for level in topic::levels(topic).skip(depth) {
             for at in live.drain(..) {
                 let node = &self.nodes[at];
                 self.enter(node.words.get(level).copied(), &mut next);

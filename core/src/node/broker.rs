@@ -24,7 +24,9 @@ use crate::model::settings::{ExtendedSettings, Settings};
 use crate::model::time::Timestamp;
 use crate::runtime::alarms::{Alarm, Resources};
 use crate::runtime::services::Services;
-use crate::sessions::{OpenError, Publisher, RetainedMessages, Session, SessionError, SessionOptions, Sessions};
+use crate::sessions::{
+    Attendance, OpenError, Publisher, RetainedMessages, Session, SessionError, SessionOptions, Sessions,
+};
 use crate::system::local::Stopped;
 use crate::txn::records::ApplicationRecords;
 use crate::txn::strings::Strings;
@@ -118,6 +120,11 @@ impl Broker {
     /// Lists a connection in [`Monitor::reports`].
     pub fn reporter(&self, client: &Client) -> Reporter {
         self.node.reports.register(client)
+    }
+
+    /// Has client events tell of a connection. A [`Session`] does this itself.
+    pub fn announce(&self, client: &Client) -> Attendance {
+        Attendance::begin(&self.node.sessions, client.mailbox())
     }
 
     /// Asks a client on any node to close, with [`crate::Closing::Kicked`]. It does not wait for that.

@@ -188,6 +188,7 @@ pub(super) async fn shut_down(node: &Node) {
         step("telling the other nodes", catalog.change(drain)).await;
         connections.close_all(Closing::ShuttingDown);
         step("closing the connections", until(|| connections.is_empty()).map(Ok)).await;
+        step("announcing who has left", until(|| node.sessions.events().is_empty()).map(Ok)).await;
         step("answering the last requests", until(|| ports.are_idle() && shard_ports.are_idle()).map(Ok)).await;
         local.start_leaving();
         shard_ports.tell_all(|| ShardInput::Refresh);

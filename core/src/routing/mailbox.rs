@@ -226,6 +226,10 @@ impl Mailbox {
         self.closing.get().is_some()
     }
 
+    pub(crate) fn closing(&self) -> Option<Closing> {
+        self.closing.get().copied()
+    }
+
     pub(crate) async fn asked_to_close(&self) -> Closing {
         loop {
             let asked = self.asked_to_close.notified();

@@ -4,6 +4,7 @@ pub(crate) mod connections;
 pub(crate) mod dead_letters;
 pub(crate) mod groups;
 pub(crate) mod inbox;
+pub(crate) mod listening;
 pub(crate) mod mailbox;
 pub(crate) mod route_cache;
 pub(crate) mod router;

@@ -102,7 +102,7 @@ impl Audience {
 impl Index {
     fn audience(&self, vhost: &str, topic: &[u8], publisher: Option<ClientId>) -> Audience {
         let mut audience = self.local_audience(vhost, topic, publisher);
-        self.remote.get(vhost).into_iter().for_each(|trie| trie.find(topic, |node| audience.nodes.push(*node)));
+        self.remote.get(vhost).into_iter().for_each(|trie| trie.find_topic(topic, |node| audience.nodes.push(*node)));
         audience.nodes.sort_unstable();
         audience.nodes.dedup();
         if !audience.nodes.is_empty() {
@@ -113,7 +113,11 @@ impl Index {
 
     fn local_audience(&self, vhost: &str, topic: &[u8], publisher: Option<ClientId>) -> Audience {
         let mut audience = Audience::default();
-        self.local.get(vhost).into_iter().for_each(|trie| trie.find(topic, |found| audience.local.push(found.clone())));
+        self.local
+            .get(vhost)
+            .into_iter()
+            .for_each(|trie| trie.find_topic(topic, |found| audience.local.push(found.clone())));
+        audience.local.retain(|subscriber| subscriber.mailbox.access.is_sent(vhost, topic));
         audience
             .local
             .retain(|subscriber| !(subscriber.options.no_local && Some(subscriber.mailbox.client) == publisher));

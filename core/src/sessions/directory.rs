@@ -100,8 +100,8 @@ pub(super) enum SessionCall {
     /// Those in a virtual host that are not persistent.
     CountClean(String),
     Describe(Vec<u8>),
-    /// Has the session with this key close for another connection.
-    TakeOver(Vec<u8>, ClientId),
+    /// Has the session with this key close for another connection, which may ask for a clean start.
+    TakeOver(Vec<u8>, ClientId, bool),
     Kick(Vec<u8>),
     Change(Vec<u8>, String, Option<SubscriptionOptions>),
 }
@@ -132,7 +132,7 @@ async fn answer(manager: &Arc<SessionManager>, call: SessionCall) -> SessionRepl
         }
         SessionCall::CountClean(vhost) => return SessionReply::Count(registry.count_clean(vhost)),
         SessionCall::Describe(key)
-        | SessionCall::TakeOver(key, _)
+        | SessionCall::TakeOver(key, ..)
         | SessionCall::Kick(key)
         | SessionCall::Change(key, ..) => registry.get(key),
     };
@@ -143,12 +143,12 @@ async fn answer(manager: &Arc<SessionManager>, call: SessionCall) -> SessionRepl
             return SessionReply::Found(presence.info().into_iter().collect());
         }
         // On its own node, a connection has taken over already.
-        SessionCall::TakeOver(_, by) if by.node == manager.node_id() => return SessionReply::NotHere,
+        SessionCall::TakeOver(_, by, _) if by.node == manager.node_id() => return SessionReply::NotHere,
         // Two that connect at once each call the other, and both must agree on which one stays.
-        SessionCall::TakeOver(_, by) if is_opening && presence.mailbox.client > by => {
+        SessionCall::TakeOver(_, by, _) if is_opening && presence.mailbox.client > by => {
             return SessionReply::Refused(String::new());
         }
-        SessionCall::TakeOver(..) => presence.end(Ending::TakenOver).await,
+        SessionCall::TakeOver(.., clean_start) => presence.hand_over(clean_start).await,
         SessionCall::Kick(_) => presence.end(Ending::Kicked).await,
         SessionCall::Change(_, text, options) => {
             let (sender, problem) = oneshot::channel();
@@ -171,7 +171,8 @@ pub(super) async fn call_all(
 
 /// Ends the connection that has this name on any other node.
 pub(super) async fn take_over(manager: &Arc<SessionManager>, presence: &Presence) -> Result<(), SessionError> {
-    let mut replies = call_all(manager, SessionCall::TakeOver(presence.key(), presence.mailbox.client)).await;
+    let call = SessionCall::TakeOver(presence.key(), presence.mailbox.client, presence.clean_start);
+    let mut replies = call_all(manager, call).await;
     if replies.any(|reply| matches!(reply, SessionReply::Refused(_))) { Err(SessionError::TakenOver) } else { Ok(()) }
 }
 

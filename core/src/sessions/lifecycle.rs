@@ -1,10 +1,12 @@
 //! Opening a session, by taking over or resuming any other of its name, and closing it.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
 
 use super::directory;
+use super::events::{Attendance, SessionTerms};
 use super::feed::Feed;
 use super::hold::Hold;
 use super::in_flight::{Awaiting, InFlight};
@@ -20,6 +22,7 @@ use super::wills::{self, SignedWill, Will};
 use super::{Session, SessionError, SessionId};
 use crate::catalog::access::Access;
 use crate::client::Client;
+use crate::model::client_events::Departure;
 use crate::model::identity::Identity;
 use crate::model::rights::Denied;
 use crate::model::shard::{Opened, Opening, ShardError, ShardReply, ShardRequest, Tenure};
@@ -101,16 +104,23 @@ impl Session {
             retry: None,
             retry_is_due: false,
             now: None,
+            attendance: None,
             presence,
         };
         if let Some(earlier) = earlier {
-            earlier.end(Ending::TakenOver).await;
+            earlier.hand_over(options.clean_start).await;
         }
         if is_named && manager.services().local.is_clustered() {
             directory::take_over(manager, &session.presence).await?;
         }
         match session.start(is_named).await {
-            Ok(resumed) => Ok((session, resumed)),
+            Ok(resumed) => {
+                let Presence { ref mailbox, connected_at, keep_alive_s, clean_start, expiry_s, .. } =
+                    **session.presence;
+                let terms = SessionTerms { keep_alive_s, clean_start, expiry_s, window };
+                session.attendance = Some(Attendance::with_terms(manager, mailbox, connected_at, Some(terms)));
+                Ok((session, resumed))
+            }
             Err(error) => {
                 session.close(Parting { drops_will: true, expiry_s: None }).await;
                 Err(error)
@@ -224,7 +234,14 @@ impl Session {
 
     /// Returns what the client has not finished with to its queues, publishes or stores the will, and ends the session
     /// or leaves it to expire.
-    pub async fn close(mut self, parting: Parting) {
+    pub async fn close(self, parting: Parting) {
+        self.close_because(parting, parting.drops_will.then_some(Departure::Normal)).await;
+    }
+
+    /// As [`Self::close`], with the reason that its client event gives. Without one it is why the broker asked for the
+    /// close, or else a lost connection.
+    pub async fn close_because(mut self, parting: Parting, why: Option<Departure>) {
+        let why = why.or_else(|| self.dismissal()).unwrap_or(Departure::ConnectionLost);
         self.will.take_if(|_| parting.drops_will);
         self.subscriptions.leave_members();
         // What has been read is still sent on, though its sender will not hear of it.
@@ -237,7 +254,7 @@ impl Session {
         if was_open && let Err(error) = self.save_for_resume().await {
             tracing::debug!(client = ?self.client_id(), %error, "a closing session's packet ids were not stored");
         }
-        let Self { manager, id, client, presence, stored, will, subscriptions, .. } = self;
+        let Self { manager, id, client, presence, stored, will, subscriptions, attendance, .. } = self;
         let (connection, identity) = (client.id(), client.identity().clone());
         // A node that is shutting down waits for its clients, and so for this one until the rest is done.
         let mut publisher = Publisher::acting_as(&manager, identity.clone(), Access::Own);
@@ -260,6 +277,17 @@ impl Session {
         // Its shard and the timers finish what a stored session could not.
         if let Err(error) = closed.await {
             tracing::debug!(client = ?presence.client_id(), %error, "a session was not closed in full");
+        }
+        if let Some(attendance) = attendance {
+            attendance.end(why).await;
+        }
+    }
+
+    fn dismissal(&self) -> Option<Departure> {
+        match self.presence.ending.get() {
+            Some(Ending::TakenOver) if self.presence.is_discarded.load(Ordering::Relaxed) => Some(Departure::Discarded),
+            Some(Ending::TakenOver) => Some(Departure::TakenOver),
+            _ => self.attendance.as_ref()?.dismissal(),
         }
     }
 }

@@ -12,7 +12,7 @@ use triq_storage::StoreError;
 
 use super::presence::Registry;
 use super::shards::{self, Leases};
-use super::{directory, groups, migration, timers};
+use super::{directory, events, groups, migration, timers};
 use crate::admin::queues::Queues;
 use crate::catalog::access::Access;
 use crate::catalog::definitions::{DefineError, Definitions};
@@ -31,6 +31,7 @@ const ANNOUNCEMENTS_TIMEOUT: Duration = Duration::from_secs(1);
 pub(crate) struct SessionManager {
     services: Arc<Services>,
     registry: Arc<Registry>,
+    events: events::Backlog,
     leases: Leases,
     timer_set: Arc<Notify>,
     /// Keeps the delayed publishes of one millisecond in their order.
@@ -42,6 +43,7 @@ impl SessionManager {
         Self {
             services,
             registry: Arc::default(),
+            events: events::Backlog::default(),
             leases: Leases::default(),
             timer_set: Arc::default(),
             delayed_serial: AtomicU64::new(0),
@@ -72,12 +74,17 @@ impl SessionManager {
         }
         timers::start(self, self.timer_set.clone());
         groups::start_sweeping(self);
+        events::start(self);
         Ok(())
     }
 
     /// For a node that is leaving.
     pub(crate) fn has_released_shards(&self) -> bool {
         self.leases.are_released()
+    }
+
+    pub(crate) fn events(&self) -> &events::Backlog {
+        &self.events
     }
 
     pub(super) fn leases(&self) -> &Leases {

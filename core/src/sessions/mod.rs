@@ -11,6 +11,7 @@
 mod attaching;
 mod destination;
 mod directory;
+mod events;
 mod exclusive;
 mod feed;
 mod groups;
@@ -49,6 +50,7 @@ pub use crate::model::reply::reply_topic;
 pub use crate::model::subscription::{RetainHandling, SubscriptionOptions};
 pub use destination::{Destination, TEXT_BODY, reply_address};
 pub use directory::{SessionInfo, SubscriptionInfo};
+pub use events::Attendance;
 pub use lifecycle::{OpenError, Parting, SessionOptions};
 pub use listing::{SessionDetails, SessionPage, Sessions};
 pub(crate) use manager::SessionManager;
@@ -116,6 +118,8 @@ pub struct Session {
     retry_is_due: bool,
     /// Read at most once between flushes.
     now: Option<Timestamp>,
+    /// Absent until the session is open.
+    attendance: Option<Attendance>,
     /// Last, so that whoever waits for the session to go finds its client gone too.
     presence: presence::Registration,
 }

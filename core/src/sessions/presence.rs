@@ -56,6 +56,8 @@ pub(super) struct Presence {
     pub shared: Mutex<Shared>,
     pub has_requests: AtomicBool,
     pub ending: OnceLock<Ending>,
+    /// Whether the connection that takes it over asks for a clean start.
+    pub is_discarded: AtomicBool,
     is_gone: AtomicBool,
     gone: Notify,
 }
@@ -72,6 +74,7 @@ impl Presence {
             shared: Mutex::default(),
             has_requests: AtomicBool::new(false),
             ending: OnceLock::new(),
+            is_discarded: AtomicBool::new(false),
             is_gone: AtomicBool::new(false),
             gone: Notify::new(),
         }
@@ -105,6 +108,11 @@ impl Presence {
         if !self.is_gone.load(Ordering::SeqCst) {
             let _ = tokio::time::timeout(HAND_OVER, gone).await;
         }
+    }
+
+    pub(super) async fn hand_over(&self, to_clean_start: bool) {
+        self.is_discarded.store(to_clean_start, Ordering::Relaxed);
+        self.end(Ending::TakenOver).await;
     }
 
     pub(super) fn ask(&self, request: Request) {

@@ -351,6 +351,7 @@ impl Session {
         let parts = message.parts();
         let matched = self.match_subscriptions(&parts);
         let qos = match (sent_at_qos, matched.qos) {
+            _ if !self.client.mailbox().access.is_sent(self.presence.vhost(), &parts.address.topic()) => return None,
             (Some(qos), _) => qos,
             _ if self.in_flight.was_finished(position) => return None,
             (_, None | Some(0)) if matched.is_local => return None,

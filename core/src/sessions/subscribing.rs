@@ -127,9 +127,8 @@ impl Session {
         let (access, vhost) = (&self.client.mailbox().access, self.presence.vhost());
         match source {
             Source::Queue { name, .. } => access.check_queue_name(Right::Read, vhost, name.as_bytes()),
-            Source::Topics(filter) | Source::Exclusive(filter) | Source::Group { filter, .. } => {
-                access.check_filter(vhost, filter)
-            }
+            Source::Topics(filter) | Source::Exclusive(filter) => access.check_own_filter(vhost, filter),
+            Source::Group { filter, .. } => access.check_filter(vhost, filter),
         }
     }
 

@@ -114,6 +114,8 @@ pub(crate) enum RecordKind {
     GroupMembers,
     /// Keyed by virtual host and topic filter.
     ExclusiveSubscriptions,
+    /// The connections that client events have announced: by virtual host and client id, and again by node.
+    Presence,
 }
 
 /// A space of records: one of the broker's own, or an [`ApplicationSpace`].

@@ -16,7 +16,7 @@ use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::{Instant, Sleep, sleep_until};
 use triq_amqp_model::{Code, Exception};
-use triq_core::{Broker, Closing, DeferredInput, Event, Transfer, Wire, WireOptions};
+use triq_core::{Attendance, Broker, Closing, DeferredInput, Departure, Event, Transfer, Wire, WireOptions};
 
 use crate::channel::{Channel, Step};
 use crate::frame::{Frame, Kind};
@@ -49,8 +49,11 @@ pub async fn serve_with(
     let end = match Box::pin(socket.open(&mut out, &broker, peer)).await {
         Ok((broker, identity, negotiated)) => {
             let mut connection = Connection::new(ConnectionState::new(broker, identity, negotiated, out));
+            let attendance = connection.state.broker.announce(&connection.state.client);
             let Err(end) = connection.run(&mut socket).await;
+            let why = departure(&end, &attendance);
             out = Box::pin(connection.close(&end, &socket.input)).await;
+            Box::pin(attendance.end(why)).await;
             end
         }
         Err(end) => end,
@@ -465,6 +468,20 @@ impl Connection {
         self.send_confirms(confirming.filter(|_| !matches!(end, End::Requested)));
         self.state.client.close().await;
         self.state.out
+    }
+}
+
+fn departure(end: &End, attendance: &Attendance) -> Departure {
+    match end {
+        End::Requested => Departure::Normal,
+        End::Lost(error) if error.kind() == io::ErrorKind::TimedOut => Departure::KeepAliveTimeout,
+        End::Lost(_) => Departure::ConnectionLost,
+        End::Refused(exception, _) => match exception.code {
+            Code::ConnectionForced => attendance.dismissal().unwrap_or(Departure::Kicked),
+            Code::AccessRefused | Code::NotAllowed => Departure::NotAuthorized,
+            Code::InternalError => Departure::InternalError,
+            _ => Departure::ProtocolError,
+        },
     }
 }
 

@@ -12,7 +12,7 @@ use bytes::BytesMut;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::{Instant, Sleep, sleep_until, timeout, timeout_at};
 use triq_core::session::{Ending, Parting};
-use triq_core::{Throttle, Transfer, Wire};
+use triq_core::{Departure, Throttle, Transfer, Wire};
 
 use crate::codec::{self, Code, Fault};
 use crate::state::ConnectionState;
@@ -58,6 +58,23 @@ impl From<Ending> for End {
             Ending::Failed => aborted(Code::UNSPECIFIED, "the server has lost its store or its cluster"),
             Ending::TakenOver => Self::Aborted(triq_core::session::SessionError::TakenOver.into()),
             Ending::Kicked => aborted(Code::ADMINISTRATIVE_ACTION, "an operator closed the connection"),
+        }
+    }
+}
+
+impl End {
+    /// `None` if the session knows better.
+    fn departure(&self) -> Option<Departure> {
+        match self {
+            Self::Requested(_) => Some(Departure::Normal),
+            Self::Lost => Some(Departure::ConnectionLost),
+            Self::Refused(fault) | Self::Aborted(fault) => match fault.code {
+                Code::SHUTTING_DOWN | Code::TAKEN_OVER | Code::ADMINISTRATIVE_ACTION => None,
+                Code::KEEP_ALIVE_TIMEOUT => Some(Departure::KeepAliveTimeout),
+                Code::NOT_AUTHORIZED => Some(Departure::NotAuthorized),
+                Code::UNSPECIFIED | Code::IMPLEMENTATION_SPECIFIC => Some(Departure::InternalError),
+                _ => Some(Departure::ProtocolError),
+            },
         }
     }
 }
@@ -274,7 +291,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
             state.encoder.disconnect(&mut output, fault);
         }
         // The session closes first, so that a client which has seen its connection close finds its session settled.
-        state.session.close(parting).await;
+        state.session.close_because(parting, end.departure()).await;
         if !matches!(end, End::Lost) {
             wire.close(output).await;
         }

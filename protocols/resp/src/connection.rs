@@ -11,7 +11,7 @@ use std::time::Duration;
 use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::{Instant, sleep_until};
-use triq_core::{Broker, Closing, Transfer, Wire, WireOptions};
+use triq_core::{Attendance, Broker, Client, ClientId, Closing, Departure, Transfer, Wire, WireOptions};
 
 use crate::commands::{self, Run, Turn};
 use crate::reply::Error;
@@ -51,6 +51,7 @@ pub async fn serve_with(
         input: BytesMut::new(),
         has_run_a_command: false,
         first_command_due: None,
+        announced: Announced::default(),
     };
     let Err(end) = connection.run().await;
     Box::pin(connection.close(end)).await;
@@ -70,12 +71,30 @@ struct Connection {
     input: BytesMut,
     has_run_a_command: bool,
     first_command_due: Option<Instant>,
+    announced: Announced,
+}
+
+/// The client that events have told of. A connection gets another with each user and database, and has none until it
+/// has signed in and sent a command, so that a probe of the port is not announced.
+#[derive(Default)]
+struct Announced(Option<(ClientId, Attendance)>);
+
+impl Announced {
+    fn follow(&mut self, broker: &Broker, client: &Client) {
+        if self.0.as_ref().is_none_or(|(announced, _)| *announced != client.id()) {
+            self.0.take().into_iter().for_each(|(_, earlier)| drop(earlier.end(Departure::Normal)));
+            self.0 = broker.role().map(|_| (client.id(), broker.announce(client)));
+        }
+    }
 }
 
 impl Connection {
     async fn run(&mut self) -> Result<Infallible, End> {
         loop {
             let wants_input = self.process().await;
+            if self.has_run_a_command {
+                self.announced.follow(&self.state.broker, &self.state.client);
+            }
             self.flush().await?;
             self.wait(wants_input).await?;
         }
@@ -135,6 +154,12 @@ impl Connection {
         let ConnectionState { wire, mut pipeline, client, origin, .. } = self.state;
         // The client lets go of its queues now, since writing the last replies may take long.
         drop(client);
+        if let Some((_, attendance)) = self.announced.0 {
+            // Most clients leave by closing their socket, so that is as normal as `QUIT`.
+            let own = if let End::Finished = end { Departure::Normal } else { Departure::ConnectionLost };
+            let why = attendance.dismissal().unwrap_or(own);
+            attendance.end(why).await;
+        }
         match end {
             End::Finished => wire.close(std::mem::take(pipeline.output())).await,
             End::Lost(error) => tracing::debug!(peer = %origin.peer, %error, "RESP connection lost"),
@@ -182,6 +207,8 @@ impl Connection {
                 }
             };
             if args.len() > 0 {
+                // The command may block for as long as the connection lasts.
+                self.announced.follow(&state.broker, &state.client);
                 if state.unsaved.must_precede(args) {
                     commands::save(state).await;
                 }

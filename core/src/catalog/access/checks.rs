@@ -6,6 +6,7 @@ use super::Access;
 use super::rights::Rights;
 use crate::catalog::Catalog;
 use crate::catalog::definitions::{Binding, Definitions, Exchange, Matching, QueueInfo, Target};
+use crate::model::client_events;
 use crate::model::ids::QueueId;
 use crate::model::message::{Address, Parts, Protocol, TOPIC_AS_QUEUE_PREFIX, TOPIC_EXCHANGE};
 use crate::model::rights::{Denied, Right, Role};
@@ -116,8 +117,25 @@ impl Access {
         self.require(Denied::Topic(right), vhost, key.unwrap_or(b"#"), |it| it.on_routing_key(right, exchange, key))
     }
 
+    /// For what cannot tell client events from the other topics that match, and so needs the right on them too.
     pub(crate) fn check_topics(&self, right: Right, vhost: &str, pattern: &Pattern) -> Result<(), Denied> {
-        match self.has(vhost, |rights| rights.on_topics(right, pattern)) {
+        self.check_pattern(right, vhost, pattern, pattern.may_match_events())
+    }
+
+    /// For a client's own subscription. One such as `$SYS/#` is granted without the events, by [`Self::is_sent`].
+    pub(crate) fn check_subscription(&self, vhost: &str, pattern: &Pattern) -> Result<(), Denied> {
+        self.check_pattern(Right::Read, vhost, pattern, pattern.matches_only_events())
+    }
+
+    /// Whether a subscriber gets a message on a topic that its subscription matches.
+    pub(crate) fn is_sent(&self, vhost: &str, topic: &[u8]) -> bool {
+        !client_events::is_event(topic)
+            || self.has(vhost, |rights| rights.on_events(Right::Read, &Pattern::exactly(topic)))
+    }
+
+    fn check_pattern(&self, right: Right, vhost: &str, pattern: &Pattern, has_events: bool) -> Result<(), Denied> {
+        let allows = |it: &Rights| if has_events { it.on_events(right, pattern) } else { it.on_topics(right, pattern) };
+        match self.has(vhost, allows) {
             true => Ok(()),
             false => Err(self.refuse(Denied::Topic(right), vhost, &topic::swap_separators(&pattern.binding_key()))),
         }
@@ -131,6 +149,12 @@ impl Access {
     pub(crate) fn check_filter(&self, vhost: &str, filter: &str) -> Result<(), Denied> {
         let pattern = if self.is_unlimited() { None } else { Pattern::from_filter(filter).ok() };
         pattern.map_or(Ok(()), |pattern| self.check_topics(Right::Read, vhost, &pattern))
+    }
+
+    /// As [`Self::check_subscription`].
+    pub(crate) fn check_own_filter(&self, vhost: &str, filter: &str) -> Result<(), Denied> {
+        let pattern = if self.is_unlimited() { None } else { Pattern::from_filter(filter).ok() };
+        pattern.map_or(Ok(()), |pattern| self.check_subscription(vhost, &pattern))
     }
 
     fn narrows_topics(&self, vhost: &str) -> bool {
@@ -152,6 +176,9 @@ impl Access {
         let (exchange, key) = parts.address.exchange_and_key();
         let also = if let Address::Exchange { also, .. } = &parts.address { also.as_slice() } else { &[] };
         let mut keys = [&*key].into_iter().chain(also.iter().chain(blind_keys).map(|key| key.as_bytes()));
+        // Wherever it is sent, a binding or its death may take a message to the topic that its key spells.
+        let mut events = keys.clone().filter_map(client_events::topic_behind);
+        events.try_for_each(|topic| self.check_topic(Right::Write, vhost, &topic))?;
         match exchange {
             "" => keys.try_for_each(|name| self.check_send_by_name(definitions, vhost, name)),
             TOPIC_EXCHANGE => {

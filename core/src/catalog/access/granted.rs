@@ -1,6 +1,7 @@
 //! The rights that a source of sign-ins grants, ready to be matched.
 
 use super::rights::{Values, covers, overlaps};
+use crate::model::client_events::FIRST_LEVEL;
 use crate::model::message::TOPIC_EXCHANGE;
 use crate::model::rights::Right;
 use crate::model::sources::{Glob, Scope, TopicRule};
@@ -50,6 +51,10 @@ impl TopicRules {
         self.allow(right, asked, |_| true)
     }
 
+    pub(super) fn on_events(&self, right: Right, asked: &Pattern) -> bool {
+        self.allow(right, asked, |rule| !rule.allows || rule.filter.names_system_topics())
+    }
+
     pub(super) fn on_name(&self, right: Right, name: &[u8]) -> bool {
         if right == Right::Configure {
             return self.on_name(Right::Write, name) && self.on_name(Right::Read, name);
@@ -88,6 +93,11 @@ impl Scopes {
     pub(super) fn on_routing_key(&self, right: Right, exchange: &str, key: Option<&[u8]>) -> bool {
         let mut keys = self.on(right, exchange.as_bytes()).map(|scope| &scope.routing_key);
         keys.any(|keys| key.map_or(keys.matches_all(), |key| keys.matches(key)))
+    }
+
+    pub(super) fn on_events(&self, right: Right, key: &[u8]) -> bool {
+        let names_them = |keys: &Glob| keys.0.first().is_some_and(|start| start.starts_with(FIRST_LEVEL));
+        self.on(right, TOPIC_EXCHANGE.as_bytes()).any(|it| names_them(&it.routing_key) && it.routing_key.matches(key))
     }
 
     pub(super) fn narrows_topics(&self) -> bool {

@@ -7,6 +7,7 @@ use fancy_regex::{Regex, RegexBuilder};
 
 use super::granted::{Scopes, TopicRules};
 use super::user::{Permission, TopicPermission};
+use crate::model::client_events::FIRST_LEVEL;
 use crate::model::message::TOPIC_EXCHANGE;
 use crate::model::rights::Right;
 use crate::model::rules::dead_letter_queue_name;
@@ -221,6 +222,22 @@ impl Rights {
             None => self.on_name(right, TOPIC_EXCHANGE.as_bytes()),
         };
         by_filters && (stored.routing_keys.is_empty() || by_key())
+    }
+
+    /// As [`Self::on_topics`], by a grant that names `$SYS`. One on all topics was not meant for client events.
+    pub(super) fn on_events(&self, right: Right, pattern: &Pattern) -> bool {
+        let stored = match self {
+            Self::Stored(stored) => stored,
+            Self::Topics(rules) => return rules.on_events(right, pattern),
+            Self::Scopes(scopes) => return scopes.on_events(right, &pattern.binding_key()),
+        };
+        let is_named = match &stored.topics {
+            Some(topics) => topics.to(right).allowed.iter().any(|it| it.names_system_topics() && covers(it, pattern)),
+            None => {
+                stored.routing_keys.get(TOPIC_EXCHANGE).is_some_and(|keys| keys.to(right).text.contains(FIRST_LEVEL))
+            }
+        };
+        is_named && self.on_topics(right, pattern)
     }
 }
 

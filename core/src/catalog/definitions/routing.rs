@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::records::{Binding, Definition, ExchangeKind, Matching, Target};
 use super::{Definitions, QueueInfo, Vhost};
+use crate::model::client_events;
 use crate::model::message::{Address, Parts, TOPIC_AS_QUEUE_PREFIX, TOPIC_EXCHANGE};
 use crate::model::rights::Denied;
 use crate::model::route_stamps::Subject;
@@ -229,7 +230,10 @@ impl Search<'_> {
                 }
                 (Some(bindings), _) => {
                     for topic in topics {
-                        bindings.by_key.find(topic, |binding| matched.push(binding));
+                        match name {
+                            TOPIC_EXCHANGE => bindings.by_key.find_topic(topic, |binding| matched.push(binding)),
+                            _ => bindings.by_key.find(topic, |binding| matched.push(binding)),
+                        }
                         // Thousands of keys may each match the same thousands of bindings.
                         if matched.len() > 2 * bindings.all.len() {
                             matched.sort_unstable_by_key(|binding| std::ptr::from_ref(*binding));
@@ -239,7 +243,8 @@ impl Search<'_> {
                 }
                 (None, _) => {}
             }
-            if !matched.iter().any(|binding| vhost.has(&binding.target)) {
+            let is_event = name == TOPIC_EXCHANGE && topics.iter().any(|topic| client_events::is_event(topic));
+            if !is_event && !matched.iter().any(|binding| vhost.has(&binding.target)) {
                 pending.extend(vhost.alternate_of(name));
             }
             for binding in matched {

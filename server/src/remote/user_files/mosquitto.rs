@@ -83,7 +83,9 @@ impl Acl {
                     note("it refuses any subscription that could match, and overrides a user's own rules")
                 }
                 "deny" => note("it refuses any subscription that could match, such as #"),
-                _ if filter.starts_with("$SYS") => note("triq publishes nothing under $SYS"),
+                _ if filter.starts_with("$SYS") => {
+                    note("triq publishes only client events under $SYS, in $SYS/brokers/")
+                }
                 _ if filter.starts_with(['#', '+']) => note("here it also covers topics that start with $"),
                 _ => {}
             }

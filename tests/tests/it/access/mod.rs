@@ -5,6 +5,7 @@ mod detours;
 mod importing;
 mod lifecycle;
 mod outside;
+mod presence;
 mod sources;
 mod table;
 mod vhosts;

@@ -85,6 +85,7 @@ async fn define(broker: &Broker, node: &Endpoints) {
     for name in ["later", "wills"] {
         declare(broker, name, |spec| spec.topic_filter = Some(name.into())).await;
     }
+    declare(broker, "online", |spec| spec.topic_filter = Some("$SYS/brokers/+/clients/device/+".into())).await;
     declare(broker, "latest", |spec| spec.last_value = Some("message.topic".into())).await;
     declare(broker, "ranked", |spec| spec.max_priority = 3).await;
     declare(broker, "timed", |spec| spec.ack_timeout_ms = HOUR_MS as u64).await;
