@@ -28,6 +28,7 @@ mod txn;
 /// Users, their permissions, and signing in.
 pub mod access {
     pub use crate::catalog::access::*;
+    pub use crate::model::authorizer::*;
     pub use crate::model::rights::{Denied, Right, Role};
     pub use crate::model::sources::*;
     #[allow(deprecated)]
@@ -65,6 +66,7 @@ pub use model::ids::{ClientId, ConsumerId, MessageId, NodeId, QueueId};
 pub use model::key_expression::{KeyExpression, KeyExpressionError};
 pub use model::message::{Address, Header, Message, Parts, Protocol, TOPIC_AS_QUEUE_PREFIX, TOPIC_EXCHANGE};
 pub use model::rules::{DeadLetterTarget, GroupRules, Rules, dead_letter_queue_name, is_storage_tuning};
+pub use model::sender_headers::{SENDER_HEADERS, is_sender_header};
 pub use model::settings::{
     AmqpSettings, AutoCreate, AutoSubscribe, AutoSubscription, BackoffFields, DelayedSettings, ExtendedMqSettings,
     ExtendedMqttSettings, ExtendedSettings, FieldError, Limit, ManagementSettings, MonitoringSettings, MqSettings,

@@ -147,6 +147,7 @@ story(
       ],
     );
     await eventually(() => operator.rows([0, 1], "Their Answers on This Node"), [["bad token", "1"]]);
+    await eventually(() => operator.rows([0, 1], "Refused on This Node"), [["bad token", "1"]]);
 
     await operator.press("Add Ban");
     await operator.finish("Ban", { Who: "<b>a/b</b>" });

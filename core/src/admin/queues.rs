@@ -70,6 +70,7 @@ impl<'a> Queues<'a> {
     /// The queue may have expired or been deleted again by the time this returns. At a limit on queues, lists that have
     /// been emptied make way for it.
     pub async fn declare(self, vhost: &str, name: &str, spec: QueueSpec) -> Result<Declared, DefineError> {
+        self.access.prepare_to_declare(&self.services.catalog, (vhost, name), &spec).await;
         // Others may take the room that was made, but not again and again.
         for _ in 0..3 {
             let declared = self.declare_in_room(vhost, name, spec.clone()).await;
@@ -127,6 +128,7 @@ impl<'a> Queues<'a> {
 
     /// Returns how many messages were waiting. They are not dead-lettered.
     pub async fn delete(self, queue: QueueId, conditions: DeleteIf) -> Result<u64, QueueError> {
+        self.access.prepare(|| self.check(Right::Configure, queue)).await;
         self.check(Right::Configure, queue)?;
         let reply = self
             .services
@@ -167,6 +169,7 @@ impl<'a> Queues<'a> {
     }
 
     pub(super) async fn ask_to_read(self, queue: QueueId, op: Op) -> Result<Reply, QueueError> {
+        self.access.prepare(|| self.check(Right::Read, queue)).await;
         self.check(Right::Read, queue)?;
         self.services.ports.ask(queue, op).await
     }

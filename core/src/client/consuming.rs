@@ -11,7 +11,7 @@ use crate::model::command::{ConsumerRules, Op, QueueError, Reply, Settlement, Ta
 use crate::model::ids::{ConsumerId, MessageId, QueueId};
 use crate::model::rights::{Denied, Right};
 use crate::model::topic::Pattern;
-use crate::routing::mailbox::{Mail, Ticket};
+use crate::routing::mailbox::{Mail, Mailbox, Ticket};
 use crate::routing::subscribers::{SubscribeOptions, Subscriber, TopicFilter};
 use crate::runtime::port::{Order, ReplyTo};
 
@@ -42,7 +42,9 @@ impl Client {
 
     /// Attaches a consumer. Its deliveries start after the next [`Self::flush`].
     pub async fn consume(&mut self, queue: QueueId, options: ConsumeOptions) -> Result<ConsumerId, QueueError> {
-        self.mailbox.access.check_queue(Right::Read, &self.services.catalog, queue)?;
+        let check = || self.mailbox.access.check_queue(Right::Read, &self.services.catalog, queue);
+        self.mailbox.access.prepare(check).await;
+        check()?;
         let consumer = self.holder(queue);
         let rules = ConsumerRules {
             priority: options.priority,
@@ -171,12 +173,7 @@ impl Client {
         // Counting down keeps these apart from the tickets of publishes.
         self.last_request -= 1;
         let ticket = Ticket(self.last_request);
-        let allowed = match op {
-            Op::Recall(..) => Ok(()),
-            Op::Inspect { .. } => self.mailbox.access.check_sight(&self.services.catalog, queue),
-            _ => self.mailbox.access.check_queue(Right::Read, &self.services.catalog, queue),
-        };
-        match allowed {
+        match self.check_request(queue, &op, ticket) {
             Ok(()) => self.outbox.push(queue, Order::request(op, ReplyTo::Client(self.mailbox.clone(), ticket))),
             Err(denied) => {
                 drop(self.mailbox.post(Mail::Reply { ticket, queue, op: op.into(), reply: Err(denied.into()) }))
@@ -207,6 +204,8 @@ impl Client {
         options: SubscribeOptions,
         filter: Option<TopicFilter>,
     ) -> Result<(), Denied> {
+        let Mailbox { access, identity, .. } = &*self.mailbox;
+        access.prepare(|| access.check_subscription(&identity.vhost, &pattern)).await;
         self.check_subscription(&pattern)?;
         let subscriber = Subscriber { filter, mailbox: self.mailbox.clone(), key, options };
         let interest = (self.mailbox.identity.vhost.clone(), pattern.clone());

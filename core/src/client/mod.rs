@@ -18,6 +18,7 @@ mod receiving;
 pub(crate) mod reports;
 mod shard_outbox;
 mod transaction;
+mod undecided;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -44,6 +45,7 @@ pub struct Client {
     services: Arc<Services>,
     mailbox: Arc<Mailbox>,
     outbox: outbox::Outbox,
+    undecided: Vec<undecided::Undecided>,
     publishing: publishing::Publishing,
     consumers: SmallMap<ConsumerId, consuming::Consumer, FixedState>,
     credit: credit::Credit,
@@ -72,6 +74,7 @@ impl Client {
             services,
             mailbox,
             outbox: outbox::Outbox::default(),
+            undecided: Vec::new(),
             publishing: publishing::Publishing::default(),
             consumers: SmallMap::Empty,
             credit: credit::Credit::default(),
@@ -107,12 +110,15 @@ impl Client {
         async move { mailbox.asked_to_close().await }
     }
 
-    /// Sends all that is buffered. It only has to wait when large bodies must be stored first, and should not be
+    /// Sends all that is buffered. It only has to wait for an authoriser, or when large bodies must be stored first, and should not be
     /// cancelled then: their publishes would be refused.
     ///
     /// A queue deals with things in the order in which a node's clients flushed them and its broker asked them, so a
     /// [`crate::Queues::inspect`] after a flush sees that flush's publishes.
     pub async fn flush(&mut self) {
+        if !self.undecided.is_empty() {
+            Box::pin(self.prepare_undecided()).await;
+        }
         if !self.publishing.unstaged.is_empty() {
             let storing = tokio::time::timeout(REQUEST_TIMEOUT, self.services.blobs.write(&self.publishing.unstaged));
             if let Ok(Ok(())) = Box::pin(storing).await {
@@ -123,6 +129,7 @@ impl Client {
     }
 
     fn send(&mut self) {
+        self.refuse_undecided();
         if !std::mem::take(&mut self.publishing.unstaged).is_empty() {
             let mut tickets = self.outbox.withdraw_blob_publishes();
             tickets.extend(self.publishing.for_shards.iter_mut().flat_map(|it| it.withdraw_blob_publishes()));

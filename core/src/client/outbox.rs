@@ -79,6 +79,12 @@ impl Outbox {
         withdrawn.flat_map(tickets).collect()
     }
 
+    pub(super) fn withdraw_request(&mut self, queue: QueueId, ticket: Ticket) -> Option<Op> {
+        let orders = &mut self.0.get_mut(&queue)?.orders;
+        let is_it = |order: &Order| matches!(order, Order::Request(_, ReplyTo::Client(_, own), _) if *own == ticket);
+        if let Order::Request(op, ..) = orders.remove(orders.iter().position(is_it)?) { Some(op) } else { None }
+    }
+
     pub(super) fn send(&mut self, ports: &Arc<Ports>) {
         for (queue, pending) in self.0.drain() {
             ports.submit(queue, pending.orders);

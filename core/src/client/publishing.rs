@@ -9,11 +9,11 @@ use bytes::Bytes;
 use super::Client;
 use super::events::{Accepted, Confirmation, PublishOptions};
 use super::shard_outbox::ShardOutbox;
-use crate::catalog::definitions::RouteError;
+use crate::catalog::definitions::{QueueInfo, RouteError};
 use crate::model::command::{QueueError, Refusal, Reply};
 use crate::model::entry::{Content, INLINE_BYTES_MAX};
 use crate::model::ids::{MessageId, UniqueId};
-use crate::model::message::{Arena, Parts};
+use crate::model::message::{Arena, Message, Parts};
 use crate::model::rights::Denied;
 use crate::routing::mailbox::{Mail, Ticket};
 use crate::routing::route_cache::RouteCache;
@@ -67,6 +67,10 @@ pub(super) struct Publishing {
 impl Client {
     /// Routes a message by its address, and has the next [`Self::flush`] send it.
     pub fn publish(&mut self, parts: &Parts<'_>, options: PublishOptions<'_>) -> Result<Accepted, RouteError> {
+        // A route that is kept stands for the permission too, but an authoriser's answer runs out.
+        if self.mailbox.access.has_authorizer() {
+            self.check_publish(parts, options.blind_keys)?;
+        }
         let Self { services, mailbox, publishing, outbox, .. } = self;
         let plan = services.router.plan(
             publishing.route.get_or_insert_default(),
@@ -91,24 +95,32 @@ impl Client {
             if subscribers > 0 {
                 plan.gather(publishing.for_subscribers.get_or_insert_default(), &message);
             }
-            let encoded = message.encoded();
-            // A queue that is not durable keeps even a large message in memory.
-            let needs_blob = encoded.len() > INLINE_BYTES_MAX
-                && (!plan.shards().is_empty() || plan.queues().any(|queue| queue.spec.durable));
-            let staged = needs_blob.then(|| Arc::new(services.blobs.reserve(encoded)));
-            publishing.unstaged.extend(staged.as_ref().map(|staged| (staged.reference.id, encoded.clone())));
-            let content = |blob: Option<&Arc<StagedBlob>>| {
+            let mut outgoing = |message: Message, is_signed: bool| {
+                // A queue that is not durable keeps even a large message in memory.
+                let stores_it =
+                    |queue: &Arc<QueueInfo>| queue.spec.durable && queue.spec.has_sender_headers() == is_signed;
+                let needs_blob = message.size() > INLINE_BYTES_MAX
+                    && (!is_signed && !plan.shards().is_empty() || plan.queues().any(stores_it));
+                let staged = needs_blob.then(|| Arc::new(services.blobs.reserve(message.encoded())));
+                publishing.unstaged.extend(staged.as_ref().map(|it| (it.reference.id, message.encoded().clone())));
+                (message, staged)
+            };
+            let signed = plan.has_signing_queue().then(|| plan.signed(&message)).flatten().map(|it| outgoing(it, true));
+            let plain = outgoing(message, false);
+            let content = |message: &Message, blob: Option<&Arc<StagedBlob>>| {
                 blob.map_or_else(|| Content::Inline(message.clone()), |it| Content::Blob(it.reference))
             };
             for queue in plan.queues() {
+                let (message, staged) = signed.as_ref().filter(|_| queue.spec.has_sender_headers()).unwrap_or(&plain);
                 let blob = staged.as_ref().filter(|_| queue.spec.durable);
-                outbox.publish(queue.id, plan.entry(queue, content(blob)), ticket, blob, mailbox);
-                pending.add_copy(encoded.len(), blob.is_some());
+                outbox.publish(queue.id, plan.entry(queue, content(message, blob)), ticket, blob, mailbox);
+                pending.add_copy(message.size(), blob.is_some());
             }
             if !plan.shards().is_empty() {
-                for (shard, arrival) in plan.arrivals(content(staged.as_ref())) {
+                let (message, staged) = &plain;
+                for (shard, arrival) in plan.arrivals(content(message, staged.as_ref())) {
                     publishing.for_shards.get_or_insert_default().publish(shard, arrival, ticket, staged.as_ref());
-                    pending.add_copy(encoded.len(), staged.is_some());
+                    pending.add_copy(message.size(), staged.is_some());
                 }
             }
         }

@@ -1,6 +1,7 @@
 //! Plain data and the rules that need no state: ids, messages, topics, specs, settings and counters. No I/O, no clock.
 
 pub(crate) mod affinity;
+pub(crate) mod authorizer;
 pub(crate) mod client_events;
 pub(crate) mod command;
 pub(crate) mod entry;
@@ -13,6 +14,7 @@ pub(crate) mod reply;
 pub(crate) mod rights;
 pub(crate) mod route_stamps;
 pub(crate) mod rules;
+pub(crate) mod sender_headers;
 pub(crate) mod settings;
 pub(crate) mod shard;
 pub(crate) mod small;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
+use super::authorizer::SharedAuthorizer;
 use super::rights::{Right, Role};
 use super::time::Timestamp;
 
@@ -35,21 +36,33 @@ impl SourceInfo {
 
 /// The sources that are asked, in order, about a name that is no stored user's. With any, everyone must sign in.
 #[derive(Clone, Default)]
-pub struct SignInSources(Arc<[Arc<dyn SignInSource>]>);
+pub struct SignInSources {
+    sources: Arc<[Arc<dyn SignInSource>]>,
+    authorizer: Option<SharedAuthorizer>,
+}
 
 impl SignInSources {
     pub fn iter(&self) -> impl Iterator<Item = &dyn SignInSource> {
-        self.0.iter().map(|source| &**source)
+        self.sources.iter().map(|source| &**source)
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.sources.is_empty()
+    }
+
+    /// It is asked about the topics that a client's own rules neither allow nor deny.
+    pub fn with_authorizer(self, authorizer: Option<SharedAuthorizer>) -> Self {
+        Self { authorizer, ..self }
+    }
+
+    pub(crate) fn authorizer(&self) -> Option<&SharedAuthorizer> {
+        self.authorizer.as_ref()
     }
 }
 
 impl FromIterator<Arc<dyn SignInSource>> for SignInSources {
     fn from_iter<T: IntoIterator<Item = Arc<dyn SignInSource>>>(sources: T) -> Self {
-        Self(sources.into_iter().collect())
+        Self { sources: sources.into_iter().collect(), authorizer: None }
     }
 }
 
@@ -61,7 +74,9 @@ impl fmt::Debug for SignInSources {
 
 impl PartialEq for SignInSources {
     fn eq(&self, other: &Self) -> bool {
-        self.0.len() == other.0.len() && self.0.iter().zip(&*other.0).all(|(one, other)| Arc::ptr_eq(one, other))
+        self.authorizer == other.authorizer
+            && self.sources.len() == other.sources.len()
+            && self.sources.iter().zip(&*other.sources).all(|(one, other)| Arc::ptr_eq(one, other))
     }
 }
 
@@ -98,7 +113,7 @@ pub enum Objection {
     WrongClaim,
     /// The rights that were given cannot be read.
     BadRules,
-    /// The name is too long, or a stored user's.
+    /// The name is too long, has a control character, or is a stored user's.
     BadName,
     /// The service failed, took too long, or answered nonsense.
     Unavailable,
@@ -144,9 +159,11 @@ impl OutsideUser {
 pub enum Grant {
     /// All that a client can do in the default virtual host.
     Everything,
-    /// In the default virtual host. The first rule that applies decides, and without one the answer is no.
+    /// In the default virtual host. The first rule that applies decides, and without one the authoriser does, or the answer is no.
     Topics(Vec<TopicRule>),
     Scopes(Vec<Scope>),
+    /// Whatever this allows, in any virtual host.
+    Asked(SharedAuthorizer),
 }
 
 /// A rule whose filter starts with `$queue/` also applies to the queues, exchanges and strings that the rest names.

@@ -268,6 +268,7 @@ impl QueueSpec {
             ("max_priority", self.max_priority != new.max_priority, fixed),
             ("arguments", self.is_quorum() != new.is_quorum(), "x-queue-type cannot be changed once the queue exists"),
             ("shards", self.shards != new.shards, fixed),
+            ("sender_headers", self.has_sender_headers() != new.has_sender_headers(), fixed),
         ])?;
         new.check()
     }

@@ -12,13 +12,13 @@ use super::wiring::Node;
 use crate::admin::queues::Queues;
 use crate::admin::topology::Topology;
 use crate::admin::users::Users;
-use crate::catalog::access::{Access, Anonymous, Credentials, ListenerInfo, SignInError, User};
+use crate::catalog::access::{Access, Anonymous, Credentials, ListenerInfo, SignInError, SignInRefusal, User};
 use crate::catalog::definitions::{Definitions, TooManyConnections};
 use crate::client::Client;
 use crate::client::reports::Reporter;
 use crate::model::identity::{DEFAULT_VHOST, Identity};
 use crate::model::ids::{ClientId, NodeId, QueueId};
-use crate::model::message::Protocol;
+use crate::model::message::{Parts, Protocol};
 use crate::model::rights::{Denied, Right, Role};
 use crate::model::settings::{ExtendedSettings, Settings};
 use crate::model::time::Timestamp;
@@ -228,7 +228,7 @@ impl Broker {
         protocol: Protocol,
         peer: SocketAddr,
     ) -> Result<Self, SignInError> {
-        self.sign_in_as("", credentials, protocol, peer).await
+        Ok(self.sign_in_as("", credentials, protocol, peer).await?)
     }
 
     /// As [`Self::sign_in`], for a client that has given its id, which a source of sign-ins may go by.
@@ -238,7 +238,7 @@ impl Broker {
         credentials: Credentials<'_>,
         protocol: Protocol,
         peer: SocketAddr,
-    ) -> Result<Self, SignInError> {
+    ) -> Result<Self, SignInRefusal> {
         let access = self.node.authenticator.sign_in(self.listener(), credentials, client_id, protocol, peer).await?;
         Ok(self.acting_as(access))
     }
@@ -251,6 +251,11 @@ impl Broker {
     /// How often this node's sources of sign-ins have admitted someone, and how often refused, by reason.
     pub fn sign_in_outcomes(&self) -> BTreeMap<&'static str, u64> {
         self.node.authenticator.outcomes()
+    }
+
+    /// How many sign-ins this node has refused, by reason.
+    pub fn sign_in_refusals(&self) -> BTreeMap<&'static str, u64> {
+        self.node.authenticator.refusals()
     }
 
     /// The handle for a connection to one virtual host. `client_id` is what `${clientid}` stands for.
@@ -325,6 +330,41 @@ impl Broker {
 
     pub(super) fn acting_as(&self, access: Access) -> Self {
         Self { node: self.node.clone(), access }
+    }
+}
+
+/// For a holder of whose rights some are an authoriser's to give. No check waits for one, so a refusal may only mean that
+/// it has yet to be asked. An adapter either prepares for a request, or asks after its refusal and then repeats it.
+impl Broker {
+    #[inline]
+    pub fn has_authorizer(&self) -> bool {
+        self.access.has_authorizer()
+    }
+
+    /// Asks what the last checks could not decide. `false` if there was nothing, so that their refusals stand.
+    pub async fn ask_authorizer(&self) -> bool {
+        self.access.ask_authorizer().await
+    }
+
+    /// Call it before each batch of a connection's requests. Answers run out only then.
+    pub fn forget_old_answers(&self) {
+        self.access.forget_old_answers();
+    }
+
+    /// Gets the answers that [`Self::enter`] needs.
+    pub async fn prepare_to_enter(&self, vhost: &str) {
+        self.access.prepare(|| self.enter(vhost, None)).await;
+    }
+
+    /// Gets the answers that publishing a message needs.
+    pub async fn prepare_to_publish(&self, vhost: &str, parts: &Parts<'_>, blind_keys: &[&str]) {
+        let catalog = &self.services().catalog;
+        self.access.prepare(|| self.access.check_send(&catalog.read(), vhost, parts, blind_keys)).await;
+    }
+
+    /// Gets the answers that committing a transaction's strings needs.
+    pub async fn prepare_to_commit(&self, transaction: &Transaction) {
+        self.access.prepare(|| self.strings().check_writes(transaction)).await;
     }
 }
 

@@ -89,7 +89,7 @@ impl<'a> InboxWrites<'a> {
         &mut self,
         plan: &Plan<'_>,
         content: &Content,
-        message: impl FnOnce() -> Message,
+        message: impl Fn() -> Message,
     ) -> Vec<(Arc<QueueInfo>, Entry)> {
         if plan.subscribers() > 0 || !plan.shards().is_empty() {
             let message = message();
@@ -102,7 +102,11 @@ impl<'a> InboxWrites<'a> {
             _ => None,
         };
         let content = blob.map_or_else(|| content.clone(), Content::Blob);
-        plan.queues().map(|queue| (queue.clone(), plan.entry(queue, content.clone()))).collect()
+        let signed = plan.has_signing_queue().then(|| plan.signed(&message())).flatten();
+        let signed = signed.map(|it| self.blob_for(it.encoded()).map_or(Content::Inline(it), Content::Blob));
+        let content =
+            |queue: &QueueInfo| signed.as_ref().filter(|_| queue.spec.has_sender_headers()).unwrap_or(&content);
+        plan.queues().map(|queue| (queue.clone(), plan.entry(queue, content(queue).clone()))).collect()
     }
 
     fn add_for_sessions(&mut self, plan: &Plan<'_>, message: Message) {

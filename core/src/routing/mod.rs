@@ -9,5 +9,6 @@ pub(crate) mod mailbox;
 pub(crate) mod route_cache;
 pub(crate) mod router;
 pub(crate) mod session_routes;
+mod signing;
 pub(crate) mod subscribers;
 pub(crate) mod topic_batch;

@@ -61,6 +61,7 @@ impl<'a> Sender<'a> {
 /// One message's way.
 pub(crate) struct Plan<'a> {
     local: &'a LocalNode,
+    catalog: &'a Catalog,
     sender: Sender<'a>,
     parts: &'a Parts<'a>,
     queues: &'a [Arc<QueueInfo>],
@@ -107,6 +108,7 @@ impl Router {
     ) -> Result<Plan<'a>, RouteError> {
         let mut plan = Plan {
             local: &self.local,
+            catalog: &self.catalog,
             sender,
             parts,
             queues: &[],
@@ -208,6 +210,10 @@ impl<'a> Plan<'a> {
         // Both are in the order of the queues' ids.
         let is_passed_by = |queue: &QueueInfo| self.members.binary_search_by_key(&queue.id, |(id, _)| *id).is_ok();
         self.queues.iter().filter(move |queue| !self.closes_cycle(queue) && !is_passed_by(queue))
+    }
+
+    pub(super) fn origin(&self) -> (Sender<'a>, &'a Catalog) {
+        (self.sender, self.catalog)
     }
 
     pub(crate) fn vhost(&self) -> &'a str {

@@ -5,14 +5,15 @@ use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
 
+use super::asking::prepare_to_publish;
 use super::directory;
 use super::events::{Attendance, SessionTerms};
 use super::feed::Feed;
 use super::hold::Hold;
 use super::in_flight::{Awaiting, InFlight};
 use super::kept::KeptMessages;
-use super::listing::Sessions;
 use super::manager::SessionManager;
+use super::owner::check_is_theirs;
 use super::presence::{Ending, Presence, Registration};
 use super::publisher::Publisher;
 use super::source::Source;
@@ -24,7 +25,6 @@ use crate::catalog::access::Access;
 use crate::client::Client;
 use crate::model::client_events::Departure;
 use crate::model::identity::Identity;
-use crate::model::rights::Denied;
 use crate::model::shard::{Opened, Opening, ShardError, ShardReply, ShardRequest, Tenure};
 use crate::model::throttle::Throttle;
 use crate::store::kinds::RecordKind;
@@ -78,13 +78,12 @@ impl Session {
     ) -> Result<(Self, bool), OpenError> {
         let is_named = !options.is_name_unique;
         let mut client = Client::new(manager.services().clone(), options.identity.clone(), access.clone());
-        options
-            .will
-            .iter()
-            .try_for_each(|will| client.check_publish(&will.message.parts(), &[]))
-            .map_err(SessionError::from)?;
+        if let Some(Will { message, .. }) = &options.will {
+            prepare_to_publish(manager, &client.mailbox().clone(), message).await;
+            client.check_publish(&message.parts(), &[]).map_err(SessionError::from)?;
+        }
         if is_named && access.user().is_some() {
-            check_is_theirs(manager, access, client.identity()).await?;
+            check_is_theirs(manager, access, client.identity(), options.clean_start).await?;
         }
         let presence = Presence::new(client.mailbox().clone(), &options, manager.now());
         let (presence, earlier) = Registration::new(manager, presence);
@@ -219,6 +218,11 @@ impl Session {
         let subscriptions = stored::read_subscriptions(&self.manager, stored.hold.shard(), stored.feed.tenure().slot);
         let mut lost = Vec::new();
         for (subscription, source) in subscriptions.await? {
+            self.prepare(|session| session.check_source(&source)).await;
+            // A session must not lose its subscriptions to an outage.
+            if self.client.mailbox().access.has_authorizer_failed() {
+                return Err(SessionError::Unavailable);
+            }
             // Its user has lost the right since.
             if self.check_source(&source).is_err() {
                 give_up(&self.manager, self.presence.vhost(), self.id, &source).await?;
@@ -289,21 +293,6 @@ impl Session {
             Some(Ending::TakenOver) => Some(Departure::TakenOver),
             _ => self.attendance.as_ref()?.dismissal(),
         }
-    }
-}
-
-/// Taking over a session would give its messages to another user, or lose them. Deleting a user frees its sessions.
-async fn check_is_theirs(
-    manager: &Arc<SessionManager>,
-    access: &Access,
-    identity: &Identity,
-) -> Result<(), SessionError> {
-    let name = identity.name.as_deref().unwrap_or_default();
-    let owner =
-        Sessions::new(manager, &Access::Own).find(&identity.vhost, name).await?.and_then(|session| session.username);
-    match owner.filter(|owner| Some(owner) != identity.username.as_ref() && manager.definitions().may_sign_in(owner)) {
-        Some(_) => Err(access.refuse(Denied::Session, &identity.vhost, name.as_bytes()).into()),
-        None => Ok(()),
     }
 }
 

@@ -97,7 +97,7 @@ impl<'a> Sessions<'a> {
         Ok(SessionPage { sessions: all.into_values().collect(), next })
     }
 
-    fn read_head(self, record: &Record) -> Result<SessionInfo, SessionError> {
+    pub(super) fn read_head(self, record: &Record) -> Result<SessionInfo, SessionError> {
         let Head { id, details } = self.manager.decode(record)?;
         let info = self.manager.services().storage.stop_on_failure(layout::decode(&record.key, &details));
         Ok(SessionInfo { id, ..info.map_err(|_| SessionError::Unavailable)? })

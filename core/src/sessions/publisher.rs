@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::asking::prepare_to_publish;
 use super::manager::SessionManager;
 use super::publishing::{Outcome, Publishing};
 use super::receiving::SessionEvent;
@@ -28,6 +29,7 @@ impl Publisher {
     pub async fn publish(&mut self, messages: Vec<(Message, Option<u32>)>) -> Result<Vec<Outcome>, SessionError> {
         let mut publishing = Publishing::default();
         for (message, delay_s) in messages {
+            prepare_to_publish(&self.manager, &self.client.mailbox().clone(), &message).await;
             publishing.stage_confirmed(&self.client, message, delay_s);
         }
         let mut outcomes = Vec::new();

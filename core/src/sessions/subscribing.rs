@@ -56,6 +56,7 @@ impl Session {
     /// Returns the QoS that it grants. A subscription with the same text is replaced.
     pub async fn subscribe(&mut self, text: &str, mut options: SubscriptionOptions) -> Result<u8, SubscribeError> {
         let settings = self.settings();
+        self.prepare(|session| session.admit(text, &settings)).await;
         let existing = self.subscriptions.key_of(text).and_then(|key| self.subscriptions.get(key));
         let starts_collecting =
             existing.is_some_and(|it| it.pattern.is_some() && it.options.qos == 0) && options.qos > 0;

@@ -15,7 +15,7 @@ use amq_protocol::protocol::{AMQPClass, channel};
 use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::{Instant, Sleep, sleep_until};
-use triq_amqp_model::{Code, Exception};
+use triq_amqp_model::{Code, Exception, Scratch};
 use triq_core::{Attendance, Broker, Closing, DeferredInput, Departure, Event, Transfer, Wire, WireOptions};
 
 use crate::channel::{Channel, Step};
@@ -113,6 +113,7 @@ impl Connection {
 
     /// Does all that needs no waiting for the socket. Returns whether there is room for more input.
     async fn process(&mut self, input: &mut BytesMut) -> Result<bool, End> {
+        self.state.broker.forget_old_answers();
         self.state.now = Instant::now();
         self.state.body_bytes_max = self.state.broker.settings().max_body_bytes as usize;
         loop {
@@ -212,6 +213,9 @@ impl Connection {
                     break;
                 }
             }
+            if frame.kind != Kind::Method && self.state.broker.has_authorizer() {
+                Box::pin(self.prepare_for_content(frame)).await;
+            }
             let outcome = match self.channels.get_mut(&frame.channel) {
                 Some(channel) if !channel.is_closing => match channel.handle_frame(&mut self.state, frame, rest) {
                     Ok(Step::Done) => continue,
@@ -225,11 +229,39 @@ impl Connection {
                 _ => self.handle_frame_without_channel(frame),
             };
             if let Err(exception) = outcome {
+                if Box::pin(self.should_repeat(frame, &exception)).await {
+                    *rest = unhandled;
+                    continue;
+                }
                 let cause = if frame.kind == Kind::Method { frame.method_id() } else { method::PUBLISH };
                 Box::pin(self.refuse(frame.channel, exception, cause)).await?;
             }
         }
         Ok(false)
+    }
+
+    /// Whether a method was refused for want of an authoriser's answers, which have been fetched now.
+    async fn should_repeat(&mut self, frame: Frame<'_>, exception: &Exception) -> bool {
+        let may_repeat = frame.kind == Kind::Method && exception.code == Code::AccessRefused;
+        let has_asked = may_repeat && self.state.broker.ask_authorizer().await;
+        self.heard_at = if has_asked { Instant::now() } else { self.heard_at };
+        has_asked
+    }
+
+    /// A publish that comes in pieces cannot be repeated, so the authoriser is asked before each, which may be its last.
+    async fn prepare_for_content(&mut self, frame: Frame<'_>) {
+        let Some(mut incoming) = self.channels.get(&frame.channel).and_then(|it| it.unfinished_publish()) else {
+            return;
+        };
+        if let (Kind::Header, Ok((_, properties))) = (frame.kind, frame.content_header()) {
+            incoming.properties = properties;
+        }
+        let (ConnectionState { broker, client, .. }, mut scratch) = (&self.state, Scratch::default());
+        let vhost = &client.identity().vhost;
+        if let Ok((parts, blind_keys)) = incoming.to_parts(&mut scratch) {
+            broker.prepare_to_publish(vhost, &parts, &blind_keys).await;
+        }
+        self.heard_at = Instant::now();
     }
 
     fn turn_of(&self, frame: &Frame<'_>) -> Turn {
@@ -251,10 +283,19 @@ impl Connection {
     async fn publish_deferred(&mut self, input: &[u8]) {
         let frames = self.deferred.take_unhandled(input);
         let mut rest = &frames[..];
-        while let Ok(Some(frame)) = Frame::take(&mut rest, self.state.out.frame_max) {
+        while let unhandled = rest
+            && let Ok(Some(frame)) = Frame::take(&mut rest, self.state.out.frame_max)
+        {
+            if self.state.broker.has_authorizer() {
+                self.prepare_for_content(frame).await;
+            }
             if let Some(channel) = self.channels.get_mut(&frame.channel).filter(|channel| !channel.is_closing)
                 && let Err(exception) = channel.handle_frame(&mut self.state, frame, &mut rest)
             {
+                if frame.kind == Kind::Method && self.state.broker.ask_authorizer().await {
+                    rest = unhandled;
+                    continue;
+                }
                 tracing::debug!(client = %self.state.client.id(), reason = ?exception.to_string(), "refused a publish");
                 channel.release(&mut self.state).await;
             }

@@ -121,8 +121,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Socket<S> {
             (credentials(&start_ok)?, method::arguments(&start_ok.client_properties)?);
         let name = client_properties.get("connection_name").and_then(Value::as_str).filter(|name| !name.is_empty());
         let user = broker.sign_in_as(name.unwrap_or_default(), credentials, Protocol::Amqp, peer).await;
-        let user = user.map_err(|error| match error {
-            SignInError::Barred => Code::AccessRefused.because(error),
+        let user = user.map_err(|refusal| match refusal.into() {
+            SignInError::Barred => Code::AccessRefused.because(refusal),
             SignInError::Missing | SignInError::Wrong => login_refused(&start_ok),
         })?;
         let username =
@@ -144,6 +144,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Socket<S> {
         if !broker.topology().has_vhost(&vhost) {
             return Err(not_allowed(format!("vhost {vhost} not found")));
         }
+        user.prepare_to_enter(&vhost).await;
         let entered = user.enter(&vhost, name);
         let broker =
             entered.map_err(|_| not_allowed(format!("access to vhost '{vhost}' refused for user '{username}'")))?;

@@ -53,6 +53,7 @@ export interface Queue extends QueueFields {
   name: string;
   topic_filter: string | null;
   is_lastvalue: boolean;
+  sender_headers: boolean;
   depth: number | null;
   stats: QueueStats | null;
 }
@@ -217,6 +218,7 @@ export interface SignInSource {
 export interface SignInSources {
   sources: SignInSource[];
   outcomes: Record<string, number>;
+  refusals: Record<string, number>;
 }
 
 export interface Ban {

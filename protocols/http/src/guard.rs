@@ -14,6 +14,8 @@ use serde_json::json;
 use triq_core::access::is_local_host;
 use triq_core::{Broker, Credentials, Denied, Protocol, Role, SignInError};
 
+use crate::body;
+
 /// Where a request came from. Every request has one among its extensions.
 #[derive(Clone)]
 pub(crate) struct Visitor {
@@ -121,6 +123,20 @@ pub(crate) async fn sender(head: &axum::http::request::Parts, role: Role) -> Res
 pub(crate) async fn require(State(role): State<Role>, request: Request, next: Next) -> Result<Response, Refusal> {
     let (mut head, body) = request.into_parts();
     let broker = sender(&head, role).await?;
-    head.extensions.insert(broker);
-    Ok(next.run(Request::from_parts(head, body)).await)
+    head.extensions.insert(broker.clone());
+    // Only publishes are larger, and they ask the authoriser as they go.
+    let is_small = hyper::body::Body::size_hint(&body).upper().is_some_and(|bytes| bytes <= body::BYTES_MAX as u64);
+    if !(broker.has_authorizer() && is_small) {
+        return Ok(next.run(Request::from_parts(head, body)).await);
+    }
+    let body = match body::read(&head, body, body::BYTES_MAX).await {
+        Ok((body, _)) => body,
+        Err(unread) => return Ok((unread.status(), unread.to_string()).into_response()),
+    };
+    loop {
+        let response = next.clone().run(Request::from_parts(head.clone(), body.clone().into())).await;
+        if response.status() != StatusCode::FORBIDDEN || !broker.ask_authorizer().await {
+            return Ok(response);
+        }
+    }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite};
+use triq_core::access::SignInRefusal;
 use triq_core::session::{Destination, OpenError, Session, SessionError, SessionOptions, Will};
 use triq_core::{
     Broker, Credentials, DeferredInput, Denied, Identity, Message, Protocol, Settings, SignInError, Throttle, Transfer,
@@ -53,6 +54,15 @@ impl From<SignInError> for Fault {
             SignInError::Missing => Self::new(Code::NOT_AUTHORIZED, "credentials are needed"),
             SignInError::Wrong => Self::new(Code::BAD_CREDENTIALS, "the user name or the password is wrong"),
             SignInError::Barred => Self::new(Code::CONNECTION_RATE_EXCEEDED, "too many sign-ins have failed"),
+        }
+    }
+}
+
+impl From<SignInRefusal> for Fault {
+    fn from(refusal: SignInRefusal) -> Self {
+        match refusal {
+            SignInRefusal::Banned => Self::new(Code::BANNED, "the client is banned"),
+            refusal => SignInError::from(refusal).into(),
         }
     }
 }
@@ -156,6 +166,7 @@ async fn open(
     let name = if connect.client_id.is_empty() { Session::unique_name() } else { connect.client_id.into() };
     let credentials = Credentials { username: connect.username, password: connect.password };
     let user = broker.sign_in_as(&name, credentials, Protocol::Mqtt, peer).await?;
+    user.prepare_to_enter(user.default_vhost()).await;
     let broker = &user.enter(user.default_vhost(), Some(&name))?;
     let has_room = broker.check_connection_limit(broker.default_vhost()).await;
     has_room.map_err(|_| Fault::new(Code::QUOTA_EXCEEDED, "the virtual host's connection limit is reached"))?;

@@ -2,7 +2,7 @@
 
 use bytes::{Buf, BytesMut};
 use triq_core::session::{Destination, Outcome, Parting, Session, SessionEvent, SubscribeError, SubscriptionOptions};
-use triq_core::{Broker, DeferredInput, Refusal, Settings, topic};
+use triq_core::{Broker, DeferredInput, Parts, Protocol, Refusal, Settings, topic};
 
 use crate::aliases::{InboundAliases, OutboundAliases};
 use crate::codec::encode::Encoder;
@@ -68,6 +68,7 @@ impl ConnectionState {
     ) -> Result<(), End> {
         let (settings, mut used) = (self.session.settings(), 0);
         self.is_paused = false;
+        self.broker.forget_old_answers();
         while let Some(frame) = codec::frame(&input[used..], self.limits.packet_bytes)? {
             // A plain publisher's ping waits too: the missing answer is its only sign that it is held back.
             let may_wait = frame.is_publish() || frame.is_ping() && !self.deferred.is_consumer();
@@ -81,6 +82,9 @@ impl ConnectionState {
                 break;
             } else {
                 match frame.packet(self.encoder.version)? {
+                    Packet::Publish(publish) if self.broker.has_authorizer() => {
+                        Box::pin(self.ask_and_publish(&publish, &settings)).await?;
+                    }
                     Packet::Publish(publish) => self.publish(&publish, &settings)?,
                     Packet::Ack(kind, packet_id, code) => self.acknowledge(kind, packet_id, code, output),
                     packet => Box::pin(self.handle_other(packet, output)).await?,
@@ -99,11 +103,23 @@ impl ConnectionState {
         while let Some(frame) = codec::frame(rest, self.limits.packet_bytes)? {
             rest = &rest[frame.bytes..];
             if let Packet::Publish(publish) = frame.packet(self.encoder.version)? {
-                self.publish(&publish, &settings)?;
+                self.ask_and_publish(&publish, &settings).await?;
                 self.session.pace_publishes().await;
             }
         }
         Ok(())
+    }
+
+    async fn ask_and_publish(&mut self, publish: &Publish<'_>, settings: &Settings) -> Result<(), Fault> {
+        let topic = match publish.properties.as_ref().and_then(|properties| properties.topic_alias) {
+            Some(alias) => self.inbound_aliases.resolve(alias, publish.topic)?,
+            None => publish.topic,
+        };
+        if let Some(destination) = Destination::parse(topic, settings, || self.session.now()) {
+            let parts = Parts::new(Protocol::Mqtt, destination.address(), "", b"");
+            self.broker.prepare_to_publish(self.broker.default_vhost(), &parts, &[]).await;
+        }
+        self.publish(publish, settings)
     }
 
     fn publish(&mut self, publish: &Publish<'_>, settings: &Settings) -> Result<(), Fault> {

@@ -102,6 +102,7 @@ impl Connection {
 
     /// Does all that needs no waiting for the socket. Returns whether there is room for more input.
     async fn process(&mut self) -> bool {
+        self.state.broker.forget_old_answers();
         loop {
             let needs_input = self.handle_input().await;
             commands::save(&mut self.state).await;
@@ -238,6 +239,10 @@ impl Connection {
                     Err(error) => Err(error),
                 };
                 if let Err(error) = outcome {
+                    // A command that fails has given no reply, so it can run again with the authoriser's answers.
+                    if error.is_denial() && Box::pin(state.broker.ask_authorizer()).await {
+                        continue;
+                    }
                     commands::save(state).await;
                     state.pipeline.reply().error(&error);
                     commands::note_failure(state, args);

@@ -6,7 +6,7 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use triq_core::{Address, Delivery, Header, Parts, Protocol, TOPIC_AS_QUEUE_PREFIX};
+use triq_core::{Address, Delivery, Header, Parts, Protocol, TOPIC_AS_QUEUE_PREFIX, is_sender_header};
 
 use crate::reply::Writer;
 use crate::request::Args;
@@ -57,7 +57,8 @@ pub(crate) fn to_parts<'a>(
                 special[kind] = Some(value);
                 placed.extend(place.to_be_bytes().into_iter().chain([kind as u8]));
             }
-            None if !has_payload && name.len() + value.len() > REPEATED_BYTES_MAX => {
+            // The core can replace a sender header only if it is a header.
+            None if !has_payload && name.len() + value.len() > REPEATED_BYTES_MAX && !is_sender_header(name) => {
                 placed.extend(place.to_be_bytes().into_iter().chain([WHOLE]));
                 for text in [name, value] {
                     placed.extend((text.len() as u32).to_be_bytes());

@@ -94,6 +94,12 @@ impl From<RouteError> for Error {
     }
 }
 
+impl Error {
+    pub(crate) fn is_denial(&self) -> bool {
+        self.0.starts_with("NOPERM")
+    }
+}
+
 impl From<Denied> for Error {
     fn from(denied: Denied) -> Self {
         Self(format!("NOPERM {denied}").into())

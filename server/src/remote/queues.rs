@@ -67,6 +67,9 @@ pub(crate) struct Create {
     last_value: Option<String>,
     #[arg(long, value_parser = ["random", "round_robin", "least_inflight"], default_value = "round_robin")]
     dispatch: String,
+    /// Name each message's sender in headers that it cannot forge
+    #[arg(long)]
+    sender_headers: bool,
     /// How long a message is kept, within mq.regular_queue_retention_period [default: 7d]
     #[arg(long, value_name = "DURATION")]
     retention: Option<String>,
@@ -101,6 +104,7 @@ impl Create {
         // To the API, `null` is no limit and not the default.
         body.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
         body["topic_filter"] = json!(self.topic_filter);
+        body["sender_headers"] = self.sender_headers.into();
         body
     }
 }

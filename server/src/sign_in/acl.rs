@@ -14,6 +14,8 @@ const RULES_MAX: usize = 1000;
 pub(super) enum NoMatch {
     Allow,
     Deny,
+    /// It is for the authorisers to say.
+    Ask,
 }
 
 /// `None` if the rules cannot be read.
@@ -30,10 +32,14 @@ pub(super) fn grant(answer: &Map<String, Value>, acl_key: &str, no_match: NoMatc
         }
         _ => return None,
     }
-    if no_match == NoMatch::Allow && !acl.is_object() {
-        add(&mut rules, true, "all", &["#".into()])?;
+    (rules.len() <= RULES_MAX).then_some(())?;
+    match (no_match, acl.is_object()) {
+        (NoMatch::Allow, false) => add(&mut rules, true, "all", &["#".into()])?,
+        // The older form denies all that it does not list.
+        (NoMatch::Ask, true) => add(&mut rules, false, "all", &["#".into()])?,
+        _ => {}
     }
-    (rules.len() <= RULES_MAX).then_some(Grant::Topics(rules))
+    Some(Grant::Topics(rules))
 }
 
 fn add_listed(rules: &mut Vec<TopicRule>, rule: &Map<String, Value>) -> Option<()> {

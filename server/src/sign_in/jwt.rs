@@ -11,7 +11,7 @@ use super::fields::Fields;
 use super::keys::Keys;
 use super::scopes::ResourceServer;
 use super::signatures;
-use super::template::Template;
+use super::template::{Purpose, Template, Values};
 
 type Claims = Map<String, Value>;
 
@@ -57,7 +57,7 @@ impl Tokens {
             is_in_username,
             keys: Keys::read(fields, issuer.as_deref())?,
             issuer,
-            expected: Template::of_pairs("verify_claims", fields.pairs("verify_claims")?)?,
+            expected: Template::of_pairs("verify_claims", fields.pairs("verify_claims")?, Purpose::SignIn)?,
             resource_server: ResourceServer::read(fields)?,
             acl_claim: fields.text("acl_claim_name")?.unwrap_or_else(|| "acl".into()),
             no_match,
@@ -86,8 +86,9 @@ impl Tokens {
         if time(claims, "nbf")?.is_some_and(|start| start > attempt.now) {
             return Err(Objection::Expired);
         }
-        let holds =
-            |(name, text): &(String, Template)| text.fill(attempt).is_some_and(|it| claim_is(claims, name, &it));
+        let holds = |(name, text): &(String, Template)| {
+            text.fill(Values::of(attempt)).is_some_and(|it| claim_is(claims, name, &it))
+        };
         if !self.expected.iter().all(holds) || self.issuer.as_ref().is_some_and(|it| !claim_is(claims, "iss", it)) {
             return Err(Objection::WrongClaim);
         }

@@ -4,9 +4,13 @@
 //! lets nobody in, and is named.
 
 mod acl;
+mod authorizers;
+mod cache;
 mod fields;
 mod jwt;
 mod keys;
+mod rabbitmq;
+mod request;
 mod scopes;
 mod service;
 mod signatures;
@@ -14,19 +18,26 @@ mod template;
 mod web;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use serde_json::{Map, Value};
-use triq_core::access::{Objection, SignInAttempt, SignInSource, SignInSources, SourceInfo, Verdict};
+use triq_core::access::{
+    Decision, Objection, SharedAuthorizer, SignInAttempt, SignInSource, SignInSources, SourceInfo, Verdict,
+};
 
 use acl::NoMatch;
+use authorizers::{Authorizers, TopicService};
 use fields::Fields;
 
 pub(crate) const KEYS: [&str; 2] = ["authentication", "authorization"];
+/// What follows from an authoriser that is not in force.
+const THEN: &str = "so a client may do only what its stored user, its token or its sign-in service allows";
 
 #[derive(Default)]
 pub(crate) struct Chain {
     sources: Vec<Arc<dyn SignInSource>>,
+    authorizer: Option<SharedAuthorizer>,
     /// The keys that change nothing about who gets in.
     pub ignored: Vec<String>,
 }
@@ -109,6 +120,7 @@ impl Chain {
         let source: Arc<dyn SignInSource> = match (mechanism.as_str(), backend.as_str()) {
             ("jwt", "") => Arc::new(jwt::Tokens::read(&mut fields, no_match)?),
             ("password_based", "http") => Arc::new(service::Service::read(&mut fields, no_match)?),
+            ("password_based", "rabbitmq_http") => Arc::new(rabbitmq::Backend::read(&mut fields)?),
             ("password_based", "built_in_database") => {
                 fields.ignore("user_id_type password_hash_algorithm bootstrap_file bootstrap_type");
                 let info = SourceInfo::new("built_in_database", "the stored users, who are always asked first", None);
@@ -121,31 +133,74 @@ impl Chain {
     }
 
     fn read_authorization(&mut self, section: Option<Value>, signs_in: bool) -> NoMatch {
-        const THEN: &str = "so a client may do only what its stored user, its token or its sign-in service allows";
         let Some(section) = section else { return NoMatch::Deny };
         let read = Fields::new("authorization", section).and_then(|mut fields| {
             let (no_match, sources) = (fields.text("no_match")?, fields.take("sources"));
-            fields.ignore("deny_action cache node_cache");
-            Ok((no_match, sources, fields.finish()?))
+            let cache_ttl = self.read_cache(fields.take("cache"))?;
+            if fields.text("deny_action")?.is_some_and(|action| action != "ignore") {
+                fields.note("deny_action");
+            }
+            fields.ignore("node_cache");
+            self.ignored.extend(fields.finish()?);
+            Ok((no_match, sources, cache_ttl))
         });
-        let (no_match, sources, ignored) = match read {
+        let (no_match, sources, cache_ttl) = match read {
             Ok(read) => read,
             Err(problem) => {
                 self.lacks("authorization", &format!("{problem}, {THEN}"), false);
                 return NoMatch::Deny;
             }
         };
-        self.ignored.extend(ignored);
-        let mut is_whole = true;
+        let (mut services, mut is_whole) = (Vec::new(), true);
         for (place, source) in enabled_items(sources) {
-            let kind = source["type"].as_str().unwrap_or("such");
-            self.lacks(
-                &format!("authorization.sources.{place}"),
-                &format!("triq has no {kind} authoriser, {THEN}"),
-                false,
-            );
-            is_whole = false;
+            let key = format!("authorization.sources.{place}");
+            match self.read_authorizer(&key, source, cache_ttl) {
+                Ok(service) if is_whole => {
+                    let info = SourceInfo::new("http authoriser", service.origin(), None);
+                    self.sources.push(Arc::new(Placeholder { info, stops_chain: false }));
+                    services.push(service);
+                }
+                Ok(_) => self.lacks(&key, "an authoriser before it is not in force, and might have said no", false),
+                Err(problem) => {
+                    self.lacks(&key, &format!("{problem}, {THEN}"), false);
+                    is_whole = false;
+                }
+            }
         }
+        let signs_in = signs_in || !services.is_empty();
+        let otherwise = self.read_no_match(no_match, is_whole, signs_in);
+        if services.is_empty() {
+            return otherwise;
+        }
+        let otherwise = if otherwise == NoMatch::Allow { Decision::AllowByDefault } else { Decision::Deny };
+        self.authorizer = Some(SharedAuthorizer::new(Authorizers { services, otherwise }));
+        NoMatch::Ask
+    }
+
+    /// Returns how long an authoriser's answer holds.
+    fn read_cache(&mut self, section: Option<Value>) -> Result<Duration, String> {
+        let mut fields = Fields::new("authorization.cache", section.unwrap_or_else(|| Map::new().into()))?;
+        let (is_on, ttl) = (fields.flag("enable", true)?, fields.duration("ttl", Duration::from_secs(60))?);
+        // The topics that are left out of the cache are those whose answers must not outlast their use.
+        let is_on = fields.list("excludes")?.is_empty() && is_on;
+        fields.ignore("max_size");
+        self.ignored.extend(fields.finish()?);
+        Ok(if is_on { ttl } else { Duration::ZERO })
+    }
+
+    fn read_authorizer(&mut self, key: &str, item: Value, cache_ttl: Duration) -> Result<TopicService, String> {
+        let mut fields = Fields::new(key, item)?;
+        fields.flag("enable", true)?;
+        fields.refuse("precondition")?;
+        let service = match fields.needed("type")?.as_str() {
+            "http" => TopicService::read(&mut fields, cache_ttl)?,
+            kind => return Err(format!("triq has no {kind} authoriser")),
+        };
+        self.ignored.extend(fields.finish()?);
+        Ok(service)
+    }
+
+    fn read_no_match(&mut self, no_match: Option<String>, is_whole: bool, signs_in: bool) -> NoMatch {
         match no_match.as_deref() {
             // A source that is lacking might have said no.
             Some("allow") if is_whole => return NoMatch::Allow,
@@ -159,7 +214,7 @@ impl Chain {
     }
 
     pub(crate) fn sources(&self) -> SignInSources {
-        self.sources.iter().cloned().collect()
+        self.sources.iter().cloned().collect::<SignInSources>().with_authorizer(self.authorizer.clone())
     }
 }
 

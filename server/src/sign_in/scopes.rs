@@ -51,11 +51,15 @@ impl ResourceServer {
         let scopes = words.iter().filter_map(|word| scope(word, claims)).collect();
         let mut user = OutsideUser::new(name, Grant::Scopes(scopes), expiry);
         user.tags = words.iter().filter_map(|word| word.strip_prefix("tag:")).map(String::from).collect();
-        let roles = [("administrator", Role::Administrator), ("monitoring", Role::Viewer)];
-        user.role =
-            roles.into_iter().find(|(tag, _)| user.tags.iter().any(|it| it == tag)).map_or(Role::Client, |it| it.1);
+        user.role = role_of(&user.tags);
         Ok(user)
     }
+}
+
+/// The role that RabbitMQ's tags stand for.
+pub(super) fn role_of(tags: &[String]) -> Role {
+    let roles = [("administrator", Role::Administrator), ("monitoring", Role::Viewer)];
+    roles.into_iter().find(|(tag, _)| tags.iter().any(|it| it == tag)).map_or(Role::Client, |(_, role)| role)
 }
 
 /// `None` for one that is about something else.

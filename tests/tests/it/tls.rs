@@ -17,6 +17,7 @@ use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 use triq_tests::{Endpoints, Launch, Triq, eventually, in_time};
 
 use crate::access::Login;
+use crate::access::outside::Mock;
 use crate::clients::{PROTOCOLS, command, receive, send};
 use crate::mqtt::{Mqtt, clean, message};
 use crate::triq;
@@ -179,6 +180,36 @@ async fn a_certificate_signs_in_the_user_that_it_names() {
         let stream = dial(&authority.trusting(own), resp, "").await.unwrap();
         assert_eq!(answer(stream, b"PING\r\nQUIT\r\n").await.split(' ').next(), Some(expected));
     }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_service_is_given_the_name_in_a_certificate_and_no_other() {
+    let service = Mock::start(|_, request| {
+        let result = if request.contains(r#""username":"sensor""#) { "allow" } else { "deny" };
+        Some((200, json!({"result": result, "acl": {"pub": ["${username}"]}}).to_string()))
+    });
+    let tls = json!({"verify": "verify_peer", "peer_cert_as_username": "cn"});
+    let config =
+        json!({"tls": tls, "admin": {"password": "secret-of-admin"}, "authentication": service.as_source("10s")});
+    let (authority, folder) = (Authority::new(), tempfile::tempdir().unwrap());
+    let triq = on_every_listener(authority.launch(folder.path()).config(&config.to_string()), "tls");
+    let admin = Login::new(&triq, "admin");
+    admin.add("stored", "client", json!({}));
+    let with_certificate = async |name| tunnels(&triq, &authority.trusting(Some(authority.issue(name))), "").await;
+
+    let (sensor, other) = (with_certificate("sensor").await, with_certificate("other").await);
+    for hello in [clean(""), clean("").login("other", "p")] {
+        let mut client = hello.to(&sensor).await;
+        let codes = [client.publish(message("sensor", "m", 1)).await, client.publish(message("other", "m", 1)).await];
+        assert_eq!(codes, [0x10, 0x87]);
+    }
+    let as_sensor = clean("").login("sensor", "p").try_over(Mqtt::dial(&other).await).await;
+    assert_eq!(as_sensor.err(), Some(ConnectReturnCode::BadUserNamePassword));
+    let with_password = Login { node: sensor, name: "other".into(), password: "p".into() };
+    assert_eq!(with_password.must("GET", "/api/whoami", Value::Null)["name"], "sensor");
+
+    Mqtt::connect(&with_certificate("stored").await).await;
+    assert!(!service.requests().iter().any(|request| request.contains("stored")), "a stored user needs no source");
 }
 
 #[tokio::test]

@@ -2,10 +2,11 @@
 
 use foldhash::HashSet;
 
-use super::Access;
 use super::rights::Rights;
+use super::standing::Standing;
+use super::{Access, Principal};
 use crate::catalog::Catalog;
-use crate::catalog::definitions::{Binding, Definitions, Exchange, Matching, QueueInfo, Target};
+use crate::catalog::definitions::{Binding, Definitions, Exchange, ExchangeKind, Matching, QueueInfo, Target};
 use crate::model::client_events;
 use crate::model::ids::QueueId;
 use crate::model::message::{Address, Parts, Protocol, TOPIC_AS_QUEUE_PREFIX, TOPIC_EXCHANGE};
@@ -34,17 +35,21 @@ impl Access {
         denied: Denied,
         vhost: &str,
         name: &[u8],
-        allows: impl FnOnce(&Rights) -> bool,
+        allows: impl FnOnce(&Standing<'_>) -> bool,
     ) -> Result<(), Denied> {
         if self.has(vhost, allows) { Ok(()) } else { Err(self.refuse(denied, vhost, name)) }
     }
 
-    fn has(&self, vhost: &str, allows: impl FnOnce(&Rights) -> bool) -> bool {
-        self.is_unlimited() || matches!(self, Self::User(principal) if principal.rights(vhost).is_some_and(allows))
+    fn has(&self, vhost: &str, allows: impl FnOnce(&Standing<'_>) -> bool) -> bool {
+        self.is_unlimited()
+            || matches!(self, Self::User(principal) if principal.standing(vhost).as_ref().is_some_and(allows))
     }
 
     pub(crate) fn refuse(&self, denied: Denied, vhost: &str, name: &[u8]) -> Denied {
         static LOG: Throttle = Throttle::new();
+        if self.is_undecided() {
+            return denied;
+        }
         metrics::counter!("triq_permission_denials_total").increment(1);
         if let Some(held_back) = LOG.allow(Clock::System.now()) {
             let user = self.user().map_or("", |user| &user.name);
@@ -84,8 +89,9 @@ impl Access {
 
     /// Whether the holder may know that something has this name, and its counts.
     pub(crate) fn may_see(&self, vhost: &str, name: &[u8]) -> bool {
-        let any =
-            |rights: &Rights| [Right::Read, Right::Write, Right::Configure].iter().any(|it| rights.on_queue(*it, name));
+        let any = |rights: &Standing<'_>| {
+            [Right::Read, Right::Write, Right::Configure].iter().any(|it| rights.on_queue(*it, name))
+        };
         self.role() >= Some(Role::Viewer) || self.has(vhost, any)
     }
 
@@ -109,12 +115,20 @@ impl Access {
     }
 
     pub(crate) fn check_exchange(&self, right: Right, vhost: &str, name: &str) -> Result<(), Denied> {
-        self.require(Denied::Exchange(right), vhost, name.as_bytes(), |rights| rights.on_name(right, name.as_bytes()))
+        self.require(Denied::Exchange(right), vhost, name.as_bytes(), |it| it.on_exchange(right, name.as_bytes()))
     }
 
     /// `None` is every key.
-    fn check_routing_key(&self, right: Right, vhost: &str, exchange: &str, key: Option<&[u8]>) -> Result<(), Denied> {
-        self.require(Denied::Topic(right), vhost, key.unwrap_or(b"#"), |it| it.on_routing_key(right, exchange, key))
+    fn check_routing_key(
+        &self,
+        definitions: &Definitions,
+        right: Right,
+        (vhost, exchange): (&str, &str),
+        key: Option<&[u8]>,
+    ) -> Result<(), Denied> {
+        let is_topic = definitions.exchange(vhost, exchange).is_none_or(|it| it.kind == ExchangeKind::Topic);
+        let allows = |rights: &Standing<'_>| rights.on_routing_key(right, exchange, is_topic, key);
+        self.require(Denied::Topic(right), vhost, key.unwrap_or(b"#"), allows)
     }
 
     /// For what cannot tell client events from the other topics that match, and so needs the right on them too.
@@ -129,12 +143,16 @@ impl Access {
 
     /// Whether a subscriber gets a message on a topic that its subscription matches.
     pub(crate) fn is_sent(&self, vhost: &str, topic: &[u8]) -> bool {
-        !client_events::is_event(topic)
-            || self.has(vhost, |rights| rights.on_events(Right::Read, &Pattern::exactly(topic)))
+        let is_named = |principal: &Principal| {
+            let own = |rights: &Rights| rights.on_events(Right::Read, &Pattern::exactly(topic));
+            principal.rights(vhost).is_some_and(own) || principal.asking.has_noted_event(topic)
+        };
+        !client_events::is_event(topic) || self.is_unlimited() || matches!(self, Self::User(it) if is_named(it))
     }
 
     fn check_pattern(&self, right: Right, vhost: &str, pattern: &Pattern, has_events: bool) -> Result<(), Denied> {
-        let allows = |it: &Rights| if has_events { it.on_events(right, pattern) } else { it.on_topics(right, pattern) };
+        let allows =
+            |it: &Standing<'_>| if has_events { it.on_events(right, pattern) } else { it.on_topics(right, pattern) };
         match self.has(vhost, allows) {
             true => Ok(()),
             false => Err(self.refuse(Denied::Topic(right), vhost, &topic::swap_separators(&pattern.binding_key()))),
@@ -186,7 +204,9 @@ impl Access {
             }
             _ => {
                 self.check_exchange(Right::Write, vhost, exchange)?;
-                keys.try_for_each(|key| self.check_routing_key(Right::Write, vhost, exchange, Some(key)))?;
+                keys.try_for_each(|key| {
+                    self.check_routing_key(definitions, Right::Write, (vhost, exchange), Some(key))
+                })?;
                 let route = self.narrows_topics(vhost).then(|| definitions.route(vhost, parts, blind_keys));
                 route
                     .iter()
@@ -236,7 +256,7 @@ impl Access {
             ("" | TOPIC_EXCHANGE, None) => self.check_any_key(definitions, vhost, exchange),
             (_, None) => {
                 self.check_exchange(Right::Write, vhost, exchange)?;
-                self.check_routing_key(Right::Write, vhost, exchange, None)?;
+                self.check_routing_key(definitions, Right::Write, (vhost, exchange), None)?;
                 self.check_any_key(definitions, vhost, exchange)
             }
         }
@@ -252,6 +272,18 @@ impl Access {
             true => self.check_topics(Right::Write, vhost, &Pattern::everything()),
             false => Ok(()),
         }
+    }
+
+    /// Gets the authoriser's answers for declaring a queue, which cannot wait once it is under way.
+    pub(crate) async fn prepare_to_declare(&self, catalog: &Catalog, (vhost, name): (&str, &str), spec: &QueueSpec) {
+        self.prepare(|| {
+            let definitions = catalog.read();
+            match definitions.queue(vhost, name) {
+                Some(_) if self.may_see(vhost, name.as_bytes()) => Ok(()),
+                _ => self.check_spec(&definitions, (vhost, name), None, spec),
+            }
+        })
+        .await;
     }
 
     /// For making a queue, or changing one from `old`. What stays as it was needs no rights of its own.
@@ -321,7 +353,7 @@ impl Access {
             }
             (source, _) => {
                 self.check_exchange(Right::Read, vhost, source)?;
-                self.check_routing_key(Right::Read, vhost, source, Some(key))
+                self.check_routing_key(definitions, Right::Read, (vhost, source), Some(key))
             }
         }
     }

@@ -9,6 +9,11 @@ use crate::model::topic::Pattern;
 
 const NAMES_LEVEL: &[u8] = b"$queue";
 
+/// What rules about topics know a queue, an exchange or a string by.
+pub(super) fn name_as_topic(name: &[u8]) -> Pattern {
+    Pattern::exactly(&[NAMES_LEVEL, b"/", name].concat())
+}
+
 struct Rule {
     allows: bool,
     on_write: bool,
@@ -37,14 +42,21 @@ impl TopicRules {
     }
 
     /// A denial applies if it matches anything that is asked for, or `#` would get round it.
-    fn allow(&self, right: Right, asked: &Pattern, counts: impl Fn(&Rule) -> bool) -> bool {
+    fn deciding(&self, right: Right, asked: &Pattern, counts: impl Fn(&Rule) -> bool) -> Option<&Rule> {
         let rules = self.0.iter().filter(|rule| if right == Right::Read { rule.on_read } else { rule.on_write });
-        let deciding = rules.filter(|rule| counts(rule)).find(|rule| match (rule.is_literal, rule.allows) {
+        rules.filter(|rule| counts(rule)).find(|rule| match (rule.is_literal, rule.allows) {
             (true, _) => rule.filter.levels == asked.levels,
             (false, true) => covers(&rule.filter, asked),
             (false, false) => overlaps(&rule.filter, asked),
-        });
-        deciding.is_some_and(|rule| rule.allows)
+        })
+    }
+
+    fn allow(&self, right: Right, asked: &Pattern, counts: impl Fn(&Rule) -> bool) -> bool {
+        self.deciding(right, asked, counts).is_some_and(|rule| rule.allows)
+    }
+
+    pub(super) fn deny(&self, right: Right, asked: &Pattern) -> bool {
+        self.deciding(right, asked, |rule| !rule.allows).is_some()
     }
 
     pub(super) fn on_topics(&self, right: Right, asked: &Pattern) -> bool {
@@ -59,7 +71,7 @@ impl TopicRules {
         if right == Right::Configure {
             return self.on_name(Right::Write, name) && self.on_name(Right::Read, name);
         }
-        let asked = Pattern::exactly(&[NAMES_LEVEL, b"/", name].concat());
+        let asked = name_as_topic(name);
         // Whoever wrote `#` was thinking of topics, and not of every queue.
         self.allow(right, &asked, |rule| !rule.allows || rule.filter.levels.first() == asked.levels.first())
     }

@@ -77,13 +77,12 @@ impl Draft<'_> {
                 _ => None,
             };
         }
-        let unchanged = self.current.users().filter(|user| !changed.contains_key(&user.name));
-        let mut users = changed.values().flatten().copied().chain(unchanged).peekable();
-        if users.peek().is_none() || users.any(User::can_administer) {
-            Ok(())
-        } else {
-            Err(DefineError::NoAdministrator)
-        }
+        // `wanted` comes first, since an import of a fleet checks this at each of its steps.
+        let remains = |wanted: fn(&User) -> bool| {
+            changed.values().flatten().any(|user| wanted(user))
+                || self.current.users().any(|user| wanted(user) && !changed.contains_key(&user.name))
+        };
+        if !remains(|_| true) || remains(User::can_administer) { Ok(()) } else { Err(DefineError::NoAdministrator) }
     }
 
     pub(crate) fn edit_user(

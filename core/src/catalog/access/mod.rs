@@ -13,11 +13,13 @@ mod bans;
 mod checks;
 mod foreign_hash;
 mod granted;
+mod inquiry;
 mod manage;
 mod outside;
 mod password;
 mod rights;
 mod sign_in;
+mod standing;
 mod user;
 
 use std::sync::Arc;
@@ -31,7 +33,7 @@ pub use checks::REPLY_QUEUE_PREFIX;
 pub use manage::{NewKey, Secret};
 pub use password::PasswordHash;
 pub(crate) use sign_in::Authenticator;
-pub use sign_in::{Anonymous, Credentials, ListenerInfo, SignInError, is_local_host};
+pub use sign_in::{Anonymous, Credentials, ListenerInfo, SignInError, SignInRefusal, is_local_host};
 pub(crate) use user::UserRecord;
 pub use user::{ApiKey, KeyPermission, Permission, TopicPermission, User, check_tags};
 
@@ -41,7 +43,9 @@ use crate::model::ids::ClientId;
 use crate::model::message::Protocol;
 use crate::model::rights::{Denied, Role};
 use crate::model::time::Timestamp;
+use inquiry::Asking;
 use rights::Rights;
+use standing::Standing;
 
 /// Whom a handle acts for.
 #[derive(Clone)]
@@ -62,6 +66,7 @@ pub(crate) struct Principal {
     is_read_only: bool,
     /// A connection's virtual host, and its rights there if they depend on its client id.
     entered: Option<(String, Option<Rights>)>,
+    asking: Asking,
     /// The open clients that act for it, which are mostly one.
     clients: Mutex<Vec<ClientId>>,
 }
@@ -74,6 +79,7 @@ impl Principal {
             key: key.map(|key| key.id.clone()),
             is_read_only,
             entered: None,
+            asking: Asking::Nobody,
             clients: Mutex::default(),
         }
     }
@@ -87,8 +93,13 @@ impl Principal {
             _ if self.is_read_only => None,
             Some((entered, _)) if entered != vhost => None,
             Some((_, Some(own))) => Some(own),
+            _ if self.account.pass.as_ref().is_some_and(|pass| pass.authorizer().is_some()) => Some(&Rights::Asked),
             _ => self.account.rights.get(vhost),
         }
+    }
+
+    fn standing<'a>(&'a self, vhost: &'a str) -> Option<Standing<'a>> {
+        Standing::new(self.rights(vhost)?, vhost, &self.asking)
     }
 }
 
@@ -128,7 +139,7 @@ impl Access {
     }
 
     /// For what a connection left to be done later, with the rights that its user has by then. A source of sign-ins
-    /// cannot be asked again, so for its users the check that was made when they connected stands.
+    /// cannot be asked again, so for its users the check that was made when they connected stands. So do an authoriser's answers.
     pub(crate) fn on_behalf_of(
         definitions: &Definitions,
         username: Option<&str>,
@@ -137,7 +148,10 @@ impl Access {
     ) -> Option<Self> {
         let access = match username.and_then(|name| definitions.accounts().named(name)) {
             _ if definitions.is_open() => Self::Anonymous,
-            Some(account) => Self::User(Arc::new(Principal::of(account, None))),
+            Some(account) => {
+                let asking = definitions.sign_in_sources().authorizer().map_or(Asking::Nobody, |_| Asking::Earlier);
+                Self::User(Arc::new(Principal { asking, ..Principal::of(account, None) }))
+            }
             None => definitions.may_sign_in(username?).then_some(Self::Own)?,
         };
         access.enter(definitions.has_vhost(vhost), vhost, Some(client_id)).ok()
@@ -155,6 +169,7 @@ impl Access {
             key: principal.key.clone(),
             is_read_only: principal.is_read_only,
             entered: Some((vhost.into(), own)),
+            asking: principal.asking.clone(),
             clients: Mutex::default(),
         })))
     }

@@ -10,6 +10,7 @@ use super::granted::{Scopes, TopicRules};
 use super::rights::{Rights, Values};
 use super::user::{Permission, User};
 use crate::catalog::definitions::Definitions;
+use crate::model::authorizer::SharedAuthorizer;
 use crate::model::identity::DEFAULT_VHOST;
 use crate::model::sources::{Grant, Objection, OutsideUser, SignInAttempt, SignInSources, Verdict};
 use crate::model::spec::NAME_BYTES_MAX;
@@ -51,7 +52,8 @@ pub(super) fn account(
     attempt: &SignInAttempt<'_>,
 ) -> Result<Account, Objection> {
     // With a stored user's name it would have that user's sessions.
-    if !(1..=NAME_BYTES_MAX).contains(&name.len()) || definitions.user(&name).is_some() {
+    let is_plain = (1..=NAME_BYTES_MAX).contains(&name.len()) && !name.contains(char::is_control);
+    if !is_plain || definitions.user(&name).is_some() {
         return Err(Objection::BadName);
     }
     let username = if attempt.password.is_empty() { &name } else { attempt.username };
@@ -70,6 +72,7 @@ pub(super) fn account(
             let within = |vhost: &str| Scopes::within(scopes, vhost).map(|it| (vhost.to_owned(), Rights::Scopes(it)));
             definitions.vhosts().filter_map(within).collect()
         }
+        Grant::Asked(_) => BTreeMap::new(),
     };
     let (username, client_id) = (username.into(), attempt.client_id.into());
     let pass = Pass { expires_at: Mutex::new(expires_at), username, client_id, peer: attempt.peer, grant };
@@ -77,6 +80,11 @@ pub(super) fn account(
 }
 
 impl Pass {
+    /// The one that decides all its rights, if one does.
+    pub(super) fn authorizer(&self) -> Option<&SharedAuthorizer> {
+        if let Grant::Asked(authorizer) = &self.grant { Some(authorizer) } else { None }
+    }
+
     pub(super) fn has_expired(&self, now: Timestamp) -> bool {
         self.expires_at.lock().is_some_and(|at| at <= now)
     }

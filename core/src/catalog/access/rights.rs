@@ -10,7 +10,6 @@ use super::user::{Permission, TopicPermission};
 use crate::model::client_events::FIRST_LEVEL;
 use crate::model::message::TOPIC_EXCHANGE;
 use crate::model::rights::Right;
-use crate::model::rules::dead_letter_queue_name;
 use crate::model::spec::SpecError;
 use crate::model::topic::{Level, Pattern};
 
@@ -124,7 +123,11 @@ impl Filters {
     }
 
     fn allow(&self, asked: &Pattern) -> bool {
-        self.allowed.iter().any(|it| covers(it, asked)) && !self.denied.iter().any(|it| overlaps(it, asked))
+        self.allowed.iter().any(|it| covers(it, asked)) && !self.deny(asked)
+    }
+
+    fn deny(&self, asked: &Pattern) -> bool {
+        self.denied.iter().any(|it| overlaps(it, asked))
     }
 }
 
@@ -145,6 +148,8 @@ pub(super) enum Rights {
     Stored(Box<Permitted>),
     Topics(TopicRules),
     Scopes(Scopes),
+    /// None of its own: an authoriser is asked about everything.
+    Asked,
 }
 
 impl Rights {
@@ -169,21 +174,16 @@ impl Rights {
             Self::Stored(stored) => stored.names(right).matches(name),
             Self::Topics(rules) => rules.on_name(right, name),
             Self::Scopes(scopes) => scopes.on_name(right, name),
+            Self::Asked => false,
         }
     }
 
     pub(super) fn on_every_name(&self, right: Right) -> bool {
         match self {
             Self::Stored(stored) => stored.names(right).matches_all(),
-            Self::Topics(_) => false,
+            Self::Topics(_) | Self::Asked => false,
             Self::Scopes(scopes) => scopes.on_every_name(right),
         }
-    }
-
-    /// A queue's own dead-letter queue goes with it.
-    pub(super) fn on_queue(&self, right: Right, name: &[u8]) -> bool {
-        let origin = || name.strip_suffix(dead_letter_queue_name("").as_bytes());
-        self.on_name(right, name) || origin().is_some_and(|origin| self.on_name(right, origin))
     }
 
     /// `None` is every key.
@@ -195,6 +195,7 @@ impl Rights {
             }
             Self::Topics(_) => true,
             Self::Scopes(scopes) => scopes.on_routing_key(right, exchange, key),
+            Self::Asked => false,
         }
     }
 
@@ -202,7 +203,7 @@ impl Rights {
     pub(super) fn narrows_topics(&self) -> bool {
         match self {
             Self::Stored(stored) => stored.topics.is_some() || stored.routing_keys.contains_key(TOPIC_EXCHANGE),
-            Self::Topics(_) => true,
+            Self::Topics(_) | Self::Asked => true,
             Self::Scopes(scopes) => scopes.narrows_topics(),
         }
     }
@@ -215,7 +216,7 @@ impl Rights {
         let stored = match self {
             Self::Stored(stored) => stored,
             Self::Topics(rules) => return rules.on_topics(right, pattern),
-            Self::Scopes(_) => return by_key(),
+            Self::Scopes(_) | Self::Asked => return by_key(),
         };
         let by_filters = match &stored.topics {
             Some(topics) => topics.to(right).allow(pattern),
@@ -224,12 +225,23 @@ impl Rights {
         by_filters && (stored.routing_keys.is_empty() || by_key())
     }
 
+    /// Whether these rights are a list of topics, and have nothing against the pattern.
+    pub(super) fn leaves_open(&self, right: Right, pattern: &Pattern) -> bool {
+        match self {
+            Self::Stored(stored) if stored.routing_keys.contains_key(TOPIC_EXCHANGE) => false,
+            Self::Stored(stored) => stored.topics.as_ref().is_some_and(|topics| !topics.to(right).deny(pattern)),
+            Self::Topics(rules) => !rules.deny(right, pattern),
+            Self::Scopes(_) | Self::Asked => false,
+        }
+    }
+
     /// As [`Self::on_topics`], by a grant that names `$SYS`. One on all topics was not meant for client events.
     pub(super) fn on_events(&self, right: Right, pattern: &Pattern) -> bool {
         let stored = match self {
             Self::Stored(stored) => stored,
             Self::Topics(rules) => return rules.on_events(right, pattern),
             Self::Scopes(scopes) => return scopes.on_events(right, &pattern.binding_key()),
+            Self::Asked => return false,
         };
         let is_named = match &stored.topics {
             Some(topics) => topics.to(right).allowed.iter().any(|it| it.names_system_topics() && covers(it, pattern)),
@@ -329,9 +341,9 @@ mod tests {
         }
         assert!(device(Some("a")).on_topics(Right::Read, &Pattern::exactly(b"u/${clientid}")));
         assert!(
-            device(Some(".*")).on_queue(Right::Write, b"in-.*") && !device(Some(".*")).on_queue(Right::Write, b"in-a")
+            device(Some(".*")).on_name(Right::Write, b"in-.*") && !device(Some(".*")).on_name(Right::Write, b"in-a")
         );
-        assert!(device(None).on_queue(Right::Write, b"all") && !device(None).on_queue(Right::Write, b"in-"));
+        assert!(device(None).on_name(Right::Write, b"all") && !device(None).on_name(Right::Write, b"in-"));
     }
 
     proptest! {

@@ -9,6 +9,7 @@ use subtle::ConstantTimeEq;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::attempts::{Attempt, Attempts, Source, Standing};
+use super::inquiry::Asking;
 use super::password::{self, Hasher, PASSWORD_BYTES_MAX, PasswordHash};
 use super::{Access, Principal, outside};
 use crate::catalog::Catalog;
@@ -65,6 +66,23 @@ pub enum SignInError {
     Barred,
 }
 
+/// As [`SignInError`], and tells a ban from wrong credentials.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum SignInRefusal {
+    #[error(transparent)]
+    Credentials(#[from] SignInError),
+    /// Only a client whose credentials are right is told so.
+    #[error("the client is banned")]
+    Banned,
+}
+
+impl From<SignInRefusal> for SignInError {
+    fn from(refusal: SignInRefusal) -> Self {
+        if let SignInRefusal::Credentials(error) = refusal { error } else { Self::Wrong }
+    }
+}
+
 /// Whether the `host[:port]` of a URL can only mean this machine. Any other name could be made to resolve to it.
 pub fn is_local_host(authority: &str) -> bool {
     let host = match authority.rsplit_once(':') {
@@ -81,11 +99,12 @@ pub(crate) struct Authenticator {
     catalog: Arc<Catalog>,
     attempts: Mutex<Attempts>,
     outcomes: Mutex<BTreeMap<&'static str, u64>>,
+    refusals: Mutex<BTreeMap<&'static str, u64>>,
 }
 
 impl Authenticator {
     pub(crate) fn new(local: Arc<LocalNode>, catalog: Arc<Catalog>) -> Self {
-        Self { local, catalog, attempts: Mutex::default(), outcomes: Mutex::default() }
+        Self { local, catalog, attempts: Mutex::default(), outcomes: Mutex::default(), refusals: Mutex::default() }
     }
 
     pub(crate) async fn sign_in(
@@ -95,9 +114,9 @@ impl Authenticator {
         client_id: &str,
         protocol: Protocol,
         peer: SocketAddr,
-    ) -> Result<Access, SignInError> {
+    ) -> Result<Access, SignInRefusal> {
         static LOG: Throttle = Throttle::new();
-        let mut reason = None;
+        let mut objection = None;
         let outcome = match self.sources_for(&listener, credentials, protocol) {
             None => self.identify(listener, credentials, peer).await,
             Some(sources) => {
@@ -106,7 +125,7 @@ impl Authenticator {
                 let password = credentials.password.unwrap_or_default();
                 let attempt = SignInAttempt { username, password, client_id, peer, now: self.local.now() };
                 let asked = Box::pin(self.ask(&sources, &attempt)).await;
-                reason = asked.as_ref().err().map(|objection| objection.name());
+                objection = asked.as_ref().err().copied();
                 match self.count(asked) {
                     // It takes as long as a stored user's wrong password, and counts against the address as one does.
                     Err(Objection::Unknown) => self.identify(listener, credentials, peer).await,
@@ -114,25 +133,47 @@ impl Authenticator {
                 }
             }
         };
-        let outcome = outcome.and_then(|access| {
-            let (name, username) = (Some(client_id.into()), credentials.username.map(String::from));
-            let identity = Identity { name, username, peer: Some(peer), ..Identity::new(protocol) };
-            if !access.is_banned(&self.catalog.read(), &identity, self.local.now()) {
-                return Ok(access);
+        let refusal = match outcome {
+            Ok(access) => {
+                let (name, username) = (Some(client_id.into()), credentials.username.map(String::from));
+                let identity = Identity { name, username, peer: Some(peer), ..Identity::new(protocol) };
+                if !access.is_banned(&self.catalog.read(), &identity, self.local.now()) {
+                    return Ok(self.with_authorizer(access, client_id, peer));
+                }
+                SignInRefusal::Banned
             }
-            metrics::counter!("triq_banned_sign_ins_total").increment(1);
-            reason = Some("banned");
-            Err(SignInError::Wrong)
-        });
-        if let Err(error @ (SignInError::Wrong | SignInError::Barred)) = outcome {
-            metrics::counter!("triq_sign_in_failures_total", "protocol" => protocol.name()).increment(1);
-            if let Some(held_back) = LOG.allow(self.local.now()) {
-                // A name that is nobody's may be a password that was typed in the wrong place.
-                let user = credentials.username.filter(|name| self.catalog.read().user(name).is_some());
-                tracing::warn!(%peer, protocol = protocol.name(), user, reason, held_back, "sign_in_failed: {error}");
+            // Every RESP connection and every browser begins without credentials.
+            Err(SignInError::Missing) => return Err(SignInError::Missing.into()),
+            Err(error) => error.into(),
+        };
+        let reason = match refusal {
+            SignInRefusal::Banned => "banned",
+            SignInRefusal::Credentials(SignInError::Barred) => "too_many_attempts",
+            SignInRefusal::Credentials(_) => objection.map_or("wrong_password", Objection::name),
+        };
+        metrics::counter!("triq_sign_in_failures_total", "protocol" => protocol.name()).increment(1);
+        metrics::counter!("triq_sign_in_refusals_total", "reason" => reason).increment(1);
+        *self.refusals.lock().entry(reason).or_default() += 1;
+        if let Some(held_back) = LOG.allow(self.local.now()) {
+            // A name that is nobody's may be a password that was typed in the wrong place.
+            let user = credentials.username.filter(|name| self.catalog.read().user(name).is_some());
+            tracing::warn!(%peer, protocol = protocol.name(), user, reason, held_back, "sign_in_failed: {refusal}");
+        }
+        Err(refusal)
+    }
+
+    /// `access` is new, so nothing else refers to it yet.
+    fn with_authorizer(&self, mut access: Access, client_id: &str, peer: SocketAddr) -> Access {
+        if !access.is_unlimited()
+            && let Access::User(principal) = &mut access
+            && let Some(Principal { account, asking, .. }) = Arc::get_mut(principal)
+        {
+            let (own, definitions) = (account.pass.as_ref().and_then(|pass| pass.authorizer()), self.catalog.read());
+            if let Some(authorizer) = own.or(definitions.sign_in_sources().authorizer()) {
+                *asking = Asking::now(authorizer, [&account.user.name, client_id], peer, self.local.clock());
             }
         }
-        outcome
+        access
     }
 
     /// `None` if the credentials are for a stored user to answer to, whose password no source may be shown.
@@ -175,6 +216,10 @@ impl Authenticator {
 
     pub(crate) fn outcomes(&self) -> BTreeMap<&'static str, u64> {
         self.outcomes.lock().clone()
+    }
+
+    pub(crate) fn refusals(&self) -> BTreeMap<&'static str, u64> {
+        self.refusals.lock().clone()
     }
 
     async fn identify(

@@ -94,6 +94,12 @@ const ARGUMENTS: &[Argument] = &[
             Ok(())
         },
     },
+    Argument {
+        name: "x-sender-headers",
+        field: "sender_headers",
+        get: |spec| spec.has_sender_headers().then_some(true.into()),
+        set: |spec, value| flag(value).map(|has_them| spec.set_sender_headers(has_them)),
+    },
     optional!("x-topic-filter", topic_filter, text),
     optional!("x-max-deliveries", max_deliveries, count),
     defaulted!("x-claim-timeout", ack_timeout_ms, positive_duration),

@@ -10,6 +10,7 @@ mod exception;
 mod incoming;
 mod outgoing;
 pub mod properties;
+mod sender;
 pub mod table;
 
 pub use exception::{Code, Exception, Named};

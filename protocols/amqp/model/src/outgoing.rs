@@ -42,6 +42,8 @@ impl<'a> Outgoing<'a> {
         let mut outgoing = Self { exchange, key, properties: parts.native.into(), body: parts.body.into() };
         if parts.protocol != Protocol::Amqp {
             outgoing.translate(&parts, properties_bytes_max);
+        } else if let Some(properties) = crate::sender::properties_with_sender(&parts) {
+            outgoing.properties = properties.into();
         }
         let attempts = Some(delivery.earlier_attempts).filter(|count| *count > 0 && queue.is_some_and(shows_attempts));
         if attempts.is_some() || delivery.history.is_some() {

@@ -133,6 +133,13 @@ impl Channel {
         Ok(())
     }
 
+    /// As much as has come of a publish, without its body and its sender.
+    pub(crate) fn unfinished_publish(&self) -> Option<Incoming<'_>> {
+        let Partial { exchange, key, properties, .. } = self.partial.as_ref()?;
+        let reply_queue = self.replies.as_ref().map(|(_, queue)| queue.name.as_str());
+        Some(Incoming { exchange, key, properties, body: b"", from: "", user: None, reply_queue })
+    }
+
     pub(super) fn drop_partial(&mut self, state: &mut ConnectionState) -> Option<Partial> {
         let partial = self.partial.take()?;
         state.partial_bytes -= partial.properties.len() + partial.body.len();

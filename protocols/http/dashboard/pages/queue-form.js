@@ -130,6 +130,10 @@ export function openQueueForm(vhost, queue, done) {
     hint: "A new message replaces the waiting one with the same key. Fixed once the queue exists.",
     attributes: fixed,
   });
+  const senderHeaders = toggle("sender_headers", "Sender Headers", queue?.sender_headers ?? false, {
+    hint: "Each message names its sender's client ID and user. Fixed once the queue exists.",
+    attributes: fixed,
+  });
   const { key, dispatch, retention, limits } = basicFields(queue ?? DEFAULT_FIELDS);
   key.node.classList.add("wide");
   const advanced = advancedFields(queue ?? DEFAULT_FIELDS, !queue);
@@ -138,7 +142,7 @@ export function openQueueForm(vhost, queue, done) {
     "fields",
     nodesOf(name, filter, dispatch, retention, lastValue),
     when(lastValue, lastValue.read, key.node),
-    nodesOf(...limits, advanced),
+    nodesOf(...limits, senderHeaders, advanced),
   );
   openDialog(queue ? "Edit Queue" : "Create Queue", content, {
     label: queue ? "Save Changes" : "Create",
@@ -147,6 +151,7 @@ export function openQueueForm(vhost, queue, done) {
         ...changesOf([name, lastValue, dispatch, retention, ...(lastValue.read() ? [key] : [])]),
         ...((!queue || filter.isChanged()) && { topic_filter: filter.read() || null }),
         limits: changesOf(limits),
+        ...changesOf([senderHeaders]),
         ...advanced.changes(),
       };
       await request(queue ? "PUT" : "POST", queue ? path`v5/queue/${queue.name}` : "v5/queues", {

@@ -163,6 +163,7 @@ function rulesCard(vhost, queue) {
         bindings.length > 0 && bindings.map(({ exchange, key }) => h("div", "", code(exchange), " ", code(key))),
       ],
       ["Last value by", queue.key_expression && code(queue.key_expression)],
+      ["Sender headers", queue.sender_headers && "Yes"],
       ["Dispatch", DISPATCH[queue.dispatch_strategy]],
       ["Priorities", rules.max_priority > 0 && `0 to ${rules.max_priority}`],
       ["Messages live", rules.ttl_ms === null ? "Until consumed" : span(rules.ttl_ms)],

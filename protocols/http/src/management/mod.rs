@@ -63,12 +63,20 @@ async fn answer(State(shared): State<Shared>, request: Request) -> axum::respons
     let broker = guard::sender(&head, role).await?;
     if is_survey {
         broker.check_surveyor().map_err(guard::Refusal::Denied)?;
-        if vhost_in(&path).is_some_and(|vhost| !broker.may_survey(vhost)) {
-            return Err(guard::Refusal::Denied(Denied::Vhost).into());
+        if let Some(vhost) = vhost_in(&path) {
+            broker.prepare_to_enter(vhost).await;
+            if !broker.may_survey(vhost) {
+                return Err(guard::Refusal::Denied(Denied::Vhost).into());
+            }
         }
     }
     let call = Call::read(broker, shared.rates, head, body).await?;
-    Ok(dispatch(&call, method.as_str(), &path).await?)
+    loop {
+        let answer = dispatch(&call, method.as_str(), &path).await;
+        if answer.is_ok() || !call.broker.ask_authorizer().await {
+            return Ok(answer?);
+        }
+    }
 }
 
 fn vhost_in<'a>(path: &[&'a str]) -> Option<&'a str> {

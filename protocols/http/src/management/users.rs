@@ -70,7 +70,9 @@ pub(super) fn whoami(call: &Call) -> CallResult {
 
 pub(super) fn list(call: &Call) -> CallResult {
     let definitions = call.broker.definitions();
-    listing::many(call, definitions.users().map(|user| row(&definitions, user)).collect())
+    let selection = listing::Selection::new(call, definitions.users().collect(), |user| &user.name)?;
+    let rows = selection.items.iter().map(|user| row(&definitions, user)).collect();
+    selection.answer(call, rows)
 }
 
 pub(super) fn show(call: &Call, name: &str) -> CallResult {

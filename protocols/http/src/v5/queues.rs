@@ -37,6 +37,7 @@ struct Request {
     /// `null` is for a queue that collects no topic.
     topic_filter: Option<Option<String>>,
     is_lastvalue: Option<bool>,
+    sender_headers: Option<bool>,
     fields: QueueFields,
 }
 
@@ -50,12 +51,14 @@ impl Request {
             name: take(&mut body, "name")?,
             topic_filter: take(&mut body, "topic_filter")?,
             is_lastvalue: take(&mut body, "is_lastvalue")?,
+            sender_headers: take(&mut body, "sender_headers")?,
             fields: FieldError::read(&body.into())?,
         })
     }
 
     fn apply(&self, spec: &mut QueueSpec) -> Result<(), FieldError> {
         self.topic_filter.iter().for_each(|filter| spec.topic_filter.clone_from(filter));
+        self.sender_headers.into_iter().for_each(|has_them| spec.set_sender_headers(has_them));
         self.fields.apply(spec)
     }
 }
@@ -68,6 +71,7 @@ pub(super) async fn describe(broker: &Broker, queue: Arc<QueueInfo>) -> Value {
     shown["name"] = json!(queue.name);
     shown["topic_filter"] = json!(queue.spec.topic_filter);
     shown["is_lastvalue"] = json!(queue.spec.last_value.is_some());
+    shown["sender_headers"] = json!(queue.spec.has_sender_headers());
     shown["depth"] = json!(stats.as_ref().map(|stats| stats.total().count));
     shown["stats"] = json!(stats.as_ref().map(|stats| figures(broker, stats)));
     shown
@@ -106,7 +110,8 @@ pub(super) async fn create(
         return Err(Error::field("name", "must be 1 to 255 letters, digits, `_`, `-` or `.`"));
     }
     let filter = request.topic_filter.ok_or_else(|| Error::field("topic_filter", "is required, but may be null"))?;
-    let spec = request.fields.new_spec(filter.as_deref(), request.is_lastvalue.unwrap_or(true))?;
+    let mut spec = request.fields.new_spec(filter.as_deref(), request.is_lastvalue.unwrap_or(true))?;
+    spec.set_sender_headers(request.sender_headers == Some(true));
     let declared = broker.queues().declare(&vhost, &name, spec).await?;
     if !declared.created {
         return Err(Error::new(StatusCode::BAD_REQUEST, "ALREADY_EXISTS", "Message queue already exists"));

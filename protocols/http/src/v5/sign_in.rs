@@ -43,7 +43,7 @@ pub(super) async fn logout(Running(broker): Running) -> Result<StatusCode, Error
 
 pub(super) async fn list_sources(Running(broker): Running) -> Json<Value> {
     let sources: Vec<_> = broker.definitions().sign_in_sources().iter().map(|source| source.describe()).collect();
-    Json(json!({"sources": sources, "outcomes": broker.sign_in_outcomes()}))
+    Json(json!({"sources": sources, "outcomes": broker.sign_in_outcomes(), "refusals": broker.sign_in_refusals()}))
 }
 
 fn describe(broker: &Broker, user: &User, key: &ApiKey) -> Value {

@@ -136,7 +136,7 @@ impl Encoder {
             Code::CLIENT_ID_INVALID => 2,
             Code::SERVER_UNAVAILABLE | Code::CONNECTION_RATE_EXCEEDED | Code::QUOTA_EXCEEDED => 3,
             Code::BAD_CREDENTIALS => 4,
-            Code::NOT_AUTHORIZED => 5,
+            Code::NOT_AUTHORIZED | Code::BANNED => 5,
             _ => return,
         };
         self.explained(out, 0x20, &[0, code], Some(fault.why), &[]);

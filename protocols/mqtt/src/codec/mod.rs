@@ -43,6 +43,7 @@ impl Code {
     pub(crate) const BAD_CREDENTIALS: Self = Self(0x86);
     pub(crate) const NOT_AUTHORIZED: Self = Self(0x87);
     pub(crate) const SERVER_UNAVAILABLE: Self = Self(0x88);
+    pub(crate) const BANNED: Self = Self(0x8A);
     pub(crate) const SHUTTING_DOWN: Self = Self(0x8B);
     pub(crate) const BAD_AUTHENTICATION_METHOD: Self = Self(0x8C);
     pub(crate) const KEEP_ALIVE_TIMEOUT: Self = Self(0x8D);

@@ -10,7 +10,8 @@ use crate::state::ConnectionState;
 const DEFAULT_MAX_DELIVERIES: u32 = 3;
 
 /// Each option, and the field of `QueueSpec` that errors name it by.
-const OPTIONS: [(&str, &str); 9] = [
+const OPTIONS: [(&str, &str); 10] = [
+    ("SENDERHEADERS", "sender_headers"),
     ("MAXDELIVERY", "max_deliveries"),
     ("DEBOUNCE", "debounce_ms"),
     ("ACKTIMEOUT", "ack_timeout_ms"),
@@ -25,6 +26,7 @@ const OPTIONS: [(&str, &str); 9] = [
 /// A limit of 0 and an empty topic filter stand for none.
 #[derive(Clone)]
 enum Setting {
+    SenderHeaders(bool),
     MaxDeliveries(u32),
     Debounce(u64),
     AckTimeout(u64),
@@ -41,6 +43,7 @@ impl Setting {
     fn parse(option: &str, value: &[u8], more: Option<&[u8]>) -> Option<(Self, bool)> {
         let text = || str::from_utf8(value).ok();
         let setting = match option {
+            "SENDERHEADERS" => Self::SenderHeaders(number::<u8>(value).filter(|flag| *flag <= 1)? == 1),
             "MAXDELIVERY" => Self::MaxDeliveries(number(value)?),
             "DEBOUNCE" => Self::Debounce(number(value)?),
             "ACKTIMEOUT" => Self::AckTimeout(number(value)?),
@@ -61,6 +64,7 @@ impl Setting {
 
     fn apply(&self, spec: &mut QueueSpec) {
         match self.clone() {
+            Self::SenderHeaders(has_them) => spec.set_sender_headers(has_them),
             Self::MaxDeliveries(count) => spec.max_deliveries = (count > 0).then_some(count),
             Self::Debounce(ms) => spec.debounce_ms = Some(ms),
             Self::AckTimeout(ms) => spec.ack_timeout_ms = ms,
@@ -102,7 +106,7 @@ fn in_option_terms(error: DefineError) -> Error {
 }
 
 /// `MQ CREATE key [MAXDELIVERY n] [DEBOUNCE ms] [ACKTIMEOUT ms] [BACKOFF first-ms [longest-ms]] [TTL ms] [MAXLEN n]
-/// [OVERFLOW mode] [LASTVALUE expression] [TOPIC filter]`
+/// [OVERFLOW mode] [LASTVALUE expression] [TOPIC filter] [SENDERHEADERS 0|1]`
 pub(super) async fn create(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let settings = parse_settings(args.skip(1))?;
     let name = str::from_utf8(&args[0]).map_err(|_| Error::BAD_NAME)?;

@@ -212,6 +212,10 @@ async fn transact(state: &mut ConnectionState, input: &[u8], mut parts: Vec<Part
             Ok(next) => return Outcomes { next, has_failed: false },
             Err(failure) => failure,
         };
+        if error.is_denial() && state.broker.ask_authorizer().await {
+            parts = survey(state, input, parts.len());
+            continue;
+        }
         let is_too_large = error == TransactionError::TooLarge.into();
         let fitting = if reached < parts.len() { reached } else { parts.len() / 2 };
         // The attempt or another client may have made a queue under one of the keys.

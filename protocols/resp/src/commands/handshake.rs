@@ -91,14 +91,21 @@ async fn auth(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
 /// A failure leaves the connection as it was.
 async fn sign_in(state: &mut ConnectionState, user: &[u8], password: &[u8]) -> CommandResult {
     let credentials = Credentials { username: Some(&String::from_utf8_lossy(user)), password: Some(password) };
-    let login = Login::new(state.origin.sign_in(credentials).await?, state.database)?;
-    switch_to(state, login).await
+    let user = state.origin.sign_in(credentials).await?;
+    user.prepare_to_enter(&Login::vhost_of(&user, state.database)).await;
+    let login = Login::new(user, state.database)?;
+    // A pool gives its connections a new token before the old one runs out.
+    let goes_on = is_same_user(state, &login) && state.broker.renew(password).await.is_ok();
+    switch_to(state, login, goes_on).await
+}
+
+fn is_same_user(state: &ConnectionState, login: &Login) -> bool {
+    let (old, new) = (&state.broker, &login.entered);
+    (new.role(), new.user(), new.key_id()) == (old.role(), old.user(), old.key_id())
 }
 
 /// Switches the connection to another user or database. Whatever it began before is ended.
-async fn switch_to(state: &mut ConnectionState, login: Login) -> CommandResult {
-    let (old, new) = (&state.broker, &login.entered);
-    let is_same_user = (new.role(), new.user(), new.key_id()) == (old.role(), old.user(), old.key_id());
+async fn switch_to(state: &mut ConnectionState, login: Login, is_same_user: bool) -> CommandResult {
     let is_same_vhost = !state.needs_auth() && login.vhost == state.vhost();
     if !is_same_vhost {
         login.check_connection_limit().await?;
@@ -133,13 +140,14 @@ async fn select(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
             error => error.into(),
         })?;
     }
-    switch_to(state, Login::new(state.user.clone(), database)?).await?;
+    switch_to(state, Login::new(state.user.clone(), database)?, true).await?;
     ok(state)
 }
 
 async fn reset(state: &mut ConnectionState) -> CommandResult {
     let login = state.origin.without_credentials().await;
-    switch_to(state, login).await?;
+    let is_same_user = is_same_user(state, &login);
+    switch_to(state, login, is_same_user).await?;
     subscriptions::end_all(state);
     (state.multi, state.txn) = (Multi::default(), None);
     state.set_name("");

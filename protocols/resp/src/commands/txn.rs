@@ -47,6 +47,7 @@ async fn txn(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
             for name in &txn.queues {
                 keys::queue_to_write(state, name.as_bytes(), create::default_spec()).await?;
             }
+            state.broker.prepare_to_commit(&txn.writes.transaction).await;
             state.broker.commit(txn.writes.transaction).await?;
         }
         word => {

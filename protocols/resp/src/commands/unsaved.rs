@@ -62,5 +62,6 @@ async fn commit_and_answer(state: &mut ConnectionState, strings: Vec<(Vec<u8>, S
 async fn commit(state: &mut ConnectionState, strings: &[(Vec<u8>, StoredString)]) -> Result<(), TransactionError> {
     let (mut writes, vhost) = (StringTransaction::default(), &state.client.identity().vhost);
     strings.iter().try_for_each(|(key, string)| writes.write(vhost, key, Some(string.clone())))?;
+    state.broker.prepare_to_commit(&writes.transaction).await;
     state.broker.commit(writes.transaction).await.map(drop)
 }

@@ -1,5 +1,6 @@
 //! Keeping out client ids, users and addresses.
 
+use rumqttc::v5::mqttbytes::v5::ConnectReturnCode::Banned;
 use serde_json::{Value, json};
 use triq_tests::{Cluster, eventually};
 
@@ -20,7 +21,7 @@ async fn a_ban_closes_and_refuses_on_every_node_until_it_is_lifted() {
         let client = device.mqtt(clean("a/b")).await.unwrap();
         admin.must("POST", BANS, json!({"as": kind, "who": who}));
         assert_eq!(client.dismissal().await, 0x98, "{kind}");
-        assert!(device.mqtt(clean("a/b")).await.is_err(), "{kind}");
+        assert_eq!(device.mqtt(clean("a/b")).await.err(), Some(Banned), "{kind}");
         let others_ways = [key.amqp().await.is_ok(), device.redis().await.is_ok(), device.status("/api/whoami") == 200];
         assert_eq!(others_ways, [kind == "clientid"; 3], "{kind}");
         assert_eq!(other.mqtt(clean("c")).await.is_ok(), kind != "peerhost", "{kind}");
@@ -42,13 +43,14 @@ async fn bans_outlast_a_restart_and_end_in_time() {
     assert_eq!(triq.request("POST", BANS, Some(&ban("brief", seconds_from_now(3).into()))).0, 200);
     let gets_in = async |id| clean(id).try_over(crate::mqtt::Mqtt::dial(&triq).await).await.is_ok();
     assert!(!gets_in("brief").await && !gets_in("long").await);
-    assert_eq!(triq.metric("triq_banned_sign_ins_total"), Some(2.0));
+    assert_eq!(triq.metric("triq_sign_in_refusals_total{reason=\"banned\"}"), Some(2.0));
     eventually(true, async || gets_in("brief").await).await;
     let listed = triq.json("GET", BANS, None).1;
     assert_eq!(
         (&listed["meta"]["count"], &listed["data"][0]["until"]),
         (&json!(1), &json!("2999-01-01T00:00:00.000Z"))
     );
+    assert!(triq.json("GET", "/api/v5/sign_in_sources", None).1["refusals"]["banned"].as_u64() >= Some(2));
     assert_eq!(triq.request("DELETE", BANS, None).0, 204);
     assert!(gets_in("long").await);
 }

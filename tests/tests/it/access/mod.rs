@@ -1,11 +1,13 @@
 //! Users, roles and permissions, over every protocol.
 
+mod authorizers;
 mod bans;
 mod detours;
 mod importing;
 mod lifecycle;
-mod outside;
+pub(crate) mod outside;
 mod presence;
+mod sender_headers;
 mod sources;
 mod table;
 mod vhosts;

@@ -59,7 +59,7 @@ impl Signer {
 }
 
 /// An HTTP server on loopback.
-pub(super) struct Mock {
+pub(crate) struct Mock {
     pub url: String,
     /// Each with its head and its body.
     requests: Arc<Mutex<Vec<String>>>,
@@ -76,7 +76,7 @@ fn read_request(stream: &TcpStream) -> Option<String> {
 
 impl Mock {
     /// `answer` is given the server's URL and a request. Without an answer, the server hangs until its client leaves.
-    pub(super) fn start(answer: impl Fn(&str, &str) -> Option<(u16, String)> + Send + Sync + 'static) -> Self {
+    pub(crate) fn start(answer: impl Fn(&str, &str) -> Option<(u16, String)> + Send + Sync + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let mock = Self { url: format!("http://{}", listener.local_addr().unwrap()), requests: Arc::default() };
         let shared = Arc::new((mock.url.clone(), mock.requests.clone(), answer));
@@ -123,12 +123,45 @@ impl Mock {
         })
     }
 
-    pub(super) fn as_source(&self, timeout: &str) -> Value {
+    pub(crate) fn as_source(&self, timeout: &str) -> Value {
         let body = json!({"username": "${username}", "password": "${password}"});
         json!({"mechanism": "password_based", "backend": "http", "url": self.url, "body": body, "request_timeout": timeout})
     }
 
-    pub(super) fn requests(&self) -> Vec<String> {
+    /// An authoriser in EMQX's shape. `answer` is given the body of a request.
+    pub(super) fn authorizer(answer: impl Fn(&Value) -> Option<(u16, String)> + Send + Sync + 'static) -> Self {
+        Self::start(move |_, request| answer(&serde_json::from_str(request.split_once("\r\n\r\n")?.1).unwrap()))
+    }
+
+    pub(super) fn as_authorizer(&self, timeout: &str) -> Value {
+        let body = ["username", "clientid", "topic", "action"].map(|name| (name, format!("${{{name}}}")));
+        json!({"type": "http", "url": self.url, "body": Value::from_iter(body), "request_timeout": timeout})
+    }
+
+    /// An HTTP backend in RabbitMQ's shape. `answer` is given a request's path, and a way to read its fields.
+    pub(super) fn backend(
+        answer: impl Fn(&str, &dyn Fn(&str) -> String) -> Option<String> + Send + Sync + 'static,
+    ) -> Self {
+        Self::start(move |_, request| {
+            let (target, body) = (request.split(' ').nth(1)?, request.split_once("\r\n\r\n")?.1);
+            let (path, form) = target.split_once('?').unwrap_or((target, body));
+            let field = |name: &str| {
+                let value = form.split('&').find_map(|field| field.strip_prefix(name)?.strip_prefix('='));
+                value.unwrap_or_default().replace("%2F", "/")
+            };
+            Some((200, answer(path, &field)?))
+        })
+    }
+
+    pub(super) fn as_backend(&self, method: &str, timeout: &str) -> Value {
+        let mut source = json!({"mechanism": "password_based", "backend": "rabbitmq_http", "http_method": method, "request_timeout": timeout});
+        for path in ["user", "vhost", "resource", "topic"] {
+            source[format!("{path}_path")] = format!("{}/{path}", self.url).into();
+        }
+        source
+    }
+
+    pub(crate) fn requests(&self) -> Vec<String> {
         self.requests.lock().unwrap().clone()
     }
 }

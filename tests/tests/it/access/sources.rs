@@ -15,15 +15,15 @@ use crate::triq;
 
 const SECRET: &str = "a secret of the issuer's";
 
-fn by_secret() -> Value {
+pub(super) fn by_secret() -> Value {
     json!({"mechanism": "jwt", "algorithm": "hmac-based", "secret": SECRET})
 }
 
-fn login(node: &Endpoints, name: &str, password: impl Into<String>) -> Login {
+pub(super) fn login(node: &Endpoints, name: &str, password: impl Into<String>) -> Login {
     Login { node: *node, name: name.into(), password: password.into() }
 }
 
-fn holder(node: &Endpoints, claims: Value) -> Login {
+pub(super) fn holder(node: &Endpoints, claims: Value) -> Login {
     login(node, "any", hs256(SECRET, claims))
 }
 
@@ -32,13 +32,13 @@ async fn gets_in(who: &Login) -> bool {
 }
 
 /// The administrator is at a node without sources.
-async fn start(config: Value) -> (Cluster, Login, Endpoints) {
+pub(super) async fn start(config: Value) -> (Cluster, Login, Endpoints) {
     let mut cluster = Cluster::start(1).await;
     let (admin, node) = (Login::admin(&cluster[0]), cluster.add_node_with_sources(&config).await);
     (cluster, admin, node)
 }
 
-fn rule(permission: &str, action: &str, topic: &str) -> Value {
+pub(super) fn rule(permission: &str, action: &str, topic: &str) -> Value {
     json!({"permission": permission, "action": action, "topic": topic})
 }
 
@@ -54,13 +54,32 @@ async fn each_source_gives_its_rights_over_each_protocol() {
     let (given, published) = (Signer::new("given"), Signer::new("published"));
     let issuer = Mock::issuer(Arc::new(Mutex::new(json!([published.jwk()]))));
     let service = Mock::service(json!({"svc": {"result": "allow", "acl": all}, "bare": 204}));
-    let (_cluster, admin, node) = start(json!({"authentication": [
-        by_secret(),
-        {"mechanism": "jwt", "algorithm": "public-key", "public_key": given.pem},
-        {"mechanism": "jwt", "issuer": issuer.url, "resource_server_id": "mq"},
-        service.as_source("10s"),
-    ]}))
-    .await;
+    let backend = Mock::backend(|path, field| {
+        let (name, key) = (field("name"), field("routing_key"));
+        let allows = match path {
+            "/user" => field("username") == "rabbit" && field("password") == "right",
+            "/vhost" => field("vhost") == "/",
+            "/topic" => key.starts_with("app."),
+            _ => name.starts_with("app") || name == "amq.topic" || name == "inbox" && field("permission") == "write",
+        };
+        Some(if allows { "allow" } else { "deny" }.into())
+    });
+    let authorizer = Mock::authorizer(|asked| {
+        let topic = asked["topic"].as_str()?;
+        let is_own = topic.trim_start_matches("$queue/").starts_with("app") || topic == "$queue/inbox";
+        let allows =
+            is_own && (asked["username"] == "asks" || asked["username"] == "writes" && asked["action"] == "publish");
+        Some((200, json!({"result": if allows { "allow" } else { "ignore" }}).to_string()))
+    });
+    let (_cluster, admin, node) =
+        start(json!({"authorization": {"sources": [authorizer.as_authorizer("10s")]}, "authentication": [
+            by_secret(),
+            {"mechanism": "jwt", "algorithm": "public-key", "public_key": given.pem},
+            {"mechanism": "jwt", "issuer": issuer.url, "resource_server_id": "mq"},
+            service.as_source("10s"),
+            backend.as_backend("get", "10s"),
+        ]}))
+        .await;
     let scoped = |scope: &str| {
         let claims =
             json!({"iss": issuer.url, "aud": ["mq"], "sub": "app", "exp": seconds_from_now(600), "scope": scope});
@@ -71,7 +90,7 @@ async fn each_source_gives_its_rights_over_each_protocol() {
     let by_action = json!({"pub": ["app/#", "$queue/app"], "sub": ["$queue/app"]});
     let but_qos = json!([{"permission": "allow", "action": "all", "topic": "#", "qos": [0]}]);
     #[rustfmt::skip]
-    let rows: [(&str, Login, &[Action]); 9] = [
+    let rows: [(&str, Login, &[Action]); 12] = [
         ("a secret, with a list",     holder(&node, json!({"acl": all})), &ACTIONS),
         ("a secret, by action",       holder(&node, json!({"acl": by_action})), &[Send, Receive, Publish]),
         ("no rules",                  holder(&node, json!({})), &[]),
@@ -80,6 +99,9 @@ async fn each_source_gives_its_rights_over_each_protocol() {
         ("JWKS, with scopes",         scoped(scopes), &ACTIONS),
         ("scopes for somewhere else", scoped("mq.write:spare/* mq.read:spare/* other.write:*/*"), &[]),
         ("a service, with a list",    login(&node, "svc", "right"), &ACTIONS),
+        ("an authoriser",             holder(&node, json!({"sub": "asks"})), &ACTIONS),
+        ("an authoriser, to write",   holder(&node, json!({"sub": "writes"})), &[Send, Publish]),
+        ("RabbitMQ's backend",        login(&node, "rabbit", "right"), &ACTIONS),
         ("a service, without rules",  login(&node, "bare", "right"), &[]),
     ];
     ["app", "other", "inbox"].into_iter().for_each(|queue| admin.declare(queue));
@@ -103,7 +125,8 @@ async fn each_source_gives_its_rights_over_each_protocol() {
         }
         assert_eq!(who.status("/api/overview"), 403, "{label}");
     }
-    assert_eq!((issuer.requests().len(), service.requests().len()), (2, 2), "keys and admissions are cached");
+    let admissions = service.requests().iter().filter(|request| !request.contains("rabbit")).count();
+    assert_eq!((issuer.requests().len(), admissions), (2, 2), "keys and admissions are cached");
 
     let (watcher, root) = (scoped("mq.tag:monitoring"), scoped("mq.tag:administrator"));
     assert_eq!(
@@ -170,6 +193,7 @@ async fn whatever_does_not_verify_is_refused_and_counted_and_no_secret_is_logged
         ("wrong_claim", signer.sign(oauth(|claims| claims["iss"] = "another".into()))),
         ("wrong_claim", signer.sign(oauth(|claims| drop(claims.as_object_mut().unwrap().remove("exp"))))),
         ("bad_rules", mine(json!({"acl": [rule("alow", "all", "#")]}))),
+        ("bad_name", signer.sign(oauth(|claims| claims["sub"] = "a\0b".into()))),
         ("bad_name", signer.sign(oauth(|claims| claims["sub"] = "admin".into()))),
     ];
     let failures =
@@ -251,6 +275,8 @@ async fn a_connection_ends_with_its_token_unless_it_is_renewed() {
     let brief = until(4, "d", "t");
     let (mqtt, mut redis) = (brief.mqtt(clean("")).await.unwrap(), brief.redis().await.unwrap());
     let (lapsing, renewed) = (brief.amqp().await.unwrap(), brief.amqp().await.unwrap());
+    let mut pooled = brief.redis().await.unwrap();
+    redis::cmd("AUTH").arg(until(600, "d", "t").password).exec_async(&mut pooled).await.unwrap();
     let renew = async |amqp: &crate::amqp::Amqp, with: Login| {
         amqp.connection.update_secret(with.password.as_str().into(), "why".into()).await
     };
@@ -264,6 +290,7 @@ async fn a_connection_ends_with_its_token_unless_it_is_renewed() {
     eventually(true, async || redis::cmd("PING").exec_async(&mut redis).await.is_err()).await;
     eventually(false, async || lapsing.connection.status().connected()).await;
     renewed.publish("amq.topic", "t", b"m", lapin::BasicProperties::default()).await.unwrap();
+    redis::cmd("PUBLISH").arg(&["t", "m"]).exec_async(&mut pooled).await.unwrap();
 }
 
 #[tokio::test]
@@ -289,6 +316,7 @@ async fn sessions_wills_and_denials_hold_for_a_tokens_holder_across_nodes() {
     client.vanish().await;
     assert_eq!(watcher.bodies(1).await, ["gone"]);
     assert_eq!(rival.at(&other).mqtt(persistent("a")).await.err(), Some(NotAuthorized));
+    assert_eq!(rival.at(&other).mqtt(clean("a")).await.err(), Some(NotAuthorized));
     assert!(owner.at(&other).mqtt(persistent("a")).await.is_ok());
 }
 
@@ -339,6 +367,7 @@ async fn what_triq_lacks_lets_nobody_in_and_is_named() {
     let mut misspelt = by_secret();
     misspelt["verify_claim"] = json!({"aud": "mq"});
     let authorization = json!({"no_match": "allow", "sources": [{"type": "file", "path": "acl.conf"}]});
+    let by_qos = json!({"no_match": "allow", "sources": [{"type": "http", "url": "http://localhost/${qos}"}]});
     let own = json!({"tcp": {"default": {"authentication": [{"mechanism": "scram"}]}}});
     for (config, named, admits) in [
         (json!({"authentication": [{"mechanism": "password_based", "backend": "ldap"}]}), "authentication.1", false),
@@ -347,6 +376,7 @@ async fn what_triq_lacks_lets_nobody_in_and_is_named() {
         (json!({"authentication": [{"mechanism": "cinfo"}, jwt]}), "authentication.1", false),
         (json!({"authentication": jwt, "listeners": own}), "listeners.tcp.default.authentication", false),
         (json!({"authentication": jwt, "authorization": authorization}), "authorization.sources.1", true),
+        (json!({"authentication": jwt, "authorization": by_qos}), "authorization.sources.1", true),
     ] {
         let triq = triq().config(&config.to_string()).start();
         assert!(triq.log().contains(&format!("{named} is not in force: ")), "{config}");

@@ -25,7 +25,7 @@ pub(crate) fn fields(object: Value) -> FieldTable {
     parse_field_table(&encoded[..]).unwrap().1
 }
 
-fn headers(delivery: &Delivery) -> Value {
+pub(crate) fn headers(delivery: &Delivery) -> Value {
     let table = delivery.properties.headers().clone().unwrap_or_default();
     let encoded = amq_protocol::types::generation::gen_field_table(&table)(Vec::new().into()).unwrap().write;
     table::to_json(&encoded[4..]).into()
