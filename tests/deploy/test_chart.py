@@ -115,6 +115,19 @@ def test_an_embedded_pod_keeps_its_administrator_and_messages_through_an_upgrade
     assert [release.install().login(user) for user in ["admin", "monitor"]] == logins
 
 
+def test_a_pod_has_its_sources_of_sign_ins_with_their_secrets(release, tmp_path):
+    release.kubectl("create", "secret", "generic", "issuer", "--from-literal=jwt=a secret")
+    tokens = {"mechanism": "jwt", "secret": "file:///run/triq/sign-in/jwt", "verify_claims": {"sub": "${username}"}}
+    authorizer = {"type": "http", "url": "http://127.0.0.1:1/acl?topic=${topic}&action=${action}", "pool_size": 4}
+    release.install(
+        signIn={"authentication": [tokens], "authorization": {"sources": [authorizer]}, "secretName": "issuer"}
+    )
+
+    with Pod(release, tmp_path).running() as pod:
+        sources = json.loads(pod.http("/api/v5/sign_in_sources", "admin")[1])["sources"]
+        assert {source["mechanism"]: source["problem"] for source in sources} == {"http authoriser": None, "jwt": None}
+
+
 def test_a_pod_with_only_tls_is_probed_and_signs_clients_in_by_certificate(release, tmp_path):
     key, certificate = tmp_path / "tls.key", tmp_path / "tls.crt"
     names = ["-subj", "/CN=admin", "-addext", f"subjectAltName=IP:{POD_IP}", "-addext", "basicConstraints=CA:FALSE"]

@@ -64,8 +64,15 @@ tls:
   # A Secret whose ca.crt they are checked against. Whoever that authority signs for can be any user, so do not share it.
   clientCASecret: ""
 
-# Any setting of docs/configuration.md, such as `mq: {gc_interval: 10m}`, and the `authentication` of
-# docs/security.md. Give its secrets as `file://` paths into extraVolumes.
+# The sources of sign-ins and the authorisers of docs/security.md.
+signIn:
+  # Such as `[{mechanism: jwt, secret: "file:///run/triq/sign-in/jwt"}]`.
+  authentication: []
+  authorization: {}
+  # A Secret whose keys become the files in /run/triq/sign-in. They are read at start-up.
+  secretName: ""
+
+# Any setting of docs/configuration.md, such as `mq: {gc_interval: 10m}`.
 config: {}
 
 # triq holds publishers back at 70% of the memory limit.

@@ -51,5 +51,10 @@
 {{- if .Values.tls.secretName -}}
 {{- $_ = set $config "tls" (dict "certfile" "/run/triq/tls/tls.crt" "keyfile" "/run/triq/tls/tls.key") -}}
 {{- end -}}
+{{- range $key, $value := pick .Values.signIn "authentication" "authorization" -}}
+{{- if $value -}}
+{{- $_ = set $config $key (deepCopy $value) -}}
+{{- end -}}
+{{- end -}}
 {{- mergeOverwrite $config (deepCopy .Values.config) | toPrettyJson -}}
 {{- end -}}

@@ -117,6 +117,9 @@ spec:
         {{- if .Values.tls.clientCASecret }}
         - { name: client-ca, mountPath: /run/triq/client-ca, readOnly: true }
         {{- end }}
+        {{- if .Values.signIn.secretName }}
+        - { name: sign-in, mountPath: /run/triq/sign-in, readOnly: true }
+        {{- end }}
         {{- with .Values.extraVolumeMounts }}{{ toYaml . | nindent 8 }}{{ end }}
   volumes:
     - name: config
@@ -127,6 +130,10 @@ spec:
     {{- end }}
     {{- with .Values.tls.secretName }}
     - name: tls
+      secret: { secretName: {{ . | quote }}, defaultMode: 288 }
+    {{- end }}
+    {{- with .Values.signIn.secretName }}
+    - name: sign-in
       secret: { secretName: {{ . | quote }}, defaultMode: 288 }
     {{- end }}
     {{- with .Values.tls.clientCASecret }}
