@@ -342,8 +342,9 @@ impl Broker {
     }
 
     /// Asks what the last checks could not decide. `false` if there was nothing, so that their refusals stand.
-    pub async fn ask_authorizer(&self) -> bool {
-        self.access.ask_authorizer().await
+    /// `rounds` starts at 0 for each request, and bounds how often that is repeated.
+    pub async fn ask_authorizer(&self, rounds: &mut u32) -> bool {
+        self.access.ask_authorizer(rounds).await
     }
 
     /// Call it before each batch of a connection's requests. Answers run out only then.

@@ -121,6 +121,7 @@ impl CatalogObserver for Node {
         let Services { catalog, links, connections, ports, .. } = &*self.services;
         if affected.members {
             links.follow_members();
+            self.sessions.follow_members();
             self.services.shard_ports.tell_all(|| ShardInput::Refresh);
             // Any queue may have a new owner.
             affected.queues.extend(catalog.read().all_queues().map(|queue| queue.id));

@@ -13,7 +13,7 @@ pub(super) async fn prepare_to_publish(manager: &SessionManager, sender: &Mailbo
 impl Session {
     /// As `Access::prepare`, for a check that needs the session.
     pub(super) async fn prepare<T, E>(&mut self, check: impl Fn(&Self) -> Result<T, E>) {
-        let mailbox = self.client.mailbox().clone();
-        while mailbox.access.rehearse(|| check(self)) && mailbox.access.ask_authorizer().await {}
+        let (mailbox, mut rounds) = (self.client.mailbox().clone(), 0);
+        while mailbox.access.rehearse(|| check(self)) && mailbox.access.ask_authorizer(&mut rounds).await {}
     }
 }

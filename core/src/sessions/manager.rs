@@ -34,6 +34,7 @@ pub(crate) struct SessionManager {
     events: events::Backlog,
     leases: Leases,
     timer_set: Arc<Notify>,
+    members_changed: Arc<Notify>,
     /// Keeps the delayed publishes of one millisecond in their order.
     delayed_serial: AtomicU64,
 }
@@ -46,6 +47,7 @@ impl SessionManager {
             events: events::Backlog::default(),
             leases: Leases::default(),
             timer_set: Arc::default(),
+            members_changed: Arc::default(),
             delayed_serial: AtomicU64::new(0),
         }
     }
@@ -74,8 +76,12 @@ impl SessionManager {
         }
         timers::start(self, self.timer_set.clone());
         groups::start_sweeping(self);
-        events::start(self);
+        events::start(self, self.members_changed.clone());
         Ok(())
+    }
+
+    pub(crate) fn follow_members(&self) {
+        self.members_changed.notify_one();
     }
 
     /// For a node that is leaving.

@@ -85,6 +85,23 @@ enum Turn {
     AfterDeferred,
 }
 
+/// How often one frame has been handled again, with an authoriser's answers.
+#[derive(Default)]
+struct Repeats {
+    unhandled_bytes: usize,
+    rounds: u32,
+}
+
+impl Repeats {
+    /// `unhandled` starts with the frame.
+    fn of(&mut self, unhandled: &[u8]) -> &mut u32 {
+        if self.unhandled_bytes != unhandled.len() {
+            *self = Self { unhandled_bytes: unhandled.len(), rounds: 0 };
+        }
+        &mut self.rounds
+    }
+}
+
 impl Connection {
     fn new(state: ConnectionState) -> Self {
         let now = state.now;
@@ -202,6 +219,7 @@ impl Connection {
     }
 
     async fn handle_frames(&mut self, rest: &mut &[u8]) -> Result<bool, End> {
+        let mut repeats = Repeats::default();
         while self.wants_input() {
             let unhandled = *rest;
             let Some(frame) = Frame::take(rest, self.state.out.frame_max)? else { return Ok(true) };
@@ -229,7 +247,7 @@ impl Connection {
                 _ => self.handle_frame_without_channel(frame),
             };
             if let Err(exception) = outcome {
-                if Box::pin(self.should_repeat(frame, &exception)).await {
+                if Box::pin(self.should_repeat(frame, &exception, repeats.of(unhandled))).await {
                     *rest = unhandled;
                     continue;
                 }
@@ -241,9 +259,9 @@ impl Connection {
     }
 
     /// Whether a method was refused for want of an authoriser's answers, which have been fetched now.
-    async fn should_repeat(&mut self, frame: Frame<'_>, exception: &Exception) -> bool {
+    async fn should_repeat(&mut self, frame: Frame<'_>, exception: &Exception, rounds: &mut u32) -> bool {
         let may_repeat = frame.kind == Kind::Method && exception.code == Code::AccessRefused;
-        let has_asked = may_repeat && self.state.broker.ask_authorizer().await;
+        let has_asked = may_repeat && self.state.broker.ask_authorizer(rounds).await;
         self.heard_at = if has_asked { Instant::now() } else { self.heard_at };
         has_asked
     }
@@ -282,7 +300,7 @@ impl Connection {
     /// acted on, so dropping it would lose the results of work that counts as done.
     async fn publish_deferred(&mut self, input: &[u8]) {
         let frames = self.deferred.take_unhandled(input);
-        let mut rest = &frames[..];
+        let (mut rest, mut repeats) = (&frames[..], Repeats::default());
         while let unhandled = rest
             && let Ok(Some(frame)) = Frame::take(&mut rest, self.state.out.frame_max)
         {
@@ -292,7 +310,7 @@ impl Connection {
             if let Some(channel) = self.channels.get_mut(&frame.channel).filter(|channel| !channel.is_closing)
                 && let Err(exception) = channel.handle_frame(&mut self.state, frame, &mut rest)
             {
-                if frame.kind == Kind::Method && self.state.broker.ask_authorizer().await {
+                if frame.kind == Kind::Method && self.state.broker.ask_authorizer(repeats.of(unhandled)).await {
                     rest = unhandled;
                     continue;
                 }

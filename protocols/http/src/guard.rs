@@ -133,9 +133,10 @@ pub(crate) async fn require(State(role): State<Role>, request: Request, next: Ne
         Ok((body, _)) => body,
         Err(unread) => return Ok((unread.status(), unread.to_string()).into_response()),
     };
+    let mut rounds = 0;
     loop {
         let response = next.clone().run(Request::from_parts(head.clone(), body.clone().into())).await;
-        if response.status() != StatusCode::FORBIDDEN || !broker.ask_authorizer().await {
+        if response.status() != StatusCode::FORBIDDEN || !broker.ask_authorizer(&mut rounds).await {
             return Ok(response);
         }
     }

@@ -185,7 +185,7 @@ impl Connection {
 
     /// Returns whether it stopped for lack of input, rather than to let replies catch up.
     async fn handle_input(&mut self) -> bool {
-        let state = &mut self.state;
+        let (state, mut rounds) = (&mut self.state, 0);
         let bulk_bytes_max = state.broker.settings().max_body_bytes as usize;
         while (!state.is_ending || state.multi.is_running())
             && state.pipeline.has_room_for_commands()
@@ -240,7 +240,7 @@ impl Connection {
                 };
                 if let Err(error) = outcome {
                     // A command that fails has given no reply, so it can run again with the authoriser's answers.
-                    if error.is_denial() && Box::pin(state.broker.ask_authorizer()).await {
+                    if error.is_denial() && Box::pin(state.broker.ask_authorizer(&mut rounds)).await {
                         continue;
                     }
                     commands::save(state).await;
@@ -261,7 +261,7 @@ impl Connection {
                 queued.extend_from_slice(&self.input);
                 self.input = queued;
             }
-            self.has_run_a_command = true;
+            (self.has_run_a_command, rounds) = (true, 0);
         }
         false
     }

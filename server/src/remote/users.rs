@@ -65,6 +65,8 @@ pub(crate) enum UserCommand {
     },
     /// Add the users of EMQX's CSV or JSON file, or of Mosquitto's password and ACL files
     Import(Import),
+    /// List the sources of sign-ins, and why the node has refused sign-ins
+    Sources,
     /// Make, list and delete API keys
     #[command(subcommand)]
     Key(KeyCommand),
@@ -140,6 +142,15 @@ impl Run for UserCommand {
         let must_exist =
             |name: &str| api.find(&user(name))?.ok_or_else(|| Failure::from(format!("there is no user {name}")));
         match self {
+            Self::Sources => api.show(&api.get("/api/v5/sign_in_sources")?, |found| {
+                let columns = [("MECHANISM", "/mechanism"), ("SOURCE", "/detail"), ("NOT IN FORCE", "/problem")];
+                let refusals = found["refusals"].as_object().into_iter().flatten();
+                let refusals = refusals.map(|(reason, count)| json!({"reason": reason, "count": count})).collect();
+                let sources = table(&found["sources"], &columns, "Only stored users can sign in.");
+                let refusals =
+                    table(&refusals, &[("REFUSED FOR", "/reason"), ("SIGN-INS", "/count")], "None was refused.");
+                format!("{sources}\n\n{refusals}")
+            }),
             Self::List => api.show(&api.get("/api/users")?, |users| {
                 let columns = [
                     ("NAME", "/name"),

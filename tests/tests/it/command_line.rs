@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 use serde_json::{Value, json};
 
 use crate::clients::command;
+use crate::mqtt::Mqtt;
 use crate::tls::Authority;
 use crate::triq;
 
@@ -205,5 +206,42 @@ fn the_example_configuration_loads_the_same_however_it_was_saved_or_spelt() {
 fn completions_know_the_commands() {
     for shell in ["bash", "zsh", "fish"] {
         assert!(Shell::default().run(&format!("completions {shell}")).contains("redrive"));
+    }
+}
+
+#[tokio::test]
+async fn sources_bans_and_the_table_of_who_is_online_are_managed() {
+    let config = r#"admin.password = pw, authentication = [{mechanism = jwt, secret = s}, {mechanism = scram}]"#;
+    let triq = triq().config(config).start();
+    let shell = Shell::at(triq.http).with("TRIQ_USER", "admin").with("TRIQ_PASSWORD", "pw");
+    let connect = async || crate::mqtt::clean("d").login("admin", "pw").try_over(Mqtt::dial(&triq).await).await;
+    shell.run("queue create online --topic-filter $SYS/brokers/+/clients/+/+ --last-value --retention infinity");
+    assert!(shell.run("queue create signed --sender-headers --json").contains(r#""sender_headers": true"#));
+
+    let device = connect().await.unwrap();
+    shell.run("ban add clientid d");
+    device.dismissal().await;
+    assert!(connect().await.is_err() && shell.run("ban list").contains("clientid"));
+    let table: Value = serde_json::from_str(&shell.run("queue peek online --limit 1000 --json")).unwrap();
+    assert!(table.as_array().unwrap().len() == 1 && table.to_string().contains("banned"), "{table}");
+    let shown = shell.run("user sources");
+    assert!(["a shared secret", "triq has no scram", "banned"].iter().all(|part| shown.contains(part)), "{shown}");
+}
+
+#[test]
+fn each_source_in_the_manual_is_in_force_as_it_is_written() {
+    let (folder, manual) = (tempfile::tempdir().unwrap(), include_str!("../../../docs/security.md"));
+    let path = |name: &str| folder.path().join(name).display().to_string();
+    std::fs::write(path("jwt"), "secret").unwrap();
+    let rsa: Value = serde_json::from_str(include_str!("access/rsa.json")).unwrap();
+    std::fs::write(path("issuer.pem"), rsa["pem"].as_str().unwrap()).unwrap();
+    let examples = manual.split("```hocon\n").filter_map(|rest| rest.split("```").next());
+    let examples: Vec<_> = examples.filter(|example| example.starts_with("auth")).collect();
+    assert_eq!(examples.len(), 5);
+    for example in examples {
+        let example = example.replace("/run/secrets/", &path("")).replace("/etc/triq/", &path(""));
+        std::fs::write(path("triq.conf"), &example).unwrap();
+        let checked = Shell::default().feed(&format!("config check --strict {}", path("triq.conf")), b"");
+        assert_eq!(checked.as_deref(), Ok("The configuration is valid."), "{example}");
     }
 }

@@ -24,6 +24,8 @@ const KEPT_MAX: usize = 256;
 const ANSWERS_MAX: usize = 100_000;
 /// A listing checks very many names, and goes without the answers.
 const OPEN_MAX: usize = 8;
+/// Each answer for one request has all its checks run again.
+const ROUNDS_MAX: u32 = 2048;
 const EVENT_PATTERNS_MAX: usize = 32;
 const LASTS_MAX: Duration = Duration::from_secs(86_400);
 
@@ -153,15 +155,18 @@ impl Access {
         self.inquiry().is_some_and(|inquiry| inquiry.state.lock().has_failed)
     }
 
-    /// Asks what the checks since the last call could not decide. `false` if there was nothing.
-    pub(crate) async fn ask_authorizer(&self) -> bool {
-        let Some(inquiry) = self.inquiry() else { return false };
+    /// Asks what the checks since the last call could not decide. `false` if there was nothing, or if the request has
+    /// had too many `rounds` of this.
+    pub(crate) async fn ask_authorizer(&self, rounds: &mut u32) -> bool {
+        let Some(inquiry) = self.inquiry().filter(|_| *rounds < ROUNDS_MAX) else { return false };
+        *rounds += 1;
         Box::pin(inquiry.ask()).await
     }
 
     /// Gets all the answers that `check` needs, so that it can then be made for real.
     pub(crate) async fn prepare<T, E>(&self, check: impl Fn() -> Result<T, E>) {
-        while self.rehearse(&check) && self.ask_authorizer().await {}
+        let mut rounds = 0;
+        while self.rehearse(&check) && self.ask_authorizer(&mut rounds).await {}
     }
 
     /// Runs a check for the sake of its questions, and returns whether it has any. A refusal is not logged or counted.

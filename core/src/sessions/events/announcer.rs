@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio::sync::Notify;
 
 use super::backlog::Notice;
 use super::is_heard;
@@ -30,12 +31,20 @@ const INDEX: u8 = 1;
 const NOTICES_AT_ONCE: usize = 256;
 const READS_AT_ONCE: usize = 32;
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
-const LOOK_EVERY: Duration = Duration::from_millis(500);
+/// How long the members must stay the same before the leader looks for lost clients, and its longest pause.
+const SETTLE: Duration = Duration::from_millis(500);
+const PAUSE_MAX: Duration = Duration::from_secs(60);
 
-pub(crate) fn start(manager: &Arc<SessionManager>) {
+/// `wake` is notified when the members change.
+pub(crate) fn start(manager: &Arc<SessionManager>, wake: Arc<Notify>) {
     let services = manager.services();
     services.local.spawn(publish_backlog(manager.clone()));
-    let schedule = Schedule::every("announcing the clients of dead nodes", RunsOn::Leader, LOOK_EVERY);
+    let schedule = Schedule {
+        name: "announcing the clients of dead nodes",
+        runs_on: RunsOn::Leader,
+        pause: SETTLE..=PAUSE_MAX,
+        wake,
+    };
     services.timers.start(schedule, LostClients { manager: manager.clone(), seen: Vec::new(), done: Vec::new() });
 }
 
@@ -194,7 +203,9 @@ impl Job for LostClients {
         // It waits one round, in which the queues take in what a dead node had committed for them.
         if std::mem::replace(&mut self.seen, members.clone()) != members {
             self.done.clear();
-        } else if self.done != members {
+            return Ok(Some(self.manager.now()));
+        }
+        if self.done != members {
             let mut after = None;
             while let Some(node) = self.next_node(after).await? {
                 if !self.manager.services().catalog.is_member(node) {

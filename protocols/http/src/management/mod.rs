@@ -71,9 +71,10 @@ async fn answer(State(shared): State<Shared>, request: Request) -> axum::respons
         }
     }
     let call = Call::read(broker, shared.rates, head, body).await?;
+    let mut rounds = 0;
     loop {
         let answer = dispatch(&call, method.as_str(), &path).await;
-        if answer.is_ok() || !call.broker.ask_authorizer().await {
+        if answer.is_ok() || !call.broker.ask_authorizer(&mut rounds).await {
             return Ok(answer?);
         }
     }

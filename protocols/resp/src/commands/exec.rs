@@ -201,7 +201,7 @@ fn needs_transaction(parts: &[Part]) -> bool {
 
 /// Commits the commands that join, as many as fit in a transaction.
 async fn transact(state: &mut ConnectionState, input: &[u8], mut parts: Vec<Part>) -> Outcomes {
-    let mut tries = 0;
+    let (mut tries, mut rounds) = (0, 0);
     while needs_transaction(&parts) {
         state.client.flush().await;
         // The replies of strings' commands are caught in the empty output.
@@ -212,7 +212,7 @@ async fn transact(state: &mut ConnectionState, input: &[u8], mut parts: Vec<Part
             Ok(next) => return Outcomes { next, has_failed: false },
             Err(failure) => failure,
         };
-        if error.is_denial() && state.broker.ask_authorizer().await {
+        if error.is_denial() && state.broker.ask_authorizer(&mut rounds).await {
             parts = survey(state, input, parts.len());
             continue;
         }

@@ -5,9 +5,12 @@ use std::collections::BTreeMap;
 use futures_util::StreamExt;
 use lapin::{BasicProperties, Connection, ConnectionProperties};
 use serde_json::{Value, json};
+use triq_core::{Identity, Protocol};
 use triq_tests::{Cluster, Endpoints, eventually, in_time};
 
 use super::Login;
+use super::outside::seconds_from_now;
+use super::sources::{by_secret, holder, start};
 use crate::amqp::{Amqp, refusal};
 use crate::mqtt::{Mqtt, clean, message, persistent, text};
 use crate::triq;
@@ -145,12 +148,54 @@ async fn a_last_value_queue_is_a_table_of_who_is_online_through_races_and_a_node
 }
 
 #[tokio::test]
+async fn all_the_clients_of_a_dead_node_are_announced_however_many_and_long_their_ids() {
+    let cluster = Cluster::start(2).await;
+    make_table(&cluster[0]);
+    let announce = |number: usize| {
+        let name = Some(format!("{}{number}", "/".repeat(number * 3)));
+        let client = cluster.broker(1).client(Identity { name, ..Identity::new(Protocol::Mqtt) });
+        (cluster.broker(1).announce(&client), client)
+    };
+    let _clients: Vec<_> = (0..600).map(announce).collect();
+    let count = |state: &str| table(&cluster[0]).values().filter(|seen| *seen == state).count();
+    eventually(600, async || count("connected")).await;
+    cluster.broker(1).halt();
+    eventually(1, async || cluster.broker(0).definitions().nodes().count()).await;
+    eventually(600, async || count("node_down")).await;
+    assert!(!has_rolls(&cluster));
+}
+
+#[tokio::test]
+async fn the_end_of_a_token_and_the_loss_of_a_right_reach_watchers_of_every_protocol() {
+    let (_cluster, admin, node) = start(json!({"authentication": by_secret()})).await;
+    let acl = json!({"sub": ["$SYS/brokers/#"]});
+    let mut by_token = holder(&node, json!({"acl": acl})).mqtt(clean("w")).await.unwrap();
+    by_token.subscribe("$SYS/brokers/+/clients/+/disconnected", 1).await;
+    let url = format!("redis://{}:{}@{}", admin.name, admin.password, node.resp);
+    let mut by_pattern = redis::Client::open(url).unwrap().get_async_pubsub().await.unwrap();
+    by_pattern.psubscribe("$SYS/*/brief/disconnected").await.unwrap();
+    admin.declare("bound");
+    admin.must("POST", "/api/bindings/%2F/e/amq.topic/q/bound", json!({"routing_key": "$SYS.#.brief.disconnected"}));
+
+    let _brief = holder(&node, json!({"exp": seconds_from_now(3)})).mqtt(clean("brief")).await.unwrap();
+    expect(&mut by_token, &["brief/disconnected expired"]).await;
+    assert!(
+        in_time(by_pattern.on_message().next()).await.unwrap().get_payload::<String>().unwrap().contains("expired")
+    );
+    let _revoked = admin.add("ann", "client", json!({})).mqtt(clean("revoked")).await.unwrap();
+    admin.must("DELETE", "/api/permissions/%2F/ann", Value::Null);
+    expect(&mut by_token, &["revoked/disconnected not_authorized"]).await;
+    assert!(admin.amqp().await.unwrap().drain("bound").await[0].contains("expired"));
+}
+
+#[tokio::test]
 async fn connections_past_the_limit_for_one_name_go_by_their_own_ids() {
     let cluster = Cluster::start(1).await;
     make_table(&cluster[0]);
     let workers = futures_util::future::join_all([(); 66].map(|()| named_amqp(&cluster[0], "workers"))).await;
     let states = || table(&cluster[0]).into_values().collect::<Vec<_>>();
     eventually(vec!["connected".to_owned(); 3], async || states()).await;
+    assert!(has_rolls(&cluster));
     futures_util::future::join_all(workers.iter().map(|worker| worker.close(200, "bye".into()))).await;
     eventually(vec!["normal".to_owned(); 3], async || states()).await;
     assert!(!has_rolls(&cluster));

@@ -267,6 +267,29 @@ async fn keys_follow_their_issuers_rotation() {
 }
 
 #[tokio::test]
+async fn an_issuer_that_fails_or_hangs_lets_nobody_in_and_is_not_asked_for_each_token() {
+    let signer = Signer::new("k");
+    let keys = json!({"keys": [signer.jwk()]}).to_string();
+    let issuer = Mock::start(move |_, request| match request.split(' ').nth(1)? {
+        "/fails" => Some((500, keys.clone())),
+        "/nonsense" => Some((200, "<html>".into())),
+        "/long" => Some((200, " ".repeat(300_000) + &keys)),
+        _ => None,
+    });
+    let source =
+        |path| json!({"mechanism": "jwt", "endpoint": format!("{}/{path}", issuer.url), "request_timeout": "1s"});
+    let (_cluster, admin, node) =
+        start(json!({"authentication": (["hangs", "fails", "nonsense", "long"].map(source))})).await;
+    let who = login(&node, "d", signer.sign(json!({})));
+    assert_eq!(futures_util::future::join_all([(); 20].map(|()| gets_in(&who))).await, [false; 20]);
+    assert!((4..=8).contains(&issuer.requests().len()));
+    assert_eq!(
+        admin.at(&node).must("GET", "/api/v5/sign_in_sources", Value::Null)["refusals"],
+        json!({"unavailable": 20})
+    );
+}
+
+#[tokio::test]
 async fn a_connection_ends_with_its_token_unless_it_is_renewed() {
     let (_cluster, _, node) = start(json!({"authentication": by_secret()})).await;
     let until = |seconds, sub, topic| {
