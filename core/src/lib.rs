@@ -45,6 +45,7 @@ pub mod session {
 #[allow(deprecated)]
 pub use access::Door;
 pub use access::{Credentials, Denied, ListenerInfo, Right, Role, SignInError};
+pub use admin::delayed::{DelayedId, DelayedMessage, DelayedMessages, DelayedPage};
 pub use admin::queues::{Declared, DeleteIf, Queues};
 pub use admin::topology::Topology;
 pub use admin::usage::UsageError;

@@ -46,6 +46,7 @@ const SERIES: &[(&str, &str, &str, &[&str])] = &[
     ("triq_messages_removed_total", "Messages that left a queue unacknowledged or never got in.", "reason", &[]),
     ("triq_messages_deleted_with_queue_total", "Messages that were in a queue when it was deleted.", "", &[]),
     ("triq_publish_confirm_seconds", "How long a queue takes to confirm a batch of publishes.", "protocol", &[]),
+    ("triq_delayed_messages_cancelled_total", "Messages cancelled while they waited to be routed.", "", &[]),
     ("triq_publishes_refused_total", "Publishes refused before they reached a queue.",
         "reason", &["too_large", "unavailable", "bad_destination", "transaction"]),
     ("triq_topic_messages_dropped_total", "Messages that a topic's subscriber did not get.",

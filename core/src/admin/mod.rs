@@ -1,6 +1,7 @@
 //! What is done to queues, exchanges and users other than moving messages. Each handle checks its holder's rights.
 
 mod browse;
+pub(crate) mod delayed;
 mod idle_lists;
 pub(crate) mod queues;
 pub(crate) mod topology;

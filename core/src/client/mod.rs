@@ -11,6 +11,7 @@
 
 mod consuming;
 mod credit;
+mod delay_outbox;
 mod events;
 mod outbox;
 mod publishing;
@@ -140,6 +141,9 @@ impl Client {
         self.outbox.send(&self.services.ports);
         if let Some(for_shards) = self.publishing.for_shards.take() {
             for_shards.send(&self.services.shard_ports, &self.mailbox);
+        }
+        if let Some(for_later) = self.publishing.for_later.take() {
+            for_later.send(&self.services, &self.mailbox);
         }
         let had_no_room = !self.has_room();
         if let Some(gathered) = &mut self.publishing.for_subscribers {

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use bytes::Bytes;
 
 use super::Client;
+use super::delay_outbox::DelayOutbox;
 use super::events::{Accepted, Confirmation, PublishOptions};
 use super::shard_outbox::ShardOutbox;
 use crate::catalog::definitions::{QueueInfo, RouteError};
@@ -62,6 +63,7 @@ pub(super) struct Publishing {
     pub unstaged: Vec<(UniqueId, Bytes)>,
     pub for_subscribers: Option<Box<TopicBatch>>,
     pub for_shards: Option<Box<ShardOutbox>>,
+    pub for_later: Option<Box<DelayOutbox>>,
 }
 
 impl Client {
@@ -115,6 +117,10 @@ impl Client {
                 let blob = staged.as_ref().filter(|_| queue.spec.durable);
                 outbox.publish(queue.id, plan.entry(queue, content(message, blob)), ticket, blob, mailbox);
                 pending.add_copy(message.size(), blob.is_some());
+            }
+            for timer in plan.timers(&plain.0) {
+                pending.add_copy(timer.value.len(), false);
+                publishing.for_later.get_or_insert_default().push(ticket, timer);
             }
             if !plan.shards().is_empty() {
                 let (message, staged) = &plain;

@@ -9,6 +9,7 @@ use futures_util::TryFutureExt;
 use super::lifecycle::{self, BrokerOptions, StartError};
 use super::monitor::Monitor;
 use super::wiring::Node;
+use crate::admin::delayed::DelayedMessages;
 use crate::admin::queues::Queues;
 use crate::admin::topology::Topology;
 use crate::admin::users::Users;
@@ -173,6 +174,10 @@ impl Broker {
 
     pub fn retained_messages(&self) -> RetainedMessages<'_> {
         RetainedMessages::new(&self.node.sessions, &self.access)
+    }
+
+    pub fn delayed_messages(&self) -> DelayedMessages<'_> {
+        DelayedMessages::new(self.services(), &self.access)
     }
 
     pub fn monitor(&self) -> Monitor<'_> {

@@ -12,7 +12,7 @@ use crate::catalog::Catalog;
 use crate::catalog::definitions::{DefineError, QueueInfo};
 use crate::model::entry::{Content, Death, Entry, History};
 use crate::model::ids::QueueId;
-use crate::model::message::{Address, Header, Message, Parts};
+use crate::model::message::{Address, Arena, Header, Message, Parts};
 use crate::model::rules::{DeadLetterTarget, dead_letter_queue_name};
 use crate::model::spec::QueueSpec;
 use crate::model::throttle::Throttle;
@@ -126,8 +126,8 @@ impl Forwarder {
         let Ok(plan) = self.router.plan(cache, sender, with_deaths.as_ref().unwrap_or(parts), blind_keys) else {
             return Some("no_route");
         };
-        let copies = writes.follow(&plan, content, || Message::new(parts));
-        if copies.is_empty() && plan.subscribers() == 0 && plan.shards().is_empty() {
+        let copies = writes.follow(&plan, content, || Arena::default().message_with(parts, blind_keys));
+        if copies.is_empty() && plan.subscribers() == 0 && plan.shards().is_empty() && plan.delays() == 0 {
             return Some(if plan.breaks_cycle() { "cycle" } else { "no_route" });
         }
         // Whoever asked for a redrive has checked that the queue has room.

@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use tokio::sync::Notify;
 use triq_storage::{Batch, StoreError};
 
+use super::delayed::NewTimer;
 use super::router::Plan;
 use super::subscribers::Subscribers;
 use super::topic_batch::TopicBatch;
@@ -17,7 +19,9 @@ use crate::model::message::Message;
 use crate::model::shard::{Arrival, ShardId};
 use crate::queue::{Admission, InboxRecord};
 use crate::shard;
+use crate::store::kinds::RecordKind;
 use crate::store::layout::{self, QueueKeys};
+use crate::store::records::{StoredRecord, StoredValue};
 use crate::store::shard_keys::ShardKeys;
 use crate::store::staging::{Blobs, StagedBlob};
 use crate::store::{blob, parts};
@@ -51,6 +55,9 @@ pub(crate) struct InboxWrites<'a> {
     /// By shard and virtual host.
     for_sessions: BTreeMap<(ShardId, String), Vec<Arrival>>,
     sealed_for_sessions: Vec<(ShardId, UniqueId)>,
+    /// The messages that delayed exchanges hold back, and whom to tell of them.
+    timers: Vec<Batch>,
+    timer_set: Option<Arc<Notify>>,
     most_copies: usize,
     /// Blobs that [`Self::seal`] has to store first.
     unwritten: Vec<(UniqueId, Bytes)>,
@@ -69,6 +76,8 @@ impl<'a> InboxWrites<'a> {
             sealed: Vec::new(),
             for_sessions: BTreeMap::new(),
             sealed_for_sessions: Vec::new(),
+            timers: Vec::new(),
+            timer_set: None,
             most_copies: 0,
             unwritten: Vec::new(),
             staged: Vec::new(),
@@ -91,8 +100,9 @@ impl<'a> InboxWrites<'a> {
         content: &Content,
         message: impl Fn() -> Message,
     ) -> Vec<(Arc<QueueInfo>, Entry)> {
-        if plan.subscribers() > 0 || !plan.shards().is_empty() {
+        if plan.subscribers() > 0 || !plan.shards().is_empty() || plan.delays() > 0 {
             let message = message();
+            plan.timers(&message).for_each(|timer| self.add_timer(plan, timer));
             plan.gather(&mut self.for_subscribers, &message);
             self.add_for_sessions(plan, message);
         }
@@ -107,6 +117,16 @@ impl<'a> InboxWrites<'a> {
         let content =
             |queue: &QueueInfo| signed.as_ref().filter(|_| queue.spec.has_sender_headers()).unwrap_or(&content);
         plan.queues().map(|queue| (queue.clone(), plan.entry(queue, content(queue).clone()))).collect()
+    }
+
+    fn add_timer(&mut self, plan: &Plan<'_>, NewTimer { key, value }: NewTimer) {
+        let (key, mut batch) = (Bytes::from(layout::records(RecordKind::Timers).bytes(&key)), Batch::default());
+        let blob = self.blob_for(&value);
+        blob.into_iter().for_each(|blob| blob::hold(&mut batch, blob.id, &layout::record_hold(&key)));
+        let value = blob.map_or(StoredValue::Inline(value), StoredValue::Blob);
+        batch.put(key, layout::encode(&StoredRecord { written_by: self.local.unique_id(), value }));
+        self.timers.push(batch);
+        self.timer_set = Some(plan.timer_set());
     }
 
     fn add_for_sessions(&mut self, plan: &Plan<'_>, message: Message) {
@@ -171,6 +191,7 @@ impl<'a> InboxWrites<'a> {
             }
         }
         self.seal_for_sessions(&mut batches);
+        batches.append(&mut self.timers);
         Ok(batches)
     }
 
@@ -205,6 +226,7 @@ impl<'a> InboxWrites<'a> {
     /// After the commit: sends to the subscribers, and returns the inbox records for their queues to be told of.
     pub(crate) fn finish(mut self, subscribers: &Subscribers) -> Vec<(QueueId, UniqueId)> {
         subscribers.send(&mut self.for_subscribers);
+        self.timer_set.inspect(|timer_set| timer_set.notify_one());
         self.sealed
     }
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod connections;
 pub(crate) mod dead_letters;
+pub(crate) mod delayed;
 pub(crate) mod groups;
 pub(crate) mod inbox;
 pub(crate) mod listening;

@@ -53,6 +53,8 @@ pub(super) struct Route {
     pub audiences: Vec<Audience>,
     /// The topics that the address leads to, if there are any.
     pub topics: Option<Arc<[Vec<u8>]>>,
+    /// The delayed exchanges that hold the message back. A route that has any is never used again.
+    pub held_by: Vec<String>,
     pub body_bytes_max: usize,
     /// The same for routes with the same queues and subscribers.
     pub targets_hash: u64,

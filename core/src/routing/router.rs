@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use foldhash::fast::FixedState;
 
+use super::delayed::{self, Delayed, Delays, NewTimer};
 use super::groups::MEMBERS_VHOST;
 use super::mailbox::Mailbox;
 use super::route_cache::{Route, RouteBudget, RouteCache, RouteKey};
@@ -71,6 +72,8 @@ pub(crate) struct Plan<'a> {
     /// The groups among the queues that need no copy, each with the member that gets the message instead.
     members: Vec<(QueueId, Audience)>,
     topics: Option<&'a Arc<[Vec<u8>]>>,
+    held_by: &'a [String],
+    delays: &'a Delays,
     refusal: Option<Refusal>,
     is_matched: bool,
     has_new_targets: bool,
@@ -81,6 +84,7 @@ pub(crate) struct Router {
     catalog: Arc<Catalog>,
     subscribers: Arc<Subscribers>,
     session_routes: Arc<SessionRoutes>,
+    delays: Delays,
     budget: Arc<RouteBudget>,
     look_ups: metrics::Counter,
 }
@@ -93,7 +97,12 @@ impl Router {
         session_routes: Arc<SessionRoutes>,
     ) -> Self {
         let look_ups = metrics::counter!("triq_route_lookups_total");
-        Self { local, catalog, subscribers, session_routes, budget: Arc::default(), look_ups }
+        let delays = Delays::new(local.clone());
+        Self { local, catalog, subscribers, session_routes, delays, budget: Arc::default(), look_ups }
+    }
+
+    pub(crate) fn delays(&self) -> &Delays {
+        &self.delays
     }
 
     /// `blind_keys` route like the address's own keys, but are not part of the message. Only [`Sender::Client`] can
@@ -116,6 +125,8 @@ impl Router {
             shards: ShardSet::default(),
             members: Vec::new(),
             topics: None,
+            held_by: &[],
+            delays: &self.delays,
             refusal: None,
             is_matched: true,
             has_new_targets: false,
@@ -138,6 +149,7 @@ impl Router {
         let topics = route.topics.as_ref().filter(|_| parts.qos > 0);
         let shards = topics.map(|topics| self.session_routes.find(sender.vhost(), topics)).unwrap_or_default();
         plan.is_matched = !route.queues.is_empty() || !route.audiences.is_empty() || !shards.is_empty();
+        plan.is_matched |= !route.held_by.is_empty();
         // What the broker itself passes on was accepted once, and a limit that was lowered since must not lose it.
         if parts.body.len() > route.body_bytes_max && sender.client().is_some() {
             metrics::counter!("triq_publishes_refused_total", "reason" => "too_large").increment(1);
@@ -151,7 +163,7 @@ impl Router {
             };
             plan.members = route.queues.iter().filter_map(member).collect();
         }
-        Ok(Plan { queues: &route.queues, audiences: &route.audiences, shards, topics, ..plan })
+        Ok(Plan { queues: &route.queues, audiences: &route.audiences, shards, topics, held_by: &route.held_by, ..plan })
     }
 
     /// Whatever changes what this finds must tell the route stamps, under a subject that the route depends on.
@@ -162,7 +174,7 @@ impl Router {
             mailbox.access.check_send(&definitions, vhost, parts, blind_keys)?;
             definitions.check_address(vhost, &parts.address)?;
         }
-        let matches = definitions.route(vhost, parts, blind_keys);
+        let matches = definitions.route_now(vhost, parts, blind_keys);
         let body_bytes_max = definitions.settings().max_body_bytes as usize;
         drop(definitions);
         let publisher = sender.client().map(|mailbox| mailbox.client);
@@ -177,6 +189,7 @@ impl Router {
             queues: matches.queues,
             audiences,
             topics,
+            held_by: matches.held_by,
             body_bytes_max,
             targets_hash: targets.finish(),
             depends_on,
@@ -229,6 +242,25 @@ impl<'a> Plan<'a> {
     pub(crate) fn arrivals(&self, content: Content) -> impl Iterator<Item = (ShardId, Arrival)> {
         let arrival = self.topics.map(|topics| Arrival { topics: topics.clone(), content });
         self.shards.filter_map(move |shard| Some((shard, arrival.clone()?)))
+    }
+
+    /// How many delayed exchanges hold the message back.
+    pub(crate) fn delays(&self) -> usize {
+        self.held_by.len()
+    }
+
+    /// The record for each of [`Self::delays`]. Notify [`Self::timer_set`] once they are committed.
+    pub(crate) fn timers(&self, message: &Message) -> impl Iterator<Item = NewTimer> {
+        self.held_by.iter().map(move |exchange| {
+            let (message, delay_ms) = delayed::held_by(exchange, message, &self.parts.address);
+            let username = self.sender.client().and_then(|mailbox| mailbox.identity.username.clone());
+            let (vhost, history) = (self.vhost().into(), self.sender.history().cloned());
+            self.delays.timer(Delayed { vhost, username, message, since: None, history }, delay_ms)
+        })
+    }
+
+    pub(crate) fn timer_set(&self) -> Arc<tokio::sync::Notify> {
+        self.delays.timer_set.clone()
     }
 
     /// Whether some queue goes without a dead letter, because that would go round for ever.

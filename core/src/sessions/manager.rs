@@ -2,7 +2,6 @@
 
 use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -35,20 +34,17 @@ pub(crate) struct SessionManager {
     leases: Leases,
     timer_set: Arc<Notify>,
     members_changed: Arc<Notify>,
-    /// Keeps the delayed publishes of one millisecond in their order.
-    delayed_serial: AtomicU64,
 }
 
 impl SessionManager {
     pub(crate) fn new(services: Arc<Services>) -> Self {
         Self {
+            timer_set: services.router.delays().timer_set.clone(),
             services,
             registry: Arc::default(),
             events: events::Backlog::default(),
             leases: Leases::default(),
-            timer_set: Arc::default(),
             members_changed: Arc::default(),
-            delayed_serial: AtomicU64::new(0),
         }
     }
 
@@ -111,10 +107,6 @@ impl SessionManager {
     /// Call it after committing a timer.
     pub(super) fn wake_timers(&self) {
         self.timer_set.notify_one();
-    }
-
-    pub(super) fn next_delayed_serial(&self) -> u64 {
-        self.delayed_serial.fetch_add(1, Ordering::Relaxed)
     }
 
     pub(super) fn services(&self) -> &Arc<Services> {

@@ -10,6 +10,7 @@ use super::{SessionError, retained};
 use crate::catalog::access::Access;
 use crate::client::{Client, Event};
 use crate::model::command::Refusal;
+use crate::model::entry::History;
 use crate::model::identity::Identity;
 use crate::model::message::Message;
 use crate::txn::transaction::{Transaction, TransactionError};
@@ -60,17 +61,29 @@ impl Publisher {
         messages: &[Message],
         removal: Transaction,
     ) -> Result<(), SessionError> {
+        let messages: Vec<_> = messages.iter().map(|message| (message.clone(), None)).collect();
+        self.publish_with_histories(&messages, removal).await
+    }
+
+    /// As [`Self::publish_stored`], where some may be dead letters.
+    pub(super) async fn publish_with_histories(
+        &mut self,
+        messages: &[(Message, Option<Arc<History>>)],
+        removal: Transaction,
+    ) -> Result<(), SessionError> {
         let mut transaction = removal.clone();
         transaction.leave_refusals_to_queues();
-        let added = messages.iter().try_for_each(|message| {
+        let added = messages.iter().try_for_each(|(message, history)| {
             retained::write(&mut transaction, &self.manager, &self.client.identity().vhost, message)?;
-            transaction.publish(&self.client, &message.parts(), &[])
+            history.iter().for_each(|history| transaction.add_history(history.clone()));
+            transaction.publish(&self.client, &message.parts(), &message.blind_keys())
         });
         match if let Err(error) = added { Err(error) } else { self.manager.commit(transaction).await } {
             Ok(_) => Ok(()),
             Err(error @ (TransactionError::Conflict | TransactionError::Unavailable)) => Err(error.into()),
             Err(_) => {
-                let outcomes = self.publish(messages.iter().map(|message| (message.clone(), None)).collect()).await?;
+                let outcomes =
+                    self.publish(messages.iter().map(|(message, _)| (message.clone(), None)).collect()).await?;
                 if outcomes.contains(&Outcome::Refused(Refusal::Unavailable)) {
                     return Err(SessionError::Unavailable);
                 }

@@ -1,22 +1,21 @@
-//! The stored timers of sessions: delayed publishes and wills.
+//! Carrying out the stored timers: wills, and the messages of `$delayed/` and of delayed exchanges.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
-use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
-use xxhash_rust::xxh3::xxh3_64;
 
 use super::manager::SessionManager;
 use super::publisher::Publisher;
 use super::publishing::{RUN_BYTES, RUN_MESSAGES};
-use super::{SessionError, encode, wills};
+use super::{SessionError, wills};
 use crate::catalog::access::Access;
 use crate::client::Client;
 use crate::model::identity::Identity;
 use crate::model::message::Message;
 use crate::model::time::Timestamp;
+use crate::routing::delayed::{Delayed, is_for_message};
 use crate::runtime::due::{DueScan, TimerHandler, timer_key};
 use crate::runtime::services::Services;
 use crate::runtime::timers::{Job, JobError, RunsOn, Schedule};
@@ -25,20 +24,11 @@ use crate::store::records::Record;
 use crate::store::shard_keys::{AT_ONCE, TIMER_FOR_WILL};
 use crate::txn::transaction::{Transaction, TransactionError};
 
-/// After a timer's time: followed by eight bytes that stand for the sender, and then by what makes the key unique.
-const FOR_PUBLISH: u8 = 1;
 /// In a cluster, other nodes set timers without a word.
 const POLL_EVERY: Duration = Duration::from_millis(250);
 /// A clock can be set forward, so no pause is long.
 const PAUSE_MAX: Duration = Duration::from_secs(60);
 const WILLS_AT_ONCE: usize = 32;
-
-#[derive(Serialize, Deserialize)]
-struct Delayed {
-    vhost: String,
-    username: Option<String>,
-    message: Message,
-}
 
 pub(super) fn delay(
     transaction: &mut Transaction,
@@ -47,13 +37,10 @@ pub(super) fn delay(
     message: &Message,
     delay_s: u32,
 ) -> Result<(), TransactionError> {
-    let due = manager.now().plus(u64::from(delay_s) * 1000);
-    let place = manager.next_delayed_serial();
     let Identity { vhost, username, .. } = by.identity().clone();
-    let sender = xxh3_64(&encode(&(&vhost, &username, message.parts().from))).to_be_bytes();
-    let serial = [manager.node_id().0.to_be_bytes(), place.to_be_bytes()].concat();
-    let key = timer_key(due, &[&[FOR_PUBLISH][..], &sender, &serial].concat());
-    transaction.put_in(RecordKind::Timers, &key, encode(&Delayed { vhost, username, message: message.clone() }))
+    let delayed = Delayed { vhost, username, message: message.clone(), since: None, history: None };
+    let timer = manager.services().router.delays().timer(delayed, u64::from(delay_s) * 1000);
+    transaction.put_in(RecordKind::Timers, &timer.key, timer.value)
 }
 
 pub(super) fn start(manager: &Arc<SessionManager>, wake: Arc<Notify>) {
@@ -87,22 +74,25 @@ impl TimerHandler for SessionTimers {
 
     /// Each sender of delayed messages is a source, and all wills together are one.
     fn source(rest: &[u8]) -> Option<&[u8]> {
-        rest.get(..if rest.first() == Some(&FOR_PUBLISH) { 9 } else { 1 })
+        rest.get(..if is_for_message(rest) { 9 } else { 1 })
     }
 
     async fn fire(&self, timers: Vec<Record>) -> Result<(), JobError> {
-        let of_kind = |kind: u8| timers.iter().filter(move |timer| timer.key.get(8) == Some(&kind)).collect::<Vec<_>>();
-        publish_delayed(&self.0, of_kind(FOR_PUBLISH)).await?;
+        let of_kind = |is_wanted: fn(&[u8]) -> bool| -> Vec<_> {
+            timers.iter().filter(|timer| timer.key.get(8..).is_some_and(is_wanted)).collect()
+        };
+        publish_delayed(&self.0, of_kind(is_for_message)).await?;
+        let for_wills = of_kind(|rest| rest.first() == Some(&TIMER_FOR_WILL));
         // One that fails does not stop the others.
-        let fired: Vec<_> = of_kind(TIMER_FOR_WILL).into_iter().map(|timer| wills::fire(&self.0, timer)).collect();
+        let fired: Vec<_> = for_wills.into_iter().map(|timer| wills::fire(&self.0, timer)).collect();
         let outcomes = stream::iter(fired).buffer_unordered(WILLS_AT_ONCE).collect::<Vec<_>>().await;
         Ok(outcomes.into_iter().collect::<Result<(), _>>()?)
     }
 }
 
 async fn publish_delayed(manager: &Arc<SessionManager>, timers: Vec<&Record>) -> Result<(), SessionError> {
-    let delayed = timers.into_iter().map(|timer| manager.decode::<Delayed>(timer).map(|delayed| (timer, delayed)));
-    let delayed = delayed.collect::<Result<Vec<_>, _>>()?;
+    let read = |timer| Delayed::read(&manager.services().records, timer).map(|delayed| (timer, delayed));
+    let delayed = timers.into_iter().map(read).collect::<Result<Vec<_>, _>>().map_err(TransactionError::from)?;
     let sender = |it: &Delayed| (it.vhost.clone(), it.username.clone(), it.message.parts().protocol);
     // A run must fit in one commit, or a crash could repeat its messages.
     let mut bytes = 0;
@@ -120,9 +110,9 @@ async fn publish_delayed(manager: &Arc<SessionManager>, timers: Vec<&Record>) ->
             removal.delete_in(RecordKind::Timers, &timer.key)?;
         }
         let (vhost, username, protocol) = sender(&run[0].1);
-        let messages: Vec<Message> = run.iter().map(|(_, delayed)| delayed.message.clone()).collect();
+        let messages: Vec<_> = run.iter().map(|(_, it)| (it.message.clone(), it.history.clone())).collect();
         let identity = Identity { vhost, username, ..Identity::new(protocol) };
-        Publisher::acting_as(manager, identity, Access::Own).publish_stored(&messages, removal).await?;
+        Publisher::acting_as(manager, identity, Access::Own).publish_with_histories(&messages, removal).await?;
     }
     Ok(())
 }

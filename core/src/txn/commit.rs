@@ -121,16 +121,17 @@ impl Committer<'_> {
                 cache = RouteCache::default();
             }
             let (parts, blind_keys) = (message.parts(), message.blind_keys());
-            let Ok(plan) = self.services.router.plan(&mut cache, Sender::Transaction(sender), &parts, &blind_keys)
-            else {
+            let as_dead_letter = |history| Sender::DeadLetter(&sender.identity.vhost, history);
+            let by = transaction.histories.get(&routed.len()).map_or(Sender::Transaction(sender), as_dead_letter);
+            let Ok(plan) = self.services.router.plan(&mut cache, by, &parts, &blind_keys) else {
                 routed.push(Default::default());
                 continue;
             };
             if let Some(refusal) = plan.refusal() {
                 return Err(TransactionError::Refused(refusal));
             }
-            // A shard counts as one subscriber, as another node does.
-            let shards = plan.shards().count();
+            // A shard counts as one subscriber, as another node does, and so does a delayed exchange.
+            let shards = plan.shards().count() + plan.delays();
             let mut reached = Reached { subscribers: plan.subscribers() + shards as u32, ..Reached::default() };
             bytes += shards * if message.size() > INLINE_BYTES_MAX { WRITE_BYTES } else { message.size() };
             let mut copies = self.writes.follow(&plan, &Content::Inline(message.clone()), || message.clone());

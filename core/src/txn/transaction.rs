@@ -10,7 +10,7 @@ use bytes::Bytes;
 use triq_storage::StoreError;
 
 use crate::model::command::Refusal;
-use crate::model::entry::INLINE_BYTES_MAX;
+use crate::model::entry::{History, INLINE_BYTES_MAX};
 use crate::model::ids::{MessageId, QueueId};
 use crate::model::message::Message;
 use crate::model::rights::Denied;
@@ -87,6 +87,8 @@ pub(super) enum OnRefusal {
 #[derive(Clone, Default)]
 pub struct Transaction {
     pub(super) messages: Vec<(Arc<Mailbox>, Message)>,
+    /// Those of the messages that are dead letters, by their places.
+    pub(super) histories: BTreeMap<usize, Arc<History>>,
     /// Each with whether it is rejected.
     pub(super) settled: Vec<(QueueId, MessageId, bool)>,
     /// By stored key. `None` deletes.
@@ -161,6 +163,11 @@ impl Transaction {
         self.count(0, message.encoded().len())?;
         self.messages.push((sender, message));
         Ok(())
+    }
+
+    /// Makes the next message a dead letter.
+    pub(crate) fn add_history(&mut self, history: Arc<History>) {
+        self.histories.insert(self.messages.len(), history);
     }
 
     pub(crate) fn add_settlement(&mut self, queue: QueueId, message: MessageId, is_rejected: bool) {

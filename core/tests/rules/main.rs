@@ -6,6 +6,7 @@ mod clock;
 mod cluster;
 mod commit_sizes;
 mod dead_letters;
+mod delayed_exchanges;
 mod dispatch;
 mod expiry;
 mod fairness;

@@ -280,7 +280,7 @@ async fn a_file_with_any_problem_changes_nothing_and_has_each_named() {
     for (section, entry) in [
         ("queues", json!({ "vhost": "shop", "name": "log", "arguments": { "x-queue-type": "stream" } })),
         ("queues", json!({ "vhost": "nowhere", "name": "lost" })),
-        ("exchanges", json!({ "vhost": "/", "name": "hash", "type": "x-consistent-hash" })),
+        ("exchanges", json!({ "vhost": "/", "name": "hash", "type": "x-modulus-hash" })),
         (
             "policies",
             json!({ "vhost": "/", "name": "federate", "pattern": "", "definition": { "federation-upstream": "a" } }),

@@ -119,7 +119,7 @@ impl Access {
     }
 
     /// `None` is every key.
-    fn check_routing_key(
+    pub(crate) fn check_routing_key(
         &self,
         definitions: &Definitions,
         right: Right,

@@ -208,6 +208,13 @@ impl<'a> Draft<'a> {
             _ => {}
         }
         binding.check_key()?;
+        if let Some(source) = self.current.exchange(&binding.vhost, &binding.source).filter(|it| it.routes_by_hash()) {
+            source.check_weight(&binding)?;
+            // Only a target's first weight counts, and no order is stored that could tell the first from a second.
+            if self.current.bindings_to(&binding.vhost, &binding.target).any(|other| other.source == source.name) {
+                return Ok(());
+            }
+        }
         if self.find(&binding).is_none() {
             self.changes.push(Change::Put(Definition::Binding(binding)));
         }

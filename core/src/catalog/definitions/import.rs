@@ -108,7 +108,12 @@ impl Import {
         let has_queue =
             |vhost: &str, name: &str| queues.contains(&(vhost, name)) || current.queue(vhost, name).is_some();
         let kinds = self.exchange_kinds(current);
-        bindings.retain(|it| is_valid("binding from", &it.vhost, &it.source, check_binding(it, &kinds, has_queue)));
+        let new: HashMap<_, _> = self.exchanges.iter().map(|it| ((&*it.vhost, &*it.name), it)).collect();
+        bindings.retain(|it| {
+            let source = current.exchange(&it.vhost, &it.source).or(new.get(&(&*it.vhost, &*it.source)).copied());
+            let weighed = source.map_or(Ok(()), |source| source.check_weight(it)).map_err(Into::into);
+            is_valid("binding from", &it.vhost, &it.source, check_binding(it, &kinds, has_queue).and(weighed))
+        });
         drop(kinds);
         self.bindings = bindings;
         problems

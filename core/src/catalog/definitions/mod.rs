@@ -1,11 +1,13 @@
 //! [`Definitions`]: a node's copy of all that is defined in the cluster, at one version of the stored log.
 
 mod draft;
+mod exchange_types;
 mod footprint;
 mod import;
 mod policy;
 mod records;
 mod removal;
+mod ring;
 mod routing;
 mod vhost;
 
@@ -17,6 +19,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 pub use draft::DefineError;
 pub(crate) use draft::Draft;
+pub(crate) use exchange_types::{DELAY_HEADER, requested_delay_ms};
 pub(crate) use footprint::Footprint;
 pub use import::{Import, ImportExtras};
 pub use policy::{ApplyTo, Policy};

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use foldhash::HashSet;
 use serde_json::Value;
 
+use super::exchange_types::requested_delay_ms;
 use super::records::{Binding, Definition, ExchangeKind, Matching, Target};
+use super::ring::Ring;
 use super::{Definitions, QueueInfo, Vhost};
 use crate::model::client_events;
 use crate::model::message::{Address, Parts, TOPIC_AS_QUEUE_PREFIX, TOPIC_EXCHANGE};
@@ -35,6 +37,8 @@ pub(crate) struct Matches {
     pub queues: Vec<Arc<QueueInfo>>,
     /// For those who subscribe without a queue.
     pub topics: Vec<Vec<u8>>,
+    /// The delayed exchanges that hold the message back.
+    pub held_by: Vec<String>,
     /// Whether another message to the same address could go elsewhere.
     pub depends_on_headers: bool,
     /// What could change the route. Only complete for an address with one key.
@@ -46,6 +50,7 @@ pub(crate) struct Matches {
 pub(super) struct Bindings {
     pub all: HashSet<Arc<Binding>>,
     by_key: Trie<Arc<Binding>>,
+    by_weight: Ring,
 }
 
 impl Bindings {
@@ -53,6 +58,7 @@ impl Bindings {
         if let Some(pattern) = binding.pattern() {
             self.by_key.insert(&pattern, binding.clone());
         }
+        self.by_weight.insert(&binding);
         self.all.insert(binding);
     }
 
@@ -60,6 +66,7 @@ impl Bindings {
         if let Some(pattern) = binding.pattern() {
             self.by_key.remove(&pattern, binding.clone());
         }
+        self.by_weight.remove(binding);
         self.all.remove(binding)
     }
 }
@@ -154,11 +161,21 @@ impl Definitions {
         }
     }
 
-    /// `blind_keys` route like the address's own, but are not part of the message.
-    pub(crate) fn route(&self, vhost_name: &str, parts: &Parts<'_>, blind_keys: &[&str]) -> Matches {
+    /// All that a message reaches in the end, as if no exchange delayed it. `blind_keys` route like the address's own,
+    /// but are not part of the message.
+    pub(crate) fn route(&self, vhost: &str, parts: &Parts<'_>, blind_keys: &[&str]) -> Matches {
+        self.search(vhost, parts, blind_keys, false)
+    }
+
+    /// As [`Self::route`], but it stops at each exchange that delays the message.
+    pub(crate) fn route_now(&self, vhost: &str, parts: &Parts<'_>, blind_keys: &[&str]) -> Matches {
+        self.search(vhost, parts, blind_keys, true)
+    }
+
+    fn search(&self, vhost_name: &str, parts: &Parts<'_>, blind_keys: &[&str], heeds_delays: bool) -> Matches {
         let mut route = Matches::default();
         let Some(vhost) = self.vhosts.get(vhost_name) else { return route };
-        let mut search = Search { vhost, vhost_name, parts, route: &mut route };
+        let mut search = Search { vhost, vhost_name, parts, heeds_delays, route: &mut route };
         if let (Address::Topic(topic), []) = (&parts.address, blind_keys) {
             search.through(TOPIC_EXCHANGE, &[Cow::Borrowed(*topic)]);
         } else {
@@ -174,6 +191,8 @@ impl Definitions {
         route.queues.dedup_by_key(|queue| queue.id);
         route.topics.sort_unstable();
         route.topics.dedup();
+        route.held_by.sort_unstable();
+        route.held_by.dedup();
         route
     }
 }
@@ -190,6 +209,7 @@ struct Search<'a> {
     vhost: &'a Vhost,
     vhost_name: &'a str,
     parts: &'a Parts<'a>,
+    heeds_delays: bool,
     route: &'a mut Matches,
 }
 
@@ -206,7 +226,7 @@ impl Search<'_> {
 
     /// An exchange falls back on its alternate only if none of `topics` has a binding.
     fn through(&mut self, first: &str, topics: &[Cow<'_, [u8]>]) {
-        let Self { vhost, vhost_name, parts, route } = self;
+        let Self { vhost, vhost_name, parts, heeds_delays, route } = self;
         // Most routes pass one exchange, and neither of these allocates for that.
         let (mut seen, mut pending) = (HashSet::default(), Vec::new());
         let mut unvisited_first = Some(first);
@@ -218,11 +238,24 @@ impl Search<'_> {
                 route.depends_on.extend(Subject::of_topic(vhost_name, name, topic));
             }
             let Some(exchange) = vhost.exchanges.get(name) else { continue };
+            if exchange.is_delayed() && *heeds_delays {
+                route.depends_on_headers = true;
+                if requested_delay_ms(parts).is_some() {
+                    route.held_by.push(name.into());
+                    continue;
+                }
+            }
             if name == TOPIC_EXCHANGE {
                 route.topics.extend(topics.iter().map(|topic| topic.to_vec()));
             }
             let mut matched: Vec<&Binding> = Vec::new();
             match (vhost.by_source.get(name), exchange.kind) {
+                (Some(bindings), ExchangeKind::Headers) if exchange.routes_by_hash() => {
+                    let part = exchange.hashed_part(parts);
+                    route.depends_on_headers |= part.is_some();
+                    let key = part.or(topics.first().map(|topic| &**topic)).unwrap_or_default();
+                    matched.extend(bindings.by_weight.pick(key, |binding| vhost.has(&binding.target)));
+                }
                 (Some(bindings), ExchangeKind::Headers) => {
                     route.depends_on_headers = true;
                     matched

@@ -4,6 +4,7 @@
 //! [`Parts`] is both what an adapter builds one from and the view that it reads one through.
 
 mod encoding;
+mod native;
 
 use std::borrow::Cow;
 

@@ -72,11 +72,34 @@ pub async fn declare_queue(broker: &Broker, queue: Named<'_>, mut spec: QueueSpe
 /// A durable exchange, for the caller to set the flags of.
 pub fn exchange(named: Named<'_>, kind: &str, arguments: Arguments) -> Result<Exchange, Exception> {
     check_not_default(named.name)?;
-    let unknown = || Code::PreconditionFailed.because(format_args!("unknown exchange type '{kind}'"));
-    let kind = ExchangeKind::from_name(kind).ok_or_else(unknown)?;
-    let alternate = arguments.get(ALTERNATE_EXCHANGE).map(arguments::text).transpose();
-    let alternate = alternate.map_err(|problem| named.invalid(ALTERNATE_EXCHANGE, problem))?;
-    Ok(Exchange { alternate, arguments, ..Exchange::new(named.vhost, named.name, kind) })
+    let refuse = |detail: &str| Code::PreconditionFailed.because(detail);
+    if kind == Exchange::DELAYED && arguments.get(Exchange::DELAYED_TYPE).is_some_and(|inner| inner == kind) {
+        return Err(refuse("Invalid argument, 'x-delayed-message' can't be used for 'x-delayed-type'"));
+    }
+    let exchange = Exchange::of_type(named.vhost, named.name, kind, arguments).ok_or_else(|| match kind {
+        Exchange::DELAYED => refuse("Invalid argument, 'x-delayed-type' must be an existing exchange type"),
+        _ => refuse(&format!("unknown exchange type '{kind}'")),
+    })?;
+    let text = |name: &str| {
+        exchange.arguments.get(name).map(arguments::text).transpose().map_err(|problem| named.invalid(name, problem))
+    };
+    if exchange.routes_by_hash() {
+        match (text(Exchange::HASH_HEADER)?.or(text(Exchange::HASH_ON)?), text(Exchange::HASH_PROPERTY)?) {
+            (Some(_), Some(_)) => return Err(refuse("hash-header and hash-property are mutually exclusive")),
+            (_, Some(property)) if !Exchange::HASH_PROPERTIES.contains(&&*property) => {
+                return Err(refuse(&format!("Unsupported property: {property}")));
+            }
+            _ => {}
+        }
+    }
+    Ok(Exchange { alternate: text(ALTERNATE_EXCHANGE)?, ..exchange })
+}
+
+/// The arguments that decide how an exchange of this type routes.
+pub fn routing_arguments(exchange: &Exchange) -> Vec<&'static str> {
+    let hashing = [Exchange::HASH_HEADER, Exchange::HASH_ON, Exchange::HASH_PROPERTY];
+    let of_type = hashing.into_iter().filter(|_| exchange.routes_by_hash());
+    of_type.chain(exchange.is_delayed().then_some(Exchange::DELAYED_TYPE)).chain([ALTERNATE_EXCHANGE]).collect()
 }
 
 /// Makes the exchange, or checks that the one that exists is equivalent. Returns whether it is new.
@@ -96,12 +119,12 @@ pub async fn declare_exchange(broker: &Broker, exchange: &Exchange) -> Result<bo
 
 pub fn check_exchanges_equivalent(received: &Exchange, current: &Exchange) -> Result<(), Exception> {
     let named = Named::exchange(&current.vhost, &current.name);
-    check_value(named, "type", Some(&received.kind.name().into()), Some(&current.kind.name().into()))?;
+    check_value(named, "type", Some(&received.type_name().into()), Some(&current.type_name().into()))?;
     check_flag(named, "durable", received.durable, current.durable)?;
     check_flag(named, "auto_delete", received.auto_delete, current.auto_delete)?;
     check_flag(named, "internal", received.internal, current.internal)?;
-    let [received, current] = [received, current].map(|exchange| exchange.arguments.get(ALTERNATE_EXCHANGE));
-    check_value(named, ALTERNATE_EXCHANGE, received, current)
+    let compare = |name| check_value(named, name, received.arguments.get(name), current.arguments.get(name));
+    routing_arguments(current).into_iter().try_for_each(compare)
 }
 
 /// `false` if there was none.

@@ -138,6 +138,9 @@ impl<'a> Named<'a> {
             DefineError::Invalid(invalid) if invalid.field == "vhost" => {
                 Code::PreconditionFailed.because(format_args!("cannot declare {self}: {}", invalid.problem))
             }
+            DefineError::Invalid(invalid) if invalid.field == "weight" => {
+                Code::PreconditionFailed.because(invalid.problem)
+            }
             DefineError::Invalid(invalid) => self.invalid(crate::arguments::name_of(invalid.field), invalid.problem),
             DefineError::Denied(denied) => self.denied(denied),
             DefineError::NoVhost(vhost) => Code::NotFound.because(format_args!("vhost {vhost} not found")),

@@ -22,6 +22,7 @@ const HEADERS_HEADER: &str = "x-headers";
 pub(crate) const ESCAPED_CORRELATION_PREFIX: &str = "triq-base64:";
 /// The type of a body that holds the real body and headers, because those would not fit one frame.
 const ENVELOPE_TYPE: &[u8] = b"application/vnd.triq.envelope+json";
+const DELAY_HEADER: &str = "x-delay";
 const PERSISTENT: &[u8] = &[2];
 
 pub struct Outgoing<'a> {
@@ -45,11 +46,23 @@ impl<'a> Outgoing<'a> {
         } else if let Some(properties) = crate::sender::properties_with_sender(&parts) {
             outgoing.properties = properties.into();
         }
+        if let Some(negated) = served_delay(&parts) {
+            outgoing.set_header(DELAY_HEADER, Field::new(b'l', &negated.to_be_bytes()));
+        }
         let attempts = Some(delivery.earlier_attempts).filter(|count| *count > 0 && queue.is_some_and(shows_attempts));
         if attempts.is_some() || delivery.history.is_some() {
             outgoing.properties = annotate(&outgoing.properties, attempts, delivery.history.as_deref()).into();
         }
         outgoing
+    }
+
+    /// Replaces any header of that name.
+    pub fn set_header(&mut self, name: &str, value: Field<'_>) {
+        let mut properties = Properties::read(&self.properties).unwrap_or_default();
+        let mut headers = table::without(properties.headers(), |other| other == name.as_bytes());
+        table::put(&mut headers, name, value);
+        properties[Property::Headers] = Some(&headers);
+        self.properties = properties.encode().into();
     }
 
     fn translate(&mut self, parts: &Parts<'_>, bytes_max: usize) {
@@ -87,6 +100,16 @@ impl<'a> Outgoing<'a> {
         }
         self.key = odd_key.map(|key| plain_short_string(key).into_bytes().into()).unwrap_or(key);
     }
+}
+
+/// A delayed exchange negates the header as all protocols see it, and cannot edit AMQP's own properties.
+fn served_delay(parts: &Parts<'_>) -> Option<i64> {
+    let text = parts
+        .header(DELAY_HEADER.as_bytes())
+        .filter(|text| text.starts_with(b"-") && parts.protocol == Protocol::Amqp)?;
+    let mut sent = Vec::new();
+    table::get(Properties::read(parts.native).ok()?.headers(), DELAY_HEADER)?.append_text(&mut sent);
+    str::from_utf8(text).ok().filter(|_| sent != text)?.parse().ok()
 }
 
 fn foreign_headers(parts: &Parts<'_>) -> Vec<u8> {

@@ -225,8 +225,9 @@ fn skipped(file: Fields<'_>, import: &Import, with_users: bool) -> Result<Vec<St
         let unknown = spec.arguments.keys().filter(|key| key.starts_with("x-") && !arguments::is_known(key));
         skipped.extend(unknown.map(|key| format!("argument '{key}' of {}", Named::queue(vhost, name))));
     }
-    for Exchange { vhost, name, arguments, .. } in &import.exchanges {
-        let unknown = arguments.keys().filter(|key| key.starts_with("x-"));
+    for exchange @ Exchange { vhost, name, arguments, .. } in &import.exchanges {
+        let known = define::routing_arguments(exchange);
+        let unknown = arguments.keys().filter(|key| key.starts_with("x-") && !known.contains(&key.as_str()));
         skipped.extend(unknown.map(|key| format!("argument '{key}' of {}", Named::exchange(vhost, name))));
     }
     Ok(skipped)

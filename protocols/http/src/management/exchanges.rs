@@ -21,8 +21,9 @@ pub(super) fn all(definitions: &Definitions, vhost: &str) -> Vec<Exchange> {
 /// What an export holds of an exchange.
 pub(super) fn definition(exchange: &Exchange) -> Value {
     json!({
-        "name": exchange.name, "vhost": exchange.vhost, "type": exchange.kind.name(), "durable": exchange.durable,
-        "auto_delete": exchange.auto_delete, "internal": exchange.internal, "arguments": exchange.arguments,
+        "name": exchange.name, "vhost": exchange.vhost, "type": exchange.type_name(), "durable": exchange.durable,
+        "auto_delete": exchange.auto_delete, "internal": exchange.internal,
+        "arguments": exchange.declared_arguments(),
     })
 }
 

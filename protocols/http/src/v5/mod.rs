@@ -3,6 +3,7 @@
 mod bans;
 mod clients;
 mod cluster;
+mod delayed;
 mod details;
 mod error;
 mod extract;
@@ -88,6 +89,16 @@ pub(crate) fn api() -> Api {
     api.add(DELETE, all, retained::delete_all, about("Delete all").query("vhost"));
     api.add(GET, one, retained::show, about("Show one with its payload").by_permission().query("vhost").gives("Retained"));
     api.add(DELETE, one, retained::delete, about("Delete one").by_permission().query("vhost"));
+
+    api.section("Delayed messages");
+    let one = "/mqtt/delayed/messages/{node}/{msgid}";
+    api.add(GET, "/mqtt/delayed/messages", delayed::list,
+        about("List them, the next to be due first").query("vhost exchange page limit cursor").gives("DelayedPage"));
+    api.add(DELETE, "/mqtt/delayed/messages/{topic}", delayed::cancel_topic, about("Cancel all for a topic").query("vhost"));
+    api.add(GET, one, delayed::show, about("Show one with its payload").by_permission().query("vhost").gives("Delayed"));
+    api.add(DELETE, one, delayed::cancel, about("Cancel one").by_permission().query("vhost"));
+    api.add(POST, "/mqtt/delayed/messages/{node}/{msgid}/send", delayed::send_now,
+        about("Send one now").by_permission().query("vhost"));
 
     api.section("Settings");
     let (mq, rules) = ("/queues/config /message_queues/config", "/mqtt/auto_subscribe");

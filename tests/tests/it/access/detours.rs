@@ -257,3 +257,24 @@ async fn a_direct_reply_needs_no_permission_of_its_own() {
     assert_eq!(viewer.resp(&[&["MQ", "PUSH", reply_to.as_str(), "payload", "forged"]]).await, Err("NOPERM".into()));
     assert_eq!(viewer.http("DELETE", &path, Value::Null).0, 403);
 }
+
+#[tokio::test]
+async fn a_delayed_message_needs_the_rights_of_where_it_will_go() {
+    let (_cluster, admin, user) = owner().await;
+    let delayed = json!({"type": "x-delayed-message", "arguments": {"x-delayed-type": "fanout"}});
+    admin.must("PUT", "/api/exchanges/%2F/own-later", delayed);
+    admin.must("POST", "/api/bindings/%2F/e/own-later/e/amq.topic", json!({}));
+    for (key, status) in [("other.a", 403), ("own.a", 200)] {
+        let message = json!({"routing_key": key, "payload": "m", "properties": {"headers": {"x-delay": 600_000}}});
+        assert_eq!(user.http("POST", "/api/exchanges/%2F/own-later/publish", message).0, status);
+    }
+    admin.must("POST", "/api/v5/publish", json!({"topic": "$delayed/900/other/a", "payload": "m"}));
+    let all = "/api/v5/mqtt/delayed/messages";
+    assert_eq!(user.status(all), 403);
+    let waiting = admin.must("GET", all, Value::Null);
+    let [own, other] = [0, 1].map(|at| format!("{all}/n/{}", waiting["data"][at]["msgid"].as_str().unwrap()));
+    for (method, path) in [("GET", &other), ("DELETE", &other), ("POST", &format!("{other}/send"))] {
+        assert_eq!(user.http(method, path, Value::Null).0, 403, "{method}");
+    }
+    assert_eq!((user.status(&own), user.http("DELETE", &own, Value::Null).0), (200, 204));
+}

@@ -3,6 +3,7 @@
 mod consuming;
 mod crossing;
 mod dead_letters;
+mod plugins;
 mod publishing;
 mod queues;
 mod quorum;

@@ -15,7 +15,7 @@ async fn two_nodes(queues: &[&str]) -> (Cluster, Amqp, Amqp) {
 }
 
 impl Amqp {
-    async fn exchange(
+    pub(super) async fn exchange(
         &self,
         name: &str,
         kind: &str,
