@@ -73,7 +73,7 @@ impl Backlog {
         loop {
             {
                 let mut waiting = self.waiting.lock();
-                if let Some(&last) = waiting.notices.keys().take(max).last() {
+                if let Some(&last) = waiting.notices.keys().take(max).next_back() {
                     waiting.taken_until = waiting.taken_until.max(last);
                     return (waiting.notices.values().take(max).cloned().collect(), last);
                 }
