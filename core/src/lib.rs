@@ -47,6 +47,7 @@ pub use access::Door;
 pub use access::{Credentials, Denied, ListenerInfo, Right, Role, SignInError};
 pub use admin::delayed::{DelayedId, DelayedMessage, DelayedMessages, DelayedPage};
 pub use admin::queues::{Declared, DeleteIf, Queues};
+pub use admin::streams::{DeleteMode, Deletion, GroupInfo, StreamInfo, Streams, UNNAMED_GROUP};
 pub use admin::topology::Topology;
 pub use admin::usage::UsageError;
 pub use admin::users::Users;
@@ -55,26 +56,33 @@ pub use catalog::definitions::{
     Policy, QueueInfo, RouteError, Target, TooManyConnections, VhostOptions,
 };
 pub use client::reports::{ReportSubject, Reporter};
-pub use client::{Accepted, Answer, Client, Confirmation, ConsumeOptions, Event, PublishOptions, Routed, WindowId};
+pub use client::{
+    Accepted, Answer, Client, Confirmation, ConsumeOptions, Event, PublishOptions, Routed, StreamFilter, WindowId,
+};
 pub use cluster::{ClusterOptions, Frame, LINK_VERSION, Link, Network};
 pub use model::client_events::Departure;
 pub use model::command::{
-    CLAIMANT_BYTES_MAX, Claim, ClaimFilter, Delivery, Hold, QueueError, Reclaim, Refusal, Settlement, TAKE_MAX, Take,
+    CLAIMANT_BYTES_MAX, Claim, ClaimFilter, Delivery, Hold, Objection, QueueError, Reclaim, Refusal, Settlement,
+    TAKE_MAX, Take,
 };
+pub use model::details::{KeyBacklog, QueueDetails, ScheduledMessage};
 pub use model::entry::{Death, History};
 pub use model::identity::{DEFAULT_VHOST, Identity};
 pub use model::ids::{ClientId, ConsumerId, MessageId, NodeId, QueueId};
 pub use model::key_expression::{KeyExpression, KeyExpressionError};
+pub use model::marks::{DELAY_HEADER, DELAY_MS_MAX, DELIVERY_TIME_HEADER, Marks, WantedId};
 pub use model::message::{Address, Header, Message, Parts, Protocol, TOPIC_AS_QUEUE_PREFIX, TOPIC_EXCHANGE};
+pub use model::options::{DEDUP_HEADER, DEDUP_IDS_MAX, DEDUP_WINDOW_MS_MAX, ExtendedRules};
 pub use model::rules::{DeadLetterTarget, GroupRules, Rules, dead_letter_queue_name, is_storage_tuning};
 pub use model::sender_headers::{SENDER_HEADERS, is_sender_header};
 pub use model::settings::{
     AmqpSettings, AutoCreate, AutoSubscribe, AutoSubscription, BackoffFields, DelayedSettings, ExtendedMqSettings,
     ExtendedMqttSettings, ExtendedSettings, FieldError, Limit, ManagementSettings, MonitoringSettings, MqSettings,
-    MqttSettings, QueueExpiry, QueueFields, Settings, ShardLimits, Sharing, Size, Span,
+    MqttSettings, QueueExpiry, QueueFields, RespSettings, Settings, ShardLimits, Sharing, Size, Span, StreamSettings,
 };
 pub use model::spec::{Backoff, Dispatch, NAME_BYTES_MAX, Overflow, QueueSpec, SpecError, StandsFor, Trigger};
 pub use model::stats::{Counters, QueueStats, Reason, StallCause, Standstill, Tally};
+pub use model::stream::{STREAM_GROUPS_MAX, StreamMessage, StreamPlace, StreamStart, age_in_ms, group_queue_name};
 pub use model::text::decode_text;
 pub use model::throttle::Throttle;
 pub use model::time::Timestamp;

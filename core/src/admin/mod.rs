@@ -4,6 +4,8 @@ mod browse;
 pub(crate) mod delayed;
 mod idle_lists;
 pub(crate) mod queues;
+mod scheduled;
+pub(crate) mod streams;
 pub(crate) mod topology;
 pub(crate) mod usage;
 pub(crate) mod users;

@@ -53,6 +53,11 @@ impl<'a> Queues<'a> {
         self.services.catalog.read().queue(vhost, name).filter(|queue| !queue.spec.internal).cloned()
     }
 
+    /// What a queue command that names this queue works on: the queue itself, or a stream's first group if it has one.
+    pub fn as_queue(self, queue: Arc<QueueInfo>) -> Arc<QueueInfo> {
+        self.services.catalog.read().first_group_of(&queue).cloned().unwrap_or(queue)
+    }
+
     /// Resolves once a queue with one of these names has been declared or redefined, counting from this call. A deletion
     /// need not resolve it: takes that wait on the queue hear of that themselves.
     pub fn watch<'n>(self, vhost: &str, names: impl Iterator<Item = &'n str>) -> BoxFuture<'static, ()> {

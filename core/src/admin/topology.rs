@@ -139,11 +139,16 @@ impl<'a> Topology<'a> {
         // Policies come before queues, so that no queue ever lacks its limits.
         self.add_each(import.policies, |draft, policy| draft.set_policy(policy).map(drop)).await?;
         self.add_each(import.exchanges, |draft, exchange| draft.add_exchange(exchange).map(drop)).await?;
-        self.add_each(import.queues, |draft, (vhost, name, spec)| match draft.current.queue(vhost, name) {
-            Some(_) => Ok(()),
-            None => draft.add_queue(vhost, name, spec).map(drop),
-        })
-        .await?;
+        // A group is checked against the stream that is there.
+        let (groups, others): (Vec<_>, Vec<_>) =
+            import.queues.into_iter().partition(|(.., spec)| spec.group_of().is_some());
+        for queues in [others, groups] {
+            self.add_each(queues, |draft, (vhost, name, spec)| match draft.current.queue(vhost, name) {
+                Some(_) => Ok(()),
+                None => draft.add_queue(vhost, name, spec).map(drop),
+            })
+            .await?;
+        }
         self.add_each(import.bindings, |draft, binding| draft.add_binding(binding)).await?;
         for (vhost, options) in extras.vhost_options {
             self.set_vhost(&vhost, move |old| old.clone_from(&options)).await?;

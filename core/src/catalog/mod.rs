@@ -24,6 +24,7 @@ use self::log::DefinitionsLog;
 use self::replicas::Replicas;
 use self::watchers::QueueWatchers;
 use crate::model::ids::{NodeId, QueueId};
+use crate::model::options::ExtendedRules;
 use crate::model::route_stamps::RouteStamps;
 use crate::model::settings::Settings;
 use crate::model::throttle::Throttle;
@@ -131,6 +132,16 @@ impl Catalog {
 
     pub(crate) fn queue(&self, id: QueueId) -> Option<Arc<QueueInfo>> {
         self.read().queue_by_id(id).cloned()
+    }
+
+    pub(crate) fn extended_rules(&self, queue: QueueId) -> Arc<ExtendedRules> {
+        self.read().extended_rules(queue).clone()
+    }
+
+    /// A group's own rules, and the id of its stream.
+    pub(crate) fn stream_of_group(&self, group: QueueId) -> Option<(Arc<ExtendedRules>, QueueId)> {
+        let definitions = self.read();
+        Some((definitions.extended_rules(group).clone(), definitions.stream_of(definitions.queue_by_id(group)?)?.id))
     }
 
     /// Resolves once a queue of this name has been declared or redefined, counting from this call.

@@ -20,6 +20,8 @@ pub(super) const TOPIC_CONSUMER: ConsumerId = ConsumerId(0);
 
 pub(super) struct Consumer {
     pub queue: QueueId,
+    /// It reads a stream, and its queue is told nothing.
+    pub is_reader: bool,
     /// How many deliveries the adapter has been given, and how many of those it has yet to settle.
     pub handed: u64,
     pub unsettled: u64,
@@ -66,7 +68,8 @@ impl Client {
     /// Makes something that is sent nothing, but can hold what is taken for it with [`crate::Hold::Consumer`].
     pub fn holder(&mut self, queue: QueueId) -> ConsumerId {
         let consumer = ConsumerId(self.services.local.next_serial());
-        self.consumers.insert(consumer, Consumer { queue, handed: 0, unsettled: 0, cancelled: false });
+        self.consumers
+            .insert(consumer, Consumer { queue, is_reader: false, handed: 0, unsettled: 0, cancelled: false });
         self.outbox.push(queue, Order::Open(consumer, self.mailbox.clone()));
         consumer
     }
@@ -100,16 +103,18 @@ impl Client {
         }
     }
 
+    /// Returns the consumer's queue and how many it has been handed, if the queue must be told.
     pub(super) fn mark_ended(&mut self, id: ConsumerId, wholly: bool) -> Option<(QueueId, u64)> {
         let consumer = self.consumers.get_mut(&id)?;
-        let ended = (consumer.queue, consumer.handed);
+        let ended = (!consumer.is_reader).then_some((consumer.queue, consumer.handed));
+        self.readers.iter_mut().for_each(|readers| readers.remove(id));
         consumer.cancelled = true;
         self.credit.cancel(id);
         if wholly || consumer.unsettled == 0 {
             self.consumers.remove(&id);
             self.credit.remove(id);
         }
-        Some(ended)
+        ended
     }
 
     /// A client that the broker sends away has not failed at anything.
@@ -118,13 +123,15 @@ impl Client {
     }
 
     pub(crate) fn queue_of(&self, id: ConsumerId) -> Option<QueueId> {
-        self.consumers.get(&id).map(|consumer| consumer.queue)
+        self.consumers.get(&id).filter(|consumer| !consumer.is_reader).map(|consumer| consumer.queue)
     }
 
     pub fn settle(&mut self, id: ConsumerId, message: MessageId, settlement: Settlement) {
         let Some(consumer) = self.consumers.get_mut(&id) else { return };
         consumer.unsettled = consumer.unsettled.saturating_sub(1);
-        self.outbox.settle(consumer.queue, id, message, settlement);
+        if !consumer.is_reader {
+            self.outbox.settle(consumer.queue, id, message, settlement);
+        }
         self.credit.settled(id);
         if consumer.cancelled && consumer.unsettled == 0 {
             self.mark_ended(id, true);
@@ -277,6 +284,11 @@ impl Client {
                     Loan::Lend(TOPIC_CONSUMER, _) => self.mailbox.wake(),
                     // With messages waiting it is about to use its credit, as a queue would have before a recall came.
                     Loan::Recall(TOPIC_CONSUMER, amount) => self.topic_recall = Some(amount),
+                    Loan::Lend(id, _) if self.consumers[&id].is_reader => self.mailbox.wake(),
+                    Loan::Recall(id, amount) if self.consumers[&id].is_reader => {
+                        self.readers.iter_mut().for_each(|readers| readers.recall(id, amount));
+                        self.mailbox.wake();
+                    }
                     Loan::Lend(id, amount) => self.outbox.push(self.consumers[&id].queue, Order::Credit(id, amount)),
                     Loan::Recall(id, amount) => drop(self.request(self.consumers[&id].queue, Op::Recall(id, amount))),
                 }

@@ -1,7 +1,7 @@
 //! What an adapter gives a [`super::Client`], and what it gets back.
 
 use super::credit::WindowId;
-use crate::model::command::{Delivery, QueueError, Refusal};
+use crate::model::command::{Delivery, Objection, QueueError, Refusal};
 use crate::model::ids::{ConsumerId, MessageId};
 use crate::routing::mailbox::{Ticket, TopicMessage};
 
@@ -66,7 +66,7 @@ pub struct Confirmation {
     /// How many subscribers it was passed to. Those of another node count as one.
     pub subscribers: u32,
     pub(super) discarded: bool,
-    pub(super) refusal: Option<Refusal>,
+    pub(super) refusal: Option<Objection>,
 }
 
 /// Where a message that was not refused went.
@@ -84,7 +84,7 @@ impl Confirmation {
     /// that could not answer always counts, since the message may be lost to it.
     pub fn verdict(&self) -> Result<Routed, Refusal> {
         let taken = self.stored > 0 || self.subscribers > 0 || self.discarded;
-        self.judge(self.refusal.filter(|refusal| !taken || *refusal == Refusal::Unavailable))
+        self.judge(self.refusal.filter(|refusal| !taken || *refusal == Objection::Unavailable))
     }
 
     /// Refuses a message that any queue refused. The others keep their copies.
@@ -92,8 +92,13 @@ impl Confirmation {
         self.judge(self.refusal)
     }
 
-    fn judge(&self, refusal: Option<Refusal>) -> Result<Routed, Refusal> {
-        refusal.map_or(Ok(()), Err)?;
+    /// Why the message was refused, if either verdict says that it was. It is more exact than they are.
+    pub fn objection(&self) -> Option<Objection> {
+        self.refusal
+    }
+
+    fn judge(&self, refusal: Option<Objection>) -> Result<Routed, Refusal> {
+        refusal.map_or(Ok(()), |objection| Err(objection.refusal()))?;
         Ok(match self.id {
             Some(id) => Routed::Queue(id),
             None if self.subscribers > 0 => Routed::SubscribersOnly,

@@ -18,6 +18,7 @@ mod publishing;
 mod receiving;
 pub(crate) mod reports;
 mod shard_outbox;
+mod streams;
 mod transaction;
 mod undecided;
 
@@ -29,6 +30,7 @@ use foldhash::fast::FixedState;
 pub(crate) use self::publishing::UNANSWERED_MAX;
 pub use credit::WindowId;
 pub use events::{Accepted, Answer, Confirmation, ConsumeOptions, Event, PublishOptions, Routed};
+pub use streams::StreamFilter;
 
 use crate::catalog::access::Access;
 use crate::model::command::{Hold, Op, QueueError, Reply, Settlement, Take};
@@ -49,6 +51,7 @@ pub struct Client {
     undecided: Vec<undecided::Undecided>,
     publishing: publishing::Publishing,
     consumers: SmallMap<ConsumerId, consuming::Consumer, FixedState>,
+    readers: Option<Box<streams::Readers>>,
     credit: credit::Credit,
     /// Takes that may be waiting for a message.
     waiting: IdMap<Ticket, QueueId>,
@@ -78,6 +81,7 @@ impl Client {
             undecided: Vec::new(),
             publishing: publishing::Publishing::default(),
             consumers: SmallMap::Empty,
+            readers: None,
             credit: credit::Credit::default(),
             waiting: IdMap::default(),
             last_request: u64::MAX,

@@ -11,9 +11,10 @@ use super::delay_outbox::DelayOutbox;
 use super::events::{Accepted, Confirmation, PublishOptions};
 use super::shard_outbox::ShardOutbox;
 use crate::catalog::definitions::{QueueInfo, RouteError};
-use crate::model::command::{QueueError, Refusal, Reply};
+use crate::model::command::{Objection, QueueError, Reply};
 use crate::model::entry::{Content, INLINE_BYTES_MAX};
 use crate::model::ids::{MessageId, UniqueId};
+use crate::model::marks::Marks;
 use crate::model::message::{Arena, Message, Parts};
 use crate::model::rights::Denied;
 use crate::routing::mailbox::{Mail, Ticket};
@@ -69,17 +70,25 @@ pub(super) struct Publishing {
 impl Client {
     /// Routes a message by its address, and has the next [`Self::flush`] send it.
     pub fn publish(&mut self, parts: &Parts<'_>, options: PublishOptions<'_>) -> Result<Accepted, RouteError> {
+        self.publish_marked(parts, options, Marks::default())
+    }
+
+    /// As [`Self::publish`], with what the protocol knows of the message besides its parts.
+    pub fn publish_marked(
+        &mut self,
+        parts: &Parts<'_>,
+        options: PublishOptions<'_>,
+        marks: Marks,
+    ) -> Result<Accepted, RouteError> {
         // A route that is kept stands for the permission too, but an authoriser's answer runs out.
         if self.mailbox.access.has_authorizer() {
             self.check_publish(parts, options.blind_keys)?;
         }
         let Self { services, mailbox, publishing, outbox, .. } = self;
-        let plan = services.router.plan(
-            publishing.route.get_or_insert_default(),
-            Sender::Client(mailbox),
-            parts,
-            options.blind_keys,
-        )?;
+        let plan = services
+            .router
+            .plan(publishing.route.get_or_insert_default(), Sender::Client(mailbox), parts, options.blind_keys)?
+            .with_marks(marks);
         let ticket = Ticket(publishing.first + publishing.pending.len() as u64);
         let (subscribers, refusal, matched) = (plan.subscribers(), plan.refusal(), plan.is_matched());
         let mut pending = Pending {
@@ -221,7 +230,7 @@ impl Publishing {
             }
         }
         // A queue that was deleted meanwhile is as one that never matched.
-        let outcome = (!matches!(reply, Err(QueueError::Gone))).then_some(Err(Refusal::Unavailable));
+        let outcome = (!matches!(reply, Err(QueueError::Gone))).then_some(Err(Objection::Unavailable));
         if outcome.is_some() && tickets.len() > 0 {
             metrics::counter!("triq_publishes_refused_total", "reason" => "unavailable")
                 .increment(tickets.len() as u64);
@@ -229,14 +238,14 @@ impl Publishing {
         tickets.for_each(|ticket| self.record(ticket, outcome));
     }
 
-    fn record(&mut self, ticket: Ticket, outcome: Option<Result<MessageId, Refusal>>) {
+    fn record(&mut self, ticket: Ticket, outcome: Option<Result<MessageId, Objection>>) {
         let pending = &mut self.pending[(ticket.0 - self.first) as usize];
         let confirmation = &mut pending.confirmation;
         pending.awaited -= 1;
         match outcome {
             Some(Ok(id)) => (confirmation.stored, confirmation.id) = (confirmation.stored + 1, Some(id)),
-            Some(Err(Refusal::NoKey)) if !pending.named_queue => confirmation.discarded = true,
-            Some(Err(refusal)) if confirmation.refusal != Some(Refusal::Unavailable) => {
+            Some(Err(Objection::NoKey)) if !pending.named_queue => confirmation.discarded = true,
+            Some(Err(refusal)) if confirmation.refusal != Some(Objection::Unavailable) => {
                 confirmation.refusal = Some(refusal)
             }
             Some(Err(_)) | None => {}

@@ -56,7 +56,12 @@ impl Client {
 
     /// [`Self::flush`] after taking events, since they free credit.
     pub fn next_event(&mut self) -> Option<Event> {
-        // Neither source may keep the other waiting for long.
+        // No source may keep another waiting for long.
+        if self.readers.as_ref().is_some_and(|readers| readers.is_within_page())
+            && let Some(event) = self.next_from_streams()
+        {
+            return Some(event);
+        }
         if let Some(message) = self.topic_messages.pop_front() {
             return Some(Event::Topic(message));
         }
@@ -67,7 +72,8 @@ impl Client {
         if self.fetching.is_none() {
             self.mailbox.take_mail(&mut self.mail);
         }
-        self.next_from_queues().or_else(|| self.topic_messages.pop_front().map(Event::Topic))
+        let event = self.next_from_queues().or_else(|| self.topic_messages.pop_front().map(Event::Topic));
+        event.or_else(|| self.next_from_streams())
     }
 
     fn take_topic_messages(&mut self) {
@@ -169,7 +175,7 @@ impl Client {
         true
     }
 
-    fn hand_pushed(&mut self, id: ConsumerId) -> bool {
+    pub(super) fn hand_pushed(&mut self, id: ConsumerId) -> bool {
         let handed = self.hand(id, 1);
         if handed {
             self.credit.delivered(id, 1);

@@ -1,18 +1,35 @@
 //! What a client adds to a [`Transaction`].
 
 use super::Client;
-use crate::model::command::Settlement;
+use crate::model::command::{Objection, Settlement};
+use crate::model::entry::Content;
 use crate::model::ids::{ConsumerId, MessageId, QueueId};
+use crate::model::marks::Marks;
 use crate::model::message::{Arena, Message, Parts};
 use crate::model::rights::Right;
+use crate::routing::route_cache::RouteCache;
+use crate::routing::router::Sender;
 use crate::txn::transaction::{Transaction, TransactionError};
 
 impl Transaction {
     /// After an error the transaction is as it was.
     pub fn publish(&mut self, by: &Client, parts: &Parts<'_>, blind_keys: &[&str]) -> Result<(), TransactionError> {
+        self.publish_marked(by, parts, blind_keys, Marks::default())
+    }
+
+    /// As [`Self::publish`], with what the protocol knows of the message besides its parts.
+    pub fn publish_marked(
+        &mut self,
+        by: &Client,
+        parts: &Parts<'_>,
+        blind_keys: &[&str],
+        marks: Marks,
+    ) -> Result<(), TransactionError> {
         by.check_publish(parts, blind_keys)?;
         by.note_publish();
-        self.add_message(by.mailbox().clone(), Arena::default().message_with(parts, blind_keys))
+        self.add_message(by.mailbox().clone(), Arena::default().message_with(parts, blind_keys))?;
+        self.mark_last_message(marks);
+        Ok(())
     }
 
     /// Acknowledges a claimed message and publishes `parts` in its place. If no queue is there to take the new message,
@@ -39,5 +56,21 @@ impl Transaction {
         if let (Some(queue), Settlement::Ack | Settlement::Reject) = (by.queue_of(consumer), settlement) {
             self.add_settlement(queue, message, settlement == Settlement::Reject);
         }
+    }
+}
+
+impl Client {
+    /// What is wrong with the message itself, if a queue or the router would refuse it for that. A transaction says only
+    /// [`crate::Refusal::NoKey`] for all of these.
+    pub fn objection_to(&self, parts: &Parts<'_>, marks: Marks) -> Option<Objection> {
+        let mut cache = RouteCache::default();
+        let plan = self
+            .services
+            .router
+            .plan(&mut cache, Sender::Transaction(&self.mailbox), parts, &[])
+            .ok()?
+            .with_marks(marks);
+        plan.refusal()
+            .or_else(|| plan.queues().find_map(|queue| plan.objection(queue, &plan.entry(queue, Content::Unloaded))))
     }
 }

@@ -9,17 +9,19 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::details::QueueDetails;
 use super::entry::{Content, Entry, History, KeyHash};
 use super::ids::{ConsumerId, MessageId, NodeId, QueueId, UniqueId};
 use super::message::{Message, Parts};
 use super::rights::Denied;
 use super::stats::{QueueStats, Tally};
+use super::stream::{GroupPosition, LogBounds, LogPage};
 use super::time::Timestamp;
 
 /// The most messages that one take or peek returns.
 pub const TAKE_MAX: u32 = 1000;
-/// A claimant's name is stored with each claim, and a pack's claims must fit in one stored value.
-pub const CLAIMANT_BYTES_MAX: usize = 64;
+/// A claimant's name is stored with each claim.
+pub const CLAIMANT_BYTES_MAX: usize = 255;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Commands {
@@ -41,7 +43,7 @@ pub(crate) enum Command {
     Resume(Vec<ConsumerState>),
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Op {
     Publish(Vec<Entry>),
     Attach(ConsumerId, ConsumerRules),
@@ -101,6 +103,49 @@ pub(crate) enum Op {
     RetireIfIdle,
     /// Asks for the single active consumer.
     ActiveConsumer,
+    Details,
+    /// Asks a stream for its committed messages after this id, up to this many.
+    Read(MessageId, u32),
+    /// From a stream's first group, which has stored all up to this id: asks for the next messages, with their states.
+    Inherit(MessageId),
+    /// Makes a stream give out only ids above this one.
+    RaiseLastId(MessageId),
+    /// As [`Op::Trim`], and ends at the message `spared_from`.
+    TrimBefore {
+        keep: u64,
+        below: MessageId,
+        spared_from: MessageId,
+    },
+    /// Asks a group where it is.
+    Position,
+    /// Has a group go on after this id.
+    Seek(MessageId),
+    /// Asks a group which of these messages it has yet to finish with.
+    Unfinished(Vec<MessageId>),
+    /// Lists the messages that are not due yet, from this id on and up to this many.
+    Scheduled(MessageId, u32),
+    CancelScheduled(Vec<MessageId>),
+    SendScheduled(Vec<MessageId>),
+}
+
+impl Op {
+    /// Whether it is about deliveries. A stream has none, and leaves these to its first group.
+    pub(crate) fn is_for_consumers(&self) -> bool {
+        use Op::*;
+        matches!(
+            self,
+            Attach(..)
+                | Cancel(_)
+                | Recall(..)
+                | Settle(..)
+                | Take(_)
+                | Claims(_)
+                | Extend(..)
+                | Reclaim(_)
+                | Move { .. }
+                | ActiveConsumer
+        )
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -207,6 +252,14 @@ pub(crate) enum Reply {
     /// The ids that the messages of an inbox record were given, unless it had been taken in already.
     Absorbed(Vec<MessageId>),
     Consumer(Option<(NodeId, ConsumerId)>),
+    Details(Box<QueueDetails>),
+    Page(Box<LogPage>),
+    Position(Box<(GroupPosition, LogBounds)>),
+    Ids(Vec<MessageId>),
+    /// Each with when it is due.
+    Scheduled(Vec<(Delivery<Content>, Timestamp)>),
+    /// The queue has become a stream, and the request is for its first group.
+    Redirected,
 }
 
 impl Reply {
@@ -228,7 +281,7 @@ impl Reply {
 pub(crate) struct PublishedRun {
     pub count: u32,
     /// The id of the first message, which the others follow one by one, or why they were all refused.
-    pub first: Result<MessageId, Refusal>,
+    pub first: Result<MessageId, Objection>,
 }
 
 /// Why a queue did not confirm a message.
@@ -243,6 +296,44 @@ pub enum Refusal {
     /// The message may have been stored all the same.
     #[error("the queue is unavailable")]
     Unavailable,
+}
+
+/// As [`Refusal`], with the reasons that it has no variant for. New ones go last: the order is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[non_exhaustive]
+pub enum Objection {
+    #[error("{}", Refusal::Full)]
+    Full,
+    #[error("{}", Refusal::NoKey)]
+    NoKey,
+    #[error("{}", Refusal::TooLarge)]
+    TooLarge,
+    #[error("{}", Refusal::Unavailable)]
+    Unavailable,
+    #[error("x-opt-delivery-delay and x-opt-delivery-time must be numbers, in milliseconds")]
+    DelayIsNoNumber,
+    #[error("the delay is over the limit of ten years")]
+    DelayIsTooLong,
+    #[error("a stream takes no delayed message")]
+    DelayInStream,
+    #[error("nothing can be sent to a group: send it to the group's stream")]
+    SentToGroup,
+    #[error("the id is not above all that the stream has given out")]
+    IdTooLow,
+    #[error("only a stream takes a message with an id of its own")]
+    IdInQueue,
+}
+
+impl Objection {
+    /// What is wrong with the message itself comes out as [`Refusal::NoKey`], which is the nearest.
+    pub fn refusal(self) -> Refusal {
+        match self {
+            Self::Full => Refusal::Full,
+            Self::TooLarge => Refusal::TooLarge,
+            Self::Unavailable => Refusal::Unavailable,
+            _ => Refusal::NoKey,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]

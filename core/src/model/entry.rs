@@ -2,13 +2,17 @@
 
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use bytes::Bytes;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use super::affinity::Affinity;
+use super::command::Objection;
 use super::ids::UniqueId;
 use super::key_expression::KeyContext;
+use super::marks::{DedupId, Marks, WantedId, dedup_id};
 use super::message::{Address, Message};
+use super::options::ExtendedRules;
 use super::rules::Rules;
 use super::stats::Reason;
 use super::time::Timestamp;
@@ -18,6 +22,7 @@ pub(crate) const INLINE_BYTES_MAX: usize = 32 << 10;
 /// These bound a [`History`], which is stored in the pack beside its message.
 const DEATHS_MAX: usize = 16;
 const DEATH_KEYS_BYTES_MAX: usize = 1024;
+const KEY_TEXT_BYTES_MAX: usize = 255;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Content {
@@ -44,11 +49,10 @@ pub(crate) struct BlobRef {
     pub bytes: u32,
 }
 
-/// The hash of a last-value key, so that a key of any length costs a queue 16 bytes.
+/// The hash of a last-value key or an order key, so that a key of any length costs a queue 16 bytes.
 pub(crate) type KeyHash = [u8; 16];
 
-/// The order of these fields is part of the stored format.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub(crate) struct Entry {
     pub content: Content,
     /// The size of the body alone, which is what length limits count.
@@ -59,9 +63,114 @@ pub(crate) struct Entry {
     pub shard: u8,
     pub affinity: Affinity,
     pub history: Option<Arc<History>>,
+    pub extras: Option<Box<Extras>>,
+}
+
+/// What most entries do without. The order of these fields is part of the stored format.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Extras {
+    /// The beginning of the key in a stream or in a queue with order by key, to be shown.
+    pub key_text: Option<Bytes>,
+    /// These three are for the queue to decide on, and it keeps none of them.
+    pub due: Option<Timestamp>,
+    pub dedup_id: Option<DedupId>,
+    pub wanted_id: Option<WantedId>,
+    /// The priority, shard and TTL of a message that is not due yet, which only count from then on.
+    pub when_due: Option<(u8, u8, Option<u64>)>,
+}
+
+/// An entry's last field. Its first two variants are stored as format 1 stored an optional history.
+#[derive(Serialize, Deserialize)]
+enum Tail<H, E> {
+    Nothing,
+    History(H),
+    Extras(Option<H>, E),
+}
+
+impl Serialize for Entry {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let tail = match (&self.history, &self.extras) {
+            (None, None) => Tail::Nothing,
+            (Some(history), None) => Tail::History(history),
+            (history, Some(extras)) => Tail::Extras(history.as_ref(), extras),
+        };
+        (&self.content, self.bytes, self.priority, self.ttl_ms, &self.key, self.shard, self.affinity, tail)
+            .serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Entry {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let (content, bytes, priority, ttl_ms, key, shard, affinity, tail) = Deserialize::deserialize(deserializer)?;
+        let (history, extras) = match tail {
+            Tail::Nothing => (None, None),
+            Tail::History(history) => (Some(history), None),
+            Tail::Extras(history, extras) => (history, Some(extras)),
+        };
+        Ok(Self { content, bytes, priority, ttl_ms, key, shard, affinity, history, extras })
+    }
 }
 
 impl Entry {
+    /// One that no rule has anything to say about.
+    pub(crate) fn plain(content: Content, bytes: u32) -> Self {
+        let affinity = Affinity::default();
+        Self { content, bytes, priority: 0, ttl_ms: None, key: None, shard: 0, affinity, history: None, extras: None }
+    }
+
+    pub(crate) fn extras_mut(&mut self) -> &mut Extras {
+        self.extras.get_or_insert_default()
+    }
+
+    pub(crate) fn key_text(&self) -> Option<&Bytes> {
+        self.extras.as_ref()?.key_text.as_ref()
+    }
+
+    /// Works out the key by which a queue keeps order, or which a stream keeps for its readers.
+    pub(crate) fn add_key(&mut self, context: &KeyContext<'_>, rules: &ExtendedRules) {
+        let expression = rules.order_key.as_ref().or(rules.stream_key.as_ref());
+        let Some(key) = expression.and_then(|it| it.evaluate(context)).filter(|key| !key.is_empty()) else { return };
+        if rules.order_key.is_some() {
+            self.key = Some(xxh3_128(&key).to_le_bytes());
+        }
+        self.extras_mut().key_text = Some(Bytes::copy_from_slice(&key[..key.len().min(KEY_TEXT_BYTES_MAX)]));
+    }
+
+    /// Works out the id by which the queue knows a repeat of this message.
+    pub(crate) fn add_dedup_id(&mut self, context: &KeyContext<'_>, rules: &ExtendedRules, marks: Marks) {
+        let Some(dedup) = &rules.dedup else { return };
+        let by_header = || dedup_id(context.parts.header(dedup.header.as_bytes())?);
+        let id = match &dedup.key {
+            Some(expression) => expression.evaluate(context).and_then(|key| dedup_id(&key)),
+            None => marks.dedup_id.filter(|_| dedup.trusts_message_id).or_else(by_header),
+        };
+        if id.is_some() {
+            self.extras_mut().dedup_id = id;
+        }
+    }
+
+    /// Leaves out what was only for the queue to decide on.
+    pub(crate) fn strip_requests(&mut self) {
+        if let Some(extras) = &mut self.extras {
+            (extras.due, extras.dedup_id, extras.wanted_id) = (None, None, None);
+            self.extras.take_if(|extras| extras.key_text.is_none() && extras.when_due.is_none());
+        }
+    }
+
+    /// The entry as it waits to be due.
+    pub(crate) fn scheduled(&self) -> Self {
+        let mut entry = Self { priority: 0, shard: 0, ttl_ms: None, ..self.clone() };
+        entry.extras_mut().when_due = Some((self.priority, self.shard, self.ttl_ms));
+        entry
+    }
+
+    /// Undoes [`Self::scheduled`].
+    pub(crate) fn due(&self) -> Self {
+        let mut entry = self.clone();
+        (entry.priority, entry.shard, entry.ttl_ms) = entry.extras_mut().when_due.take().unwrap_or_default();
+        entry
+    }
+
     pub(crate) fn new(content: Content, context: &KeyContext<'_>, rules: &Rules) -> Self {
         let parts = context.parts;
         let key = rules.last_value.as_ref().and_then(|expression| expression.evaluate(context));
@@ -78,12 +187,19 @@ impl Entry {
             shard,
             affinity: rules.group.map(|group| Affinity::of(context, group)).unwrap_or_default(),
             history: None,
+            extras: None,
         }
     }
 
-    /// Whether a queue with these rules refuses the message because it has no last-value key.
-    pub(crate) fn lacks_key(&self, rules: &Rules) -> bool {
-        rules.last_value.is_some() && self.key.is_none()
+    /// Why a queue with these rules refuses the message, whatever else it has.
+    pub(crate) fn objection(&self, rules: &Rules, extended: &ExtendedRules) -> Option<Objection> {
+        let extras = self.extras.as_deref();
+        match () {
+            () if extended.is_group => Some(Objection::SentToGroup),
+            () if rules.last_value.is_some() && self.key.is_none() => Some(Objection::NoKey),
+            () if extended.is_stream => extras?.due.map(|_| Objection::DelayInStream),
+            () => extras?.wanted_id.map(|_| Objection::IdInQueue),
+        }
     }
 
     pub(crate) fn blob(&self) -> Option<BlobRef> {
@@ -107,13 +223,14 @@ impl Entry {
             Content::Blob(_) => BLOB_HOLD,
             Content::Unloaded => 0,
         };
-        FIELDS + content + self.history.as_deref().map_or(0, History::weight)
+        let extras = self.extras.as_ref().map_or(0, |it| FIELDS + it.key_text.as_ref().map_or(0, Bytes::len));
+        FIELDS + content + extras + self.history.as_deref().map_or(0, History::weight)
     }
 
     /// The entry as a queue keeps it in memory while its body stays on disk.
     pub(crate) fn unloaded(&self) -> Self {
         let content = self.blob().map_or(Content::Unloaded, Content::Blob);
-        Self { content, history: None, ..*self }
+        Self { content, history: None, extras: None, ..*self }
     }
 }
 

@@ -5,8 +5,10 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::key_expression::KeyExpression;
+use super::options::{DEDUP_WINDOW_MS_MAX, RETRY_TYPE_PROBLEM, WINDOW_PROBLEM, retries_are_delayed};
 use super::settings::{ExtendedSettings, QueueExpiry, Settings, Sharing};
 use super::spec::{Backoff, Dispatch, NAME_BYTES_MAX, Overflow, QueueSpec, StandsFor, Trigger};
+use super::stream::{AGE_PROBLEM, age_in_ms};
 use super::time::lowest;
 
 const TRIGGER_WINDOW_MS: u64 = 1000;
@@ -74,6 +76,11 @@ pub(crate) struct PolicyRules {
     pub delivery_limit: Option<u32>,
     pub consumer_timeout_ms: Option<u64>,
     pub alternate_exchange: Option<String>,
+    pub max_age_ms: Option<u64>,
+    pub dedup_window_ms: Option<u64>,
+    pub delays_retries: Option<bool>,
+    pub retry_min_ms: Option<u64>,
+    pub retry_max_ms: Option<u64>,
 }
 
 /// Whether a policy's key, or an argument without its `x-`, only chooses how RabbitMQ places, replicates or stores a
@@ -111,6 +118,14 @@ impl PolicyRules {
             "delivery-limit" => self.delivery_limit = count()?.map(|limit| limit.try_into().unwrap_or(u32::MAX)),
             "consumer-timeout" => self.consumer_timeout_ms = positive()?,
             "alternate-exchange" => self.alternate_exchange = name()?,
+            "max-age" => self.max_age_ms = Some(value.as_str().and_then(age_in_ms).ok_or(AGE_PROBLEM)?),
+            "dedup-window" => {
+                let window_ms = value.as_u64().filter(|ms| (1..=DEDUP_WINDOW_MS_MAX).contains(ms));
+                self.dedup_window_ms = Some(window_ms.ok_or(WINDOW_PROBLEM)?);
+            }
+            "delayed-retry-type" => self.delays_retries = Some(retries_are_delayed(value).ok_or(RETRY_TYPE_PROBLEM)?),
+            "delayed-retry-min" => self.retry_min_ms = positive()?,
+            "delayed-retry-max" => self.retry_max_ms = positive()?,
             _ if key.starts_with("ha-") || is_storage_tuning(key) => {}
             _ => return Err("is not a known key"),
         }
@@ -153,7 +168,7 @@ impl Rules {
         let trigger_window = spec.trigger.as_ref().and_then(|trigger| trigger.debounce_ms);
         let max_length = lowest(spec.max_length, policy.max_length);
         let delivery_limit = lowest(spec.delivery_limit, policy.delivery_limit);
-        Self {
+        let rules = Self {
             last_value: spec.last_value.as_deref().and_then(|text| KeyExpression::parse(text).ok()),
             dispatch: spec.dispatch,
             group: (spec.stands_for == Some(StandsFor::Group)).then_some(GroupRules {
@@ -186,6 +201,36 @@ impl Rules {
             dead_letter,
             trigger: spec.trigger.clone(),
             trigger_window_ms: trigger_window.or(spec.debounce_ms).unwrap_or(TRIGGER_WINDOW_MS),
+        };
+        match spec.group_of() {
+            // A group cannot refuse what its stream has accepted.
+            Some(_) => Self { overflow: Overflow::DropHead, ..rules },
+            None if spec.is_stream() => rules.for_stream(spec, policy, extended),
+            None => rules,
+        }
+    }
+
+    /// Nothing is delivered from a stream, and what its retention takes is no dead letter.
+    fn for_stream(mut self, spec: &QueueSpec, policy: &PolicyRules, extended: &ExtendedSettings) -> Self {
+        if spec.is_declared_stream() {
+            // As in RabbitMQ, a policy's retention wins, and its TTL and expiry are only for queues.
+            let stated = lowest(spec.max_age_ms(), lowest(spec.retention_ms, spec.message_ttl_ms));
+            (self.ttl_ms, self.expires_ms) = (policy.max_age_ms.or(stated), spec.expires_ms);
+            self.max_length_bytes = policy.max_length_bytes.or(spec.max_length_bytes);
+            if self.ttl_ms.or(self.max_length).or(self.max_length_bytes).is_none() {
+                self.ttl_ms = Some(extended.streams.regular_stream_retention_period.ms());
+            }
+        } else {
+            // Its consumers are its first group's now, so it cannot tell whether it is in use.
+            (self.ttl_ms, self.expires_ms) = (lowest(self.ttl_ms, policy.max_age_ms), None);
+        }
+        Self {
+            overflow: Overflow::DropHead,
+            gc_interval_ms: extended.streams.gc_interval.ms().max(1),
+            attempts_max: None,
+            backoff: None,
+            dead_letter: None,
+            ..self
         }
     }
 }

@@ -153,8 +153,8 @@ pub struct QueueSpec {
     pub trigger: Option<Trigger>,
     /// The window of a trigger that states none.
     pub debounce_ms: Option<u64>,
-    /// What the declaring protocol stated in its own terms, kept to be shown and compared. Only the type of queue is read
-    /// from it.
+    /// What the declaring protocol stated in its own terms, kept to be shown and compared. The type of queue and the options
+    /// that have no field here are read from it.
     pub arguments: BTreeMap<String, serde_json::Value>,
 }
 
@@ -229,6 +229,8 @@ impl QueueSpec {
         if let Some(expression) = &self.last_value {
             KeyExpression::parse(expression).map_err(|error| SpecError::new("last_value", error))?;
         }
+        self.check_options()?;
+        self.check_stream_or_group()?;
         let too_long = |name: &Option<String>| name.as_ref().is_some_and(|name| name.len() > NAME_BYTES_MAX);
         first_broken([
             ("shards", !(1..=SHARDS_MAX).contains(&self.shards), "must be from 1 to 256"),
@@ -246,9 +248,9 @@ impl QueueSpec {
         self.arguments.get("x-queue-type").is_some_and(|kind| kind == "quorum")
     }
 
-    /// A quorum queue that states no priorities has two: normal and high.
+    /// A quorum queue that states no priorities has two, normal and high, unless its order is that of its keys or stream.
     pub(crate) fn has_quorum_priorities(&self) -> bool {
-        self.max_priority == 0 && self.is_quorum()
+        self.max_priority == 0 && self.is_quorum() && self.order_key().is_none() && self.group_of().is_none()
     }
 
     /// The queue's own priority for a message that states `priority`.
@@ -267,6 +269,13 @@ impl QueueSpec {
             ("last_value", self.last_value.is_some() != new.last_value.is_some(), "cannot be turned on or off later"),
             ("max_priority", self.max_priority != new.max_priority, fixed),
             ("arguments", self.is_quorum() != new.is_quorum(), "x-queue-type cannot be changed once the queue exists"),
+            ("arguments", self.stream_kind() != new.stream_kind(), "a stream stays one, and so does a queue"),
+            (
+                "arguments",
+                (self.group_of(), self.is_first_group()) != (new.group_of(), new.is_first_group()),
+                "a group stays with its stream",
+            ),
+            ("x-order-key", self.order_key() != new.order_key(), fixed),
             ("shards", self.shards != new.shards, fixed),
             ("sender_headers", self.has_sender_headers() != new.has_sender_headers(), fixed),
         ])?;
@@ -274,7 +283,7 @@ impl QueueSpec {
     }
 }
 
-fn first_broken<const N: usize>(checks: [(&'static str, bool, &str); N]) -> Result<(), SpecError> {
+pub(super) fn first_broken<const N: usize>(checks: [(&'static str, bool, &str); N]) -> Result<(), SpecError> {
     let broken = checks.into_iter().find(|(_, broken, _)| *broken);
     broken.map_or(Ok(()), |(field, _, problem)| Err(SpecError::new(field, problem)))
 }

@@ -55,9 +55,48 @@ impl Reason {
             Self::Redriven => "redriven",
         }
     }
+}
+
+/// A [`Reason`], or one of those that it has no variant for. Programs match on every `Reason`, so it cannot gain one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Removal {
+    For(Reason),
+    /// Never got in: a message with its id had, within the window.
+    Duplicate,
+    /// It left a stream before this group had finished with it.
+    Overtaken,
+}
+
+impl From<Reason> for Removal {
+    fn from(reason: Reason) -> Self {
+        Self::For(reason)
+    }
+}
+
+impl Removal {
+    pub(crate) fn all() -> impl Iterator<Item = Self> {
+        Reason::ALL.into_iter().map(Self::For).chain([Self::Duplicate, Self::Overtaken])
+    }
+
+    /// Its place in [`Self::all`], which is stored.
+    fn index(self) -> usize {
+        match self {
+            Self::For(reason) => reason as usize,
+            Self::Duplicate => Reason::ALL.len(),
+            Self::Overtaken => Reason::ALL.len() + 1,
+        }
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::For(reason) => reason.name(),
+            Self::Duplicate => "duplicate",
+            Self::Overtaken => "overtaken",
+        }
+    }
 
     pub(crate) fn dead_letters(self) -> bool {
-        matches!(self, Self::Rejected | Self::Expired | Self::MaxLength | Self::DeliveryLimit)
+        matches!(self, Self::For(Reason::Rejected | Reason::Expired | Reason::MaxLength | Reason::DeliveryLimit))
     }
 }
 
@@ -93,27 +132,53 @@ pub struct Counters {
     pub arrived: u64,
     pub delivered: u64,
     pub acknowledged: u64,
-    /// By `Reason`, as far as the last one that has occurred.
+    /// By `Removal`, as far as the last one that has occurred.
     removed: Vec<u64>,
 }
 
 impl Counters {
     pub fn removed(&self, reason: Reason) -> u64 {
-        self.removed.get(reason as usize).copied().unwrap_or(0)
+        self.of(reason.into())
     }
 
-    pub(crate) fn count_removed(&mut self, reason: Reason, count: u64) {
-        if self.removed.len() <= reason as usize {
-            self.removed.resize(reason as usize + 1, 0);
+    /// How many were confirmed and dropped, because the queue had stored their ids within its window.
+    pub fn duplicates(&self) -> u64 {
+        self.of(Removal::Duplicate)
+    }
+
+    /// How many left a stream before this group had finished with them.
+    pub fn overtaken(&self) -> u64 {
+        self.of(Removal::Overtaken)
+    }
+
+    /// The count for every reason, by its name: those of [`Reason`], `duplicate` and `overtaken`.
+    pub fn removals(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        Removal::all().map(|removal| (removal.name(), self.of(removal)))
+    }
+
+    pub(crate) fn of(&self, removal: Removal) -> u64 {
+        self.removed.get(removal.index()).copied().unwrap_or(0)
+    }
+
+    pub(crate) fn count_removed(&mut self, removal: impl Into<Removal>, count: u64) {
+        let index = removal.into().index();
+        if self.removed.len() <= index {
+            self.removed.resize(index + 1, 0);
         }
-        self.removed[reason as usize] += count;
+        self.removed[index] += count;
+    }
+
+    /// Counts messages that arrived and left at once.
+    pub(crate) fn count_passed_over(&mut self, removal: impl Into<Removal>, count: u64) {
+        self.arrived += count;
+        self.count_removed(removal, count);
     }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct QueueStats {
     pub ready: Tally,
-    /// Waiting out a back-off.
+    /// Waiting out a back-off, or not due yet.
     pub delayed: Tally,
     /// Delivered or claimed, and not yet acknowledged.
     pub unacked: Tally,

@@ -45,7 +45,8 @@ impl QueueSpec {
         [ListEnd::Left, ListEnd::Right].into_iter().find(|end| stored == end.name())
     }
 
-    /// The name of the one group that reads the queue as a stream.
+    /// The name of the one group that reads the queue as a stream. Once the queue has become a stream, that is its
+    /// first group.
     pub fn group(&self) -> Option<&str> {
         self.arguments.get(GROUP)?.as_str()
     }

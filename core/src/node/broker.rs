@@ -11,6 +11,7 @@ use super::monitor::Monitor;
 use super::wiring::Node;
 use crate::admin::delayed::DelayedMessages;
 use crate::admin::queues::Queues;
+use crate::admin::streams::Streams;
 use crate::admin::topology::Topology;
 use crate::admin::users::Users;
 use crate::catalog::access::{Access, Anonymous, Credentials, ListenerInfo, SignInError, SignInRefusal, User};
@@ -149,6 +150,10 @@ impl Broker {
 
     pub fn queues(&self) -> Queues<'_> {
         Queues::new(self.services(), &self.access)
+    }
+
+    pub fn streams(&self) -> Streams<'_> {
+        Streams(self.queues())
     }
 
     pub fn topology(&self) -> Topology<'_> {

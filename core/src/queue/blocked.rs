@@ -3,8 +3,10 @@
 use std::ops::Range;
 
 use super::backlog::LoadedPack;
+use super::dedup::DedupRecord;
 use super::records::{InboxRecord, Wake};
 use crate::model::ids::{MessageId, UniqueId};
+use crate::model::stream::Logged;
 
 /// Why work cannot go on yet. An operation that returns this has changed nothing, so it can simply be called again.
 #[derive(Debug)]
@@ -13,6 +15,8 @@ pub(crate) enum Blocked {
     CommitFull,
     /// The queues that take this queue's dead letters have yet to take in the earlier ones. Only upkeep waits for that.
     DeadLettersPending,
+    /// A group waits for its stream's answer to a [`super::StreamRequest`].
+    AwaitingStream,
 }
 
 pub(crate) type Step<T = ()> = Result<T, Blocked>;
@@ -27,6 +31,12 @@ pub(crate) enum Read {
     InboxRecord(UniqueId),
     /// The first records of the inbox, or the first after this one.
     InboxPage(Option<UniqueId>),
+    /// One of the first two, among the messages that are not due yet.
+    Scheduled(Box<Read>),
+    /// The first of these records of ids for de-duplication.
+    DedupIds(Range<u64>),
+    /// For a group's pack with these first and last ids: the messages that its stream still has of them.
+    StreamBodies(MessageId, MessageId),
 }
 
 /// A read of some of the packs of one priority whose last ids are in `ids`.
@@ -42,7 +52,7 @@ pub(crate) enum Extent {
     FirstPage,
     FirstPack,
     LastPack,
-    /// The first page of key lists, which are a last-value queue's packs without their bodies.
+    /// The first page of key lists, which are the packs of a queue with keys without their bodies.
     KeyLists,
     /// The first pack, which the queue has in memory without its bodies. If it is not stored, the store is damaged.
     Bodies,
@@ -59,6 +69,11 @@ pub(crate) enum ReadResult {
     Packs(Vec<PackPage>),
     Wakes(Vec<Wake>),
     InboxPage(Vec<(UniqueId, InboxRecord)>),
+    Scheduled(Box<ReadResult>),
+    /// With the number of the first record that has not been read.
+    DedupIds(Vec<(u64, DedupRecord)>, u64),
+    /// With the pack's last id.
+    StreamBodies(MessageId, Vec<Logged>),
 }
 
 /// What one [`PackRead`] found.

@@ -122,6 +122,10 @@ impl Callers {
         std::mem::replace(&mut self.nodes.entry(node).or_default().has_consumers, has_consumers)
     }
 
+    pub(super) fn expect_no_consumers(&mut self) {
+        self.nodes.values_mut().for_each(|caller| caller.has_consumers = false);
+    }
+
     pub(super) fn keeps_receipts(&self) -> bool {
         self.keeps_receipts
     }

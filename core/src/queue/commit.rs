@@ -26,6 +26,8 @@ const FAN_OUT_TRUSTED_MS: u64 = 1000;
 const UPKEEP_READS_MAX: u32 = 16;
 /// [`Spender::HeadExpiry`] comes on top of other upkeep, and gets this many times less.
 const HEAD_EXPIRY_DIVISOR: u32 = 4;
+/// [`Spender::KeySearch`] is charged 1 for each read, so any number above [`UPKEEP_READS_MAX`] will do.
+const KEY_SEARCH_BUDGET: usize = 1000;
 /// A pack with a message or two.
 const SMALL_COMMIT_BYTES: usize = 2700;
 
@@ -67,6 +69,8 @@ pub(super) enum Spender {
     Upkeep,
     /// The upkeep that deliveries wait for: removing expired messages from the head of the queue.
     HeadExpiry,
+    /// Looking for the next messages of keys. It writes nothing, so only its reads count.
+    KeySearch,
 }
 
 /// Proof that the next commit has room for a change to one message. Only [`Commits::reserve`] makes one, and every
@@ -78,6 +82,10 @@ impl<T> Reserved<T> {
     /// The same reservation, for the same message in another form.
     pub(crate) fn map<U>(self, convert: impl FnOnce(T) -> U) -> Reserved<U> {
         Reserved(convert(self.0))
+    }
+
+    pub(crate) fn as_ref(&self) -> Reserved<&T> {
+        Reserved(&self.0)
     }
 
     pub(crate) fn into_inner(self) -> T {
@@ -102,9 +110,9 @@ pub(crate) struct Commits {
     need: CommitNeed,
     spender: Spender,
     /// What each [`Spender`] has put in the next commit.
-    spent: [usize; 3],
+    spent: [usize; 4],
     /// How many reads each has asked for since the last commit was taken.
-    reads: [u32; 3],
+    reads: [u32; 4],
     /// The most queues that one dead letter went to, in the last commit that had any.
     fan_out: usize,
     /// After this, new bindings may well have raised `fan_out`.
@@ -121,8 +129,8 @@ impl Commits {
             next: Commit::default(),
             need: CommitNeed::None,
             spender: Spender::Commands,
-            spent: [0; 3],
-            reads: [0; 3],
+            spent: [0; 4],
+            reads: [0; 4],
             fan_out: 1,
             fan_out_trusted_until: Timestamp::default(),
             now: Timestamp::default(),
@@ -209,6 +217,7 @@ impl Commits {
         match spender {
             Spender::Commands => 2 * self.limits.commit_bytes,
             Spender::Upkeep => self.limits.commit_bytes,
+            Spender::KeySearch => KEY_SEARCH_BUDGET,
             Spender::HeadExpiry => self.limits.commit_bytes.div_ceil(HEAD_EXPIRY_DIVISOR as usize),
         }
     }
@@ -293,7 +302,7 @@ impl Commits {
     /// Makes the next commit the one in flight, and starts a new budget.
     pub(super) fn take(&mut self) -> Commit {
         assert!(!self.is_in_flight, "one commit at a time");
-        (self.is_in_flight, self.need, self.spent, self.reads) = (true, CommitNeed::None, [0; 3], [0; 3]);
+        (self.is_in_flight, self.need, self.spent, self.reads) = (true, CommitNeed::None, [0; 4], [0; 4]);
         std::mem::take(&mut self.next)
     }
 

@@ -162,6 +162,16 @@ impl Consumers {
         Some(consumer)
     }
 
+    /// Removes every consumer, and returns the takes that were waiting. Watchers stay.
+    pub(super) fn remove_all(&mut self) -> Vec<WaitingTake> {
+        let mut keys: Vec<ConsumerKey> = self.all.keys().copied().collect();
+        keys.sort_unstable();
+        let consumers = keys.into_iter().filter_map(|key| self.take_out(key));
+        consumers
+            .filter_map(|it| it.waiting.map(|(request, take)| WaitingTake { session: it.session, request, take }))
+            .collect()
+    }
+
     pub(super) fn remove_all_on(&mut self, node: NodeId) {
         let keys: Vec<ConsumerKey> = self.all.keys().copied().filter(|key| key.0 == node).collect();
         keys.into_iter().for_each(|key| self.remove(key));

@@ -12,6 +12,9 @@
 //! | [`rules`] | What happens to a message at each stage of its life. A new queue rule goes here. |
 //! | [`jobs`] | One job for each command, which applies the rules to the messages that the command names |
 //! | [`backlog`] | The messages, and all knowledge of how they are stored and paged |
+//! | [`schedule`] | The messages that are not due yet, in a backlog of their own |
+//! | [`dedup`] | The ids that the queue has seen within its window |
+//! | [`source`] | How far a group has got in its stream, and what it asks the stream next |
 //! | [`state`] | The parts that rules and jobs work on: the backlog, the next commit, consumers, callers and notices |
 //! | [`summary`] | What stays of a queue while it is unloaded |
 
@@ -20,13 +23,16 @@ mod blocked;
 mod callers;
 mod commit;
 mod consumers;
+mod dedup;
 mod inbox;
 mod jobs;
 mod limits;
 mod notices;
 mod records;
 mod rules;
+mod schedule;
 mod sharing;
+mod source;
 mod state;
 mod summary;
 mod time;
@@ -34,37 +40,46 @@ mod watchers;
 
 use std::sync::Arc;
 
-pub(crate) use backlog::LoadedPack;
+pub(crate) use backlog::{LOG_PAGE_BYTES, LoadedPack};
 pub(crate) use blocked::{Extent, PackPage, PackRead, Read, ReadResult};
 pub(crate) use commit::{Commit, CommitNeed, DeadLetter};
+pub(crate) use dedup::DedupRecord;
 pub(crate) use limits::QueueLimits;
+#[cfg(feature = "testing")]
+pub(crate) use records::Format1Head;
 pub(crate) use records::{Admission, InboxRecord, QueueHead, ReceiptRecord, Wake};
 pub(crate) use rules::lifetime::Retirement;
 pub(crate) use sharing::{GroupDispatch, GroupMembers};
+pub(crate) use source::StreamRequest;
 pub(crate) use summary::QueueSummary;
 pub(crate) use time::ClockReading;
 
-use self::backlog::Backlog;
+use self::backlog::{Backlog, BacklogShape};
 use self::blocked::{Blocked, Step};
 use self::callers::{CallerSession, Callers};
 use self::commit::{Commits, Spender};
 use self::consumers::Consumers;
+use self::dedup::Dedup;
 use self::inbox::InboxReader;
 use self::jobs::JobQueue;
-use self::notices::{PendingNotices, Response, SessionNotices};
+use self::notices::{PendingNotices, SessionNotices};
 use self::rules::lifetime::{self, Lifetime};
 use self::rules::stalls::StallDetector;
 use self::rules::trigger::TriggerTimer;
 use self::rules::trimming::Trimmer;
-use self::rules::{dispatch, expiry};
+use self::rules::{dispatch, expiry, groups, scheduling, streams};
+use self::schedule::Schedule;
+use self::source::StreamSource;
 use self::state::QueueState;
 use self::time::QueueTime;
-use crate::model::command::{Commands, Notice, Reply};
+use crate::model::command::{Commands, Notice};
 use crate::model::ids::{NodeId, QueueId};
+use crate::model::options::ExtendedRules;
 use crate::model::rules::Rules;
 use crate::model::spec::QueueSpec;
 use crate::model::stats::QueueStats;
-use crate::store::layout::{self, QueueKeys};
+use crate::model::stream::{LogBounds, LogPage};
+use crate::store::layout::QueueKeys;
 
 pub(crate) struct Queue {
     keys: QueueKeys,
@@ -72,13 +87,15 @@ pub(crate) struct Queue {
     state: QueueState,
     jobs: JobQueue,
     trimmer: Trimmer,
+    /// A stream's bounds as the commit in flight stores them.
+    bounds_in_flight: Option<Box<LogBounds>>,
 }
 
 impl Queue {
     /// Picks up from a stored head and, in a cluster, its receipts. `seed` decides the choices of random dispatch.
     pub(crate) fn open(
         (id, spec): (QueueId, &QueueSpec),
-        rules: Arc<Rules>,
+        (rules, extended): (Arc<Rules>, Arc<ExtendedRules>),
         head: QueueHead,
         receipts: Option<Vec<ReceiptRecord>>,
         clock: ClockReading,
@@ -89,9 +106,15 @@ impl Queue {
         let mut time = QueueTime::resume(head.time, clock);
         let now = time.advance(clock);
         let trimmer = Trimmer::new(&rules, now.time);
+        let source = extended.is_group.then(|| Box::new(StreamSource::open(spec, head.group)));
+        let shape = BacklogShape::of(spec, &rules, &extended);
         let state = QueueState {
             now,
-            backlog: Backlog::open(keys, spec, &rules, &head, limits, now),
+            backlog: Backlog::open(keys.backlog(), shape, &head.backlog, limits, now),
+            schedule: Schedule::open(keys, head.schedule.as_ref(), limits, now),
+            dedup: Dedup::open(keys, head.dedup.clone()),
+            source,
+            committed_log: None,
             commits: Commits::new(limits),
             consumers: Consumers::new(seed, spec.is_quorum()),
             callers: Callers::open(keys, &head, receipts),
@@ -101,14 +124,25 @@ impl Queue {
             stalls: StallDetector::default(),
             trigger: TriggerTimer::new(head.trigger_at),
             rules,
+            extended,
         };
-        let mut queue = Self { keys, time, state, jobs: JobQueue::default(), trimmer };
+        let mut queue = Self { keys, time, state, jobs: JobQueue::default(), trimmer, bounds_in_flight: None };
+        if queue.state.extended.is_stream {
+            streams::become_stream(&mut queue.state);
+            queue.state.committed_log = Some(Box::new(queue.state.backlog.log_bounds()));
+        }
         queue.scan_inbox();
         queue
     }
 
-    pub(crate) fn set_rules(&mut self, rules: Arc<Rules>) {
+    pub(crate) fn set_rules(&mut self, rules: Arc<Rules>, extended: Arc<ExtendedRules>) {
         let state = &mut self.state;
+        let was_stream = std::mem::replace(&mut state.extended, extended).is_stream;
+        if state.extended.is_stream && !was_stream {
+            streams::become_stream(state);
+            // Its readers wait for a commit, which says how far the log is stored.
+            state.commits.hurry();
+        }
         let old = std::mem::replace(&mut state.rules, rules);
         state.backlog.set_ttl(state.rules.ttl_ms);
         state.lifetime.follow_rules(&old, &state.rules);
@@ -139,12 +173,13 @@ impl Queue {
     pub(crate) fn run(&mut self, clock: ClockReading, limits: QueueLimits) -> Option<Read> {
         self.state.now = self.time.advance(clock);
         self.state.backlog.begin_run(self.state.now, limits);
+        self.state.schedule.begin_run(self.state.now, limits);
         self.state.commits.begin_run(self.state.now.time, limits);
         self.state.lifetime.begin_run(self.state.now.time);
         let result = self.work();
         let state = &mut self.state;
         let read = match result {
-            Ok(()) | Err(Blocked::DeadLettersPending) => None,
+            Ok(()) | Err(Blocked::DeadLettersPending | Blocked::AwaitingStream) => None,
             Err(Blocked::CommitFull) => {
                 state.commits.hurry();
                 None
@@ -152,25 +187,41 @@ impl Queue {
             Err(Blocked::Read(read)) => Some(read),
         };
         state.backlog.evict(read.is_some(), &mut state.commits);
+        state.schedule.evict(read.is_some(), &mut state.commits);
         state.stalls.observe(state.backlog.counts(), state.now.time);
+        if let Some(last_id) = state.committed_log.as_ref().map(|committed| committed.last_id) {
+            streams::wake_readers(state, last_id);
+        }
         read
     }
 
     fn work(&mut self) -> Step {
         let state = &mut self.state;
         state.backlog.recover()?;
+        state.dedup.recover(&state.extended, state.now.time, &mut state.commits)?;
         state.trigger.fire_if_due(&state.rules, state.now.time, &mut state.commits);
+        streams::release_if_heirless(state)?;
         while state.lifetime.retirement().is_none() {
+            groups::follow_stream(state)?;
             state.as_upkeep(Spender::Upkeep, expiry::expire)?;
-            dispatch::dispatch(state)?;
-            state.as_upkeep(Spender::Upkeep, |state| self.trimmer.trim(state))?;
+            state.as_upkeep(Spender::Upkeep, scheduling::admit_due)?;
+            loop {
+                let search = |state: &mut QueueState| state.backlog.search_keys(&mut state.commits);
+                let knows_keys = !state.backlog.is_searching_keys() || state.as_upkeep(Spender::KeySearch, search)?;
+                dispatch::dispatch(state)?;
+                state.as_upkeep(Spender::Upkeep, |state| self.trimmer.trim(state))?;
+                // Either may have used up the ids that were known of a key.
+                if !(knows_keys && state.backlog.is_searching_keys()) {
+                    break;
+                }
+            }
             if !self.jobs.run_next(state)? {
                 lifetime::retire_if_due(state);
                 break;
             }
         }
-        for (session, request) in state.consumers.watchers.take_woken(state.backlog.last_id()) {
-            state.respond(session, request, Response::now(Reply::Done));
+        if !state.extended.is_stream {
+            streams::wake_readers(state, state.backlog.last_id());
         }
         // An arrival may have armed a trigger that has no delay.
         state.trigger.fire_if_due(&state.rules, state.now.time, &mut state.commits);
@@ -182,7 +233,35 @@ impl Queue {
             ReadResult::Packs(pages) => pages.into_iter().for_each(|page| self.state.backlog.fill_packs(page)),
             ReadResult::Wakes(page) => self.state.backlog.fill_wakes(page),
             ReadResult::InboxPage(records) => self.state.inbox.fill(records),
+            ReadResult::Scheduled(result) => self.state.schedule.fill(*result),
+            ReadResult::DedupIds(records, next) => self.state.dedup.fill(records, next, &self.state.extended),
+            ReadResult::StreamBodies(last, found) => {
+                let lost = self.state.backlog.fill_stream_bodies(last, found);
+                self.state.source.iter_mut().for_each(|source| source.note_lost(&lost));
+            }
         }
+    }
+
+    /// What a group has to ask its stream now. It asks nothing more until it has had [`Self::answer_stream_request`].
+    pub(crate) fn take_stream_request(&mut self) -> Option<StreamRequest> {
+        groups::next_request(&mut self.state, self.jobs.submitted())
+    }
+
+    /// `None` if the stream could not be reached.
+    pub(crate) fn answer_stream_request(&mut self, page: Option<LogPage>) {
+        if let Some(source) = &mut self.state.source {
+            source.take_answer(page);
+        }
+    }
+
+    /// Tells a group of a commit of its stream.
+    pub(crate) fn note_stream_bounds(&mut self, bounds: LogBounds) {
+        self.state.source.iter_mut().for_each(|source| source.note_bounds(bounds));
+    }
+
+    /// A stream's log, as far as it is committed.
+    pub(crate) fn committed_log(&self) -> Option<LogBounds> {
+        self.state.committed_log.as_deref().copied()
     }
 
     /// How long after the last run the queue has work even if nothing is submitted. Work that waits for a commit, or
@@ -195,8 +274,10 @@ impl Queue {
             self.trimmer.deadline(state),
             lifetime::retirement_deadline(state).map(|(at, _)| at),
             state.consumers.deadline(now),
+            state.dedup.deadline(&state.extended),
         ];
-        let deadlines = deadlines.into_iter().chain(state.backlog.deadlines()).flatten();
+        let deadlines =
+            deadlines.into_iter().chain(state.backlog.deadlines()).chain(state.schedule.deadlines()).flatten();
         deadlines.filter(|at| *at > now).min().map(|at| at.ms_since(now))
     }
 
@@ -217,10 +298,15 @@ impl Queue {
             time: state.now.time,
             trigger_at: state.trigger.deadline(),
             had_consumer: state.lifetime.had_consumer(),
-            ..state.backlog.write_changes(&mut commit)
+            backlog: state.backlog.write_changes(&mut commit),
+            schedule: state.schedule.write_changes(&mut commit),
+            dedup: state.dedup.write_changes(&mut commit.own),
+            group: state.source.as_ref().map(|source| source.position()),
+            ..QueueHead::default()
         };
+        self.bounds_in_flight = state.extended.is_stream.then(|| Box::new(state.backlog.log_bounds()));
         state.callers.write_changes(&mut commit.own, &mut head);
-        commit.own.put(self.keys.head(), layout::encode(&head));
+        commit.own.put(self.keys.head(), head.encode());
         state.inbox.commit_taken();
         commit
     }
@@ -233,6 +319,8 @@ impl Queue {
             state.commits.set_fan_out(fan_out);
         }
         state.backlog.commit_landed(&state.commits);
+        state.schedule.commit_landed(&state.commits);
+        state.committed_log = self.bounds_in_flight.take();
         state.inbox.commit_landed();
         state.notices.commit_landed();
     }
@@ -264,13 +352,14 @@ impl Queue {
 
     /// The memory that counts against [`QueueLimits::cache_bytes`].
     pub(crate) fn cached_bytes(&self) -> usize {
-        self.state.backlog.cached_bytes()
+        self.state.backlog.cached_bytes() + self.state.schedule.cached_bytes()
     }
 
     /// Panics if the queue's parts disagree. It looks at every message in memory.
     #[cfg(feature = "testing")]
     pub(crate) fn check_invariants(&self) {
         self.state.backlog.check();
+        self.state.schedule.check();
         self.state.consumers.check(self.state.backlog.resident_messages().filter_map(|slot| match slot.state() {
             backlog::MessageState::Held(node, Some(consumer)) => Some((*node, *consumer)),
             _ => None,

@@ -1,5 +1,8 @@
 //! The values that a queue stores beside its packs. The order of all fields here is part of the stored format.
 
+use std::ops::Range;
+
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use triq_storage::StoreError;
 
@@ -7,6 +10,7 @@ use crate::model::command::PublishedRun;
 use crate::model::entry::Entry;
 use crate::model::ids::{MessageId, NodeId};
 use crate::model::stats::{Counters, Tally};
+use crate::model::stream::GroupPosition;
 use crate::model::time::Timestamp;
 use crate::store::layout;
 
@@ -14,19 +18,66 @@ use crate::store::layout;
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct QueueHead {
     pub(super) time: Timestamp,
-    pub(super) last_id: MessageId,
+    pub(super) backlog: BacklogHead,
     /// The number of the latest [`ReceiptRecord`].
     pub(super) last_receipt: u64,
-    pub(super) totals: Totals,
-    pub(super) logs: Vec<LogHead>,
-    /// No entry of the wake index comes before this one.
-    pub(super) next_wake: Option<Wake>,
     pub(super) trigger_at: Option<Timestamp>,
     pub(super) had_consumer: bool,
     pub(super) callers: Vec<CallerHead>,
+    pub(super) schedule: Option<BacklogHead>,
+    pub(super) dedup: Option<DedupHead>,
+    pub(super) group: Option<GroupPosition>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(super) struct BacklogHead {
+    pub last_id: MessageId,
+    pub next_offset: u64,
+    pub totals: Totals,
+    pub logs: Vec<LogHead>,
+    /// No entry of the wake index comes before this one.
+    pub next_wake: Option<Wake>,
+    /// Whether every pack has a key list for the sake of order by key.
+    pub is_ordered: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct DedupHead {
+    /// The numbers of the stored records of ids.
+    pub records: Range<u64>,
+    /// When the newest id came.
+    pub newest: Timestamp,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Format1Head {
+    time: Timestamp,
+    last_id: MessageId,
+    last_receipt: u64,
+    totals: Totals,
+    logs: Vec<LogHead>,
+    next_wake: Option<Wake>,
+    trigger_at: Option<Timestamp>,
+    had_consumer: bool,
+    callers: Vec<CallerHead>,
 }
 
 impl QueueHead {
+    pub(crate) fn encode(&self) -> Bytes {
+        layout::encode_marked(self, 128)
+    }
+
+    pub(crate) fn decode(key: &[u8], value: &[u8]) -> Result<Self, StoreError> {
+        if let Some(value) = layout::after_mark(value) {
+            return layout::decode(key, value);
+        }
+        let Format1Head { time, last_id, last_receipt, totals, logs, next_wake, trigger_at, had_consumer, callers } =
+            layout::decode(key, value)?;
+        let next_offset = totals.counters.arrived;
+        let backlog = BacklogHead { last_id, next_offset, totals, logs, next_wake, is_ordered: false };
+        Ok(Self { time, backlog, last_receipt, trigger_at, had_consumer, callers, ..Self::default() })
+    }
+
     /// The nodes that have stored receipts, each with the number of its first record.
     pub(crate) fn receipts(&self) -> impl Iterator<Item = (NodeId, u64)> {
         self.callers.iter().filter_map(|caller| Some((caller.node, caller.first_receipt?)))

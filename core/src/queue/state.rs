@@ -7,21 +7,34 @@ use super::blocked::{Blocked, Step};
 use super::callers::{CallerSession, Callers};
 use super::commit::{Commits, Spender};
 use super::consumers::Consumers;
+use super::dedup::Dedup;
 use super::inbox::InboxReader;
 use super::notices::{PendingNotices, Response};
 use super::records::Receipt;
 use super::rules::lifetime::Lifetime;
 use super::rules::stalls::StallDetector;
 use super::rules::trigger::TriggerTimer;
+use super::schedule::Schedule;
+use super::source::StreamSource;
 use super::time::Now;
 use crate::model::command::{Notice, Reply};
+use crate::model::ids::MessageId;
+use crate::model::options::ExtendedRules;
 use crate::model::rules::Rules;
-use crate::model::stats::QueueStats;
+use crate::model::stats::{QueueStats, Tally};
+use crate::model::stream::LogBounds;
 
 pub(crate) struct QueueState {
     pub rules: Arc<Rules>,
+    pub extended: Arc<ExtendedRules>,
     pub now: Now,
     pub backlog: Backlog,
+    pub schedule: Schedule,
+    pub dedup: Dedup,
+    /// Only a group has one.
+    pub source: Option<Box<StreamSource>>,
+    /// Only a stream has this: what its readers may see.
+    pub committed_log: Option<Box<LogBounds>>,
     pub commits: Commits,
     pub consumers: Consumers,
     pub callers: Callers,
@@ -46,7 +59,7 @@ impl QueueState {
             Ok(()) => return Ok(true),
             Err(Blocked::Read(read)) if self.commits.allows_read(spender) => return Err(Blocked::Read(read)),
             Err(Blocked::Read(_) | Blocked::CommitFull) => self.commits.hurry(),
-            Err(Blocked::DeadLettersPending) => {}
+            Err(Blocked::DeadLettersPending | Blocked::AwaitingStream) => {}
         }
         Ok(false)
     }
@@ -75,21 +88,41 @@ impl QueueState {
         self.backlog.counts().ready().count
     }
 
+    /// What a group has yet to take in from its stream.
+    pub(super) fn lag(&self) -> Tally {
+        self.source.as_ref().map_or_else(Tally::default, |source| source.lag())
+    }
+
+    /// Whether the queue has no message in any state.
+    pub(super) fn is_empty(&self) -> bool {
+        self.backlog.counts().all().count + self.schedule.length().count + self.lag().count == 0
+    }
+
+    /// The highest id that the queue has given out, whether to a message that was due or not.
+    pub(super) fn last_id(&self) -> MessageId {
+        self.backlog.last_id().max(self.schedule.last_id())
+    }
+
     pub(super) fn stats(&self) -> QueueStats {
         self.stats_at(self.now)
     }
 
     pub(super) fn stats_at(&self, now: Now) -> QueueStats {
-        let counts = self.backlog.counts();
+        let (counts, lag) = (self.backlog.counts(), self.lag());
+        let mut counters = counts.counters().clone();
+        self.schedule.add_counters_to(&mut counters);
+        self.source.iter().for_each(|source| source.add_counters_to(&mut counters));
+        let standstill = self.stalls.standstill(counts, !self.consumers.is_empty(), now);
         QueueStats {
-            ready: counts.ready(),
-            delayed: counts.delayed(),
+            ready: counts.ready().plus(lag),
+            delayed: counts.delayed().plus(self.schedule.length()),
             unacked: counts.held(),
             consumers: self.consumers.attached(),
             oldest: self.backlog.oldest_ready().map(|id| now.on_wall_clock(id.time())),
-            last_id: self.backlog.last_id(),
-            counters: counts.counters().clone(),
-            standstill: self.stalls.standstill(counts, !self.consumers.is_empty(), now),
+            last_id: self.source.as_ref().map_or(self.backlog.last_id(), |source| source.bounds().last_id),
+            counters,
+            // Nothing is meant to consume a stream.
+            standstill: standstill.filter(|_| !self.extended.is_stream),
         }
     }
 }

@@ -14,16 +14,18 @@ use super::time::{ClockReading, QueueTime};
 use super::{CommitNeed, Queue, QueueLimits};
 use crate::model::command::{Command, Commands, Notice, Op, Reply};
 use crate::model::ids::{NodeId, QueueId};
+use crate::model::options::ExtendedRules;
 use crate::model::rules::Rules;
 use crate::model::spec::QueueSpec;
 use crate::model::stats::{QueueStats, Reason};
 use crate::model::time::{Timestamp, lowest};
 
-/// Loading a last-value queue reads all its keys, so one with more than this many stays loaded.
-const LAST_VALUES_MAX: u64 = 10_000;
+/// Loading a queue reads all its last-value keys, order keys and ids for de-duplication, so one with more stays loaded.
+const KEYS_MAX: u64 = 10_000;
 
 pub(crate) struct QueueSummary {
     rules: Arc<Rules>,
+    extended: Arc<ExtendedRules>,
     time: QueueTime,
     /// Its times are the queue's own.
     stats: QueueStats,
@@ -66,7 +68,10 @@ impl Queue {
             && !state.commits.is_in_flight()
             && !state.callers.expects_consumers(None)
             && state.lifetime.retirement().is_none()
-            && (state.rules.last_value.is_none() || counts.all().count <= LAST_VALUES_MAX)
+            && (state.rules.last_value.is_none() && !state.backlog.is_ordered() || counts.all().count <= KEYS_MAX)
+            && state.dedup.len() <= KEYS_MAX
+            && state.schedule.is_idle()
+            && state.source.as_ref().is_none_or(|source| source.is_idle())
             && self.jobs.is_empty()
             && self.trimmer.is_idle()
             && state.backlog.is_idle()
@@ -85,12 +90,15 @@ impl Queue {
             state.trigger.deadline(),
             self.trimmer.deadline_if_needed(state),
             lifetime::retirement_deadline(state).map(|(at, _)| at),
+            state.dedup.deadline(&state.extended),
         ];
+        let timers = state.backlog.timers().into_iter().chain(state.schedule.timers());
         QueueSummary {
             rules: state.rules.clone(),
+            extended: state.extended.clone(),
             time: self.time,
             stats: state.stats_at(state.now.without_lead()),
-            deadline: deadlines.into_iter().chain(state.backlog.timers()).flatten().filter(counts).min(),
+            deadline: deadlines.into_iter().chain(timers).flatten().filter(counts).min(),
             lifetime: state.lifetime.clone(),
             stalls: state.stalls.clone(),
             emptied_at: state.backlog.emptied_at(),
@@ -114,14 +122,16 @@ impl Queue {
 }
 
 impl QueueSummary {
-    /// `None` if messages were held or consumers attached, which only the loaded queue can sort out.
+    /// `None` if messages were held or consumers attached, which only the loaded queue can sort out. A group has to be
+    /// loaded too, to ask its stream how far behind it is.
     pub(crate) fn of_stored(
         queue: (QueueId, &QueueSpec),
-        rules: Arc<Rules>,
+        rules: (Arc<Rules>, Arc<ExtendedRules>),
         head: QueueHead,
         clock: ClockReading,
     ) -> Option<Self> {
-        if head.logs.iter().any(|log| log.held.is_some()) || head.callers.iter().any(|caller| caller.has_consumers) {
+        let has_held = head.backlog.logs.iter().any(|log| log.held.is_some());
+        if has_held || head.callers.iter().any(|caller| caller.has_consumers) || rules.1.is_group {
             return None;
         }
         // It is never run, so its limits and its seed do not matter.
@@ -151,7 +161,10 @@ impl QueueSummary {
 
     /// `false` if the queue has to be loaded to follow the new rules. An empty queue is only concerned by those on its
     /// own lifetime and its trigger.
-    pub(crate) fn follow_rules(&mut self, rules: &Arc<Rules>) -> bool {
+    pub(crate) fn follow_rules(&mut self, rules: &Arc<Rules>, extended: &Arc<ExtendedRules>) -> bool {
+        if !Arc::ptr_eq(extended, &self.extended) && *extended != self.extended {
+            return false;
+        }
         let lifetime = |rules: &Rules| (rules.auto_delete, rules.expires_ms, rules.queue_expiry);
         let is_unconcerned = self.stats.total().count == 0
             && self.deadline.is_none()

@@ -53,6 +53,11 @@ impl Now {
         Self { lead_ms: 0, ..self }
     }
 
+    /// Undoes [`Self::on_wall_clock`].
+    pub(crate) fn of_wall_clock(self, time: Timestamp) -> Timestamp {
+        time.plus(self.lead_ms)
+    }
+
     /// Converts one of the queue's times for those outside it, who compare it with the wall clock.
     pub(crate) fn on_wall_clock(self, time: Timestamp) -> Timestamp {
         Timestamp(time.0.saturating_sub(self.lead_ms))

@@ -52,6 +52,8 @@ impl Forwarder {
                 self.count_dropped(from, "missing_body");
                 continue;
             };
+            // A group has no hold on its stream's blob, and so cannot pass one on.
+            let content = if from.spec.group_of().is_some() { Content::Inline(message.clone()) } else { entry.content };
             let mut parts = message.parts();
             let came_by = entry.history.as_deref().map_or(parts.address.clone(), History::address);
             let (came_through, own_key) = came_by.exchange_and_key();
@@ -77,7 +79,7 @@ impl Forwarder {
             let history = Arc::new(History::after(entry.history.as_deref(), death, exchange, key));
             (parts.address, parts.ttl_ms) = (Address::Exchange { exchange, key, also }, None);
             let sender = Sender::DeadLetter(&from.vhost, &history);
-            if let Some(reason) = self.forward(&mut cache, sender, &parts, &blind_keys, &entry.content, writes) {
+            if let Some(reason) = self.forward(&mut cache, sender, &parts, &blind_keys, &content, writes) {
                 self.count_dropped(from, reason);
             }
         }
@@ -144,7 +146,7 @@ impl Forwarder {
 
     /// The new queue may pass `mq.max_queue_count`, since the other choice is to lose the message.
     async fn declare_dead_letter_queue(&self, from: &QueueInfo) -> String {
-        let name = dead_letter_queue_name(&from.name);
+        let name = dead_letter_queue_name(from.familiar_name());
         while self.catalog.read().queue(&from.vhost, &name).is_none() {
             let (vhost, queue) = (from.vhost.clone(), name.clone());
             let declared = self.catalog.change(move |draft| match draft.current.queue(&vhost, &queue) {

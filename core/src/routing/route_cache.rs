@@ -10,7 +10,9 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::subscribers::{Audience, Subscriber};
 use crate::catalog::definitions::QueueInfo;
+use crate::model::ids::QueueId;
 use crate::model::message::Address;
+use crate::model::options::ExtendedRules;
 use crate::model::route_stamps::{RouteStamps, Subject};
 use crate::model::time::Timestamp;
 
@@ -50,6 +52,8 @@ impl<'a> RouteKey<'a> {
 #[derive(Default)]
 pub(super) struct Route {
     pub queues: Vec<Arc<QueueInfo>>,
+    /// For those of the queues that have any, in the same order.
+    pub extended_rules: Vec<(QueueId, Arc<ExtendedRules>)>,
     pub audiences: Vec<Audience>,
     /// The topics that the address leads to, if there are any.
     pub topics: Option<Arc<[Vec<u8>]>>,

@@ -18,12 +18,15 @@ use super::topic_batch::TopicBatch;
 use crate::catalog::Catalog;
 use crate::catalog::definitions::{QueueInfo, RouteError};
 use crate::model::affinity::Affinity;
-use crate::model::command::Refusal;
+use crate::model::command::Objection;
 use crate::model::entry::{Content, Entry, History};
 use crate::model::ids::QueueId;
 use crate::model::key_expression::KeyContext;
+use crate::model::marks::{self, Marks};
 use crate::model::message::{Message, Parts};
+use crate::model::options::ExtendedRules;
 use crate::model::shard::{Arrival, ShardId, ShardSet};
+use crate::model::time::Timestamp;
 use crate::system::local::LocalNode;
 
 /// Who sends a message.
@@ -66,6 +69,7 @@ pub(crate) struct Plan<'a> {
     sender: Sender<'a>,
     parts: &'a Parts<'a>,
     queues: &'a [Arc<QueueInfo>],
+    extended_rules: &'a [(QueueId, Arc<ExtendedRules>)],
     audiences: &'a [Audience],
     /// The shards with sessions that collect any of the topics.
     shards: ShardSet,
@@ -74,7 +78,9 @@ pub(crate) struct Plan<'a> {
     topics: Option<&'a Arc<[Vec<u8>]>>,
     held_by: &'a [String],
     delays: &'a Delays,
-    refusal: Option<Refusal>,
+    marks: Marks,
+    due: Option<Timestamp>,
+    refusal: Option<Objection>,
     is_matched: bool,
     has_new_targets: bool,
 }
@@ -121,18 +127,25 @@ impl Router {
             sender,
             parts,
             queues: &[],
+            extended_rules: &[],
             audiences: &[],
             shards: ShardSet::default(),
             members: Vec::new(),
             topics: None,
             held_by: &[],
             delays: &self.delays,
+            marks: Marks::default(),
+            due: None,
             refusal: None,
             is_matched: true,
             has_new_targets: false,
         };
         if let Sender::Redrive(queue, _) = sender {
-            return Ok(Plan { queues: std::slice::from_ref(queue), ..plan });
+            let extended_rules = vec![(queue.id, self.catalog.extended_rules(queue.id))];
+            let place =
+                cache.insert(None, Route { extended_rules, ..Route::default() }, 0, &self.budget, || self.local.now());
+            let extended_rules = &cache.use_route(place).0.extended_rules;
+            return Ok(Plan { queues: std::slice::from_ref(queue), extended_rules, ..plan });
         }
         let (stamps, key) =
             (self.catalog.route_stamps(), RouteKey::of(&parts.address).filter(|_| blind_keys.is_empty()));
@@ -153,7 +166,18 @@ impl Router {
         // What the broker itself passes on was accepted once, and a limit that was lowered since must not lose it.
         if parts.body.len() > route.body_bytes_max && sender.client().is_some() {
             metrics::counter!("triq_publishes_refused_total", "reason" => "too_large").increment(1);
-            return Ok(Plan { refusal: Some(Refusal::TooLarge), ..plan });
+            return Ok(Plan { refusal: Some(Objection::TooLarge), ..plan });
+        }
+        // A dead letter has had its delay.
+        if !parts.headers.is_empty() && sender.history().is_none() {
+            match marks::due_time(parts, || self.local.now()) {
+                Ok(due) => plan.due = due,
+                Err(objection) if sender.client().is_some() => {
+                    metrics::counter!("triq_publishes_refused_total", "reason" => "bad_delay").increment(1);
+                    return Ok(Plan { refusal: Some(objection), ..plan });
+                }
+                Err(_) => {}
+            }
         }
         if parts.qos == 0 {
             let member = |queue: &Arc<QueueInfo>| {
@@ -163,7 +187,15 @@ impl Router {
             };
             plan.members = route.queues.iter().filter_map(member).collect();
         }
-        Ok(Plan { queues: &route.queues, audiences: &route.audiences, shards, topics, held_by: &route.held_by, ..plan })
+        Ok(Plan {
+            queues: &route.queues,
+            extended_rules: &route.extended_rules,
+            audiences: &route.audiences,
+            shards,
+            topics,
+            held_by: &route.held_by,
+            ..plan
+        })
     }
 
     /// Whatever changes what this finds must tell the route stamps, under a subject that the route depends on.
@@ -176,6 +208,9 @@ impl Router {
         }
         let matches = definitions.route_now(vhost, parts, blind_keys);
         let body_bytes_max = definitions.settings().max_body_bytes as usize;
+        let extended_rules = matches.queues.iter().map(|queue| (queue.id, definitions.extended_rules(queue.id)));
+        let extended_rules = extended_rules.filter(|(_, rules)| !Arc::ptr_eq(rules, ExtendedRules::plain()));
+        let extended_rules = extended_rules.map(|(queue, rules)| (queue, rules.clone())).collect();
         drop(definitions);
         let publisher = sender.client().map(|mailbox| mailbox.client);
         let audiences = matches.topics.iter().map(|topic| self.subscribers.audience(vhost, topic, publisher));
@@ -187,6 +222,7 @@ impl Router {
         let topics = (!matches.topics.is_empty()).then(|| matches.topics.into());
         Ok(Route {
             queues: matches.queues,
+            extended_rules,
             audiences,
             topics,
             held_by: matches.held_by,
@@ -199,8 +235,22 @@ impl Router {
 
 impl<'a> Plan<'a> {
     /// A plan that refuses its message has no queues and no subscribers.
-    pub(crate) fn refusal(&self) -> Option<Refusal> {
+    pub(crate) fn refusal(&self) -> Option<Objection> {
         self.refusal
+    }
+
+    pub(crate) fn with_marks(self, marks: Marks) -> Self {
+        Self { marks, ..self }
+    }
+
+    /// Why one of [`Self::queues`] will refuse its copy, whatever it holds.
+    pub(crate) fn objection(&self, queue: &QueueInfo, entry: &Entry) -> Option<Objection> {
+        entry.objection(&queue.rules, self.extended_rules(queue.id).unwrap_or(ExtendedRules::plain()))
+    }
+
+    fn extended_rules(&self, queue: QueueId) -> Option<&'a ExtendedRules> {
+        let place = self.extended_rules.binary_search_by_key(&queue, |(id, _)| *id).ok()?;
+        Some(&self.extended_rules[place].1)
     }
 
     /// Whether any queue or subscriber matched the address, even if none of them gets this message.
@@ -277,6 +327,22 @@ impl<'a> Plan<'a> {
         let mut entry = self.with_key_context(|context| Entry::new(content, context, &queue.rules));
         entry.priority = queue.spec.priority_for(self.parts.priority);
         entry.history = self.sender.history().cloned();
+        if let Some(rules) = self.extended_rules(queue.id) {
+            self.with_key_context(|context| {
+                entry.add_key(context, rules);
+                // A dead letter that comes round again is no repeat by its sender.
+                if entry.history.is_none() {
+                    entry.add_dedup_id(context, rules, self.marks);
+                }
+            });
+            // Only its retention takes a message from a stream.
+            entry.ttl_ms.take_if(|_| rules.is_stream);
+        }
+        // The broker's own queues stand for subscribers, who get a message at once.
+        if (self.due.is_some() || self.marks.wanted_id.is_some()) && !queue.spec.internal {
+            let extras = entry.extras_mut();
+            (extras.due, extras.wanted_id) = (self.due, self.marks.wanted_id);
+        }
         entry
     }
 

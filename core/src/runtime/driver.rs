@@ -10,6 +10,7 @@ use triq_storage::StoreError;
 
 use super::fence::LeaseLost;
 use super::lease::{Committed, QueueLease};
+use super::log_reader::LogReader;
 use super::owned::{Duty, Input, Inputs, Kept, SharedStats};
 use super::pacing::Pacing;
 use super::services::Services;
@@ -18,6 +19,7 @@ use crate::cluster::Payload;
 use crate::model::command::{Commands, Notice};
 use crate::model::ids::{NodeId, QueueId};
 use crate::model::stats::{Counters, Reason};
+use crate::model::stream::LogPage;
 use crate::model::throttle::Throttle;
 use crate::queue::{CommitNeed, Queue, QueueLimits, QueueSummary, Read, Retirement};
 use crate::system::clock::Clock;
@@ -41,6 +43,8 @@ pub(super) struct Driver {
     /// When a command last needed the queue to be loaded, if one has.
     used_at: Option<Instant>,
     commit: Option<CommitFuture>,
+    /// What a group has asked its stream.
+    stream_request: Option<BoxFuture<'static, Option<LogPage>>>,
     /// When the changes that nobody waits for are committed anyway. It is on the monotonic clock.
     ride_by: Option<Instant>,
     commit_began: Instant,
@@ -100,6 +104,7 @@ impl Driver {
             pacing,
             used_at: None,
             commit: None,
+            stream_request: None,
             ride_by: None,
             commit_began: now,
             ending: None,
@@ -108,11 +113,11 @@ impl Driver {
 
     async fn load(lease: &QueueLease, info: &QueueInfo, limits: QueueLimits) -> Result<Queue, StoreError> {
         let (head, receipts) = lease.read_head().await?;
-        let Services { local, owned, .. } = &*lease.services;
+        let Services { local, owned, catalog, .. } = &*lease.services;
         let (receipts, clock) = (local.is_clustered().then_some(receipts), owned.clock_at(Instant::now()));
         Ok(Queue::open(
             (info.id, &info.spec),
-            info.rules.clone(),
+            (info.rules.clone(), catalog.extended_rules(info.id)),
             head,
             receipts,
             clock,
@@ -126,7 +131,7 @@ impl Driver {
     async fn reopen_after_refusal(&mut self, error: StoreError) -> Result<(), StoreError> {
         let (vhost, queue) = (&self.info.vhost, &self.info.name);
         tracing::error!(?vhost, ?queue, %error, "mq_commit_refused: the requests in a queue's commit have failed");
-        (self.commit, self.ride_by) = (None, None);
+        (self.commit, self.stream_request, self.ride_by) = (None, None, None);
         self.queue.commit_refused();
         self.send_notices();
         for session in self.queue.sessions() {
@@ -165,6 +170,7 @@ impl Driver {
             if let Some(why) = self.queue.retirement() {
                 return Box::pin(self.retire(why)).await.map(|()| None);
             }
+            self.ask_stream();
             if self.commit.is_none() && self.is_time_to_commit() {
                 self.start_commit();
             }
@@ -178,6 +184,10 @@ impl Driver {
                 () = async { self.commit.as_mut().expect("checked by the condition").await }, if self.commit.is_some() => {
                     self.finish_commit().await?;
                     self.let_stragglers_in(inputs).await;
+                }
+                page = async { self.stream_request.as_mut().expect("checked by the condition").await }, if self.stream_request.is_some() => {
+                    self.stream_request = None;
+                    self.queue.answer_stream_request(page);
                 }
                 Some(input) = inputs.recv() => self.take_in(input),
                 () = self.pacing.record_absorbed(), if limits.holds_back_dead_letters => {}
@@ -193,6 +203,18 @@ impl Driver {
             _ => count_deleted(self.queue.stats().total().count),
         }
         Ok(None)
+    }
+
+    fn ask_stream(&mut self) {
+        let Some(request) = self.queue.take_stream_request() else { return };
+        let (services, group) = (self.lease.services.clone(), self.info.id);
+        self.stream_request = Some(Box::pin(async move {
+            match services.catalog.stream_of_group(group) {
+                Some((rules, stream)) => LogReader(&services, stream).for_group(request, rules).await,
+                // The group has gone with its stream, as the driver is about to hear.
+                None => std::future::pending().await,
+            }
+        }));
     }
 
     /// When to look next whether the queue can be unloaded. If that is not after `now`, it can.
@@ -241,6 +263,10 @@ impl Driver {
             // An evicted node is refused.
             Input::Commands(..) => {}
             Input::Refresh => self.refresh(),
+            Input::StreamChanged(bounds) => {
+                self.used_at = Some(Instant::now());
+                self.queue.note_stream_bounds(*bounds);
+            }
         }
     }
 
@@ -249,7 +275,7 @@ impl Driver {
         match services.owned.duty(self.lease.queue.id) {
             Duty::Own(info) => {
                 self.info = info.clone();
-                self.queue.set_rules(info.rules.clone());
+                self.queue.set_rules(info.rules.clone(), services.catalog.extended_rules(info.id));
             }
             duty => self.ending = Some(duty),
         }
@@ -303,7 +329,12 @@ impl Driver {
             (&mut *commit).await;
             let committed = Pin::new(commit).take_output().expect("it has just finished")?;
             self.commit = None;
+            let before = self.queue.committed_log();
             self.queue.commit_landed(committed.fan_out);
+            // Before any publisher is answered, so that an unloaded group cannot give it counts that lack its message.
+            if let Some(bounds) = self.queue.committed_log().filter(|bounds| Some(*bounds) != before) {
+                self.lease.services.owned.tell_groups(self.info.id, bounds);
+            }
             self.pacing.note_sent(committed.records);
             self.send_notices();
         }

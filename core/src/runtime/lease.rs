@@ -10,6 +10,7 @@ use triq_storage::{Batch, MemoryStore, Page, PageLimit, Store, StoreError};
 use super::fence::{Fence, Lease, LeaseLost};
 use super::pacing::PendingRecord;
 use super::port::{Order, ReplyTo};
+use super::reads::PackStore;
 use super::services::Services;
 use super::shard_ports::Caller;
 use crate::catalog::definitions::QueueInfo;
@@ -83,23 +84,6 @@ impl QueueLease {
         match &self.memory {
             Some(memory) => memory.get(key).await,
             None => self.services.storage.get(key).await,
-        }
-    }
-
-    /// Reads keys that only the owner reads.
-    pub(super) async fn own_scan(&self, range: Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError> {
-        match &self.memory {
-            Some(memory) => memory.scan(range, limit).await,
-            None => self.services.storage.scan(range, limit).await,
-        }
-    }
-
-    /// As [`Self::own_scan`], from the end of the range.
-    pub(super) async fn own_scan_back(&self, range: Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError> {
-        let storage = &self.services.storage;
-        match &self.memory {
-            Some(memory) => memory.scan_back(range, limit).await,
-            None => storage.read(|| storage.store().scan_back(range.clone(), limit)).await,
         }
     }
 
@@ -228,5 +212,22 @@ impl QueueLease {
         batch.delete(key);
         self.lease.commit(batch).await?;
         Ok(entries)
+    }
+}
+
+/// For the keys that only the owner reads.
+impl PackStore for QueueLease {
+    async fn scan(&self, range: Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError> {
+        match &self.memory {
+            Some(memory) => memory.scan(range, limit).await,
+            None => self.services.storage.scan(range, limit).await,
+        }
+    }
+
+    async fn scan_back(&self, range: Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError> {
+        match &self.memory {
+            Some(memory) => memory.scan_back(range, limit).await,
+            None => self.services.storage.scan_back(range, limit).await,
+        }
     }
 }

@@ -96,6 +96,11 @@ impl Ledger {
         })
     }
 
+    /// Takes over the accounts of another ledger.
+    pub(super) fn append(&mut self, other: Self) {
+        self.0.extend(other.0);
+    }
+
     pub(super) fn drain(&mut self) -> impl Iterator<Item = (ConsumerId, Arc<Mailbox>)> {
         self.0.drain().map(|(id, account)| (id, account.mailbox))
     }

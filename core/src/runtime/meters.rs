@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::catalog::definitions::QueueInfo;
 use crate::model::message::Protocol;
-use crate::model::stats::{Counters, Reason};
+use crate::model::stats::{Counters, Reason, Removal};
 
 /// The counts are since the node started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -96,13 +96,13 @@ impl Meter {
 pub(crate) struct Meters {
     protocols: [Meter; Protocol::ALL.len()],
     acknowledged: Counter,
-    /// In the order of [`Reason::ALL`]: all that were removed, and the dead letters among them.
-    removed: [(Counter, Counter); Reason::ALL.len()],
+    /// In the order of [`Removal::all`]: all that were removed, and the dead letters among them.
+    removed: Vec<(Counter, Counter)>,
 }
 
 impl Meters {
     pub(crate) fn new() -> Self {
-        let by_reason = |reason: Reason| {
+        let by_reason = |reason: Removal| {
             let counter = |name: &'static str| metrics::counter!(name, "reason" => reason.name());
             let dead_letters = if reason.dead_letters() { counter("triq_dead_letters_total") } else { Counter::noop() };
             (counter("triq_messages_removed_total"), dead_letters)
@@ -110,7 +110,7 @@ impl Meters {
         Self {
             protocols: Protocol::ALL.map(Meter::new),
             acknowledged: metrics::counter!("triq_messages_acknowledged_total"),
-            removed: Reason::ALL.map(by_reason),
+            removed: Removal::all().map(by_reason).collect(),
         }
     }
 
@@ -120,11 +120,11 @@ impl Meters {
 
     /// Adds what a queue has done between two looks at it. These outlive the queue, and its own series.
     pub(crate) fn count_progress(&self, queue: &QueueInfo, before: &Counters, now: &Counters) {
-        let added = |reason| now.removed(reason).saturating_sub(before.removed(reason));
+        let added = |reason| now.of(reason).saturating_sub(before.of(reason));
         // The broker's own queues stand for subscribers, and their sessions count what they drop for other reasons.
         if queue.spec.internal {
             for (reason, label) in [(Reason::MaxLength, "session_full"), (Reason::Expired, "expired")] {
-                if let more @ 1.. = added(reason) {
+                if let more @ 1.. = added(reason.into()) {
                     metrics::counter!("triq_topic_messages_dropped_total", "reason" => label).increment(more);
                 }
             }
@@ -133,7 +133,7 @@ impl Meters {
         if now.acknowledged > before.acknowledged {
             self.acknowledged.increment(now.acknowledged - before.acknowledged);
         }
-        for (reason, (removed, dead_letters)) in Reason::ALL.into_iter().zip(&self.removed) {
+        for (reason, (removed, dead_letters)) in Removal::all().zip(&self.removed) {
             if let more @ 1.. = added(reason) {
                 removed.increment(more);
                 dead_letters.increment(if queue.rules.dead_letter.is_some() { more } else { 0 });

@@ -8,6 +8,7 @@ pub(crate) mod due;
 pub(crate) mod fence;
 mod lease;
 pub(crate) mod ledger;
+pub(crate) mod log_reader;
 pub(crate) mod meters;
 pub(crate) mod owned;
 pub(crate) mod owners;

@@ -17,6 +17,7 @@ use crate::catalog::definitions::QueueInfo;
 use crate::model::command::{Commands, Notice};
 use crate::model::ids::{IdMap, NodeId, QueueId};
 use crate::model::stats::QueueStats;
+use crate::model::stream::LogBounds;
 use crate::model::time::lowest;
 use crate::queue::{ClockReading, QueueHead, QueueSummary};
 use crate::system::local::LocalNode;
@@ -28,6 +29,8 @@ pub(super) enum Input {
     Commands(NodeId, Commands),
     /// The definitions have changed, or the last owner has let go.
     Refresh,
+    /// For a group: its stream has made a commit.
+    StreamChanged(Box<LogBounds>),
 }
 
 /// Ports bound what they send, so the channel needs no bound of its own.
@@ -181,7 +184,16 @@ impl OwnedQueues {
 
     /// `false` if this node does not own the queue.
     pub(crate) fn submit(&self, queue: QueueId, from: NodeId, commands: Commands) -> bool {
-        let input = Input::Commands(from, commands);
+        self.send(queue, Input::Commands(from, commands))
+    }
+
+    /// A stream's groups have the same owner, and one that is on its way to another asks the stream when it gets there.
+    pub(super) fn tell_groups(&self, stream: QueueId, bounds: LogBounds) {
+        let groups: Vec<QueueId> = self.catalog.read().groups_of(stream).map(|group| group.id).collect();
+        groups.into_iter().for_each(|group| _ = self.send(group, Input::StreamChanged(Box::new(bounds))));
+    }
+
+    fn send(&self, queue: QueueId, input: Input) -> bool {
         if let Some(handle) = self.table.read().loaded.get(&queue) {
             return handle.inputs.send(input).is_ok();
         }
@@ -223,7 +235,7 @@ impl OwnedQueues {
             (Duty::Own(info), Some(unloaded)) => {
                 if let Some(summary) = &mut unloaded.kept.summary {
                     summary.set_members(|node| self.catalog.is_member(node));
-                    if !summary.follow_rules(&info.rules) {
+                    if !summary.follow_rules(&info.rules, &self.catalog.extended_rules(queue)) {
                         self.load_by(table, queue, Instant::now());
                     }
                 }
@@ -245,7 +257,8 @@ impl OwnedQueues {
     }
 
     fn summarize(&self, info: &QueueInfo, head: QueueHead) -> Option<QueueSummary> {
-        QueueSummary::of_stored((info.id, &info.spec), info.rules.clone(), head, self.clock())
+        let rules = (info.rules.clone(), self.catalog.extended_rules(info.id));
+        QueueSummary::of_stored((info.id, &info.spec), rules, head, self.clock())
     }
 
     fn clock(&self) -> ClockReading {

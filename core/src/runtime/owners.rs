@@ -160,8 +160,9 @@ impl Owners {
                 Acquisition::Taken => drop((permit, turn.take())),
             }
             let _ = tokio::time::timeout(ACQUIRE_RETRY, async {
-                while let Some(input @ Input::Commands(..)) = inputs.recv().await {
-                    early.push(input);
+                // A group asks its stream in any case, once it is open.
+                while let Some(input) = inputs.recv().await.filter(|input| !matches!(input, Input::Refresh)) {
+                    early.extend(matches!(input, Input::Commands(..)).then_some(input));
                 }
             })
             .await;

@@ -11,7 +11,6 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::ledger::{ConsumerInfo, Ledger};
-use super::meters::Meters;
 use super::ports::Ports;
 use crate::model::command::{Command, Commands, Delivery, Hold, Notice, Op, QueueError, Reply, Settlement, Take};
 use crate::model::entry::Content;
@@ -45,6 +44,16 @@ impl Order {
     pub(crate) fn request(op: Op, reply_to: ReplyTo) -> Self {
         Self::Request(op, reply_to, Vec::new())
     }
+
+    /// The order with whether it is for a stream's first group. Either may have what is to stop waiting.
+    fn for_either(self) -> impl Iterator<Item = (Self, bool)> {
+        let (own, is_for_consumers) = match &self {
+            Self::StopWaiting(mailbox, ticket) => (Some((Self::StopWaiting(mailbox.clone(), *ticket), false)), true),
+            Self::Request(op, ..) => (None, op.is_for_consumers()),
+            _ => (None, true),
+        };
+        own.into_iter().chain([(self, is_for_consumers)])
+    }
 }
 
 pub(crate) enum ReplyTo {
@@ -58,6 +67,8 @@ pub(crate) enum ReplyTo {
 struct Unanswered {
     op: Arc<Op>,
     reply_to: ReplyTo,
+    /// The queue has said that the request is for its first group, which this node has yet to hear of.
+    is_redirected: bool,
     asked_at: Instant,
     /// For a recall: whether its client has been told that the answer is late.
     is_overdue: bool,
@@ -68,6 +79,17 @@ impl Unanswered {
     fn may_wait(&self) -> bool {
         matches!(*self.op, Op::Take(Take { wait: true, .. }) | Op::AwaitArrival(_))
     }
+}
+
+/// Whom a port's consumers talk to.
+#[derive(Clone, Default)]
+pub(super) enum Consumption {
+    #[default]
+    Queue,
+    /// The queue is a stream, and this is the port of its first group.
+    FirstGroup(Arc<Port>),
+    /// The queue is a stream without a first group.
+    Nobody,
 }
 
 pub(super) struct Port {
@@ -84,6 +106,7 @@ struct PortState {
     next_request: u64,
     unanswered: BTreeMap<u64, Unanswered>,
     ledger: Ledger,
+    consumption: Consumption,
     outgoing: Vec<Command>,
     /// The queue has left a request unanswered for too long. New ones fail at once, which bounds what piles up.
     overdue: bool,
@@ -125,6 +148,27 @@ impl Port {
         Ok(())
     }
 
+    /// When a queue becomes a stream, its consumers move to its first group as they would to a new owner.
+    pub(super) fn set_consumption(&self, ports: &Arc<Ports>, consumption: Consumption) {
+        let mut state = self.state.lock();
+        if matches!(consumption, Consumption::Queue) {
+            return;
+        }
+        let mut ledger = std::mem::take(&mut state.ledger);
+        match &consumption {
+            Consumption::FirstGroup(port) if !ledger.is_empty() => {
+                let mut group = port.state.lock();
+                group.outgoing.push(Command::Resume(ledger.states()));
+                group.ledger.append(ledger);
+                port.send(ports, &mut group);
+            }
+            _ => ledger.drain().for_each(|(consumer, mailbox)| drop(mailbox.post(Mail::Ended(consumer)))),
+        }
+        state.consumption = consumption;
+        let redirected: Vec<_> = state.unanswered.extract_if(.., |_, request| request.is_redirected).collect();
+        redirected.into_iter().for_each(|(_, request)| state.redirect(ports, self.queue, request));
+    }
+
     pub(super) fn rejoin_if_owned_by(self: &Arc<Self>, ports: &Arc<Ports>, owner: NodeId) {
         let mut state = self.state.lock();
         if state.owner == Some(owner) {
@@ -143,7 +187,13 @@ impl Port {
             return false;
         }
         state.used_at = Some(Instant::now());
-        orders.for_each(|order| state.take_order(self.queue, order));
+        if let Consumption::Queue = state.consumption {
+            orders.for_each(|order| state.take_order(self.queue, order));
+        } else {
+            let (for_consumers, own): (Vec<_>, Vec<_>) = orders.flat_map(Order::for_either).partition(|(_, it)| *it);
+            own.into_iter().for_each(|(order, _)| state.take_order(self.queue, order));
+            state.pass_on(ports, self.queue, for_consumers.into_iter().map(|(order, _)| order));
+        }
         self.send(ports, &mut state);
         true
     }
@@ -155,7 +205,7 @@ impl Port {
         }
         for notice in notices {
             match notice {
-                Notice::Reply(request, reply) => state.take_reply(ports.meters(), self.queue, request, reply),
+                Notice::Reply(request, reply) => state.take_reply(ports, self.queue, request, reply),
                 Notice::Deliveries(consumer, deliveries) => state.take_deliveries(self.queue, consumer, deliveries),
                 Notice::Starved(consumer) => {
                     state
@@ -198,8 +248,17 @@ impl Port {
     }
 
     /// A request that has timed out is still carried out. Only its client stops waiting.
-    pub(super) fn time_out(&self, now: Instant) {
+    pub(super) fn time_out(self: &Arc<Self>, ports: &Arc<Ports>, now: Instant) {
         let mut state = self.state.lock();
+        let is_abandoned =
+            |it: &Unanswered| it.may_wait() && matches!(&it.reply_to, ReplyTo::Caller(caller) if caller.is_closed());
+        let abandoned: Vec<u64> =
+            state.unanswered.iter().filter(|(_, it)| is_abandoned(it)).map(|(number, _)| *number).collect();
+        for number in abandoned {
+            state.unanswered.entry(number).and_modify(|request| request.reply_to = ReplyTo::Nobody);
+            state.request(self.queue, Op::StopWaiting(number), ReplyTo::Nobody, Vec::new());
+        }
+        self.send(ports, &mut state);
         let pending = state.unanswered.iter().filter(|(_, request)| !request.may_wait());
         let mut late = Vec::new();
         for (number, request) in pending.take_while(|(_, request)| request.asked_at + REQUEST_TIMEOUT <= now) {
@@ -312,15 +371,53 @@ impl PortState {
         self.outgoing.push(Command::Request(self.next_request, op.clone()));
         self.unanswered.insert(
             self.next_request,
-            Unanswered { op, reply_to, asked_at: Instant::now(), is_overdue: false, _staged: staged },
+            Unanswered {
+                op,
+                reply_to,
+                is_redirected: false,
+                asked_at: Instant::now(),
+                is_overdue: false,
+                _staged: staged,
+            },
         );
         self.next_request += 1;
     }
 
-    fn take_reply(&mut self, meters: &Meters, queue: QueueId, request: u64, mut reply: Result<Reply, QueueError>) {
-        let Some(Unanswered { op, reply_to, asked_at, .. }) = self.unanswered.remove(&request) else { return };
+    /// For a stream: gives orders to its first group, or else refuses them.
+    fn pass_on(&self, ports: &Arc<Ports>, queue: QueueId, mut orders: impl Iterator<Item = Order>) {
+        if let Consumption::FirstGroup(port) = &self.consumption {
+            port.submit(ports, &mut orders);
+        }
+        for order in orders {
+            match order {
+                Order::Request(op, reply_to, _) => drop(reply_to.send(queue, &Arc::new(op), Err(QueueError::Gone))),
+                Order::Cancel { consumer, reply_to, .. } => {
+                    drop(reply_to.send(queue, &Arc::new(Op::Cancel(consumer)), Ok(Reply::Done)))
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn redirect(&self, ports: &Arc<Ports>, queue: QueueId, request: Unanswered) {
+        self.pass_on(ports, queue, std::iter::once(Order::request(Op::clone(&request.op), request.reply_to)));
+    }
+
+    fn take_reply(&mut self, ports: &Arc<Ports>, queue: QueueId, number: u64, mut reply: Result<Reply, QueueError>) {
+        let Some(request) = self.unanswered.remove(&number) else { return };
+        let has_moved = !matches!(self.consumption, Consumption::Queue);
+        // These two are about an account, which has moved.
+        if matches!(reply, Ok(Reply::Redirected)) || has_moved && matches!(*request.op, Op::Attach(..) | Op::Recall(..))
+        {
+            match has_moved {
+                true => self.redirect(ports, queue, request),
+                false => drop(self.unanswered.insert(number, Unanswered { is_redirected: true, ..request })),
+            }
+            return;
+        }
+        let Unanswered { op, reply_to, asked_at, .. } = request;
         if let ReplyTo::Publisher(mailbox, _) = &reply_to {
-            meters.of(mailbox.identity.protocol).confirm_seconds.record(asked_at.elapsed());
+            ports.meters().of(mailbox.identity.protocol).confirm_seconds.record(asked_at.elapsed());
         }
         self.overdue = false;
         let mut unwanted = (None, Vec::new());

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::ledger::ConsumerInfo;
 use super::meters::Meters;
 use super::owned::OwnedQueues;
-use super::port::{Order, Port, ReplyTo};
+use super::port::{Consumption, Order, Port, ReplyTo};
 use crate::catalog::Catalog;
 use crate::cluster::Payload;
 use crate::cluster::links::Links;
@@ -68,6 +68,7 @@ impl Ports {
     /// Points a queue's port at the owner that the definitions name, or closes the port if the queue is gone.
     pub(crate) fn follow(self: &Arc<Self>, queue: QueueId) {
         let Some(port) = self.find(queue) else { return };
+        port.set_consumption(self, self.consumption(queue));
         let followed = port.follow_owner(self, || {
             let definitions = self.catalog.read();
             let info = definitions.queue_by_id(queue).ok_or(QueueError::Gone)?;
@@ -76,6 +77,18 @@ impl Ports {
         if let Err(why) = followed {
             self.by_queue.write().remove(&queue);
             port.close(why);
+        }
+    }
+
+    fn consumption(self: &Arc<Self>, queue: QueueId) -> Consumption {
+        let definitions = self.catalog.read();
+        let stream = definitions.queue_by_id(queue).filter(|queue| queue.spec.is_stream());
+        let first_group = stream.map(|stream| definitions.first_group_of(stream).map(|group| group.id));
+        drop(definitions);
+        match first_group {
+            None => Consumption::Queue,
+            Some(None) => Consumption::Nobody,
+            Some(Some(group)) => Consumption::FirstGroup(self.port(group)),
         }
     }
 
@@ -94,16 +107,17 @@ impl Ports {
         self.all().iter().all(|port| port.is_idle())
     }
 
-    pub(crate) fn time_out_requests(&self) {
+    pub(crate) fn time_out_requests(self: &Arc<Self>) {
         let now = Instant::now();
-        self.all().iter().for_each(|port| port.time_out(now));
+        self.all().iter().for_each(|port| port.time_out(self, now));
     }
 
     pub(crate) fn retire_unused(&self) {
         let pause = self.catalog.unload_after().map_or(UNUSED_FOR_MAX, |pause| pause.min(UNUSED_FOR_MAX));
         let (now, mut by_queue) = (Instant::now(), self.by_queue.write());
         by_queue.retain(|_, port| {
-            let number = port.retire_if_unused(now, pause);
+            // A stream's port may be keeping it.
+            let number = (Arc::strong_count(port) == 1).then(|| port.retire_if_unused(now, pause)).flatten();
             number.map(|number| self.first_number.fetch_max(number, Ordering::Relaxed)).is_none()
         });
         if by_queue.capacity() > 1024.max(8 * by_queue.len()) {

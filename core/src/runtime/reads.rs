@@ -5,31 +5,46 @@ use std::ops::Range;
 use bytes::Bytes;
 use foldhash::HashMap;
 use futures_util::future::try_join_all;
-use triq_storage::{PageLimit, StoreError};
+use triq_storage::{Page, PageLimit, StoreError};
 
 use super::fence::LeaseLost;
 use super::lease::QueueLease;
+use super::log_reader::LogReader;
 use crate::model::ids::{MessageId, NodeId, UniqueId};
 use crate::queue::{Extent, LoadedPack, PackPage, PackRead, QueueHead, Read, ReadResult, ReceiptRecord, Wake};
-use crate::store::layout;
-use crate::store::storage::all_pages;
+use crate::store::layout::{self, BacklogKeys};
+use crate::store::storage::{Storage, all_pages};
 
 const PAGE_ENTRIES: usize = 2000;
 const WAKE_PAGE: PageLimit = PageLimit::entries(64);
 
-impl QueueLease {
-    async fn own_range(&self, range: Range<Bytes>) -> Result<Vec<(Bytes, Bytes)>, StoreError> {
-        all_pages(range, |range| self.own_scan(range, PageLimit::DEFAULT)).await
+/// Where packs are kept: in the store, or in the memory of a queue that is not durable.
+pub(super) trait PackStore: Sync {
+    fn scan(&self, range: Range<Bytes>, limit: PageLimit) -> impl Future<Output = Result<Page, StoreError>> + Send;
+    fn scan_back(&self, range: Range<Bytes>, limit: PageLimit)
+    -> impl Future<Output = Result<Page, StoreError>> + Send;
+}
+
+impl PackStore for Storage {
+    async fn scan(&self, range: Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError> {
+        Storage::scan(self, range, limit).await
     }
 
+    async fn scan_back(&self, range: Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError> {
+        self.read(|| self.store().scan_back(range.clone(), limit)).await
+    }
+}
+
+impl QueueLease {
     pub(super) async fn read_head(&self) -> Result<(QueueHead, Vec<ReceiptRecord>), StoreError> {
         let key = self.keys.head();
         let stored = self.own_get(&key).await?;
-        let head: QueueHead = stored.map_or_else(|| Ok(QueueHead::default()), |value| layout::decode(&key, &value))?;
+        let head = stored.map_or_else(|| Ok(QueueHead::default()), |value| QueueHead::decode(&key, &value))?;
         let mut receipts = Vec::new();
         for (sender, first) in head.receipts().collect::<Vec<_>>() {
             let all = self.keys.receipts(sender);
-            for (key, value) in self.own_range(all.clone().number(first).into()..all.range().end).await? {
+            let range = all.clone().number(first).into()..all.range().end;
+            for (key, value) in all_pages(range, |range| self.scan(range, PageLimit::DEFAULT)).await? {
                 receipts.push(layout::decode(&key, &value)?);
             }
         }
@@ -39,24 +54,32 @@ impl QueueLease {
     /// Once another node has the queue, a read finds that node's changes, which do not fit the counts in memory or look
     /// like damage. A fence that is still this one's afterwards shows that there were none.
     pub(super) async fn read(&self, read: Read, page_bytes: usize) -> Result<ReadResult, LeaseLost> {
-        let may_be_stale =
-            matches!(read, Read::Packs(_)) && self.services.local.is_clustered() && self.queue.spec.durable;
-        let outcome = self.read_unfenced(read, PageLimit { entries: PAGE_ENTRIES, bytes: page_bytes }).await;
+        let is_of_packs = matches!(read, Read::Packs(_) | Read::Scheduled(_));
+        let may_be_stale = is_of_packs && self.services.local.is_clustered() && self.queue.spec.durable;
+        let limit = PageLimit { entries: PAGE_ENTRIES, bytes: page_bytes };
+        let outcome = match read {
+            Read::Scheduled(read) => {
+                let outcome = self.read_unfenced(*read, self.keys.schedule(), limit).await;
+                outcome.map(|result| ReadResult::Scheduled(Box::new(result)))
+            }
+            read => self.read_unfenced(read, self.keys.backlog(), limit).await,
+        };
         if (may_be_stale || outcome.is_err()) && self.is_fenced_out().await? {
             return Err(LeaseLost::FencedOut);
         }
         Ok(outcome?)
     }
 
-    async fn read_unfenced(&self, read: Read, limit: PageLimit) -> Result<ReadResult, StoreError> {
+    async fn read_unfenced(&self, read: Read, keys: BacklogKeys, limit: PageLimit) -> Result<ReadResult, StoreError> {
         let inbox = self.keys.inbox();
         match read {
             Read::Packs(reads) => {
-                Ok(ReadResult::Packs(try_join_all(reads.into_iter().map(|read| self.read_packs(read, limit))).await?))
+                let pages = reads.into_iter().map(|read| read_packs(self, keys, read, limit));
+                Ok(ReadResult::Packs(try_join_all(pages).await?))
             }
             Read::Wakes(from) => {
-                let range = self.keys.wake(from.at, from.priority, from.pack).into()..self.keys.wakes().range().end;
-                let page = self.own_scan(range, WAKE_PAGE).await?;
+                let range = keys.wake(from.at, from.priority, from.pack).into()..keys.wakes().range().end;
+                let page = self.scan(range, WAKE_PAGE).await?;
                 let wakes = page.entries.iter().map(|(key, _)| Wake::from_key(key));
                 Ok(ReadResult::Wakes(wakes.collect::<Result<_, _>>()?))
             }
@@ -65,37 +88,27 @@ impl QueueLease {
                 let all = inbox.clone().range();
                 self.read_inbox(after.map_or(all.start, |id| inbox.unique(id).range().end)..all.end, limit).await
             }
-        }
-    }
-
-    async fn read_packs(&self, read: PackRead, limit: PageLimit) -> Result<PackPage, StoreError> {
-        let PackRead { priority, ids, extent } = read;
-        let (values, one) = (self.keys.packs(priority).ids(&ids), PageLimit::entries(1));
-        let page = match extent {
-            Extent::FirstPage => self.own_scan(values, limit).await?,
-            Extent::FirstPack | Extent::Bodies => self.own_scan(values, one).await?,
-            Extent::LastPack => self.own_scan_back(values, one).await?,
-            Extent::KeyLists => self.own_scan(self.keys.key_lists(priority).ids(&ids), limit).await?,
-        };
-        let id_of = |key: &Bytes| layout::number_at(key, 0).map(MessageId);
-        let (mut packs, mut covered) = (Vec::with_capacity(page.entries.len()), ids);
-        if let (Some((first, _)), Some((last, _))) = (page.entries.first(), page.entries.last()) {
-            let found = id_of(first)?..id_of(last)?.next();
-            let progress = self.own_range(self.keys.progress(priority).ids(&found)).await?;
-            let progress = progress.into_iter().map(|(key, value)| Ok((id_of(&key)?, value)));
-            let progress: HashMap<MessageId, Bytes> = progress.collect::<Result<_, StoreError>>()?;
-            for (key, value) in &page.entries {
-                packs.push(LoadedPack::decode(key, value, progress.get(&id_of(key)?))?);
+            Read::DedupIds(Range { start, end }) => {
+                let range = self.keys.dedup_ids(start).into()..self.keys.dedup_ids(end).into();
+                let page = self.scan(range, PageLimit::DEFAULT).await?;
+                let records = page
+                    .entries
+                    .iter()
+                    .map(|(key, value)| Ok((layout::number_at(key, 0)?, layout::decode(key, value)?)));
+                let records: Vec<(u64, _)> = records.collect::<Result<_, StoreError>>()?;
+                let next = records.last().filter(|_| page.more).map_or(end, |(last, _)| last + 1);
+                Ok(ReadResult::DedupIds(records, next))
             }
-            match extent {
-                Extent::LastPack if page.more => covered.start = found.start,
-                _ if page.more => covered.end = found.end,
-                _ => {}
+            Read::StreamBodies(first, last) => {
+                let (rules, stream) = self.services.catalog.stream_of_group(self.queue.id).unzip();
+                let found = match rules.zip(stream) {
+                    Some((rules, stream)) => LogReader(&self.services, stream).bodies(first, last, &rules).await?,
+                    None => Vec::new(),
+                };
+                Ok(ReadResult::StreamBodies(last, found))
             }
-        } else if extent == Extent::Bodies {
-            return Err(layout::damaged(&self.keys.packs(priority).number(covered.start.0), "it is missing"));
+            Read::Scheduled(_) => unreachable!("a schedule has no schedule"),
         }
-        Ok(PackPage { priority, covered, has_bodies: extent != Extent::KeyLists, packs })
     }
 
     async fn read_inbox(&self, range: Range<Bytes>, limit: PageLimit) -> Result<ReadResult, StoreError> {
@@ -106,4 +119,42 @@ impl QueueLease {
         });
         Ok(ReadResult::InboxPage(records.collect::<Result<_, StoreError>>()?))
     }
+}
+
+pub(super) async fn read_packs(
+    store: &impl PackStore,
+    keys: BacklogKeys,
+    read: PackRead,
+    limit: PageLimit,
+) -> Result<PackPage, StoreError> {
+    let PackRead { priority, ids, extent } = read;
+    let (values, one) = (keys.packs(priority).ids(&ids), PageLimit::entries(1));
+    let page = match extent {
+        Extent::FirstPage => store.scan(values, limit).await?,
+        Extent::FirstPack | Extent::Bodies => store.scan(values, one).await?,
+        Extent::LastPack => store.scan_back(values, one).await?,
+        Extent::KeyLists => store.scan(keys.key_lists(priority).ids(&ids), limit).await?,
+    };
+    let id_of = |key: &[u8]| layout::number_at(key, 0).map(MessageId);
+    let (mut packs, mut covered) = (Vec::with_capacity(page.entries.len()), ids);
+    if let (Some((first, _)), Some((last, _))) = (page.entries.first(), page.entries.last()) {
+        let found = id_of(first)?..id_of(last)?.next();
+        let mut progress: HashMap<MessageId, Vec<Bytes>> = HashMap::default();
+        let range = keys.progress(priority).ids(&found);
+        for (key, part) in all_pages(range, |range| store.scan(range, PageLimit::DEFAULT)).await? {
+            // The key of a further part is one byte longer than the pack's.
+            progress.entry(id_of(key.get(..first.len()).unwrap_or(&key))?).or_default().push(part);
+        }
+        for (key, value) in &page.entries {
+            packs.push(LoadedPack::decode(key, value, progress.get(&id_of(key)?).map_or(&[], Vec::as_slice))?);
+        }
+        match extent {
+            Extent::LastPack if page.more => covered.start = found.start,
+            _ if page.more => covered.end = found.end,
+            _ => {}
+        }
+    } else if extent == Extent::Bodies {
+        return Err(layout::damaged(&keys.packs(priority).number(covered.start.0), "it is missing"));
+    }
+    Ok(PackPage { priority, covered, has_bodies: extent != Extent::KeyLists, packs })
 }

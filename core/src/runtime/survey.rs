@@ -11,7 +11,7 @@ use super::lease;
 use super::services::Services;
 use crate::model::ids::QueueId;
 use crate::queue::QueueHead;
-use crate::store::layout::{self, QueueKeys};
+use crate::store::layout::QueueKeys;
 
 const QUEUES_PER_READER: usize = 128;
 const READERS: usize = 8;
@@ -70,6 +70,6 @@ fn head_if_quiet(services: &Services, queue: QueueId, page: &Page) -> Result<Opt
     if fence.0 != outline.start {
         return Ok(None);
     }
-    let head = head.map_or_else(|| Ok(QueueHead::default()), |(key, value)| layout::decode(key, value))?;
+    let head = head.map_or_else(|| Ok(QueueHead::default()), |(key, value)| QueueHead::decode(key, value))?;
     Ok(lease::epoch_at_rest(services, queue, &fence.1)?.map(|epoch| (epoch, head)))
 }

@@ -52,6 +52,10 @@ pub(crate) enum QueueKind {
     KeyLists = b'k',
     Wakes = b'w',
     Receipts = b'r',
+    ScheduledPacks = b'd',
+    ScheduledProgress = b'e',
+    ScheduledWakes = b'v',
+    DedupIds = b'u',
     BlobHolds = BLOB_HOLDS,
 }
 

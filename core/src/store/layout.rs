@@ -213,25 +213,17 @@ impl QueueKeys {
         self.key(QueueKind::Handover)
     }
 
-    /// These three are followed by the id of the pack's last message, so a scan from any id starts at the pack with it.
-    pub(crate) fn packs(self, priority: u8) -> Key {
-        self.key(QueueKind::Packs).byte(priority)
+    pub(crate) fn backlog(self) -> BacklogKeys {
+        BacklogKeys { queue: self, is_schedule: false }
     }
 
-    pub(crate) fn progress(self, priority: u8) -> Key {
-        self.key(QueueKind::Progress).byte(priority)
+    /// For the messages that are not due yet.
+    pub(crate) fn schedule(self) -> BacklogKeys {
+        BacklogKeys { queue: self, is_schedule: true }
     }
 
-    pub(crate) fn key_lists(self, priority: u8) -> Key {
-        self.key(QueueKind::KeyLists).byte(priority)
-    }
-
-    pub(crate) fn wakes(self) -> Key {
-        self.key(QueueKind::Wakes)
-    }
-
-    pub(crate) fn wake(self, at: Timestamp, priority: u8, pack: MessageId) -> Key {
-        self.wakes().number(at.0).number(priority.into()).number(pack.0)
+    pub(crate) fn dedup_ids(self, record: u64) -> Key {
+        self.key(QueueKind::DedupIds).number(record)
     }
 
     /// Followed by a number that rises with each record.
@@ -246,6 +238,57 @@ impl QueueKeys {
     pub(crate) fn inbox_hold(self, record: UniqueId, place: usize) -> Key {
         self.key(QueueKind::BlobHolds).unique(record).number(place as u64)
     }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct BacklogKeys {
+    pub queue: QueueKeys,
+    is_schedule: bool,
+}
+
+impl BacklogKeys {
+    fn key(self, kind: QueueKind, in_schedule: QueueKind) -> Key {
+        self.queue.key(if self.is_schedule { in_schedule } else { kind })
+    }
+
+    /// These three are followed by the id of the pack's last message, so a scan from any id starts at the pack with it.
+    pub(crate) fn packs(self, priority: u8) -> Key {
+        self.key(QueueKind::Packs, QueueKind::ScheduledPacks).byte(priority)
+    }
+
+    pub(crate) fn progress(self, priority: u8) -> Key {
+        self.key(QueueKind::Progress, QueueKind::ScheduledProgress).byte(priority)
+    }
+
+    pub(crate) fn key_lists(self, priority: u8) -> Key {
+        self.queue.key(QueueKind::KeyLists).byte(priority)
+    }
+
+    /// A progress record that is too long for one value goes on in further parts, which are numbered from 1.
+    pub(crate) fn progress_part(self, priority: u8, pack: MessageId, part: u8) -> Key {
+        let key = self.progress(priority).number(pack.0);
+        if part == 0 { key } else { key.byte(part) }
+    }
+
+    pub(crate) fn wakes(self) -> Key {
+        self.key(QueueKind::Wakes, QueueKind::ScheduledWakes)
+    }
+
+    pub(crate) fn wake(self, at: Timestamp, priority: u8, pack: MessageId) -> Key {
+        self.wakes().number(at.0).number(priority.into()).number(pack.0)
+    }
+}
+
+/// Begins a head or a pack that is in the form of format 2. No number is encoded so, and those of format 1 begin with one.
+const FORMAT_2_MARK: [u8; 2] = [0x80, 0];
+
+pub(crate) fn encode_marked(value: &impl Serialize, capacity: usize) -> Bytes {
+    encode_sized(&(FORMAT_2_MARK, value), capacity)
+}
+
+/// What follows the mark. `None` for a value that is as format 1 had it.
+pub(crate) fn after_mark(value: &[u8]) -> Option<&[u8]> {
+    value.strip_prefix(&FORMAT_2_MARK)
 }
 
 pub(crate) fn encode(value: &impl Serialize) -> Bytes {

@@ -126,11 +126,19 @@ impl Blobs {
         }
     }
 
+    /// As [`Self::fetch`], for a client that must get an answer even while the store is away.
+    pub(crate) async fn fetch_in_time(&self, content: Content) -> Result<Option<Message>, QueueError> {
+        if let Content::Inline(message) = content {
+            return Ok(Some(message));
+        }
+        let message = Box::pin(tokio::time::timeout(REQUEST_TIMEOUT, self.fetch(&content))).await;
+        message.ok().and_then(Result::ok).ok_or(QueueError::Unavailable)
+    }
+
     pub(crate) async fn fetch_all(&self, found: Vec<Delivery<Content>>) -> Result<Vec<Delivery>, QueueError> {
         let mut deliveries = Vec::with_capacity(found.len());
         for delivery in found {
-            let message = tokio::time::timeout(REQUEST_TIMEOUT, self.fetch(&delivery.message)).await;
-            let message = message.ok().and_then(Result::ok).ok_or(QueueError::Unavailable)?;
+            let message = self.fetch_in_time(delivery.message.clone()).await?;
             deliveries.extend(message.map(|message| delivery.with(message)));
         }
         Ok(deliveries)

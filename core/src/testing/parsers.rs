@@ -6,14 +6,14 @@ use serde::de::DeserializeOwned;
 use triq_storage::StoreError;
 
 use crate::catalog::definitions::{Change, Definition, Definitions, to_json};
-use crate::model::entry::{BlobRef, Entry};
+use crate::model::entry::BlobRef;
 use crate::model::identity::{DEFAULT_VHOST, Identity};
 use crate::model::ids::{NodeId, UniqueId};
 use crate::model::key_expression::{KeyContext, KeyExpression};
 use crate::model::message::Parts;
 use crate::model::settings::{ExtendedSettings, Settings};
 use crate::model::shard::StoredSubscription;
-use crate::queue::{InboxRecord, LoadedPack, QueueHead, ReceiptRecord};
+use crate::queue::{DedupRecord, Format1Head, InboxRecord, LoadedPack, QueueHead, ReceiptRecord};
 use crate::shard;
 use crate::store::layout;
 use crate::system::clock::Clock;
@@ -33,14 +33,14 @@ pub fn reread(key: &[u8], value: &[u8]) -> Option<Result<Bytes, StoreError>> {
     Some(match (key.first()?, key.get(9)) {
         (b'D', _) => definition::<Definition>(key, value, Change::Put),
         (b'L', _) => definition::<Change>(key, value, |change| change),
-        (b'q', Some(b'H')) => record::<QueueHead>(key, value),
+        (b'q', Some(b'H')) if layout::after_mark(value).is_none() => record::<Format1Head>(key, value),
+        (b'q', Some(b'H')) => QueueHead::decode(key, value).map(|head| head.encode()),
+        (b'q', Some(b'u')) => record::<DedupRecord>(key, value),
         (b'q', Some(b'I')) => record::<InboxRecord>(key, value),
         (b'q', Some(b'r')) => record::<ReceiptRecord>(key, value),
         (b'q', Some(b'M')) => record::<BlobRef>(key, value),
-        (b'q', Some(b'p' | b'k')) => {
-            LoadedPack::decode(key, value, None).and_then(|_| record::<Vec<(u64, Entry)>>(key, value))
-        }
-        (b'q', Some(b'g')) => LoadedPack::reread_progress(key, value),
+        (b'q', Some(b'p' | b'k' | b'd')) => LoadedPack::reread(key, value),
+        (b'q', Some(b'g' | b'e')) => LoadedPack::reread_progress(key, value),
         (b'q' | b'n', Some(b'B')) | (b'r' | b'R', _) => record::<UniqueId>(key, value),
         _ => return None,
     })

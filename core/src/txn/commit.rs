@@ -12,7 +12,7 @@ use super::transaction::{
     Committed, OnRefusal, Reached, TRANSACTION_BYTES_MAX, Transaction, TransactionError, WRITE_BYTES,
 };
 use crate::catalog::definitions::QueueInfo;
-use crate::model::command::{Op, QueueError, Refusal, Reply};
+use crate::model::command::{Objection, Op, QueueError, Refusal, Reply};
 use crate::model::entry::{Content, Entry, INLINE_BYTES_MAX, KeyHash};
 use crate::model::ids::{MessageId, QueueId};
 use crate::model::shard::ShardRequest;
@@ -127,17 +127,23 @@ impl Committer<'_> {
                 routed.push(Default::default());
                 continue;
             };
-            if let Some(refusal) = plan.refusal() {
-                return Err(TransactionError::Refused(refusal));
+            let plan = plan.with_marks(transaction.marks.get(&routed.len()).copied().unwrap_or_default());
+            if let Some(objection) = plan.refusal() {
+                return Err(TransactionError::Refused(objection.refusal()));
             }
             // A shard counts as one subscriber, as another node does, and so does a delayed exchange.
             let shards = plan.shards().count() + plan.delays();
             let mut reached = Reached { subscribers: plan.subscribers() + shards as u32, ..Reached::default() };
             bytes += shards * if message.size() > INLINE_BYTES_MAX { WRITE_BYTES } else { message.size() };
             let mut copies = self.writes.follow(&plan, &Content::Inline(message.clone()), || message.clone());
-            if asks_first && parts.address.queue().is_some() {
-                let keyless = copies.extract_if(.., |(queue, entry)| entry.lacks_key(&queue.rules));
-                reached.refusal = keyless.last().map(|_| Refusal::NoKey);
+            if asks_first {
+                // A last-value queue only discards what reaches it by a binding and has no key.
+                let is_named = parts.address.queue().is_some();
+                let objects = |queue: &QueueInfo, entry: &Entry| {
+                    plan.objection(queue, entry).is_some_and(|it| is_named || it != Objection::NoKey)
+                };
+                let refused = copies.extract_if(.., |(queue, entry)| objects(queue, entry));
+                reached.refusal = refused.last().map(|_| Refusal::NoKey);
             }
             for (queue, entry) in &copies {
                 bytes += if entry.blob().is_some() { WRITE_BYTES } else { message.encoded().len() };
@@ -196,7 +202,9 @@ impl Committer<'_> {
     ) -> Result<BTreeMap<QueueId, Vec<MessageId>>, TransactionError> {
         let Services { local, catalog, subscribers, ports, .. } = self.services;
         for &(queue, message, is_rejected) in &transaction.settled {
-            self.writes.settle(queue, message, is_rejected);
+            // The queue may have become a stream since the delivery.
+            let first_group = catalog.queue(queue).and_then(|queue| Some(catalog.read().first_group_of(&queue)?.id));
+            self.writes.settle(first_group.unwrap_or(queue), message, is_rejected);
         }
         let mut batch = Batch::default();
         for (key, value) in &transaction.writes {

@@ -12,6 +12,7 @@ use triq_storage::StoreError;
 use crate::model::command::Refusal;
 use crate::model::entry::{History, INLINE_BYTES_MAX};
 use crate::model::ids::{MessageId, QueueId};
+use crate::model::marks::Marks;
 use crate::model::message::Message;
 use crate::model::rights::Denied;
 use crate::routing::mailbox::Mailbox;
@@ -89,6 +90,8 @@ pub struct Transaction {
     pub(super) messages: Vec<(Arc<Mailbox>, Message)>,
     /// Those of the messages that are dead letters, by their places.
     pub(super) histories: BTreeMap<usize, Arc<History>>,
+    /// By place in `messages`, for those that have any.
+    pub(super) marks: BTreeMap<usize, Marks>,
     /// Each with whether it is rejected.
     pub(super) settled: Vec<(QueueId, MessageId, bool)>,
     /// By stored key. `None` deletes.
@@ -168,6 +171,12 @@ impl Transaction {
     /// Makes the next message a dead letter.
     pub(crate) fn add_history(&mut self, history: Arc<History>) {
         self.histories.insert(self.messages.len(), history);
+    }
+
+    pub(crate) fn mark_last_message(&mut self, marks: Marks) {
+        if marks != Marks::default() {
+            self.marks.insert(self.messages.len() - 1, marks);
+        }
     }
 
     pub(crate) fn add_settlement(&mut self, queue: QueueId, message: MessageId, is_rejected: bool) {

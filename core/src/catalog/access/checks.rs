@@ -75,6 +75,13 @@ impl Access {
         let queue = catalog.queue(queue);
         match queue {
             Some(queue) if queue.spec.internal || self.awaits_replies_in(&queue) => Ok(()),
+            // A queue that has become a stream goes on as its first group, for those who could use it before.
+            Some(queue)
+                if queue.spec.is_first_group()
+                    && self.has(&queue.vhost, |it| it.on_queue(right, queue.familiar_name().as_bytes())) =>
+            {
+                Ok(())
+            }
             Some(queue) => self.check_queue_name(right, &queue.vhost, queue.name.as_bytes()),
             // It is gone, which is what the caller is about to hear.
             None => Ok(()),
@@ -297,7 +304,12 @@ impl Access {
         match old {
             _ if self.is_unlimited() => return Ok(()),
             None if is_for_replies(name, new) => self.require(Denied::Vhost, vhost, name.as_bytes(), |_| true)?,
+            _ if new.is_first_group()
+                && self.has(vhost, |it| it.on_queue(Right::Configure, new.familiar_name(name).as_bytes())) => {}
             _ => self.check_queue_name(Right::Configure, vhost, name.as_bytes())?,
+        }
+        if let Some(stream) = new.group_of().filter(|_| old.is_none()) {
+            self.check_queue_name(Right::Read, vhost, stream.as_bytes())?;
         }
         let (blank, name) = (QueueSpec::default(), name.as_bytes());
         let old = old.unwrap_or(&blank);

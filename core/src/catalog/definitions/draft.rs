@@ -10,6 +10,7 @@ use super::policy::Policy;
 use super::records::{Binding, Change, Definition, Exchange, ExchangeKind, Matching, NodeRecord, QueueRecord, Target};
 use super::removal::Removals;
 use super::{Definitions, QueueInfo};
+use crate::model::command::Objection;
 use crate::model::ids::{NodeId, QueueId};
 use crate::model::message::TOPIC_EXCHANGE;
 use crate::model::rights::Denied;
@@ -135,6 +136,7 @@ impl<'a> Draft<'a> {
         if !spec.internal {
             self.check_vhost_has_room(vhost)?;
         }
+        self.check_new_stream_or_group(vhost, name, spec)?;
         self.add_queue_past_limit(vhost, name, spec)
     }
 
@@ -164,7 +166,7 @@ impl<'a> Draft<'a> {
     pub(crate) fn update_queue(&mut self, queue: &QueueInfo, spec: &QueueSpec) -> Result<(), DefineError> {
         queue.spec.check_change(spec)?;
         if queue.spec != *spec {
-            self.changes.push(Change::Put(queue_definition(queue.id, &queue.vhost, &queue.name, spec)));
+            self.put_queue(queue, spec);
         }
         if queue.spec.topic_filter != spec.topic_filter {
             let binding = |filter: &String| Definition::Binding(Binding::filter(&queue.vhost, &queue.name, filter));
@@ -172,6 +174,10 @@ impl<'a> Draft<'a> {
             self.changes.extend(spec.topic_filter.iter().map(binding).map(Change::Put));
         }
         Ok(())
+    }
+
+    pub(super) fn put_queue(&mut self, queue: &QueueInfo, spec: &QueueSpec) {
+        self.changes.push(Change::Put(queue_definition(queue.id, &queue.vhost, &queue.name, spec)));
     }
 
     /// `false` if one of that name exists, which is left as it is.
@@ -201,6 +207,11 @@ impl<'a> Draft<'a> {
         match &binding.target {
             Target::Queue(name) if self.current.queue(&binding.vhost, name).is_none() => {
                 return Err(DefineError::NoQueue(name.clone()));
+            }
+            Target::Queue(name)
+                if self.current.queue(&binding.vhost, name).is_some_and(|it| it.spec.group_of().is_some()) =>
+            {
+                return Err(SpecError::new("queue", Objection::SentToGroup).into());
             }
             Target::Exchange(name) if self.current.exchange(&binding.vhost, name).is_none() => {
                 return Err(DefineError::NoExchange(name.clone()));

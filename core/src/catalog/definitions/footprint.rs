@@ -44,6 +44,10 @@ impl Draft<'_> {
             match definition {
                 Definition::Queue(queue) => {
                     footprint.add(&queue.vhost, Target::Queue(queue.name.clone()), true);
+                    // A group depends on its stream, and streams on how many there are.
+                    if matches!(change, Change::Put(_)) && (queue.spec.is_stream() || queue.spec.group_of().is_some()) {
+                        return None;
+                    }
                     // A virtual host with a limit gains one queue at a time. The default exchange stands for it.
                     if matches!(change, Change::Put(_)) && self.current.room_in_vhost(&queue.vhost) < u64::MAX {
                         footprint.add(&queue.vhost, Target::Exchange(String::new()), true);

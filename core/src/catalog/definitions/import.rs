@@ -11,6 +11,7 @@ use super::records::{Binding, Change, Definition, Exchange, ExchangeKind, Matchi
 use super::vhost::VhostOptions;
 use crate::catalog::access::User;
 use crate::model::spec::{QueueSpec, SpecError, check_name, check_queue_name};
+use crate::model::stream::group_name_in;
 
 /// One definition must fit in a stored value.
 const DEFINITION_BYTES_MAX: usize = 64 << 10;
@@ -102,6 +103,18 @@ impl Import {
         self.queues.retain(|(vhost, name, spec)| {
             let checked = check_queue_name(name).and(spec.check()).map_err(Into::into);
             is_valid("queue", vhost, name, check_size(spec).and(checked))
+        });
+        let streams =
+            self.queues.iter().filter(|(vhost, name, spec)| spec.is_stream() && current.queue(vhost, name).is_none());
+        let streams: HashSet<(String, String)> =
+            streams.map(|(vhost, name, _)| (vhost.clone(), name.clone())).collect();
+        self.queues.retain(|(vhost, name, spec)| {
+            let Some(stream) = spec.group_of() else { return true };
+            let exists = current.queue(vhost, stream).is_some_and(|queue| queue.spec.is_stream());
+            let has_stream = (exists || streams.contains(&(vhost.clone(), stream.into()))).then_some(());
+            let checked =
+                group_name_in(name, stream).and(has_stream.ok_or(SpecError::new("x-group-of", "names no stream")));
+            is_valid("group", vhost, name, checked.map_err(Into::into))
         });
         let mut bindings = std::mem::take(&mut self.bindings);
         let queues: HashSet<(&str, &str)> = self.queues.iter().map(|(vhost, name, _)| (&**vhost, &**name)).collect();

@@ -9,6 +9,7 @@ mod records;
 mod removal;
 mod ring;
 mod routing;
+mod streams;
 mod vhost;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -29,7 +30,8 @@ pub use routing::RouteError;
 pub use vhost::{TooManyConnections, VhostOptions};
 
 use super::access::{Accounts, Ban, Bans, User};
-use crate::model::ids::{ClientId, NodeId, QueueId};
+use crate::model::ids::{ClientId, IdMap, NodeId, QueueId};
+use crate::model::options::ExtendedRules;
 use crate::model::route_stamps::Subject;
 use crate::model::rules::{PolicyRules, Rules};
 use crate::model::settings::{ExtendedSettings, Settings};
@@ -86,6 +88,11 @@ pub struct Definitions {
     /// How many queues are not internal.
     visible_queues: u64,
     exclusive: BTreeSet<(ClientId, QueueId)>,
+    /// Only for the queues that have any.
+    extended_rules: IdMap<QueueId, Arc<ExtendedRules>>,
+    stream_count: u64,
+    /// Each stream with each of its groups.
+    groups: BTreeSet<(QueueId, QueueId)>,
     /// The queues and exchanges that are gone and still have bindings, each with its virtual host. See `removal`.
     orphaned: BTreeSet<(String, Target)>,
     nodes: BTreeMap<NodeId, NodeRecord>,
@@ -122,6 +129,9 @@ impl Definitions {
             queues: BTreeMap::new(),
             visible_queues: 0,
             exclusive: BTreeSet::new(),
+            extended_rules: IdMap::default(),
+            stream_count: 0,
+            groups: BTreeSet::new(),
             orphaned: BTreeSet::new(),
             nodes: BTreeMap::new(),
             accounts: Accounts::default(),
@@ -284,9 +294,10 @@ impl Definitions {
     }
 
     /// The node that should own a queue. Every node works out the same one, by rendezvous hashing, so a node that joins
-    /// or leaves moves only its own share of the queues.
+    /// or leaves moves only its own share of the queues. A group goes with its stream, whose memory it shares.
     pub fn owner_of(&self, queue: &QueueInfo) -> Option<NodeId> {
-        queue.spec.exclusive_to.map(|client| client.node).or_else(|| self.node_for(queue.id.0))
+        let placed_as = || self.stream_of(queue).map_or(queue.id, |stream| stream.id);
+        queue.spec.exclusive_to.map(|client| client.node).or_else(|| self.node_for(placed_as().0))
     }
 
     /// The node that ranks highest for a number, so that a node which joins or leaves moves only its own share.
@@ -339,6 +350,7 @@ impl Definitions {
                 let records::QueueRecord { id, vhost, name, spec } = *record;
                 if self.queues.contains_key(&id) { &mut affected.queues } else { &mut affected.added_queues }.push(id);
                 self.put_queue(id, vhost, name, spec);
+                affected.queues.extend(self.stream_with_first_group(id));
             }
             Definition::Binding(binding) => {
                 let binding = Arc::new(binding);
@@ -373,6 +385,8 @@ impl Definitions {
     fn put_queue(&mut self, id: QueueId, vhost: String, name: String, spec: QueueSpec) {
         let queue = self.queue_info(id, vhost, name, spec);
         self.exclusive.extend(queue.spec.exclusive_to.map(|client| (client, id)));
+        self.groups.extend(self.stream_of(&queue).map(|stream| (stream.id, id)));
+        self.set_extended_rules(id, self.resolve_extended(&queue));
         let (vhost, visible) = (self.vhosts.entry(queue.vhost.clone()).or_default(), !queue.spec.internal);
         if vhost.queues.insert(queue.name.clone(), queue.clone()).is_none() && visible {
             vhost.visible_queues += 1;
@@ -380,6 +394,22 @@ impl Definitions {
         if self.queues.insert(id, queue).is_none() && visible {
             self.visible_queues += 1;
         }
+    }
+
+    fn set_extended_rules(&mut self, queue: QueueId, rules: ExtendedRules) {
+        self.stream_count =
+            self.stream_count + u64::from(rules.is_stream) - u64::from(self.extended_rules(queue).is_stream);
+        if rules == ExtendedRules::default() {
+            self.extended_rules.remove(&queue);
+        } else {
+            self.extended_rules.insert(queue, Arc::new(rules));
+        }
+    }
+
+    /// The stream whose name means this queue, if there is one. Its ports must follow when the queue comes or goes.
+    fn stream_with_first_group(&self, queue: QueueId) -> Option<QueueId> {
+        let group = self.queues.get(&queue).filter(|queue| queue.spec.is_first_group())?;
+        Some(self.stream_of(group)?.id)
     }
 
     fn remove(&mut self, definition: Definition, affected: &mut Affected) {
@@ -407,8 +437,11 @@ impl Definitions {
                 self.orphaned.insert((exchange.vhost, Target::Exchange(exchange.name)));
             }
             Definition::Queue(record) => {
+                affected.queues.extend(self.stream_with_first_group(record.id));
                 let Some(queue) = self.queues.remove(&record.id) else { return };
                 affected.queues.push(queue.id);
+                self.set_extended_rules(queue.id, ExtendedRules::default());
+                self.stream_of(&queue).map(|stream| stream.id).map(|stream| self.groups.remove(&(stream, queue.id)));
                 self.visible_queues -= u64::from(!queue.spec.internal);
                 queue.spec.exclusive_to.map(|client| self.exclusive.remove(&(client, queue.id)));
                 if let Some(vhost) = self.vhosts.get_mut(&queue.vhost)
@@ -459,6 +492,14 @@ impl Definitions {
             self.put_queue(queue.id, queue.vhost.clone(), queue.name.clone(), queue.spec.clone());
         }
         stale.iter().map(|queue| queue.id).collect()
+    }
+
+    fn resolve_extended(&self, queue: &QueueInfo) -> ExtendedRules {
+        let policies = self.vhosts.get(&queue.vhost).filter(|_| queue.policy.is_some());
+        match policies.and_then(|vhost| vhost.policies.for_queue(&queue.name, &queue.spec)) {
+            Some(found) => ExtendedRules::resolve(&queue.spec, &found.rules),
+            None => ExtendedRules::resolve(&queue.spec, &PolicyRules::default()),
+        }
     }
 
     fn resolve(&self, vhost: &str, name: &str, spec: &QueueSpec) -> (Option<Arc<Policy>>, Rules) {

@@ -34,9 +34,10 @@ impl ApplyTo {
         let is_quorum = spec.is_quorum();
         match self {
             Self::All | Self::Queues => true,
-            Self::ClassicQueues => !is_quorum,
+            Self::ClassicQueues => !is_quorum && !spec.is_declared_stream(),
             Self::QuorumQueues => is_quorum,
-            Self::Exchanges | Self::Streams => false,
+            Self::Streams => spec.is_stream(),
+            Self::Exchanges => false,
         }
     }
 }
@@ -109,7 +110,7 @@ impl Policies {
     }
 
     pub(super) fn for_queue(&self, name: &str, spec: &QueueSpec) -> Option<&Arc<Compiled>> {
-        self.winner(name, |apply_to| !spec.internal && apply_to.covers_queue(spec))
+        self.winner(spec.familiar_name(name), |apply_to| !spec.internal && apply_to.covers_queue(spec))
     }
 
     pub(super) fn for_exchange(&self, name: &str) -> Option<&Arc<Compiled>> {

@@ -67,6 +67,8 @@ impl Draft<'_> {
 
     pub(crate) fn remove_queue(&mut self, id: QueueId) {
         let Some(queue) = self.current.queue_by_id(id) else { return };
+        // There are only so many, and none may outlive its stream.
+        self.current.groups_of(id).for_each(|group| self.remove_queue(group.id));
         // The id is all that a removal is applied by, and the queue's own spec may be large.
         self.remove(queue_definition(id, &queue.vhost, &queue.name, &QueueSpec::default()));
         let keys = QueueKeys(id);

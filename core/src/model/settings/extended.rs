@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{FieldError, Limit, Settings, Span, span};
+use super::{FieldError, Limit, RespSettings, Settings, Span, StreamSettings, span};
 use crate::model::sources::SignInSources;
 use crate::model::spec::SpecError;
 
@@ -19,6 +19,8 @@ pub struct ExtendedSettings {
     pub mq: ExtendedMqSettings,
     pub mqtt: ExtendedMqttSettings,
     pub management: ManagementSettings,
+    pub streams: StreamSettings,
+    pub resp: RespSettings,
     /// Only the settings that a node starts with have them. See `Definitions::sign_in_sources`.
     #[serde(skip)]
     pub sign_in_sources: SignInSources,
@@ -77,6 +79,7 @@ impl ExtendedSettings {
         let extended: Self = FieldError::read(&own)?;
         let waits = extended.mqtt.shared_subscription_retry.0.as_ref().is_none_or(|first| first.ms() > 0);
         FieldError::unless(waits, "mqtt.shared_subscription_retry", "must be at least 1ms")?;
+        extended.streams.check()?;
         Ok((Settings::from_tree(&tree)?, extended))
     }
 

@@ -6,6 +6,7 @@
 mod extended;
 mod mqtt;
 mod queue_fields;
+mod streams;
 mod units;
 
 use std::num::NonZeroU16;
@@ -17,6 +18,7 @@ use serde_json::Value;
 pub use extended::{ExtendedMqSettings, ExtendedMqttSettings, ExtendedSettings, ManagementSettings};
 pub use mqtt::{AutoSubscribe, AutoSubscription, DelayedSettings, MqttSettings, Sharing};
 pub use queue_fields::{BackoffFields, QueueFields, ShardLimits};
+pub use streams::{RespSettings, StreamSettings};
 pub use units::{Limit, Size, Span};
 
 use super::spec::QueueSpec;

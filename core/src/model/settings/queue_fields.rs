@@ -67,7 +67,8 @@ fn in_ms<S: serde::Serializer>(span: &Option<Limit<Span>>, serializer: S) -> Res
 
 impl From<SpecError> for FieldError {
     fn from(error: SpecError) -> Self {
-        Self::new(if error.field == "last_value" { "key_expression" } else { error.field }, error.problem)
+        let is_key = matches!(error.field, "last_value" | "x-stream-key");
+        Self::new(if is_key { "key_expression" } else { error.field }, error.problem)
     }
 }
 
@@ -77,7 +78,7 @@ impl QueueFields {
         let span = |ms: u64| super::span(&ms.to_string());
         let backoff = |b: Backoff| BackoffFields { first_delay: span(b.first_ms), max_delay: span(b.max_ms) };
         Self {
-            key_expression: spec.last_value.clone(),
+            key_expression: spec.last_value.as_deref().or(spec.stream_key()).map(String::from),
             dispatch_strategy: Some(spec.dispatch),
             data_retention_period: Some(Limit(spec.retention_ms.map(span))),
             limits: ShardLimits {
@@ -103,12 +104,26 @@ impl QueueFields {
         Ok(spec)
     }
 
+    /// A stream with these fields. Its key is the publisher, unless they say otherwise.
+    pub fn new_stream(&self, topic_filter: Option<&str>, last_value: bool) -> Result<QueueSpec, FieldError> {
+        let mut spec = QueueSpec { topic_filter: topic_filter.map(String::from), ..QueueSpec::stream() };
+        match QueueSpec::collecting("").last_value {
+            key if last_value => spec.last_value = key,
+            key => spec.set_stream_key(key.as_deref()),
+        }
+        self.apply(&mut spec)?;
+        Ok(spec)
+    }
+
     /// After an error, the spec is not fit to be used.
     pub fn apply(&self, spec: &mut QueueSpec) -> Result<(), FieldError> {
         fn set<T>(slot: &mut T, value: Option<T>) {
             value.into_iter().for_each(|value| *slot = value);
         }
-        let fields = self.clone();
+        let mut fields = self.clone();
+        if let Some(key) = fields.key_expression.take_if(|_| spec.is_stream() && spec.last_value.is_none()) {
+            spec.set_stream_key(Some(&key));
+        }
         let keyed = spec.last_value.is_some() || fields.key_expression.is_none();
         FieldError::unless(keyed, "key_expression", "only a last-value queue has one")?;
         let retention_ms = fields.data_retention_period.map(|limit| limit.0.map(|span| span.ms()));

@@ -1,49 +1,83 @@
 //! The operations that change a [`Backlog`]. They keep every count and index in step, so that no rule has to.
 
-use super::pack::{MessageState, Slot, Status};
+use super::pack::{MessageState, Slot, Status, claim_bytes};
 use super::resident::read;
-use super::writer::CLAIM_BYTES;
 use super::{Backlog, HIGH_TURNS_MAX, Loaded, Position};
 use crate::model::entry::{Content, Entry};
-use crate::model::ids::{ConsumerId, NodeId};
-use crate::model::stats::{Reason, Tally};
+use crate::model::ids::{ConsumerId, MessageId, NodeId};
+use crate::model::stats::{Reason, Removal, Tally};
+use crate::model::time::Timestamp;
 use crate::queue::blocked::{Extent, Step};
 use crate::queue::commit::{Commits, Reserved, WRITE_BYTES};
 
 /// How long the age of the oldest message may be out of date after a value on disk was replaced.
 const FIND_OLDEST_MS: u64 = 1000;
+/// What a message adds to its pack's key list.
+const KEY_LIST_BYTES: usize = 40;
 
 impl Backlog {
-    /// Adds a ready message at the tail. An older one with its last-value key goes, or if it is held, will not come
-    /// back.
-    pub(crate) fn append(&mut self, entry: Reserved<&Entry>, commits: &mut Commits) -> Step<Reserved<Loaded>> {
+    /// Adds a ready message at the tail, under an id above the last. An older one with its last-value key goes, or if it
+    /// is held, will not come back.
+    pub(crate) fn append(
+        &mut self,
+        entry: Reserved<&Entry>,
+        id: MessageId,
+        commits: &mut Commits,
+    ) -> Step<Reserved<Loaded>> {
         self.supersede(*entry, commits)?;
-        Ok(entry.map(|entry| Loaded(self.push(entry.clone(), commits))))
+        let at =
+            self.push(Slot { id, offset: self.next_offset, entry: Entry::clone(*entry), status: Status::NEW }, commits);
+        self.next_offset += 1;
+        if self.is_stream {
+            self.read_at = self.now.time;
+        }
+        Ok(entry.map(|_| Loaded(at)))
     }
 
-    fn push(&mut self, mut entry: Entry, commits: &mut Commits) -> Position {
-        let id = self.last_id.following(self.now.time);
+    /// Adds a message that [`Self::next_due`] gives at `due`.
+    pub(crate) fn append_delayed(
+        &mut self,
+        entry: Reserved<Entry>,
+        id: MessageId,
+        due: Timestamp,
+        commits: &mut Commits,
+    ) {
+        let status = Status { state: MessageState::Delayed(due), ..Status::NEW };
+        self.push(Slot { id, offset: self.next_offset, entry: entry.into_inner(), status }, commits);
+        self.next_offset += 1;
+    }
+
+    pub(super) fn push(&mut self, mut slot: Slot, commits: &mut Commits) -> Position {
+        let (id, entry) = (slot.id, &mut slot.entry);
+        debug_assert!(id > self.last_id, "ids only rise");
         self.last_id = id;
+        entry.strip_requests();
         entry.priority = entry.priority.min((self.priorities() - 1) as u8);
         entry.shard = (usize::from(entry.shard) % self.counts.shards()) as u8;
-        self.counts.add(Tally::one(entry.bytes), entry.shard.into(), entry.blob().is_some());
-        if let Some(blob) = entry.blob() {
-            commits.hold_blob(blob.id, &self.keys.message_hold(id));
+        let blob = entry.blob().filter(|_| !self.is_group);
+        self.counts.add(slot.size(), slot.shard(), blob.is_some());
+        self.counts.enter(slot.state(), slot.size(), slot.shard());
+        if let Some(blob) = blob {
+            commits.hold_blob(blob.id, &self.keys.queue.message_hold(id));
         }
-        let weight = entry.weight();
-        commits.charge(weight);
+        let (weight, claim_bytes) = (slot.entry.weight(), claim_bytes(slot.state()));
+        commits.charge(weight + claim_bytes + if self.is_ordered() { KEY_LIST_BYTES } else { 0 });
 
-        let index = self.packs.open_for(id, &entry, self.limits.pack_bytes, commits.next_number());
-        let slot = Slot { id, entry, status: Status::NEW };
+        let index = self.packs.open_for(&slot, weight, self.pack_size(), commits.next_number());
         if let Some(last_values) = &mut self.last_values {
             last_values.insert(slot.entry.priority, &slot);
         }
+        if let Some(lines) = &mut self.key_lines {
+            lines.note(slot.entry.key, id, (&MessageState::Settled, slot.state()), self.now.time);
+        }
         let pack = &mut self.packs[index];
-        pack.slots.push(slot);
         pack.last = id;
         pack.bytes += weight;
+        pack.claim_bytes += claim_bytes;
         pack.live += 1;
-        pack.ready += 1;
+        pack.ready += u32::from(*slot.state() == MessageState::Ready);
+        pack.held += u32::from(slot.state().is_held());
+        pack.slots.push(slot);
         let at = Position { pack: index, slot: pack.slots.len() - 1 };
         self.after_change(at, commits);
         at
@@ -75,11 +109,9 @@ impl Backlog {
         Ok(())
     }
 
-    /// Counts a message that arrived and was not let in.
-    pub(crate) fn count_refused(&mut self, reason: Reason, commits: &mut Commits) {
-        let counters = self.counts.counters_mut();
-        counters.arrived += 1;
-        counters.count_removed(reason, 1);
+    /// Counts messages that arrived and were not let in.
+    pub(crate) fn count_passed_over(&mut self, removal: impl Into<Removal>, count: u64, commits: &mut Commits) {
+        self.counts.counters_mut().count_passed_over(removal, count);
         commits.note_change();
     }
 
@@ -95,9 +127,7 @@ impl Backlog {
     /// For any state but [`MessageState::Settled`], which takes [`Self::acknowledge`] or [`Self::remove`].
     pub(crate) fn set_state(&mut self, at: Reserved<Position>, state: MessageState, commits: &mut Commits) {
         debug_assert_ne!(state, MessageState::Settled);
-        if let MessageState::Claimed { .. } = state {
-            commits.charge(CLAIM_BYTES);
-        }
+        commits.charge(claim_bytes(&state));
         self.change_state(at.into_inner(), state, commits);
     }
 
@@ -130,17 +160,18 @@ impl Backlog {
         self.settle(*at, commits);
     }
 
-    pub(crate) fn remove(&mut self, at: Reserved<Position>, reason: Reason, commits: &mut Commits) {
-        self.counts.counters_mut().count_removed(reason, 1);
+    pub(crate) fn remove(&mut self, at: Reserved<Position>, removal: impl Into<Removal>, commits: &mut Commits) {
+        self.counts.counters_mut().count_removed(removal, 1);
         self.settle(*at, commits);
     }
 
-    /// Whether [`Self::purge_unread`] may be used. Blobs and last-value keys have to be let go of one by one, and
+    /// Whether [`Self::purge_unread`] may be used. Blobs and keys have to be let go of one by one, and
     /// the ranges to delete must fit in one commit.
     pub(crate) fn can_purge_unread(&self) -> bool {
         let gaps: usize = self.packs.logs().iter().map(|log| log.gaps.len()).sum();
         self.counts.stored().blobs == 0
             && self.last_values.is_none()
+            && self.key_lines.is_none()
             && gaps * 2 * WRITE_BYTES <= self.limits.commit_bytes
     }
 
@@ -160,14 +191,14 @@ impl Backlog {
     fn settle(&mut self, at: Position, commits: &mut Commits) {
         self.change_state(at, MessageState::Settled, commits);
         let slot = &mut self.packs[at.pack].slots[at.slot];
-        if let Some(blob) = slot.entry.blob() {
+        if let Some(blob) = slot.entry.blob().filter(|_| !self.is_group) {
             self.counts.note_blob_released();
-            commits.release_blob(blob.id, &self.keys.message_hold(slot.id));
+            commits.release_blob(blob.id, &self.keys.queue.message_hold(slot.id));
         }
         if let Some(last_values) = &mut self.last_values {
             last_values.remove(slot);
         }
-        (slot.entry.content, slot.entry.history) = (Content::Unloaded, None);
+        (slot.entry.content, slot.entry.history, slot.entry.extras) = (Content::Unloaded, None, None);
         if self.counts.all().count == 0 {
             self.emptied_at = self.now.time;
         }
@@ -179,6 +210,9 @@ impl Backlog {
         let slot = &pack.slots[at.slot];
         self.counts.leave(&old, slot.size(), slot.shard());
         self.counts.enter(slot.state(), slot.size(), slot.shard());
+        if let Some(lines) = &mut self.key_lines {
+            lines.note(slot.entry.key, slot.id, (&old, slot.state()), self.now.time);
+        }
         self.after_change(at, commits);
     }
 

@@ -2,10 +2,10 @@
 
 use super::Backlog;
 use super::cache::{CacheEntry, CacheKind};
-use super::pack::{Listing, MessageState, Pack, Slot};
+use super::pack::{Listing, MessageState, Pack, Slot, claim_bytes};
 use crate::model::entry::Content;
 use crate::model::ids::MessageId;
-use crate::model::stats::{Reason, Tally};
+use crate::model::stats::Tally;
 
 impl Backlog {
     /// Every message in memory.
@@ -25,7 +25,8 @@ impl Backlog {
         for (place, slot) in pack.slots.iter().enumerate().filter(|(_, slot)| slot.is_live()) {
             assert!(previous.replace(slot.id) < Some(slot.id), "ids are out of order");
             assert!((pack.first..=pack.last).contains(&slot.id) && pack.last <= self.last_id, "an id is out of range");
-            assert!(!pack.loaded || !matches!(slot.entry.content, Content::Unloaded), "a loaded pack lacks a body");
+            let lacks_body = pack.loaded && matches!(slot.entry.content, Content::Unloaded);
+            assert!(!lacks_body || self.is_group, "a loaded pack lacks a body");
             assert!(!slot.status.stale || slot.state().is_held(), "a replaced value has come back");
             let is_ready = *slot.state() == MessageState::Ready;
             assert!(!is_ready || place >= pack.ready_from, "a ready message would be passed over");
@@ -36,6 +37,7 @@ impl Backlog {
             (live, ready, held) = (live + 1, ready + u32::from(is_ready), held + u32::from(slot.state().is_held()));
         }
         assert_eq!((pack.live, pack.ready, pack.held), (live, ready, held), "a pack's counts are wrong");
+        assert_eq!(pack.claim_bytes, pack.slots.iter().map(|slot| claim_bytes(slot.state())).sum::<usize>());
         assert!(pack.loaded || !pack.rewrite, "a pack would be stored without its bodies");
         assert_eq!(pack.listing, Listing { ready: ready > 0, held: held > 0, cached: CacheEntry::of(pack) });
         let log = &self.packs.logs()[usize::from(pack.priority)];
@@ -78,7 +80,7 @@ impl Backlog {
             stale += u64::from(slot.status.stale);
         }
         assert_eq!(counts.held(), held, "what is held is miscounted");
-        let removed: u64 = Reason::ALL.map(|reason| counts.counters().removed(reason)).iter().sum();
+        let removed: u64 = counts.counters().removals().map(|(_, count)| count).sum();
         assert_eq!(counts.counters().arrived, counts.counters().acknowledged + removed + counts.all().count);
         let in_shards = (0..counts.shards()).map(|shard| counts.waiting_in_shard(shard)).fold(none, Tally::plus);
         assert_eq!(in_shards, counts.waiting(), "the shards do not add up");
@@ -90,6 +92,7 @@ impl Backlog {
         assert!(ready == counts.ready() || logs.iter().any(|log| log.unread().is_some()), "ready messages are lost");
         assert!(delayed == counts.delayed() || logs.iter().any(|log| log.gaps.len() > 0), "delayed messages are lost");
         assert!(delayed == counts.delayed() || self.wakes.first().is_some(), "nothing will wake a delayed message");
+        self.key_lines.iter().for_each(|lines| lines.check(counts.all().count, counts.ready().count));
         if let Some(last_values) = &self.last_values {
             assert_eq!(last_values.len() as u64 + stale, counts.all().count, "keys and messages differ in number");
         }

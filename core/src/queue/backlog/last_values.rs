@@ -14,7 +14,7 @@ use crate::model::entry::KeyHash;
 use crate::model::ids::MessageId;
 use crate::model::time::Timestamp;
 use crate::queue::commit::{Commits, WRITE_BYTES};
-use crate::store::layout::{self, QueueKeys};
+use crate::store::layout::{self, BacklogKeys};
 
 /// A key's newest message. There is one for each key, so it is packed into 20 bytes.
 #[derive(Clone, Copy, Debug)]
@@ -145,7 +145,7 @@ impl LastValues {
     }
 
     /// Settles a message whose pack is not in memory, and returns the state that it had. The caller replaces its key.
-    pub(super) fn settle_on_disk(&mut self, message: Newest, keys: QueueKeys, commits: &mut Commits) -> MessageState {
+    pub(super) fn settle_on_disk(&mut self, message: Newest, keys: BacklogKeys, commits: &mut Commits) -> MessageState {
         let priority = message.priority;
         let Some((last, mut record, state)) = self.summarised(message) else {
             self.delete_pack(priority, message.id, message.wake(), keys, commits);
@@ -171,7 +171,7 @@ impl LastValues {
         priority: u8,
         last: MessageId,
         wake: Option<Timestamp>,
-        keys: QueueKeys,
+        keys: BacklogKeys,
         commits: &mut Commits,
     ) {
         if let Some(at) = wake {
@@ -189,7 +189,7 @@ impl LastValues {
         })
     }
 
-    pub(super) fn write_changes(&mut self, keys: QueueKeys, batch: &mut Batch) {
+    pub(super) fn write_changes(&mut self, keys: BacklogKeys, batch: &mut Batch) {
         for ((priority, last), progress) in std::mem::take(&mut self.changes) {
             let progress_key = keys.progress(priority).number(last.0);
             match progress {

@@ -4,16 +4,11 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::gaps::Gaps;
-use super::pack::{Pack, WAKE_STEP_MS};
-use crate::model::entry::Entry;
+use super::pack::{Pack, Slot, WAKE_STEP_MS};
 use crate::model::ids::MessageId;
 
-/// Keeps a pack's progress, at worst, within one stored value.
-const PACK_SLOTS_MAX: usize = 1000;
-/// Replacing a value rewrites the progress record of its pack, which grows with the number of slots.
-const LAST_VALUE_SLOTS_MAX: usize = 48;
-/// A pack on disk is read once for each time at which messages in it expire. So one whose messages have more than
-/// [`TTLS_MAX`] different TTLs is kept this small.
+/// A pack on disk is read once for each time at which messages in it expire or are due. So one whose messages have more
+/// than [`TTLS_MAX`] different TTLs or delays is kept this small.
 const SCATTERED_PACK_BYTES: usize = 4 << 10;
 const TTLS_MAX: usize = 3;
 
@@ -52,23 +47,29 @@ pub(super) struct OpenPack {
     has_more_ttls: bool,
 }
 
+/// How large a new pack may grow.
+#[derive(Clone, Copy)]
+pub(super) struct PackSize {
+    pub slots: usize,
+    pub bytes: usize,
+}
+
 impl OpenPack {
-    pub(super) fn new(index: usize, first: &Entry) -> Self {
+    pub(super) fn new(index: usize, first: &Slot) -> Self {
         let mut open = Self { index, ttls: [None; TTLS_MAX], has_more_ttls: false };
         open.note_ttl(first);
         open
     }
 
-    /// Whether `entry` may join the pack. If not, the pack must be closed.
-    pub(super) fn accepts(&mut self, pack: &Pack, entry: &Entry, weight: usize, pack_bytes: usize) -> bool {
-        self.note_ttl(entry);
-        let slots_max = if entry.key.is_some() { LAST_VALUE_SLOTS_MAX } else { PACK_SLOTS_MAX };
-        let bytes_max = if self.has_more_ttls { pack_bytes.min(SCATTERED_PACK_BYTES) } else { pack_bytes };
-        pack.slots.len() < slots_max && pack.bytes + weight <= bytes_max
+    /// Whether `slot` may join the pack. If not, the pack must be closed.
+    pub(super) fn accepts(&mut self, pack: &Pack, slot: &Slot, weight: usize, max: PackSize) -> bool {
+        self.note_ttl(slot);
+        let bytes_max = if self.has_more_ttls { max.bytes.min(SCATTERED_PACK_BYTES) } else { max.bytes };
+        pack.slots.len() < max.slots && pack.bytes + weight <= bytes_max
     }
 
-    fn note_ttl(&mut self, entry: &Entry) {
-        if let Some(ttl) = entry.ttl_ms.map(|ms| ms / WAKE_STEP_MS) {
+    fn note_ttl(&mut self, slot: &Slot) {
+        if let Some(ttl) = slot.due(None).map(|due| due.ms_since(slot.id.time()) / WAKE_STEP_MS) {
             self.has_more_ttls |= !self.ttls.iter_mut().any(|known| *known.get_or_insert(ttl) == ttl);
         }
     }

@@ -1,14 +1,11 @@
 //! [`Pack`]: messages that were committed together as one stored value, and how far each has got.
 
-use std::sync::Arc;
-
-use serde::{Deserialize, Serialize};
-
 use super::cache::CacheEntry;
 use crate::model::affinity::Affinity;
 use crate::model::entry::Entry;
-use crate::model::ids::{ConsumerId, MessageId, NodeId};
+use crate::model::ids::MessageId;
 use crate::model::stats::Tally;
+pub(crate) use crate::model::status::{MessageState, Status};
 use crate::model::time::{Timestamp, lowest};
 
 /// Expiries in the wake index are rounded up to this, so a pack with many is not read again for each.
@@ -19,52 +16,20 @@ pub(super) fn wake_for(expiry: Timestamp) -> Timestamp {
     Timestamp(expiry.plus(WAKE_STEP_MS - 1).0 / WAKE_STEP_MS * WAKE_STEP_MS)
 }
 
-/// The order of the variants and fields is part of the stored format.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum MessageState {
-    Ready,
-    /// The consumer is not stored. It is unknown from a change of owner until its node has said what it holds.
-    Held(NodeId, #[serde(skip)] Option<ConsumerId>),
-    Claimed {
-        since: Timestamp,
-        until: Timestamp,
-        claimant: Option<Arc<str>>,
-    },
-    /// Waiting out a back-off.
-    Delayed(Timestamp),
-    /// Acknowledged or removed. No search finds such a message.
-    Settled,
-}
-
-impl MessageState {
-    pub(crate) fn is_held(&self) -> bool {
-        matches!(self, Self::Held(..) | Self::Claimed { .. })
+/// What a state adds to a progress record if it is a claim.
+pub(super) fn claim_bytes(state: &MessageState) -> usize {
+    match state {
+        MessageState::Claimed { claimant, .. } => 16 + claimant.as_ref().map_or(0, |name| name.len()),
+        _ => 0,
     }
-
-    pub(crate) fn is_waiting(&self) -> bool {
-        matches!(self, Self::Ready | Self::Delayed(_))
-    }
-}
-
-/// All that changes about a message while it is in the queue. The order of the fields is part of the stored format.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Status {
-    pub state: MessageState,
-    pub attempts: u32,
-    /// The message reached a client once without spending an attempt.
-    pub interrupted: bool,
-    /// The message's key got a newer value while it was held, so it must not come back.
-    pub stale: bool,
-}
-
-impl Status {
-    pub(super) const NEW: Self = Self { state: MessageState::Ready, attempts: 0, interrupted: false, stale: false };
 }
 
 /// One message of a pack. Outside the backlog, all but its body can be read from here.
 #[derive(Debug)]
 pub(crate) struct Slot {
     pub(super) id: MessageId,
+    /// How many messages the queue, or a group's stream, had taken in before. It is 0 for those that format 1 stored.
+    pub(super) offset: u64,
     pub(super) entry: Entry,
     pub(super) status: Status,
 }
@@ -72,6 +37,10 @@ pub(crate) struct Slot {
 impl Slot {
     pub(crate) fn id(&self) -> MessageId {
         self.id
+    }
+
+    pub(crate) fn offset(&self) -> u64 {
+        self.offset
     }
 
     pub(crate) fn status(&self) -> &Status {
@@ -123,7 +92,8 @@ impl Slot {
 pub(super) struct StoredPack {
     /// How many messages the value holds, settled ones included.
     pub count: usize,
-    pub has_progress: bool,
+    /// How many values its progress record takes. Without one, this is 0.
+    pub progress_parts: u8,
     pub wake: Option<Timestamp>,
 }
 
@@ -151,6 +121,8 @@ pub(super) struct Pack {
     pub live: u32,
     pub ready: u32,
     pub held: u32,
+    /// What its claims add to its progress record.
+    pub claim_bytes: usize,
     /// No slot before this one is ready.
     pub ready_from: usize,
     /// Where the search for slots that are due goes on.
@@ -182,6 +154,7 @@ impl Pack {
             live: 0,
             ready: 0,
             held: 0,
+            claim_bytes: 0,
             ready_from: 0,
             due_from: 0,
             bytes: 0,
@@ -232,11 +205,13 @@ impl Pack {
             self.ready_from += 1;
         }
         self.held += u32::from(new.is_held());
+        self.claim_bytes += claim_bytes(&new);
         self.live -= u32::from(new == MessageState::Settled);
         let old = std::mem::replace(&mut self.slots[slot].status.state, new);
         assert!(old != MessageState::Settled, "a settled message cannot be found");
         self.ready -= u32::from(old == MessageState::Ready);
         self.held -= u32::from(old.is_held());
+        self.claim_bytes -= claim_bytes(&old);
         old
     }
 

@@ -2,7 +2,7 @@
 
 use super::cache::CacheKind;
 use super::encoding::LoadedPack;
-use super::pack::{MessageState, Pack};
+use super::pack::{MessageState, Pack, claim_bytes};
 use super::resident::read;
 use super::{Backlog, Position};
 use crate::model::ids::MessageId;
@@ -33,6 +33,8 @@ impl Backlog {
     }
 
     pub(crate) fn fill_packs(&mut self, PackPage { priority, mut covered, has_bodies, packs }: PackPage) {
+        // A group stores only references, so what it reads of its own is without bodies.
+        let has_bodies = has_bodies && !self.is_group;
         self.read_at = self.now.time;
         covered.start = packs.first().map_or(covered.start, |pack| pack.first.min(covered.start));
         self.packs.close_gap(priority.into(), &covered);
@@ -40,7 +42,7 @@ impl Backlog {
         for loaded in packs {
             let around = self.packs.logs()[usize::from(priority)].pack_around(loaded.last);
             match around.filter(|index| self.packs[*index].last == loaded.last) {
-                Some(index) if self.packs[index].loaded => {}
+                Some(index) if self.packs[index].loaded || !has_bodies => {}
                 Some(index) => {
                     self.packs[index].reload(loaded.slots);
                     self.packs.relist(index);
@@ -48,8 +50,9 @@ impl Backlog {
                 None => adopted.extend(self.adopt(priority, loaded, has_bodies)),
             }
         }
-        // A key list has served its purpose once its keys are known.
-        for index in adopted.into_iter().filter(|_| !has_bodies) {
+        // A list of last-value keys has served its purpose once they are known.
+        let has_served = !has_bodies && self.last_values.is_some();
+        for index in adopted.into_iter().filter(|_| has_served) {
             if self.packs[index].held == 0 {
                 self.leave_on_disk(index);
             }
@@ -68,7 +71,7 @@ impl Backlog {
                 let read = slots.len();
                 slots.retain(|slot| last_values.is_current(slot));
                 // The commit that says which have been replaced is on its way.
-                stored.has_progress |= slots.len() < read;
+                stored.progress_parts = stored.progress_parts.max((slots.len() < read).into());
                 last_values.note_entered_memory(priority, last);
             }
             Some(last_values) => slots.iter().for_each(|slot| last_values.insert(priority, slot)),
@@ -84,6 +87,7 @@ impl Backlog {
             pack.ready += u32::from(*slot.state() == MessageState::Ready);
             if slot.state().is_held() {
                 pack.held += 1;
+                pack.claim_bytes += claim_bytes(slot.state());
                 self.counts.enter(slot.state(), slot.size(), slot.shard());
             }
         }
@@ -105,7 +109,7 @@ impl Backlog {
     pub(crate) fn evict(&mut self, ends_in_read: bool, commits: &mut Commits) {
         // An acknowledgement needs no body, so a consumer that never sends one costs a few words for each message.
         let held_max = HELD_BYTES_MAX.min(self.limits.cache_bytes - self.limits.cache_bytes / 4);
-        for index in self.packs.excess(CacheKind::HeldBodies, held_max, ends_in_read) {
+        for index in self.packs.excess(CacheKind::HeldBodies, held_max, 0, ends_in_read) {
             let pack = &mut self.packs[index];
             if commits.has_landed(pack.born_in) && !pack.rewrite {
                 pack.unload();
@@ -115,7 +119,9 @@ impl Backlog {
         let left = self.limits.cache_bytes - self.packs.cached_bytes(CacheKind::HeldBodies).min(held_max);
         let is_being_read = self.now.time < self.read_at.plus(READ_AHEAD_MS);
         let read_ahead_max = if is_being_read { left.min(READ_AHEAD_BYTES_MAX) } else { 0 };
-        for index in self.packs.excess(CacheKind::ReadAhead, read_ahead_max, ends_in_read) {
+        // Retention works at a stream's head, and most of its readers at its tail.
+        let tail_bytes = if self.is_stream { read_ahead_max / 4 * 3 } else { 0 };
+        for index in self.packs.excess(CacheKind::ReadAhead, read_ahead_max, tail_bytes, ends_in_read) {
             let pack = &mut self.packs[index];
             if !commits.has_landed(pack.changed_in) {
                 continue;

@@ -6,9 +6,8 @@ use std::ops::{Index, IndexMut, Range};
 use slab::Slab;
 
 use super::cache::{CacheEntry, CacheKind, PackCache};
-use super::log::{OpenPack, PackLog};
-use super::pack::{Listing, Pack};
-use crate::model::entry::Entry;
+use super::log::{OpenPack, PackLog, PackSize};
+use super::pack::{Listing, Pack, Slot};
 use crate::model::ids::MessageId;
 use crate::model::time::{Timestamp, lowest};
 use crate::queue::blocked::{Extent, PackRead, Step};
@@ -19,8 +18,8 @@ pub(super) struct ResidentPacks {
     slab: Slab<Pack>,
     /// By priority.
     logs: Vec<PackLog>,
-    /// When a message of each pack is next due.
-    timers: BTreeSet<(Timestamp, usize)>,
+    /// When a message of each pack is next due. Of packs that are due together, the older one comes first.
+    timers: BTreeSet<(Timestamp, MessageId, usize)>,
     cache: PackCache,
     /// The number of the queue's current run.
     run: u64,
@@ -77,15 +76,15 @@ impl ResidentPacks {
     }
 
     /// The pack that a new message goes in.
-    pub(super) fn open_for(&mut self, id: MessageId, entry: &Entry, pack_bytes: usize, commit: u64) -> usize {
-        let priority = usize::from(entry.priority);
+    pub(super) fn open_for(&mut self, slot: &Slot, weight: usize, max: PackSize, commit: u64) -> usize {
+        let priority = usize::from(slot.entry.priority);
         if let Some(open) = &mut self.logs[priority].open
-            && open.accepts(&self.slab[open.index], entry, entry.weight(), pack_bytes)
+            && open.accepts(&self.slab[open.index], slot, weight, max)
         {
             return open.index;
         }
-        let index = self.insert(Pack::new(entry.priority, id, commit));
-        self.logs[priority].open = Some(OpenPack::new(index, entry));
+        let index = self.insert(Pack::new(slot.entry.priority, slot.id, commit));
+        self.logs[priority].open = Some(OpenPack::new(index, slot));
         index
     }
 
@@ -138,14 +137,15 @@ impl ResidentPacks {
     }
 
     pub(super) fn first_timer(&self) -> Option<(Timestamp, usize)> {
-        self.timers.first().copied()
+        self.timers.first().map(|(at, _, index)| (*at, *index))
     }
 
     pub(super) fn set_timer(&mut self, index: usize, timer: Option<Timestamp>) {
-        if let Some(old) = std::mem::replace(&mut self.slab[index].timer, timer) {
-            self.timers.remove(&(old, index));
+        let pack = &mut self.slab[index];
+        if let Some(old) = std::mem::replace(&mut pack.timer, timer) {
+            self.timers.remove(&(old, pack.first, index));
         }
-        self.timers.extend(timer.map(|at| (at, index)));
+        self.timers.extend(timer.map(|at| (at, pack.first, index)));
     }
 
     pub(super) fn reset_timer(&mut self, index: usize, queue_ttl_ms: Option<u64>) {
@@ -159,19 +159,28 @@ impl ResidentPacks {
         self.cache.bytes(kind)
     }
 
-    /// The packs that have to go for the cache to hold only `bytes_max` of this kind.
-    pub(super) fn excess(&self, kind: CacheKind, bytes_max: usize, spares_used: bool) -> Vec<usize> {
+    /// The packs that have to go for the cache to hold only `bytes_max` of this kind. Those nearest the head stay, and
+    /// `tail_bytes` of the newest.
+    pub(super) fn excess(
+        &self,
+        kind: CacheKind,
+        bytes_max: usize,
+        mut tail_bytes: usize,
+        spares_used: bool,
+    ) -> Vec<usize> {
         let mut excess = self.cache.bytes(kind).saturating_sub(bytes_max);
         if excess == 0 {
             return Vec::new();
         }
+        let bytes = |index: &usize| self.slab[*index].listing.cached.map_or(0, CacheEntry::bytes);
+        let within_tail = |index: &usize| tail_bytes.checked_sub(bytes(index)).map(|left| tail_bytes = left).is_some();
         let within_excess = |index: &usize| {
             let is_within = excess > 0;
-            excess = excess.saturating_sub(self.slab[*index].listing.cached.map_or(0, CacheEntry::bytes));
+            excess = excess.saturating_sub(bytes(index));
             is_within
         };
         // A pack that is spared counts as gone: it soon will be, and nothing nearer the head should go in its place.
-        let chosen = self.cache.least_wanted(kind).take_while(within_excess);
+        let chosen = self.cache.least_wanted(kind).skip_while(within_tail).take_while(within_excess);
         chosen.filter(|index| !(spares_used && self.slab[*index].used_in == self.run)).collect()
     }
 
@@ -192,6 +201,13 @@ impl ResidentPacks {
     pub(super) fn take_gaps(&mut self) -> impl Iterator<Item = (u8, Range<MessageId>)> {
         let logs = self.logs.iter_mut().zip(0..=u8::MAX);
         logs.flat_map(|(log, priority)| log.gaps.take_all().map(move |gap| (priority, gap)))
+    }
+
+    /// Forgets that a log may have stored packs after `id`.
+    pub(super) fn cut_gaps(&mut self, priority: usize, id: MessageId) {
+        let log = &mut self.logs[priority];
+        log.gaps.remove(&(id.next()..MessageId::MAX));
+        log.unread_from = log.unread_from.min(id.next());
     }
 
     /// The first pack in memory whose last id is at least `from`.
@@ -247,15 +263,20 @@ impl ResidentPacks {
         lowest(resident, log.unread().map(|gap| gap.start))
     }
 
+    /// No message of the log, in any state, is older than this id, which is found without reading.
+    pub(super) fn oldest_bound(&self, priority: usize) -> Option<MessageId> {
+        let log = &self.logs[priority];
+        let resident = log.packs.values().find_map(|index| self.slab[*index].live_slots().next());
+        lowest(resident.map(|slot| slot.id), log.gaps.at_or_after(MessageId::MIN).map(|gap| gap.start))
+    }
+
     /// Where the next owner finds each log's messages.
     pub(super) fn log_heads(&self) -> Vec<LogHead> {
         let heads = self.logs.iter().zip(0..=u8::MAX).filter_map(|(log, priority)| {
-            let resident = log.packs.values().find_map(|index| self.slab[*index].live_slots().next());
-            let gap = log.gaps.at_or_after(MessageId::MIN);
             let mut held = log.with_held.values().map(|index| self.slab[*index].last);
             Some(LogHead {
                 priority,
-                first: lowest(resident.map(|slot| slot.id), gap.map(|gap| gap.start))?,
+                first: self.oldest_bound(priority.into())?,
                 held: held.next().map(|first| (first, held.next_back().unwrap_or(first))),
             })
         });

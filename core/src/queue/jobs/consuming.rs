@@ -57,7 +57,12 @@ impl TakeJob {
     ) -> Step<Finish> {
         queue.lifetime.note_use(queue.now.time);
         if !self.0.fill(queue, session.node, take)? && self.0.is_empty() {
-            return Ok(Finish::BehindExpired);
+            return Ok(Finish::Deferred);
+        }
+        // Behind a key that is stuck, a group could read on for long without finding another.
+        let wants_more = self.0.is_empty() || self.0.has_room(take) && !queue.backlog.is_ordered();
+        if let Some(source) = queue.source.as_mut().filter(|_| wants_more) {
+            source.check_has_read_all()?;
         }
         if self.0.is_empty() && take.wait {
             queue.consumers.start_waiting(WaitingTake { session, request, take: take.clone() });

@@ -7,9 +7,12 @@ mod browse;
 mod claims;
 mod consuming;
 mod deleting;
+mod details;
 mod publishing;
 mod requests;
+mod scheduled;
 mod sessions;
+mod streams;
 
 use std::any::Any;
 use std::collections::VecDeque;
@@ -39,8 +42,8 @@ enum Finish {
     Response(Response),
     /// A take waits for a message, as a consumer does.
     Waiting,
-    /// A take steps aside until the expired messages at the head of the queue are gone.
-    BehindExpired,
+    /// A take steps aside until upkeep has found the next message.
+    Deferred,
 }
 
 /// The state of the job that is first in line, if that job has blocked. Few ever do, so only then is it boxed.
@@ -69,6 +72,8 @@ struct LongPurge {
 #[derive(Default)]
 pub(super) struct JobQueue {
     line: VecDeque<QueuedJob>,
+    /// How many jobs have left the line.
+    finished: u64,
     saved: SavedJob,
     long_purges: VecDeque<LongPurge>,
     /// The takes that have stepped aside, with their request numbers.
@@ -82,6 +87,11 @@ impl JobQueue {
 
     pub(super) fn is_empty(&self) -> bool {
         self.line.is_empty() && self.long_purges.is_empty() && self.deferred.is_empty()
+    }
+
+    /// How many jobs have been in the line so far.
+    pub(super) fn submitted(&self) -> u64 {
+        self.finished + self.line.len() as u64
     }
 
     pub(super) fn add_node_left(&mut self, node: NodeId) {
@@ -99,7 +109,7 @@ impl JobQueue {
         }
         if !self.deferred.is_empty()
             && self.saved.0.is_none()
-            && !matches!(dispatch::next_in_line(queue)?, NextInLine::Expired)
+            && !matches!(dispatch::next_in_line(queue)?, NextInLine::Pending)
         {
             for (session, request, op) in self.deferred.drain(..).rev() {
                 self.line.push_front(QueuedJob::Command(session, Command::Request(request, op)));
@@ -109,10 +119,13 @@ impl JobQueue {
         let saved = &mut self.saved;
         if saved.0.is_none() {
             queue.commits.check_room_for_job()?;
+            if let (Some(source), QueuedJob::Command(_, Command::Request(_, op))) = (&mut queue.source, job) {
+                source.check_is_current_for(op, self.finished)?;
+            }
         }
         match *job {
             QueuedJob::Command(session, Command::Request(request, ref op))
-                if matches!(**op, Op::Purge) && !(self.long_purges.is_empty() && queue.backlog.can_purge_unread()) =>
+                if matches!(**op, Op::Purge) && !(self.long_purges.is_empty() && PurgeJob::needs_no_reads(queue)) =>
             {
                 let job = saved.resume(|job: &mut PurgeJob| Ok(std::mem::take(job)))?.up_to_newest(queue);
                 self.long_purges.push_back(LongPurge { session, request, job });
@@ -128,7 +141,7 @@ impl JobQueue {
                 match requests::carry_out(queue, session, request, op, saved)? {
                     Finish::Response(response) => queue.respond(session, request, response),
                     Finish::Waiting => {}
-                    Finish::BehindExpired => self.deferred.push((session, request, op.clone())),
+                    Finish::Deferred => self.deferred.push((session, request, op.clone())),
                 }
             }
             QueuedJob::Command(session, Command::Credit(id, credit)) => {
@@ -148,6 +161,7 @@ impl JobQueue {
             QueuedJob::ScanInbox => saved.resume(|job: &mut InboxScanJob| job.run(queue))?,
         }
         self.line.pop_front();
+        self.finished += 1;
         self.saved = SavedJob::default();
         Ok(true)
     }

@@ -120,7 +120,10 @@ fn admit_record(
 /// The record is deleted with the last of its settlements. Ids are never used again, so repeating one is harmless.
 fn settle_record(queue: &mut QueueState, id: UniqueId, messages: &[(MessageId, bool)], done: &mut usize) -> Step {
     while let Some(&(message, is_rejected)) = messages.get(*done) {
-        if let Some(at) = queue.backlog.find(message)? {
+        // Nothing is acknowledged out of a stream, which the queue may have become since.
+        if !queue.extended.is_stream
+            && let Some(at) = queue.backlog.find(message)?
+        {
             settlement::end_delivery(queue, at, if is_rejected { Settlement::Reject } else { Settlement::Ack })?;
         }
         *done += 1;

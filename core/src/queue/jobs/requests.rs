@@ -4,9 +4,13 @@ use super::browse::{PeekJob, PeekNewestJob};
 use super::claims::{self, ExtendJob, ReclaimJob};
 use super::consuming::{self, RepeatTakeJob, SettleJob, TakeJob};
 use super::deleting::{DeleteJob, MoveJob, PurgeJob, TrimJob};
+use super::details::DetailsJob;
 use super::publishing::{AbsorbJob, PublishJob};
+use super::scheduled::{ChangeScheduledJob, ListScheduledJob};
+use super::streams::{self, InheritJob, SeekJob, UnfinishedJob};
 use super::{Finish, SavedJob};
 use crate::model::command::{Op, QueueError, Reply};
+use crate::model::ids::MessageId;
 use crate::queue::blocked::{Read, Step};
 use crate::queue::callers::CallerSession;
 use crate::queue::notices::Response;
@@ -22,6 +26,9 @@ pub(super) fn carry_out(
     saved: &mut SavedJob,
 ) -> Step<Finish> {
     let node = session.node;
+    if queue.extended.is_stream && op.is_for_consumers() {
+        return Ok(Finish::Response(Response::now(Reply::Redirected)));
+    }
     // A request that is sent again gets its first reply. A publish sees to that itself, as its receipt may be partial.
     match queue.callers.receipt(node, request) {
         Some(&Receipt::Count(count)) => return Ok(Finish::Response(queue.once_committed(Reply::Count(count)))),
@@ -33,7 +40,7 @@ pub(super) fn carry_out(
     }
     Ok(Finish::Response(match op {
         Op::Publish(entries) => saved.resume(|job: &mut PublishJob| job.run(queue, node, request, entries))?,
-        Op::Fits(arriving, keys) if admission::would_refuse(queue, *arriving, keys) => {
+        Op::Fits(arriving, keys) if queue.extended.is_group || admission::would_refuse(queue, *arriving, keys) => {
             Response::refused(QueueError::Full)
         }
         Op::Fits(..) => {
@@ -80,9 +87,24 @@ pub(super) fn carry_out(
             Response::now(Reply::Stats(Box::new(queue.stats())))
         }
 
+        Op::Details => saved.resume(|job: &mut DetailsJob| job.run(queue))?,
+        Op::Scheduled(from, max) => saved.resume(|job: &mut ListScheduledJob| job.run(queue, *from, *max))?,
+        Op::CancelScheduled(ids) => saved.resume(|job: &mut ChangeScheduledJob| job.cancel(queue, ids))?,
+        Op::SendScheduled(ids) => saved.resume(|job: &mut ChangeScheduledJob| job.send(queue, ids))?,
+
+        Op::Read(after, max) => streams::read(queue, *after, *max)?,
+        Op::Inherit(after) => saved.resume(|job: &mut InheritJob| job.run(queue, *after))?,
+        Op::RaiseLastId(id) => streams::raise_last_id(queue, *id),
+        Op::Position => streams::position(queue),
+        Op::Seek(after) => saved.resume(|job: &mut SeekJob| job.run(queue, *after))?,
+        Op::Unfinished(ids) => saved.resume(|job: &mut UnfinishedJob| job.run(queue, ids))?,
+
         Op::Delete(ids) => saved.resume(|job: &mut DeleteJob| job.run(queue, ids, false))?,
         Op::DeleteReady(ids) => saved.resume(|job: &mut DeleteJob| job.run(queue, ids, true))?,
-        Op::Trim { keep, below } => saved.resume(|job: &mut TrimJob| job.run(queue, *keep, *below))?,
+        Op::Trim { keep, below } => saved.resume(|job: &mut TrimJob| job.run(queue, *keep, *below, MessageId::MAX))?,
+        Op::TrimBefore { keep, below, spared_from } => {
+            saved.resume(|job: &mut TrimJob| job.run(queue, *keep, *below, *spared_from))?
+        }
         Op::Move { ids, to } => saved.resume(|job: &mut MoveJob| job.run(queue, ids, *to))?,
         Op::Purge => saved.resume(|job: &mut PurgeJob| job.run_unread(queue))?,
         Op::RetireIfIdle => {

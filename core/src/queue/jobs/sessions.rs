@@ -5,7 +5,7 @@ use crate::model::ids::NodeId;
 use crate::queue::backlog::{LogCursor, MessageState};
 use crate::queue::blocked::Step;
 use crate::queue::callers::CallerSession;
-use crate::queue::rules::{lifetime, settlement};
+use crate::queue::rules::{dispatch, lifetime, settlement};
 use crate::queue::state::QueueState;
 
 /// Starts a session. Until its [`ResumeJob`], the node has no consumers, and it is unknown which of them holds what.
@@ -24,6 +24,10 @@ pub(super) struct ResumeJob {
 
 impl ResumeJob {
     pub(super) fn run(&mut self, queue: &mut QueueState, session: CallerSession, consumers: &[ConsumerState]) -> Step {
+        // The node has yet to hear that the queue has become a stream, and then takes its consumers to the first group.
+        if queue.extended.is_stream {
+            return Ok(());
+        }
         let node = session.node;
         let listed = consumers.iter().flat_map(|consumer| consumer.held.iter().map(|id| (consumer.id, *id)));
         for (consumer, id) in listed.skip(self.matched) {
@@ -33,7 +37,7 @@ impl ResumeJob {
                     // The last owner sent the message, and died before it committed that.
                     state if state.is_waiting() => {
                         let holder = MessageState::Held(node, Some(consumer));
-                        queue.backlog.hand_out(queue.commits.reserve(at)?, holder, &mut queue.commits);
+                        dispatch::hand_out(queue, queue.commits.reserve(at)?, holder);
                     }
                     _ => {}
                 }

@@ -1,13 +1,13 @@
-//! Letting a message in or refusing it: last-value keys, and the length limits that refuse.
+//! Letting a message in or refusing it: last-value keys, repeats, delays, and the length limits that refuse.
 
 use super::dispatch;
-use crate::model::command::Refusal;
+use crate::model::command::Objection;
 use crate::model::entry::{Entry, KeyHash};
 use crate::model::ids::MessageId;
 use crate::model::spec::Overflow;
-use crate::model::stats::{Reason, Tally};
+use crate::model::stats::{Reason, Removal, Tally};
 use crate::queue::blocked::Step;
-use crate::queue::commit::DeadLetter;
+use crate::queue::commit::{DeadLetter, Reserved};
 use crate::queue::records::Admission;
 use crate::queue::state::QueueState;
 
@@ -18,16 +18,26 @@ pub(crate) fn would_refuse(queue: &QueueState, arriving: Tally, keys: &[KeyHash]
         return false;
     }
     let replaced = keys.iter().filter_map(|key| queue.backlog.ready_with_key(key));
-    let staying = replaced.fold(queue.backlog.counts().ready(), Tally::minus);
+    let staying = replaced.fold(queue.backlog.counts().ready(), Tally::minus).plus(queue.schedule.length());
     staying.plus(arriving).exceeds(rules.max_length, rules.max_length_bytes)
 }
 
-pub(crate) fn admit(queue: &mut QueueState, entry: &Entry, admission: Admission) -> Step<Result<MessageId, Refusal>> {
+/// A repeat gets the id of the message that it repeats.
+pub(crate) fn admit(queue: &mut QueueState, entry: &Entry, admission: Admission) -> Step<Result<MessageId, Objection>> {
     let entry = queue.commits.reserve(entry)?;
-    if entry.lacks_key(&queue.rules) {
-        queue.backlog.count_refused(Reason::NoKey, &mut queue.commits);
-        return Ok(Err(Refusal::NoKey));
+    let (due, dedup_id) = entry.extras.as_ref().map_or((None, None), |extras| (extras.due, extras.dedup_id));
+    if let Some(first) = dedup_id.and_then(|id| queue.dedup.find(&id, &queue.extended, queue.now.time)) {
+        queue.backlog.count_passed_over(Removal::Duplicate, 1, &mut queue.commits);
+        return Ok(Ok(first));
     }
+    let id = match id_for(queue, *entry) {
+        Ok(id) => id,
+        Err(objection) => {
+            let reason = if objection == Objection::NoKey { Reason::NoKey } else { Reason::Refused };
+            queue.backlog.count_passed_over(reason, 1, &mut queue.commits);
+            return Ok(Err(objection));
+        }
+    };
     let is_refused = match admission {
         Admission::Offered => would_refuse(queue, Tally::one(entry.bytes), entry.key.as_slice()),
         decided => decided == Admission::Refused,
@@ -38,16 +48,43 @@ pub(crate) fn admit(queue: &mut QueueState, entry: &Entry, admission: Admission)
             let letter = entry.map(|entry| DeadLetter { entry: entry.clone(), reason: Reason::MaxLength, time });
             queue.commits.add_dead_letter(letter, target);
         }
-        queue.backlog.count_refused(Reason::Refused, &mut queue.commits);
-        return Ok(Err(Refusal::Full));
+        queue.backlog.count_passed_over(Reason::Refused, 1, &mut queue.commits);
+        return Ok(Err(Objection::Full));
     }
-    let at = queue.backlog.append(entry, &mut queue.commits)?;
-    let id = queue.backlog.message(at.position()).id();
+    match due.map(|due| queue.now.of_wall_clock(due)).filter(|due| *due > queue.now.time) {
+        Some(due) => queue.schedule.add(entry, id, due, &mut queue.commits),
+        None => append(queue, entry, id)?,
+    }
+    if let Some(dedup_id) = dedup_id {
+        queue.dedup.remember(dedup_id, id, &queue.extended, &mut queue.commits);
+    }
+    Ok(Ok(id))
+}
+
+fn id_for(queue: &QueueState, entry: &Entry) -> Result<MessageId, Objection> {
+    if let Some(objection) = entry.objection(&queue.rules, &queue.extended) {
+        return Err(objection);
+    }
+    match entry.extras.as_ref().and_then(|extras| extras.wanted_id) {
+        Some(wanted) => wanted.following(queue.last_id()).ok_or(Objection::IdTooLow),
+        // A client may have taken the highest id that there is.
+        None => {
+            Some(queue.last_id().following(queue.now.time)).filter(|id| *id < MessageId::MAX).ok_or(Objection::IdTooLow)
+        }
+    }
+}
+
+/// Adds a message that is due and has been let in.
+pub(super) fn append(queue: &mut QueueState, entry: Reserved<&Entry>, id: MessageId) -> Step {
+    let at = queue.backlog.append(entry, id, &mut queue.commits)?;
     // Offering the message now lets a waiting consumer have one that a TTL or a length limit of 0 would remove.
     // A waiting take is otherwise left to dispatch, which can give it the whole batch.
-    if queue.ready_count() == 1 && (queue.consumers.attached() > 0 || queue.backlog.is_expired(at.position())) {
+    if queue.ready_count() == 1
+        && (queue.consumers.attached() > 0 || queue.backlog.is_expired(at.position()))
+        && queue.backlog.has_deliverable()
+    {
         dispatch::offer(queue, at);
     }
     queue.trigger.arm(&queue.rules, queue.now.time);
-    Ok(Ok(id))
+    Ok(())
 }

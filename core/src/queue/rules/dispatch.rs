@@ -14,7 +14,7 @@ use crate::queue::records::Receipt;
 use crate::queue::state::QueueState;
 
 /// A take or peek ends with the message that reaches this many bytes, since its reply is held in memory whole.
-const REPLY_BYTES: u64 = 64 << 20;
+pub(crate) const REPLY_BYTES: u64 = 64 << 20;
 
 /// Pushes ready messages to consumers, for as long as there are both.
 pub(crate) fn dispatch(queue: &mut QueueState) -> Step {
@@ -25,7 +25,7 @@ pub(crate) fn dispatch(queue: &mut QueueState) -> Step {
             break;
         }
     }
-    if queue.ready_count() > 0 {
+    if queue.backlog.has_deliverable() {
         for (consumer, session, gate) in queue.consumers.take_starved(&queue.rules) {
             queue.notices.push(session, queue.commits.ahead(gate), Notice::Starved(consumer));
         }
@@ -37,25 +37,25 @@ pub(crate) fn dispatch(queue: &mut QueueState) -> Step {
 pub(crate) enum NextInLine {
     Ready(Position),
     Nothing,
-    /// More expired messages are in the way than may be removed now.
-    Expired,
+    /// Upkeep has yet to find it: too many expired messages are in the way, or the next message of a key is unknown.
+    Pending,
 }
 
 /// The message to deliver next. Expired ones in front of it are removed, as upkeep, since there can be millions.
 pub(crate) fn next_in_line(queue: &mut QueueState) -> Step<NextInLine> {
-    while let Some(at) = queue.backlog.next_ready()? {
+    while let Some(at) = queue.backlog.next_deliverable()? {
         if !queue.backlog.is_expired(at) {
             return Ok(NextInLine::Ready(at));
         }
         if !queue.as_upkeep(Spender::HeadExpiry, remove_expired_head)? {
-            return Ok(NextInLine::Expired);
+            return Ok(NextInLine::Pending);
         }
     }
-    Ok(NextInLine::Nothing)
+    Ok(if queue.backlog.is_searching_keys() { NextInLine::Pending } else { NextInLine::Nothing })
 }
 
 fn remove_expired_head(queue: &mut QueueState) -> Step {
-    while let Some(at) = queue.backlog.next_ready()?.filter(|at| queue.backlog.is_expired(*at)) {
+    while let Some(at) = queue.backlog.next_deliverable()?.filter(|at| queue.backlog.is_expired(*at)) {
         settlement::remove(queue, at, Reason::Expired)?;
     }
     Ok(())
@@ -67,7 +67,7 @@ pub(super) fn offer(queue: &mut QueueState, at: Reserved<Loaded>) -> bool {
     match queue.consumers.assign(&queue.rules, affinity, gate, queue.now.time) {
         Some(Recipient::Consumer { key: (node, consumer), session, gate }) => {
             let holder = MessageState::Held(node, Some(consumer));
-            queue.backlog.hand_out(at.map(Loaded::position), holder, &mut queue.commits);
+            hand_out(queue, at.map(Loaded::position), holder);
             queue.notices.deliver(session, queue.commits.awaited(gate), consumer, queue.backlog.delivery(*at));
         }
         Some(Recipient::Take(WaitingTake { session, request, take })) => {
@@ -84,10 +84,19 @@ pub(super) fn offer(queue: &mut QueueState, at: Reserved<Loaded>) -> bool {
     true
 }
 
+pub(crate) fn hand_out(queue: &mut QueueState, at: Reserved<Position>, holder: MessageState) {
+    if let Some(source) = &mut queue.source {
+        source.note_delivered(queue.backlog.message(*at));
+    }
+    queue.backlog.hand_out(at, holder, &mut queue.commits);
+}
+
 /// The commit that must land before a message goes to a consumer. An attempt that counts towards a limit is stored
-/// first, or a message that crashes the broker would never run out of attempts.
+/// first, or a message that crashes the broker would never run out of attempts. So is which message of a key is out, or
+/// the next owner could hand out the one before it again.
 fn delivery_gate(queue: &QueueState, at: Position) -> u64 {
-    if queue.rules.attempts_max.is_some() { queue.commits.next_number() } else { queue.backlog.stored_by(at) }
+    let is_stored_first = queue.rules.attempts_max.is_some() || queue.backlog.is_ordered();
+    if is_stored_first { queue.commits.next_number() } else { queue.backlog.stored_by(at) }
 }
 
 /// The messages for one reply.
@@ -112,7 +121,7 @@ impl Gathered {
     }
 
     pub(crate) fn take_reply(&mut self, queue: &QueueState) -> Reply {
-        Reply::Messages(std::mem::take(&mut self.deliveries), queue.ready_count())
+        Reply::Messages(std::mem::take(&mut self.deliveries), queue.ready_count() + queue.lag().count)
     }
 
     /// The response to a request that now holds these messages. It goes out once the commit `gate` has landed.
@@ -136,14 +145,18 @@ impl Taken {
         self.messages.deliveries.is_empty()
     }
 
+    pub(crate) fn has_room(&self, take: &Take) -> bool {
+        self.messages.has_room(take.max)
+    }
+
     /// Takes ready messages until the take has enough or none is left. Returns `false` if it has stopped short of that
-    /// for expired messages in the way.
+    /// because upkeep has yet to find the next.
     pub(crate) fn fill(&mut self, queue: &mut QueueState, node: NodeId, take: &Take) -> Step<bool> {
         while self.messages.has_room(take.max) {
             let at = match next_in_line(queue)? {
                 NextInLine::Ready(at) => queue.commits.reserve(queue.backlog.load(at)?)?,
                 NextInLine::Nothing => break,
-                NextInLine::Expired => return Ok(false),
+                NextInLine::Pending => return Ok(false),
             };
             self.add(queue, at, node, take);
         }
@@ -160,7 +173,7 @@ impl Taken {
             }
         };
         self.gate = self.gate.max(gate);
-        queue.backlog.hand_out(at.map(Loaded::position), holder, &mut queue.commits);
+        hand_out(queue, at.map(Loaded::position), holder);
         self.messages.add(&queue.backlog, *at);
     }
 

@@ -110,7 +110,7 @@ pub(crate) fn retirement_deadline(queue: &QueueState) -> Option<(Timestamp, Reti
     if !(rules.auto_delete || rules.expires_ms.is_some()) || !queue.consumers.is_empty() || is_in_use(queue, None) {
         return None;
     }
-    let is_empty = queue.backlog.counts().all().count == 0;
+    let is_empty = queue.is_empty();
     let is_abandoned = rules.auto_delete && life.had_consumer;
     let expiry = |since: Timestamp| rules.expires_ms.map(|ms| (since.plus(ms), Retirement::Expired));
     let at_once = Some((queue.now.time, Retirement::AutoDeleted));
@@ -131,7 +131,7 @@ pub(crate) fn retire_if_due(queue: &mut QueueState) {
 
 /// Ends the queue only if no message can be lost by that, and no reader would notice.
 pub(crate) fn retire_if_idle(queue: &mut QueueState) -> Result<(), QueueError> {
-    if queue.backlog.counts().all().count > 0 || queue.now.time < queue.lifetime.expects_arrival_until {
+    if !queue.is_empty() || queue.now.time < queue.lifetime.expects_arrival_until {
         return Err(QueueError::NotEmpty);
     }
     if !queue.consumers.is_empty() {
@@ -142,7 +142,7 @@ pub(crate) fn retire_if_idle(queue: &mut QueueState) -> Result<(), QueueError> {
 
 /// Ends the queue on request, and returns how many messages were waiting.
 pub(crate) fn retire(queue: &mut QueueState, if_unused: bool, if_empty: bool) -> Result<u64, QueueError> {
-    let waiting = queue.backlog.counts().waiting().count;
+    let waiting = queue.backlog.counts().waiting().count + queue.schedule.length().count + queue.lag().count;
     if if_unused && is_in_use(queue, None) {
         return Err(QueueError::InUse);
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::model::command::{CLAIMANT_BYTES_MAX, Settlement};
-use crate::model::stats::Reason;
+use crate::model::stats::{Reason, Removal};
 use crate::queue::backlog::{MessageState, Position};
 use crate::queue::blocked::Step;
 use crate::queue::commit::DeadLetter;
@@ -44,7 +44,8 @@ fn give_back(queue: &mut QueueState, at: Position, settlement: Settlement) -> St
         remove(queue, at, Reason::Expired)?;
     } else {
         let at = queue.commits.reserve(at)?;
-        let delay = queue.rules.backoff.filter(|_| is_spent).map(|backoff| backoff.after(attempts));
+        let doubling = queue.rules.backoff.map(|backoff| backoff.after(attempts));
+        let delay = doubling.or(queue.extended.retry.map(|backoff| backoff.after(attempts))).filter(|_| is_spent);
         let until = delay.filter(|delay| *delay > 0).map(|delay| queue.now.time.plus(delay));
         release_from_consumer(queue, *at);
         queue.backlog.set_attempts(at, attempts, &mut queue.commits);
@@ -60,16 +61,18 @@ fn give_back(queue: &mut QueueState, at: Position, settlement: Settlement) -> St
 }
 
 /// Removes a message in any state, and dead-letters it if the reason and the queue's rules call for that.
-pub(crate) fn remove(queue: &mut QueueState, at: Position, reason: Reason) -> Step {
-    let at = queue.commits.reserve(at)?;
-    if let Some(target) = queue.rules.dead_letter.as_ref().filter(|_| reason.dead_letters()) {
+pub(crate) fn remove(queue: &mut QueueState, at: Position, removal: impl Into<Removal>) -> Step {
+    let (at, removal) = (queue.commits.reserve(at)?, removal.into());
+    if let (Some(target), Removal::For(reason)) =
+        (queue.rules.dead_letter.as_ref().filter(|_| removal.dead_letters()), removal)
+    {
         queue.commits.check_dead_letters_flow()?;
         let loaded = queue.backlog.load(*at)?;
         let (entry, time) = (queue.backlog.entry(loaded).clone(), queue.now.on_wall_clock(queue.now.time));
         queue.commits.add_dead_letter(at.map(|_| DeadLetter { entry, reason, time }), target);
     }
     release_from_consumer(queue, *at);
-    queue.backlog.remove(at, reason, &mut queue.commits);
+    queue.backlog.remove(at, removal, &mut queue.commits);
     Ok(())
 }
 

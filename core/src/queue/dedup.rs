@@ -1,0 +1,150 @@
+//! [`Dedup`]: the ids of the messages that a queue has stored within its window.
+//!
+//! Each commit stores its new ids in a record. In memory they are in *generations*: hash tables that are filled one
+//! after another and dropped whole, so that an id costs no timer and no list entry.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use foldhash::HashMap;
+use triq_storage::Batch;
+
+use super::blocked::{Blocked, Read, Step};
+use super::commit::Commits;
+use super::records::DedupHead;
+use crate::model::ids::MessageId;
+use crate::model::marks::DedupId;
+use crate::model::options::{DedupRules, ExtendedRules};
+use crate::model::time::Timestamp;
+use crate::store::layout::{self, QueueKeys};
+
+/// What a table of 2^20 slots holds without growing.
+const GENERATION_IDS_MAX: u64 = 7 << 17;
+/// A generation takes at most this share of a queue's ids, and of its window. Memory is over by no more than that.
+const GENERATIONS_MIN: u64 = 8;
+/// Keeps a record within one stored value.
+const RECORD_IDS_MAX: usize = 4000;
+const STORED_ID_BYTES: usize = 24;
+
+/// Each id with that of its message, as the distance from the one before.
+pub(crate) type DedupRecord = Vec<(DedupId, u64)>;
+
+struct Generation {
+    /// The message's id is in bytes, so that an entry needs no padding.
+    ids: HashMap<DedupId, [u8; 8]>,
+    began: Timestamp,
+    newest: Timestamp,
+    /// No earlier record has any of its ids.
+    first_record: u64,
+}
+
+pub(crate) struct Dedup {
+    keys: QueueKeys,
+    head: DedupHead,
+    unread: Range<u64>,
+    /// Oldest first.
+    generations: VecDeque<Generation>,
+    unstored: Vec<(DedupId, MessageId)>,
+}
+
+impl Dedup {
+    pub(super) fn open(keys: QueueKeys, head: Option<DedupHead>) -> Self {
+        let head = head.unwrap_or_default();
+        Self { keys, unread: head.records.clone(), head, generations: VecDeque::new(), unstored: Vec::new() }
+    }
+
+    pub(super) fn len(&self) -> u64 {
+        self.generations.iter().map(|generation| generation.ids.len() as u64).sum()
+    }
+
+    /// When the oldest ids are all out of the window.
+    pub(super) fn deadline(&self, rules: &ExtendedRules) -> Option<Timestamp> {
+        let unread = (!self.unread.is_empty()).then_some(self.head.newest);
+        let newest = unread.or(self.generations.front().map(|oldest| oldest.newest))?;
+        Some(newest.plus(rules.dedup_window_ms().unwrap_or(0)))
+    }
+
+    /// Forgets what is out of the window, and blocks until the rest has been read.
+    pub(super) fn recover(&mut self, rules: &ExtendedRules, now: Timestamp, commits: &mut Commits) -> Step {
+        let ids_max = rules.dedup.as_ref().map_or(0, |dedup| dedup.ids_max);
+        let kept_from = self.head.records.start;
+        while let Some(deadline) = self.deadline(rules) {
+            let has_enough = |oldest: &Generation| self.len() - oldest.ids.len() as u64 >= ids_max;
+            match self.unread.is_empty() {
+                false if deadline > now && ids_max > 0 => {
+                    return Err(Blocked::Read(Read::DedupIds(self.unread.clone())));
+                }
+                false => (self.unread, self.generations) = Default::default(),
+                true if deadline > now && !self.generations.front().is_some_and(has_enough) => break,
+                true => drop(self.generations.pop_front()),
+            }
+            self.head.records.start = self.generations.front().map_or(self.head.records.end, |it| it.first_record);
+        }
+        if kept_from < self.head.records.start {
+            let key = |record| self.keys.dedup_ids(record).into();
+            commits.own().delete_range(key(kept_from)..key(self.head.records.start));
+        }
+        if self.generations.is_empty() {
+            self.unstored.clear();
+        }
+        Ok(())
+    }
+
+    pub(super) fn fill(&mut self, records: Vec<(u64, DedupRecord)>, next: u64, rules: &ExtendedRules) {
+        self.unread.start = next;
+        let Some(rules) = &rules.dedup else { return };
+        for (number, record) in records {
+            let mut message = MessageId::MIN;
+            for (id, step) in record {
+                message = MessageId(message.0.saturating_add(step));
+                self.insert(id, message, number, rules);
+            }
+        }
+    }
+
+    /// The id of the message that was stored with `id` within the window.
+    pub(super) fn find(&self, id: &DedupId, rules: &ExtendedRules, now: Timestamp) -> Option<MessageId> {
+        let first = self.generations.iter().rev().find_map(|generation| generation.ids.get(id))?;
+        Some(MessageId(u64::from_le_bytes(*first)))
+            .filter(|first| first.time().plus(rules.dedup_window_ms().unwrap_or(0)) > now)
+    }
+
+    /// Stores an id with the next commit, which is the one that stores its message.
+    pub(super) fn remember(&mut self, id: DedupId, message: MessageId, rules: &ExtendedRules, commits: &mut Commits) {
+        if let Some(rules) = &rules.dedup {
+            self.insert(id, message, self.head.records.end, rules);
+            self.unstored.push((id, message));
+            self.head.newest = message.time();
+            commits.charge(STORED_ID_BYTES);
+        }
+    }
+
+    fn insert(&mut self, id: DedupId, message: MessageId, record: u64, rules: &DedupRules) {
+        let (time, ids_max) = (message.time(), (rules.ids_max / GENERATIONS_MIN).clamp(1, GENERATION_IDS_MAX));
+        let has_room = |newest: &&mut Generation| {
+            (newest.ids.len() as u64) < ids_max && time.ms_since(newest.began) <= rules.window_ms / GENERATIONS_MIN
+        };
+        let generation = match self.generations.back_mut().filter(has_room) {
+            Some(newest) => newest,
+            None => {
+                let ids = HashMap::default();
+                self.generations.push_back_mut(Generation { ids, began: time, newest: time, first_record: record })
+            }
+        };
+        generation.ids.insert(id, message.0.to_le_bytes());
+        generation.newest = time;
+    }
+
+    pub(super) fn write_changes(&mut self, batch: &mut Batch) -> Option<DedupHead> {
+        for ids in std::mem::take(&mut self.unstored).chunks(RECORD_IDS_MAX) {
+            let mut previous = 0;
+            let record: DedupRecord = ids
+                .iter()
+                .map(|(id, message)| (*id, message.0 - std::mem::replace(&mut previous, message.0)))
+                .collect();
+            batch.put(self.keys.dedup_ids(self.head.records.end), layout::encode_sized(&record, 16 * ids.len()));
+            self.head.records.end += 1;
+        }
+        (!self.head.records.is_empty()).then(|| self.head.clone())
+    }
+}
