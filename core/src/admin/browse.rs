@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use super::queues::Queues;
 use crate::catalog::definitions::QueueInfo;
-use crate::model::command::{Claim, ClaimFilter, Delivery, Op, QueueError, Reclaim, Reply, TAKE_MAX};
+use crate::model::command::{Claim, ClaimFilter, Delivery, Op, QueueError, REPLY_BYTES, Reclaim, Reply, TAKE_MAX};
 use crate::model::ids::{MessageId, QueueId};
 use crate::model::rights::Right;
 use crate::model::stats::Tally;
@@ -18,7 +18,7 @@ impl Queues<'_> {
         ids: RangeInclusive<MessageId>,
         max: u32,
     ) -> Result<Vec<Delivery>, QueueError> {
-        self.messages(queue, Op::Peek { ids, max, only_ready: false }).await
+        self.browse(queue, ids, max, false, |ids, max| Op::Peek { ids, max, only_ready: false }).await
     }
 
     /// As [`Self::peek`], without the messages that are held or waiting out a back-off.
@@ -28,7 +28,7 @@ impl Queues<'_> {
         ids: RangeInclusive<MessageId>,
         max: u32,
     ) -> Result<Vec<Delivery>, QueueError> {
-        self.messages(queue, Op::Peek { ids, max, only_ready: true }).await
+        self.browse(queue, ids, max, false, |ids, max| Op::Peek { ids, max, only_ready: true }).await
     }
 
     /// The last messages with ids in `ids`, oldest first, without reading those before them. With `only_ready`, it leaves
@@ -40,7 +40,40 @@ impl Queues<'_> {
         max: u32,
         only_ready: bool,
     ) -> Result<Vec<Delivery>, QueueError> {
-        self.messages(queue, Op::PeekNewest { ids, max, only_ready }).await
+        self.browse(queue, ids, max, true, |ids, max| Op::PeekNewest { ids, max, only_ready }).await
+    }
+
+    /// A group has the first of its messages itself, and the rest are still only in its stream.
+    async fn browse(
+        self,
+        queue: QueueId,
+        ids: RangeInclusive<MessageId>,
+        max: u32,
+        is_from_newest: bool,
+        op: impl Fn(RangeInclusive<MessageId>, u32) -> Op,
+    ) -> Result<Vec<Delivery>, QueueError> {
+        let Some((_, stream)) = self.services.catalog.stream_of_group(queue) else {
+            return self.messages(queue, op(ids, max)).await;
+        };
+        let Reply::Position(position) = self.ask_to_read(queue, Op::Position).await? else {
+            return Err(QueueError::Unavailable);
+        };
+        let ((first, last), after) = (ids.into_inner(), position.0.after);
+        let mut parts = [(queue, first..=last.min(after)), (stream, first.max(after.next())..=last)];
+        if is_from_newest {
+            parts.reverse();
+        }
+        let mut found: Vec<Delivery> = Vec::new();
+        for (queue, ids) in parts {
+            // An answer that is large may have been cut short, and nothing may be left out between the two.
+            if found.iter().map(|delivery| delivery.message.size() as u64).sum::<u64>() < REPLY_BYTES / 2 {
+                let reply = self.services.ports.ask(queue, op(ids, max.min(TAKE_MAX) - found.len() as u32)).await?;
+                let Reply::Messages(more, _) = reply else { return Err(QueueError::Unavailable) };
+                found.extend(self.services.blobs.fetch_all(more).await?);
+            }
+        }
+        found.sort_by_key(|delivery| delivery.id);
+        Ok(found)
     }
 
     pub async fn claims(self, queue: QueueId, filter: ClaimFilter) -> Result<Vec<Claim>, QueueError> {

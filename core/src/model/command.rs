@@ -20,6 +20,8 @@ use super::time::Timestamp;
 
 /// The most messages that one take or peek returns.
 pub const TAKE_MAX: u32 = 1000;
+/// A take or peek ends with the message that reaches this many bytes, since its reply is held in memory whole.
+pub(crate) const REPLY_BYTES: u64 = 64 << 20;
 /// A claimant's name is stored with each claim.
 pub const CLAIMANT_BYTES_MAX: usize = 255;
 

@@ -10,7 +10,7 @@ use super::affinity::Affinity;
 use super::command::Objection;
 use super::ids::UniqueId;
 use super::key_expression::KeyContext;
-use super::marks::{DedupId, Marks, WantedId, dedup_id};
+use super::marks::{DedupId, Due, Marks, WantedId, dedup_id};
 use super::message::{Address, Message};
 use super::options::ExtendedRules;
 use super::rules::Rules;
@@ -72,7 +72,7 @@ pub(crate) struct Extras {
     /// The beginning of the key in a stream or in a queue with order by key, to be shown.
     pub key_text: Option<Bytes>,
     /// These three are for the queue to decide on, and it keeps none of them.
-    pub due: Option<Timestamp>,
+    pub due: Option<Due>,
     pub dedup_id: Option<DedupId>,
     pub wanted_id: Option<WantedId>,
     /// The priority, shard and TTL of a message that is not due yet, which only count from then on.
@@ -142,7 +142,10 @@ impl Entry {
         let by_header = || dedup_id(context.parts.header(dedup.header.as_bytes())?);
         let id = match &dedup.key {
             Some(expression) => expression.evaluate(context).and_then(|key| dedup_id(&key)),
-            None => marks.dedup_id.filter(|_| dedup.trusts_message_id).or_else(by_header),
+            None if dedup.trusts_message_id => {
+                marks.dedup_id.or_else(|| dedup_id(context.parts.amqp_message_id()?)).or_else(by_header)
+            }
+            None => by_header(),
         };
         if id.is_some() {
             self.extras_mut().dedup_id = id;

@@ -50,7 +50,8 @@ pub struct Marks {
 }
 
 impl Marks {
-    /// The id that the sender gave the message, by which a queue with a de-duplication window knows a repeat.
+    /// The id that the sender gave the message, by which a queue with a de-duplication window knows a repeat. AMQP's
+    /// `message_id` needs no mark.
     pub fn with_message_id(self, id: &[u8]) -> Self {
         Self { dedup_id: dedup_id(id), ..self }
     }
@@ -60,8 +61,15 @@ impl Marks {
     }
 }
 
+/// When a message is first due. The clock may step back before its queue gets it, so this has the wait as well.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Due {
+    pub at: Timestamp,
+    pub wait_ms: u64,
+}
+
 /// When a message is first due, if its headers say so and that is later than now. Of two times, the later one holds.
-pub(crate) fn due_time(parts: &Parts<'_>, now: impl Fn() -> Timestamp) -> Result<Option<Timestamp>, Objection> {
+pub(crate) fn due_time(parts: &Parts<'_>, now: impl Fn() -> Timestamp) -> Result<Option<Due>, Objection> {
     let number = |name: &str| {
         let parse = |value| str::from_utf8(value).ok()?.trim().parse::<f64>().ok().filter(|ms| ms.is_finite());
         // The cast makes a number below zero 0, and so a time in the past.
@@ -74,7 +82,7 @@ pub(crate) fn due_time(parts: &Parts<'_>, now: impl Fn() -> Timestamp) -> Result
     let now = now();
     match delay.unwrap_or(0).max(Timestamp(time.unwrap_or(0)).ms_since(now)) {
         0 => Ok(None),
-        wait @ ..=DELAY_MS_MAX => Ok(Some(now.plus(wait))),
+        wait_ms @ ..=DELAY_MS_MAX => Ok(Some(Due { at: now.plus(wait_ms), wait_ms })),
         _ => Err(Objection::DelayIsTooLong),
     }
 }

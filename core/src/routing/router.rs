@@ -22,11 +22,10 @@ use crate::model::command::Objection;
 use crate::model::entry::{Content, Entry, History};
 use crate::model::ids::QueueId;
 use crate::model::key_expression::KeyContext;
-use crate::model::marks::{self, Marks};
+use crate::model::marks::{self, Due, Marks};
 use crate::model::message::{Message, Parts};
 use crate::model::options::ExtendedRules;
 use crate::model::shard::{Arrival, ShardId, ShardSet};
-use crate::model::time::Timestamp;
 use crate::system::local::LocalNode;
 
 /// Who sends a message.
@@ -79,7 +78,7 @@ pub(crate) struct Plan<'a> {
     held_by: &'a [String],
     delays: &'a Delays,
     marks: Marks,
-    due: Option<Timestamp>,
+    due: Option<Due>,
     refusal: Option<Objection>,
     is_matched: bool,
     has_new_targets: bool,

@@ -192,7 +192,7 @@ impl Port {
         } else {
             let (for_consumers, own): (Vec<_>, Vec<_>) = orders.flat_map(Order::for_either).partition(|(_, it)| *it);
             own.into_iter().for_each(|(order, _)| state.take_order(self.queue, order));
-            state.pass_on(ports, self.queue, for_consumers.into_iter().map(|(order, _)| order));
+            state.pass_on(ports, self.queue, for_consumers.into_iter().map(|(order, _)| order).collect());
         }
         self.send(ports, &mut state);
         true
@@ -384,7 +384,8 @@ impl PortState {
     }
 
     /// For a stream: gives orders to its first group, or else refuses them.
-    fn pass_on(&self, ports: &Arc<Ports>, queue: QueueId, mut orders: impl Iterator<Item = Order>) {
+    fn pass_on(&self, ports: &Arc<Ports>, queue: QueueId, orders: Vec<Order>) {
+        let mut orders = orders.into_iter();
         if let Consumption::FirstGroup(port) = &self.consumption {
             port.submit(ports, &mut orders);
         }
@@ -400,7 +401,7 @@ impl PortState {
     }
 
     fn redirect(&self, ports: &Arc<Ports>, queue: QueueId, request: Unanswered) {
-        self.pass_on(ports, queue, std::iter::once(Order::request(Op::clone(&request.op), request.reply_to)));
+        self.pass_on(ports, queue, vec![Order::request(Op::clone(&request.op), request.reply_to)]);
     }
 
     fn take_reply(&mut self, ports: &Arc<Ports>, queue: QueueId, number: u64, mut reply: Result<Reply, QueueError>) {

@@ -1,12 +1,11 @@
 //! The jobs on messages that are not due yet: listing them, cancelling them, and making them due now.
 
-use crate::model::command::{Delivery, Reply, TAKE_MAX};
+use crate::model::command::{Delivery, REPLY_BYTES, Reply, TAKE_MAX};
 use crate::model::entry::Content;
 use crate::model::ids::MessageId;
 use crate::model::time::Timestamp;
 use crate::queue::blocked::Step;
 use crate::queue::notices::Response;
-use crate::queue::rules::dispatch::REPLY_BYTES;
 use crate::queue::rules::scheduling;
 use crate::queue::state::QueueState;
 

@@ -51,7 +51,8 @@ pub(crate) fn admit(queue: &mut QueueState, entry: &Entry, admission: Admission)
         queue.backlog.count_passed_over(Reason::Refused, 1, &mut queue.commits);
         return Ok(Err(Objection::Full));
     }
-    match due.map(|due| queue.now.of_wall_clock(due)).filter(|due| *due > queue.now.time) {
+    let due = due.map(|due| queue.now.of_wall_clock(due.at).min(queue.now.time.plus(due.wait_ms)));
+    match due.filter(|due| *due > queue.now.time) {
         Some(due) => queue.schedule.add(entry, id, due, &mut queue.commits),
         None => append(queue, entry, id)?,
     }

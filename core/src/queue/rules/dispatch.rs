@@ -1,7 +1,7 @@
 //! Handing messages out: pushed to consumers that have credit, or taken on request.
 
 use super::settlement;
-use crate::model::command::{Delivery, Hold, Notice, Reply, TAKE_MAX, Take};
+use crate::model::command::{Delivery, Hold, Notice, REPLY_BYTES, Reply, TAKE_MAX, Take};
 use crate::model::entry::Content;
 use crate::model::ids::NodeId;
 use crate::model::stats::Reason;
@@ -12,9 +12,6 @@ use crate::queue::consumers::{Recipient, WaitingTake};
 use crate::queue::notices::Response;
 use crate::queue::records::Receipt;
 use crate::queue::state::QueueState;
-
-/// A take or peek ends with the message that reaches this many bytes, since its reply is held in memory whole.
-pub(crate) const REPLY_BYTES: u64 = 64 << 20;
 
 /// Pushes ready messages to consumers, for as long as there are both.
 pub(crate) fn dispatch(queue: &mut QueueState) -> Step {

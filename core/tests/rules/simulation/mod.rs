@@ -3,13 +3,18 @@
 //! its own invariants after every step. Odd seeds run with tiny limits, so that every loop has to stop and resume, and
 //! every fourth seed steps the clock by days. Queues are unloaded as soon as they fall idle.
 //!
+//! There are two casts: that of queues and sessions, and that of streams, order by key, delay and de-duplication.
+//!
 //! `TRIQ_SEEDS=17` replays one seed, and `TRIQ_SEEDS=0..10000` runs many.
 
 mod clients;
 mod devices;
 mod model;
 mod operator;
+mod roles;
+mod scheduling;
 mod sole_user;
+mod streams;
 mod visitor;
 
 use std::cell::{Cell, RefCell};
@@ -25,6 +30,7 @@ use triq_core::*;
 use triq_storage::Fault;
 
 use self::model::Model;
+use self::roles::number_in;
 use crate::gate::Gated;
 use crate::world::*;
 
@@ -40,6 +46,12 @@ const PASSING: &str = "passing";
 const DAY_MS: i64 = 24 * 3_600_000;
 /// It still takes a chunk of a blob, and the largest transaction.
 const TINY_BATCH_BYTES: usize = 200_000;
+
+#[derive(Clone, Copy)]
+enum Cast {
+    QueuesAndSessions,
+    StreamsAndScheduling,
+}
 
 /// What a seed with tiny limits runs with.
 #[derive(Clone, Copy)]
@@ -62,6 +74,8 @@ struct Simulation {
     gates: RefCell<Vec<Arc<Gated>>>,
     model: RefCell<Model>,
     random: RefCell<Rng>,
+    /// How far the clock has been stepped in all, either way.
+    stepped_ms: Cell<u64>,
     is_over: Cell<bool>,
 }
 
@@ -126,6 +140,11 @@ impl Simulation {
         }
     }
 
+    fn step_clock(&self, ms: i64) {
+        self.world.clock.step(ms);
+        self.stepped_ms.set(self.stepped_ms.get() + ms.unsigned_abs());
+    }
+
     async fn cause_trouble(&self) {
         let (store, (node, gate)) = (&self.world.store, self.any_node());
         let stall = Fault::Stall(Duration::from_millis(self.pick(1..300)));
@@ -133,10 +152,8 @@ impl Simulation {
         match (self.pick(0..100), self.world.network.clone()) {
             (0..2, _) => node.halt(),
             (2..4, _) => drop(spawn_local(async move { node.shut_down().await })),
-            (4..7, _) if self.steps_by_days && self.one_in(2) => {
-                self.world.clock.step((self.pick(0..7) as i64 - 3) * DAY_MS)
-            }
-            (4..7, _) => self.world.clock.step(self.pick(0..4000) as i64 - 2000),
+            (4..7, _) if self.steps_by_days && self.one_in(2) => self.step_clock((self.pick(0..7) as i64 - 3) * DAY_MS),
+            (4..7, _) => self.step_clock(self.pick(0..4000) as i64 - 2000),
             (7..9, _) => {
                 store.set_available(false);
                 pass(self.pick(1..3000)).await;
@@ -158,8 +175,55 @@ impl Simulation {
     }
 }
 
+impl Simulation {
+    async fn go_through_chaos(&self) {
+        let end = tokio::time::Instant::now() + Duration::from_millis(CHAOS_MS);
+        while tokio::time::Instant::now() < end {
+            pass(self.pick(1..300)).await;
+            self.cause_trouble().await;
+        }
+        self.is_over.set(true);
+    }
+
+    async fn calm_down(&self) {
+        pass(90_000).await;
+        // A lone node that is idle makes no commits to use them up.
+        self.world.store.withdraw_faults();
+    }
+
+    async fn play_queues_and_sessions(self: &Rc<Self>) {
+        let mut users: Vec<_> = (0..CLIENTS).map(|client| spawn_local(clients::run(self.clone(), client))).collect();
+        users.push(spawn_local(self.clone().operate()));
+        let sole_user = spawn_local(sole_user::run(self.clone()));
+        users.push(spawn_local(visitor::run(self.clone())));
+        let fleet = spawn_local(devices::run(self.clone()));
+        self.go_through_chaos().await;
+        for user in users {
+            user.await.unwrap();
+        }
+        let (sole_queues, fleet) = (sole_user.await.unwrap(), fleet.await.unwrap());
+        self.calm_down().await;
+        fleet.check_the_end().await;
+        self.check_the_end(&sole_queues).await;
+        self.check_the_store_is_cleared().await;
+        pass(3000).await;
+        fleet.check_nothing_is_left();
+    }
+
+    async fn play_streams_and_scheduling(self: &Rc<Self>) {
+        let (streaming, scheduling) =
+            (spawn_local(streams::run(self.clone())), spawn_local(scheduling::run(self.clone())));
+        self.go_through_chaos().await;
+        let (streaming, scheduling) = (streaming.await.unwrap(), scheduling.await.unwrap());
+        self.calm_down().await;
+        streaming.check_the_end().await;
+        scheduling.check_the_end().await;
+        self.check_the_store_is_cleared().await;
+    }
+}
+
 /// Returns a hash of all that happened.
-async fn simulate(seed: u64) -> u64 {
+async fn simulate(seed: u64, cast: Cast) -> u64 {
     let mut random = Rng::with_seed(seed);
     let nodes = if seed.is_multiple_of(3) { 1 } else { 3 };
     let world = if nodes == 1 { World::alone().await } else { World::cluster(1).await };
@@ -190,6 +254,7 @@ async fn simulate(seed: u64) -> u64 {
         gates: RefCell::default(),
         model: RefCell::default(),
         random: RefCell::new(random),
+        stepped_ms: Cell::new(0),
         is_over: Cell::new(false),
     });
     for place in 0..nodes {
@@ -197,29 +262,10 @@ async fn simulate(seed: u64) -> u64 {
         simulation.nodes.borrow_mut().push(node);
         spawn_local(simulation.clone().supervise(place));
     }
-    let mut users: Vec<_> = (0..CLIENTS).map(|client| spawn_local(clients::run(simulation.clone(), client))).collect();
-    users.push(spawn_local(simulation.clone().operate()));
-    let sole_user = spawn_local(sole_user::run(simulation.clone()));
-    users.push(spawn_local(visitor::run(simulation.clone())));
-    let fleet = spawn_local(devices::run(simulation.clone()));
-    let end = tokio::time::Instant::now() + Duration::from_millis(CHAOS_MS);
-    while tokio::time::Instant::now() < end {
-        pass(simulation.pick(1..300)).await;
-        simulation.cause_trouble().await;
+    match cast {
+        Cast::QueuesAndSessions => simulation.play_queues_and_sessions().await,
+        Cast::StreamsAndScheduling => simulation.play_streams_and_scheduling().await,
     }
-    simulation.is_over.set(true);
-    for user in users {
-        user.await.unwrap();
-    }
-    let sole_queues = sole_user.await.unwrap();
-    let fleet = fleet.await.unwrap();
-    pass(90_000).await;
-    // A lone node that is idle makes no commits to use them up.
-    simulation.world.store.withdraw_faults();
-    fleet.check_the_end().await;
-    simulation.check_the_end(&sole_queues).await;
-    pass(3000).await;
-    fleet.check_nothing_is_left();
     assert_eq!(simulation.world.store.batches_refused(), 0, "a commit was over the limit");
     for (node, _) in simulation.nodes.borrow().iter() {
         assert!(!testing::has_unanswered_requests(node), "a request was never answered");
@@ -235,7 +281,7 @@ async fn simulate(seed: u64) -> u64 {
 }
 
 /// `None` if anything panicked, even a task that nobody waits for.
-fn run(seed: u64) -> Option<u64> {
+fn run(seed: u64, cast: Cast) -> Option<u64> {
     thread_local!(static HAS_PANICKED: Cell<bool> = const { Cell::new(false) });
     static HOOK: Once = Once::new();
     HOOK.call_once(|| {
@@ -249,7 +295,7 @@ fn run(seed: u64) -> Option<u64> {
         // Node ids are drawn from this, and they decide who owns what.
         fastrand::seed(seed);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-        LocalSet::new().block_on(&runtime, simulate(seed))
+        LocalSet::new().block_on(&runtime, simulate(seed, cast))
     });
     if HAS_PANICKED.take() { None } else { outcome.ok() }
 }
@@ -263,7 +309,16 @@ fn seeds(default: Range<u64>) -> Range<u64> {
 
 #[test]
 fn the_promises_hold_under_random_faults() {
-    let failed = seeds(QUICK_SEEDS).filter(|seed| run(*seed).is_none());
+    run_all(Cast::QueuesAndSessions);
+}
+
+#[test]
+fn streams_order_delay_and_dedup_hold_under_random_faults() {
+    run_all(Cast::StreamsAndScheduling);
+}
+
+fn run_all(cast: Cast) {
+    let failed = seeds(QUICK_SEEDS).filter(|seed| run(*seed, cast).is_none());
     let failed: Vec<u64> = failed.inspect(|seed| println!("replay this with TRIQ_SEEDS={seed}")).take(20).collect();
     assert!(failed.is_empty(), "these seeds failed: {failed:?}");
 }
@@ -271,10 +326,11 @@ fn the_promises_hold_under_random_faults() {
 #[test]
 fn a_seed_replays_call_for_call() {
     let mut traces = std::collections::BTreeSet::new();
-    for seed in seeds(0..6) {
+    for seed in seeds(0..8) {
         // Another thread has other addresses, and other seeds for its hash tables and for tokio's choices.
-        let again = std::thread::spawn(move || run(seed)).join().unwrap();
-        assert_eq!(run(seed), again, "seed {seed}");
+        let cast = if seed % 4 == 3 { Cast::StreamsAndScheduling } else { Cast::QueuesAndSessions };
+        let again = std::thread::spawn(move || run(seed, cast)).join().unwrap();
+        assert_eq!(run(seed, cast), again, "seed {seed}");
         assert!(traces.insert(again.unwrap()), "seed {seed} went as another did");
     }
 }

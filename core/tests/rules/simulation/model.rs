@@ -53,7 +53,7 @@ impl Model {
 }
 
 pub(super) fn check_counters(name: &str, stats: &QueueStats) {
-    let removed: u64 = Reason::ALL.map(|reason| stats.counters.removed(reason)).iter().sum();
+    let removed: u64 = stats.counters.removals().map(|(_, count)| count).sum();
     let accounted = stats.counters.acknowledged + stats.total().count + removed;
     assert_eq!(stats.counters.arrived, accounted, "the counters of {name} do not add up: {stats:?}");
 }
@@ -105,8 +105,11 @@ impl Simulation {
             let deleted = broker.queues().delete(other.id, DeleteIf::default()).await;
             assert!(matches!(deleted, Ok(_) | Err(QueueError::Gone)), "{deleted:?}");
         }
+    }
+
+    pub(super) async fn check_the_store_is_cleared(&self) {
         pass(40_000).await;
-        let is_bulky = |key: &[u8]| key[0] == b'b' || key[0] == b'q' && b"pgkIBM".contains(&key[9]);
+        let is_bulky = |key: &[u8]| key[0] == b'b' || key[0] == b'q' && b"pgkIBMdevu".contains(&key[9]);
         let bulky = self.world.store.entries().into_iter().map(|(key, _)| key).find(|key| is_bulky(key));
         assert_eq!(bulky, None, "something was left in the store");
     }
