@@ -189,6 +189,13 @@ impl<'a> Streams<'a> {
         queue.filter(|queue| queue.spec.group_of() == Some(&stream.name))
     }
 
+    /// The stream and the group's own name, for a queue's name that could be a group's. A stream's name may have `::` in
+    /// it too, so the longest is taken.
+    pub fn split_group_name<'n>(self, vhost: &str, name: &'n str) -> Option<(Arc<QueueInfo>, &'n str)> {
+        let stream = |at| self.0.get(vhost, &name[..at]).filter(|queue| queue.spec.is_stream());
+        name.rmatch_indices("::").find_map(|(at, _)| Some((stream(at)?, &name[at + 2..])))
+    }
+
     /// Needs `read` on the stream and `configure` on the group. Fails with [`UsageError::GroupExists`] if it does. The
     /// first group of a stream that [`QueueSpec::keeps_acknowledged`] is what the stream's name means to queue commands.
     pub async fn create_group(

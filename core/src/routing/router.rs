@@ -331,7 +331,8 @@ impl<'a> Plan<'a> {
                 entry.add_key(context, rules);
                 // A dead letter that comes round again is no repeat by its sender.
                 if entry.history.is_none() {
-                    entry.add_dedup_id(context, rules, self.marks);
+                    let marks = self.parts.amqp_message_id().map_or(self.marks, |id| self.marks.with_message_id(id));
+                    entry.add_dedup_id(context, rules, marks);
                 }
             });
             // Only its retention takes a message from a stream.

@@ -6,7 +6,7 @@ use amq_protocol::types::FieldTable;
 use amq_protocol::types::generation::gen_field_table;
 use triq_amqp_model::arguments::Arguments;
 use triq_amqp_model::encoding::{Malformed, Reader};
-use triq_amqp_model::{Code, Exception, Named, table};
+use triq_amqp_model::{Code, Exception, Named, streams, table};
 use triq_core::Settlement;
 
 use crate::frame::Frame;
@@ -104,5 +104,9 @@ pub(crate) fn arguments(fields: &FieldTable) -> Result<Arguments, Exception> {
     let written = written.map_err(|_| Code::SyntaxError.because("a name in the table holds NUL"))?.write;
     let entries = Reader(&written).long_string()?;
     table::check(entries)?;
-    Ok(table::to_json(entries).into_iter().collect())
+    let mut arguments: Arguments = table::to_json(entries).into_iter().collect();
+    if let Some(time) = table::get(entries, streams::OFFSET).filter(|offset| offset.tag == b'T') {
+        arguments.insert(streams::OFFSET.into(), serde_json::json!({ streams::TIMESTAMP: time.to_json() }));
+    }
+    Ok(arguments)
 }

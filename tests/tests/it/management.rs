@@ -278,7 +278,7 @@ async fn a_file_with_any_problem_changes_nothing_and_has_each_named() {
     let cluster = Cluster::start(1).await;
     let (before, mut file) = (get(&cluster[0], "definitions"), definitions());
     for (section, entry) in [
-        ("queues", json!({ "vhost": "shop", "name": "log", "arguments": { "x-queue-type": "stream" } })),
+        ("queues", json!({ "vhost": "shop", "name": "log", "arguments": { "x-queue-type": "ring" } })),
         ("queues", json!({ "vhost": "nowhere", "name": "lost" })),
         ("exchanges", json!({ "vhost": "/", "name": "hash", "type": "x-modulus-hash" })),
         (

@@ -1,4 +1,4 @@
-//! The two AMQP properties that routing needs and that [`Parts`] has no field for.
+//! The two AMQP properties that routing and de-duplication need and that [`Parts`] has no field for.
 //!
 //! They are read from the message itself, so they also hold for a dead letter and for a message that was delayed.
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 use triq_core::{Backoff, Dispatch, Overflow, QueueSpec, is_storage_tuning};
 
-use crate::{Exception, Named};
+use crate::{Exception, Named, streams};
 
 pub type Arguments = BTreeMap<String, Value>;
 
@@ -111,9 +111,28 @@ const ARGUMENTS: &[Argument] = &[
     optional!("x-max-shard-message-bytes", max_shard_message_bytes, count),
 ];
 
-/// Arguments that choose among RabbitMQ's ways of storing a queue, and the choices that triq's one way can stand for.
-const STORAGE: [(&str, [&str; 2]); 2] =
-    [("x-queue-type", ["classic", "quorum"]), ("x-queue-mode", ["default", "lazy"])];
+/// The rules that the core reads from the arguments itself, and checks.
+const READ_BY_CORE: [&str; 12] = [
+    "x-max-age",
+    "x-stream-key",
+    "x-order-key",
+    "x-dedup-window",
+    "x-dedup-key",
+    "x-message-deduplication",
+    "x-cache-ttl",
+    "x-cache-size",
+    "x-deduplication-header",
+    "x-delayed-retry-type",
+    "x-delayed-retry-min",
+    "x-delayed-retry-max",
+];
+/// What the core notes among the arguments of a stream or a group, and an export therefore has.
+const NOTED_BY_CORE: [&str; 6] =
+    ["x-keep-acknowledged", "x-stream-group", "x-group-of", "x-group-after", "x-first-group", "x-group-consumers"];
+
+/// Arguments that choose among RabbitMQ's ways of storing a queue, and the choices that triq has or can stand for.
+const STORAGE: [(&str, &[&str]); 2] =
+    [("x-queue-type", &["classic", "quorum", "stream"]), ("x-queue-mode", &["default", "lazy"])];
 
 fn unacceptable_type(value: &Value) -> String {
     format!("{{unacceptable_type,{}}}", type_name(value))
@@ -133,7 +152,7 @@ pub(crate) fn type_name(value: &Value) -> &'static str {
     }
 }
 
-fn count<T: TryFrom<u64>>(value: &Value) -> Result<T, String> {
+pub(crate) fn count<T: TryFrom<u64>>(value: &Value) -> Result<T, String> {
     match (value.as_u64(), value.as_i64()) {
         (Some(count), _) => T::try_from(count).map_err(|_| format!("{{value_too_large,{count}}}")),
         (None, Some(negative)) => Err(format!("{{value_negative,{negative}}}")),
@@ -179,10 +198,11 @@ pub(crate) fn name_of(field: &'static str) -> &'static str {
 pub fn is_known(name: &str) -> bool {
     ARGUMENTS.iter().any(|argument| argument.name == name)
         || STORAGE.iter().any(|(known, _)| *known == name)
+        || READ_BY_CORE.iter().chain(&NOTED_BY_CORE).chain(&streams::TUNING).any(|known| *known == name)
         || name.strip_prefix("x-").is_some_and(is_storage_tuning)
 }
 
-/// `classic` or `quorum`, as it was declared.
+/// `classic`, `quorum` or `stream`, as it was declared.
 pub fn queue_type(spec: &QueueSpec) -> &str {
     spec.arguments.get("x-queue-type").and_then(Value::as_str).unwrap_or("classic")
 }
@@ -209,8 +229,14 @@ pub fn to_spec(
     if spec.dead_letter_routing_key.is_some() && spec.dead_letter_exchange.is_none() {
         return Err(queue.invalid("x-dead-letter-routing-key", "routing_key_but_no_dlx_defined"));
     }
-    spec.check().map_err(|invalid| queue.define_error(invalid.into()))?;
-    Ok(QueueSpec { arguments, ..spec })
+    spec.arguments = arguments;
+    if spec.is_declared_stream() {
+        streams::check_arguments(queue, &spec)?;
+    }
+    // The caller may have more to say about the flags, so a stream's are checked when it is declared.
+    let unflagged = QueueSpec { durable: true, auto_delete: false, ..spec.clone() };
+    unflagged.check().map_err(|invalid| queue.define_error(invalid.into()))?;
+    Ok(spec)
 }
 
 /// The arguments that would declare this queue as it is now, whoever made or changed it. Those that it was declared
@@ -234,6 +260,15 @@ pub fn of(spec: &QueueSpec) -> Arguments {
 pub fn check_equivalent(queue: Named<'_>, received: &QueueSpec, current: &QueueSpec) -> Result<(), Exception> {
     check_flag(queue, "durable", received.durable, current.durable)?;
     check_flag(queue, "auto_delete", received.auto_delete, current.auto_delete)?;
+    // A queue that has become a stream may be declared as either.
+    if received.is_declared_stream() != current.is_declared_stream() && !current.keeps_acknowledged() {
+        let [received, current] = [received, current].map(|spec| Value::from(queue_type(spec)));
+        check_value(queue, "x-queue-type", Some(&received), Some(&current))?;
+    }
+    // Any protocol may have set these, so only those that this declaration states are compared.
+    for name in READ_BY_CORE.into_iter().filter(|name| received.arguments.contains_key(*name)) {
+        check_value(queue, name, received.arguments.get(name), current.arguments.get(name))?;
+    }
     let stated =
         |argument: &&Argument| [received, current].iter().any(|spec| spec.arguments.contains_key(argument.name));
     ARGUMENTS.iter().filter(|argument| argument.name != "x-consumer-timeout").filter(stated).try_for_each(|argument| {

@@ -3,10 +3,13 @@
 use std::sync::Arc;
 
 use serde_json::Value;
-use triq_core::{Binding, Broker, ClientId, Declared, Exchange, ExchangeKind, Matching, QueueInfo, QueueSpec, Target};
+use triq_core::{
+    Binding, Broker, ClientId, Declared, Exchange, ExchangeKind, Matching, QueueInfo, QueueSpec, StreamStart, Target,
+    UsageError,
+};
 
 use crate::arguments::{self, Arguments, check_flag, check_value};
-use crate::{Code, Exception, Named};
+use crate::{Code, Exception, Named, streams};
 
 const RESERVED_PREFIX: &str = "amq.";
 pub const ALTERNATE_EXCHANGE: &str = "alternate-exchange";
@@ -48,12 +51,18 @@ pub fn give_default_type(spec: &mut QueueSpec, default_type: Option<&str>) {
 
 /// Makes the queue, or checks that the one that exists is equivalent.
 pub async fn declare_queue(broker: &Broker, queue: Named<'_>, mut spec: QueueSpec) -> Result<Declared, Exception> {
+    if spec.is_declared_stream() {
+        streams::check_flags(queue, &spec)?;
+    }
+    let offset = queue.name.contains("::").then(|| spec.arguments.remove(streams::OFFSET)).flatten();
+    let start = offset.map(|offset| streams::start(queue, &offset, broker.now())).transpose()?;
     let declared = match broker
         .queues()
         .get(queue.vhost, queue.name)
         .filter(|_| broker.may_see(queue.vhost, queue.name.as_bytes()))
     {
         Some(queue) => Declared { queue, created: false },
+        None if let Some(start) = start => declare_group(broker, queue, start, spec.clone()).await?,
         None => {
             check_not_reserved(queue)?;
             let default_type = broker.topology().vhost_options(queue.vhost).and_then(|it| it.default_queue_type);
@@ -65,8 +74,40 @@ pub async fn declare_queue(broker: &Broker, queue: Named<'_>, mut spec: QueueSpe
     if declared.queue.spec.exclusive_to != spec.exclusive_to {
         return Err(locked(queue));
     }
+    if start.is_some() && declared.queue.spec.group_of().is_none() {
+        return Err(streams::wrong_type(queue, &declared.queue.spec, streams::OFFSET));
+    }
     arguments::check_equivalent(queue, &spec, &declared.queue.spec)?;
     Ok(declared)
+}
+
+async fn declare_group(
+    broker: &Broker,
+    group: Named<'_>,
+    start: StreamStart,
+    spec: QueueSpec,
+) -> Result<Declared, Exception> {
+    let Some((stream, name)) = broker.streams().split_group_name(group.vhost, group.name) else {
+        let (stream, vhost) = (group.name.rsplit_once("::").unwrap_or_default().0, group.vhost);
+        return Err(Code::NotFound.because(format_args!("no stream '{stream}' in vhost '{vhost}' for this group")));
+    };
+    match broker.streams().create_group(&stream, name, start, spec).await {
+        Ok(queue) => Ok(Declared { queue, created: true }),
+        Err(UsageError::GroupExists) => Ok(Declared { queue: find_queue(broker, group, None)?, created: false }),
+        Err(UsageError::Define(error)) => Err(group.define_error(error)),
+        Err(UsageError::Queue(error)) => Err(Named::queue(group.vhost, &stream.name).queue_error(error)),
+        Err(error) => Err(Code::PreconditionFailed.because(format_args!("cannot declare {group}: {error}"))),
+    }
+}
+
+/// What a method for queues works on. A queue that has become a stream stands for its first group.
+pub fn as_queue(broker: &Broker, queue: Arc<QueueInfo>, method: &str) -> Result<Arc<QueueInfo>, Exception> {
+    let queue = broker.queues().as_queue(queue);
+    if queue.spec.is_stream() {
+        let named = Named::queue(&queue.vhost, &queue.name);
+        return Err(Code::NotImplemented.because(format_args!("{method} not supported by stream queues {named}")));
+    }
+    Ok(queue)
 }
 
 /// A durable exchange, for the caller to set the flags of.

@@ -11,6 +11,7 @@ mod incoming;
 mod outgoing;
 pub mod properties;
 mod sender;
+pub mod streams;
 pub mod table;
 
 pub use exception::{Code, Exception, Named};

@@ -9,14 +9,15 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 use triq_amqp_model::arguments::{Arguments, not_an_integer, positive_duration};
 use triq_amqp_model::encoding::put_short_string;
-use triq_amqp_model::{Code, DIRECT_REPLY_TO, Exception, Outgoing};
+use triq_amqp_model::table::Field;
+use triq_amqp_model::{Code, DIRECT_REPLY_TO, Exception, Outgoing, define};
 use triq_core::{
     Answer, Broker, ConsumeOptions, ConsumerId, DeleteIf, Delivery, Hold, QueueError, QueueId, QueueInfo, QueueSpec,
     Settlement, Take, Ticket,
 };
 
 use super::unacked::Held;
-use super::{Channel, Mode, generated_name, precondition_failed};
+use super::{Channel, Mode, generated_name, precondition_failed, streams};
 use crate::method::{self, CANCEL, CANCEL_OK, CONSUME_OK, DELIVER, GET_OK, Settle};
 use crate::output::Output;
 use crate::state::ConnectionState;
@@ -113,7 +114,14 @@ impl Channel {
             true => self.make_reply_queue(state, consume.no_ack).await?,
             false => state.find_queue(name)?,
         };
-        if consume.exclusive && queue.rules.single_active_consumer {
+        let reads_log = streams::reads_log(state, &queue, &arguments)?;
+        let queue = if reads_log { queue } else { state.broker.queues().as_queue(queue) };
+        if consume.exclusive && reads_log {
+            return Err(precondition_failed(format_args!(
+                "a reader of stream {} cannot be exclusive",
+                state.queue(name)
+            )));
+        } else if consume.exclusive && queue.rules.single_active_consumer {
             return Err(state.queue(name).queue_error(QueueError::ExclusiveUse));
         }
         let mut options = ConsumeOptions {
@@ -125,8 +133,12 @@ impl Channel {
             let window = self.window.get_or_insert_with(|| state.client.open_window(limit(self.shared_prefetch)));
             (options.window, options.limit) = (Some(*window), limit(self.prefetch));
         }
-        let attached = state.client.consume(queue.id, options).await;
-        let id = attached.map_err(|error| state.queue(&queue.name).queue_error(error))?;
+        let id = if reads_log {
+            self.read_stream(state, &queue, &arguments, consume.no_ack, options).await?
+        } else {
+            let attached = state.client.consume(queue.id, options).await;
+            attached.map_err(|error| state.queue(&queue.name).queue_error(error))?
+        };
         if !consume.nowait {
             state.out.method(self.number, CONSUME_OK, |out| put_short_string(out, tag.as_bytes()));
         }
@@ -198,7 +210,10 @@ impl Channel {
         let Some(timeout) = state.consumers.get(&id).map(|consumer| consumer.timeout) else { return };
         let tag = self.hold(state, id, delivery, timeout);
         let consumer = &state.consumers[&id];
-        let message = outgoing(&state.broker, &state.out, consumer.queue.id, delivery);
+        let mut message = outgoing(&state.broker, &state.out, consumer.queue.id, delivery);
+        if let Some(place) = state.client.stream_place(id) {
+            message.set_header(triq_amqp_model::streams::OFFSET, Field::new(b'l', &place.offset.to_be_bytes()));
+        }
         state.out.method(self.number, DELIVER, |out| {
             put_short_string(out, consumer.tag.as_bytes());
             put_delivery(out, tag, delivery, &message);
@@ -239,6 +254,7 @@ impl Channel {
 
     pub(super) fn start_get(&mut self, state: &mut ConnectionState, get: &basic::Get) -> Result<(), Exception> {
         let queue = state.find_queue(self.queue_name(get.queue.as_str())?)?;
+        let queue = define::as_queue(&state.broker, queue, "basic.get")?;
         let holder = *self.holders.entry(queue.id).or_insert_with(|| state.client.holder(queue.id));
         let ticket = state.client.take(queue.id, Take { max: 1, hold: Hold::Consumer(holder), wait: false });
         state.get = Some(Get { channel: self.number, ticket, holder, queue, no_ack: get.no_ack });

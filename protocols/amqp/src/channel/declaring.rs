@@ -49,6 +49,7 @@ impl Channel {
             }
             Purge(purge) => {
                 let queue = state.find_queue(self.queue_name(purge.queue.as_str())?)?;
+                let queue = define::as_queue(&state.broker, queue, "queue.purge")?;
                 let purged = state.broker.queues().purge(queue.id).await;
                 let purged = purged.map_err(|error| state.queue(&queue.name).queue_error(error))?;
                 (PurgeOk(queue::PurgeOk { message_count: count(purged) }), purge.nowait)
@@ -153,7 +154,7 @@ async fn declare_and_count(
         if declared.created {
             return Ok((0, 0));
         }
-        match broker.queues().touch(declared.queue.id).await {
+        match broker.queues().touch(broker.queues().as_queue(declared.queue).id).await {
             Ok(stats) => return Ok((count(stats.ready.count), stats.consumers)),
             // The queue expired or was deleted just now. Once it is gone, the declaration makes a new one.
             Err(QueueError::Gone) if !declare.passive => tokio::time::sleep(std::time::Duration::from_millis(5)).await,

@@ -3,6 +3,7 @@
 mod consuming;
 mod declaring;
 mod publishing;
+mod streams;
 mod transaction;
 mod unacked;
 

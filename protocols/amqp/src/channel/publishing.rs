@@ -3,7 +3,7 @@
 use bytes::BufMut;
 use triq_amqp_model::encoding::put_short_string;
 use triq_amqp_model::{Code, Exception, Incoming, Scratch};
-use triq_core::{InputAllowance, Parts, PublishOptions};
+use triq_core::{DELAY_HEADER, DELIVERY_TIME_HEADER, InputAllowance, Marks, Objection, Parts, PublishOptions};
 
 use super::{Channel, Mode, precondition_failed};
 use crate::frame::{Frame, Kind};
@@ -63,6 +63,16 @@ fn check_size(state: &ConnectionState, size: u64) -> Result<usize, Exception> {
     let too_large =
         || precondition_failed(format_args!("message size {size} is larger than configured max size {most}"));
     usize::try_from(size).ok().filter(|size| *size <= most).ok_or_else(too_large)
+}
+
+/// Neither a nack nor a failed commit can say what is wrong with a message, so that closes the channel now.
+fn check_message(state: &ConnectionState, parts: &Parts<'_>, exchange: &str) -> Result<(), Exception> {
+    let Some(objection) = state.client.objection_to(parts, Marks::default()).filter(|it| *it != Objection::NoKey)
+    else {
+        return Ok(());
+    };
+    state.client.check_publish(parts, &[]).map_err(|denied| state.exchange(exchange).denied(denied))?;
+    Err(precondition_failed(objection))
 }
 
 pub(super) fn write_return(out: &mut Output, channel: u16, parts: &Parts<'_>) {
@@ -160,6 +170,11 @@ impl Channel {
         let mut scratch = Scratch::default();
         let (parts, blind_keys) =
             Incoming { exchange, key, properties, body, from, user, reply_queue }.to_parts(&mut scratch)?;
+        let is_delayed =
+            || [DELAY_HEADER, DELIVERY_TIME_HEADER].iter().any(|name| parts.header(name.as_bytes()).is_some());
+        if matches!(self.mode, Mode::Transactional(_)) || !parts.headers.is_empty() && is_delayed() {
+            check_message(state, &parts, exchange)?;
+        }
         if let Mode::Transactional(pending) = &mut self.mode {
             let allowed = state.client.check_publish(&parts, &blind_keys).map_err(Into::into);
             let checked = allowed.and_then(|()| state.broker.topology().check_address(state.vhost(), &parts.address));

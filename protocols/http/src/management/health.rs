@@ -13,7 +13,7 @@ use super::request::{Call, CallResult, ok};
 const FEATURE_FLAGS: [(&str, &str); 3] = [
     ("implicit_default_bindings", "Every queue is bound to the default exchange by its name"),
     ("quorum_queue", "A queue can be declared with the type quorum"),
-    ("stream_queue", "On only for libraries that read it as a test of the version: the queue type stream is refused"),
+    ("stream_queue", "Streams, over AMQP 0-9-1"),
 ];
 
 fn verdict(problem: Option<String>, details: Value) -> CallResult {

@@ -60,10 +60,14 @@ pub(super) async fn publish(call: &Call, vhost: &str, exchange: &str) -> CallRes
     let accepted = client.publish(&parts, PublishOptions { confirm: true, blind_keys: &blind_keys });
     let routed = accepted.map_err(|error| Named::exchange(vhost, exchange).route_error(error))?.matched;
     let confirmed = |event| if let Event::Confirmed(confirmation) = event { Some(confirmation) } else { None };
-    match wait_for(&mut client, confirmed).await.strict_verdict() {
+    let confirmation = wait_for(&mut client, confirmed).await;
+    match confirmation.strict_verdict() {
         Ok(_) => ok(json!({ "routed": routed })),
         Err(refusal @ Refusal::Unavailable) => Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, refusal)),
-        Err(refusal) => Err(Failure::bad(format_args!("Unable to publish message: {refusal}"))),
+        Err(refusal) => {
+            let why = confirmation.objection().map_or_else(|| refusal.to_string(), |objection| objection.to_string());
+            Err(Failure::bad(format_args!("Unable to publish message: {why}")))
+        }
     }
 }
 
@@ -93,7 +97,7 @@ impl Payloads {
 
 pub(super) async fn get(call: &Call, vhost: &str, name: &str) -> CallResult {
     let (fields, named) = (call.body(), Named::queue(vhost, name));
-    let queue = define::find_queue(&call.broker, named, None)?;
+    let queue = define::as_queue(&call.broker, define::find_queue(&call.broker, named, None)?, "basic.get")?;
     let count = fields.integer("count")?.unwrap_or(1).clamp(0, GET_COUNT_MAX) as usize;
     let settlement = match fields.required("ackmode")? {
         // A look at a message must not use up its attempts.

@@ -126,10 +126,7 @@ pub(super) async fn delete(call: &Call, vhost: &str, name: &str) -> CallResult {
 }
 
 pub(super) async fn purge(call: &Call, vhost: &str, name: &str) -> CallResult {
-    call.broker
-        .queues()
-        .purge(find(call, vhost, name)?.id)
-        .await
-        .map_err(|error| Named::queue(vhost, name).queue_error(error))?;
+    let queue = define::as_queue(&call.broker, find(call, vhost, name)?, "queue.purge")?;
+    call.broker.queues().purge(queue.id).await.map_err(|error| Named::queue(vhost, name).queue_error(error))?;
     deleted(true)
 }

@@ -9,6 +9,7 @@ mod queues;
 mod quorum;
 pub(crate) mod raw;
 mod routing;
+mod streams;
 
 use amq_protocol::types::parsing::parse_field_table;
 use futures_util::StreamExt;

@@ -45,7 +45,7 @@ async fn a_bad_declaration_closes_its_channel_with_rabbitmqs_words() {
         (json!({ "x-max-length": "1" }), invalid("x-max-length", "\"expected integer, got longstr\"")),
         (json!({ "x-max-priority": 256 }), invalid("x-max-priority", "{max_value_exceeded,256}")),
         (json!({ "x-overflow": "spill" }), invalid("x-overflow", "invalid_overflow")),
-        (json!({ "x-queue-type": "stream" }), invalid("x-queue-type", "\"unsupported queue type 'stream'\"")),
+        (json!({ "x-queue-type": "ring" }), invalid("x-queue-type", "\"unsupported queue type 'ring'\"")),
         (json!({ "x-shards": 0 }), invalid("x-shards", "must be from 1 to 256")),
         (
             json!({ "x-dead-letter-routing-key": "k" }),
