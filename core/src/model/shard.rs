@@ -124,7 +124,7 @@ pub(crate) struct StoredSubscription {
     pub options: SubscriptionOptions,
     /// Where the filter begins in the text, if the session gets its own copy of what matches.
     pub own_filter_at: Option<u16>,
-    /// `$queue/` has two meanings, between which a setting chose when the subscription was made.
+    /// `$queue/` and `$stream/` each have two meanings, between which a setting chose when the subscription was made.
     pub names_queue: bool,
 }
 

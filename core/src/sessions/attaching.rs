@@ -7,12 +7,13 @@ use tokio::time::{Instant, sleep_until};
 
 use super::source::{Source, is_plain_queue_name};
 use super::subscriptions::SubscriptionState;
-use super::{Session, groups};
+use super::{Session, groups, streams};
 use crate::admin::queues::Queues;
 use crate::catalog::definitions::QueueInfo;
 use crate::client::ConsumeOptions;
 use crate::model::command::QueueError;
 use crate::model::ids::ConsumerId;
+use crate::model::stream::StreamStart;
 use crate::model::throttle::Throttle;
 
 /// For an internal queue, which is only ever out of reach for a moment.
@@ -40,7 +41,7 @@ impl Session {
     /// Gives a subscription to a group or a queue its consumer, or has that tried again later.
     pub(super) async fn attach(&mut self, key: u64) {
         let Some(subscription) = self.subscriptions.get(key) else { return };
-        let (text, source) = (subscription.text.clone(), subscription.source.clone());
+        let (text, source, start) = (subscription.text.clone(), subscription.source.clone(), subscription.start);
         let (mut consumer, mut state) = (subscription.consumer, SubscriptionState::Active);
         let window = (subscription.options.qos > 0).then_some(self.in_flight.window);
         let options = ConsumeOptions { window, ..ConsumeOptions::default() };
@@ -52,9 +53,19 @@ impl Session {
                 }
             }
             Source::Queue { name, filter } => {
-                let queue = self.find_queue(&text, name, filter.as_deref()).await;
+                // All that a stream which is made from now on will hold is new to the subscriber.
+                let is_missing = self.manager.queues().get(self.presence.vhost(), name).is_none();
+                let start = start.map(|it| if is_missing && it == StreamStart::Next { StreamStart::First } else { it });
+                start.inspect(|start| self.subscriptions.set_start(key, *start));
+                let queue = self.find_queue(&text, name, filter.as_deref(), start.is_some()).await;
+                let queue = queue.filter(|queue| streams::check_prefix(queue, start.is_some()).is_ok());
                 if let Some(queue) = queue.as_ref().filter(|_| consumer.is_none()) {
-                    consumer = self.client.consume(queue.id, options).await.ok();
+                    consumer = match start {
+                        Some(start) => self.client.read_stream(queue.id, start, None, options).await.ok(),
+                        None => {
+                            self.client.consume(self.manager.queues().as_queue(queue.clone()).id, options).await.ok()
+                        }
+                    };
                 }
                 if consumer.is_none() {
                     self.warn(
@@ -87,7 +98,13 @@ impl Session {
         None
     }
 
-    async fn find_queue(&mut self, text: &str, name: &str, filter: Option<&str>) -> Option<Arc<QueueInfo>> {
+    async fn find_queue(
+        &mut self,
+        text: &str,
+        name: &str,
+        filter: Option<&str>,
+        is_stream: bool,
+    ) -> Option<Arc<QueueInfo>> {
         let vhost = self.presence.vhost();
         if let Some(queue) = self.manager.queues().get(vhost, name) {
             return Some(queue).filter(|queue| !queue.is_locked_against(None));
@@ -96,9 +113,11 @@ impl Session {
         let is_first_try = self.presence.state_of(text) != Some(SubscriptionState::Waiting);
         let filter = filter.filter(|_| is_first_try && is_plain_queue_name(name))?;
         let as_user = Queues::new(self.manager.services(), &self.client.mailbox().access);
-        match as_user.declare(vhost, name, self.settings().mq.auto_create.spec(filter)?).await {
+        match as_user.declare(vhost, name, self.auto_created(filter, is_stream)?).await {
             Ok(declared) => {
-                if declared.created {
+                if declared.created && is_stream {
+                    tracing::info!(stream = name, ?filter, "stream_created: a subscription made a stream");
+                } else if declared.created {
                     let shared = format!("$share/{text}");
                     let last_value = declared.queue.spec.last_value.is_some();
                     tracing::info!(
@@ -122,6 +141,7 @@ impl Session {
         if let Some((key, subscription)) = self.subscriptions.of_consumer(consumer) {
             self.presence.set_state(&subscription.text, SubscriptionState::Waiting);
             self.subscriptions.set_consumer(key, None);
+            self.subscriptions.set_start(key, StreamStart::First);
             self.retry_is_due = true;
         }
     }

@@ -9,9 +9,10 @@ use super::receiving::SessionEvent;
 use super::{SessionError, retained};
 use crate::catalog::access::Access;
 use crate::client::{Client, Event};
-use crate::model::command::Refusal;
+use crate::model::command::{Objection, Refusal};
 use crate::model::entry::History;
 use crate::model::identity::Identity;
+use crate::model::marks::Marks;
 use crate::model::message::Message;
 use crate::txn::transaction::{Transaction, TransactionError};
 
@@ -53,6 +54,11 @@ impl Publisher {
             }
         }
         Ok(outcomes)
+    }
+
+    /// For a message that was refused: what is wrong with it, more exactly than its [`Outcome`] can say.
+    pub fn objection_to(&self, message: &Message) -> Option<Objection> {
+        self.client.objection_to(&message.parts(), Marks::default())
     }
 
     /// Sends messages that were stored, in one commit with `removal` if they fit in one, and otherwise before it.

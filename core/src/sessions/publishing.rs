@@ -13,8 +13,9 @@ use super::receiving::SessionEvent;
 use super::{Session, SessionError, retained, timers};
 use crate::catalog::definitions::RouteError;
 use crate::client::{Client, Confirmation, PublishOptions, Routed};
-use crate::model::command::Refusal;
+use crate::model::command::{Objection, Refusal};
 use crate::model::ids::MessageId;
+use crate::model::marks::Marks;
 use crate::model::message::{Message, Parts};
 use crate::model::rights::Denied;
 use crate::txn::transaction::{Reached, Transaction, TransactionError};
@@ -93,6 +94,7 @@ struct PublishAnswer {
     named_queue: bool,
     /// `None` until the client has a confirmation for it.
     outcome: Option<Outcome>,
+    objection: Option<Objection>,
 }
 
 struct StagedPublish {
@@ -111,12 +113,19 @@ pub(super) struct Publishing {
     pub is_persistent: bool,
     /// How many publishes at QoS 1 have no answer yet.
     unacknowledged: usize,
+    /// That of the answer which was given last.
+    pub last_objection: Option<Objection>,
 }
 
 impl Publishing {
     pub(super) fn accept(&mut self, client: &mut Client, parts: &Parts<'_>, delay_s: Option<u32>, packet_id: u16) {
-        let answer =
-            PublishAnswer { packet_id, qos: parts.qos, named_queue: parts.address.queue().is_some(), outcome: None };
+        let answer = PublishAnswer {
+            packet_id,
+            qos: parts.qos,
+            named_queue: parts.address.queue().is_some(),
+            outcome: None,
+            objection: None,
+        };
         self.unacknowledged += usize::from(parts.qos == 1);
         if parts.qos == 2 {
             if self.receipts.packet_ids.contains_key(&packet_id) {
@@ -152,6 +161,7 @@ impl Publishing {
             qos: 1,
             named_queue: message.parts().address.queue().is_some(),
             outcome: None,
+            objection: None,
         };
         self.unacknowledged += 1;
         self.stage(client, answer, message, delay_s);
@@ -176,7 +186,13 @@ impl Publishing {
     pub(super) fn refuse(&mut self, qos: u8, packet_id: u16) {
         self.unacknowledged += usize::from(qos == 1);
         metrics::counter!("triq_publishes_refused_total", "reason" => "bad_destination").increment(1);
-        self.answer(PublishAnswer { packet_id, qos, named_queue: false, outcome: Some(Outcome::BadDestination) });
+        self.answer(PublishAnswer {
+            packet_id,
+            qos,
+            named_queue: false,
+            outcome: Some(Outcome::BadDestination),
+            objection: None,
+        });
     }
 
     fn answer(&mut self, answer: PublishAnswer) {
@@ -212,12 +228,14 @@ impl Publishing {
     pub(super) fn confirm(&mut self, confirmation: Confirmation) {
         if let Some(answer) = self.answers.front_mut() {
             answer.outcome = Some(Outcome::of(confirmation, answer.named_queue));
+            answer.objection = confirmation.objection();
         }
     }
 
     pub(super) fn next_answer(&mut self) -> Option<SessionEvent> {
         let outcome = self.answers.front()?.outcome?;
-        let PublishAnswer { packet_id, qos, .. } = self.answers.pop_front()?;
+        let PublishAnswer { packet_id, qos, objection, .. } = self.answers.pop_front()?;
+        self.last_objection = objection;
         match qos {
             1 => self.unacknowledged -= 1,
             _ => self.receipts.conclude(packet_id, outcome),
@@ -260,6 +278,11 @@ impl Publishing {
 }
 
 impl Session {
+    /// If the [`SessionEvent::Published`] that was given last is a refusal, this may say more exactly why.
+    pub fn last_objection(&self) -> Option<Objection> {
+        self.publishing.last_objection
+    }
+
     pub(super) async fn send_staged(&mut self) -> Result<(), SessionError> {
         while let mut run = self.publishing.next_run()
             && let Some(first) = run.first()
@@ -290,7 +313,12 @@ impl Session {
                 Err(error @ (TransactionError::Conflict | TransactionError::Unavailable)) => return Err(error.into()),
                 // Each needs its own answer.
                 Err(_) if run.len() > 1 => runs.extend(run.drain(..).rev().map(|staged| vec![staged])),
-                Err(TransactionError::Refused(refusal)) => run[0].answer.outcome = Some(Outcome::Refused(refusal)),
+                Err(TransactionError::Refused(refusal)) => {
+                    let StagedPublish { answer, message, .. } = &mut run[0];
+                    answer.outcome = Some(Outcome::Refused(refusal));
+                    answer.objection =
+                        message.as_ref().and_then(|it| self.client.objection_to(&it.parts(), Marks::default()));
+                }
                 // It has too many copies for one commit. Its packet id is saved after them, and before it is answered.
                 Err(_) => {}
             }

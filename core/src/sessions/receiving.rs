@@ -7,12 +7,14 @@ use super::in_flight::{Awaiting, Origin};
 use super::kept::{GroupDelivery, Kept};
 use super::publishing::Outcome;
 use super::source::Source;
+use super::streams::StreamStamp;
 use super::subscriptions::Subscription;
 use crate::client::Event;
 use crate::model::command::{Delivery, Settlement};
 use crate::model::entry::History;
 use crate::model::ids::ConsumerId;
 use crate::model::message::{Address, Message, Parts};
+use crate::model::stream::StreamStart;
 use crate::model::subscription::SubscriptionOptions;
 use crate::model::throttle::Throttle;
 use crate::model::time::Timestamp;
@@ -49,12 +51,13 @@ pub struct Offer {
     waited_ms: u64,
     message: Message,
     history: Option<Arc<History>>,
+    stamp: Option<Box<StreamStamp>>,
 }
 
 impl Offer {
     fn new(message: Message, qos: u8, options: SubscriptionOptions, waited_ms: u64) -> Self {
         let (ids, shows_retain) = (options.id.into_iter().collect(), options.retain_as_published);
-        Self { qos, tag: 0, duplicate: false, ids, shows_retain, waited_ms, message, history: None }
+        Self { qos, tag: 0, duplicate: false, ids, shows_retain, waited_ms, message, history: None, stamp: None }
     }
 
     fn of(delivery: Delivery, qos: u8, options: SubscriptionOptions, now: Timestamp) -> Self {
@@ -71,6 +74,11 @@ impl Offer {
         parts.ttl_ms = parts.ttl_ms.map(|ttl_ms| ttl_ms.saturating_sub(self.waited_ms));
         parts.retain &= self.shows_retain;
         parts
+    }
+
+    /// For a message that is read from a stream.
+    pub fn stream_stamp(&self) -> Option<&StreamStamp> {
+        self.stamp.as_deref()
     }
 
     fn has_expired(&self) -> bool {
@@ -291,7 +299,7 @@ impl Session {
 
     fn offer_delivery(&mut self, consumer: ConsumerId, delivery: Delivery) -> Option<Offer> {
         let (now, id) = (self.now(), delivery.id);
-        let Some((_, subscription)) = self.subscriptions.of_consumer(consumer) else {
+        let Some((key, subscription)) = self.subscriptions.of_consumer(consumer) else {
             // Its subscription has just ended, so it is for another consumer.
             self.client.settle(consumer, id, Settlement::Unsent);
             return None;
@@ -303,7 +311,12 @@ impl Session {
             // A queue's promise does not depend on how a message reached it.
             _ => (subscription.options.qos, Origin::Queue(consumer, id)),
         };
-        let offer = Offer::of(delivery, qos, subscription.options, now);
+        let mut offer = Offer::of(delivery, qos, subscription.options, now);
+        if subscription.start.is_some() {
+            offer.stamp =
+                Some(Box::new(StreamStamp::new(id, self.client.stream_place(consumer).and_then(|it| it.key.clone()))));
+            self.subscriptions.set_start(key, StreamStart::After(id));
+        }
         let offer = self.launch(offer, origin)?;
         if qos == 2 && !self.groups_retry() {
             self.keep(&offer, Some((consumer, id)));

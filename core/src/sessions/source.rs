@@ -26,7 +26,7 @@ pub enum Source {
         group: String,
         filter: String,
     },
-    /// `$queue/<name>[/<filter>]`: the filter is for making the queue, if it is missing.
+    /// `$queue/<name>[/<filter>]` or `$stream/<name>[/<filter>]`: the filter is for making it, if it is missing.
     Queue {
         name: String,
         filter: Option<String>,
@@ -34,8 +34,8 @@ pub enum Source {
 }
 
 impl Source {
-    /// Without `has_queues`, `$queue/` begins a shared subscription.
-    fn split(text: &str, has_queues: bool) -> Result<Self, SubscribeError> {
+    /// Without `has_queues`, `$queue/` begins a shared subscription. Without `has_streams`, `$stream/` begins a topic.
+    fn split(text: &str, has_queues: bool, has_streams: bool) -> Result<Self, SubscribeError> {
         let invalid = SubscribeError::Invalid;
         let group = |group: &str, filter: &str| match () {
             () if group.is_empty() || group.contains(['+', '#']) => Err(invalid("the group's name is not valid")),
@@ -50,7 +50,8 @@ impl Source {
                 group(name, filter)?
             }
             Some(("$queue", filter)) if !has_queues => group(NO_GROUP, filter)?,
-            Some(("$queue", rest)) => {
+            Some(("$stream", _)) if !has_streams => Self::Topics(text.into()),
+            Some(("$queue" | "$stream", rest)) => {
                 let (name, filter) = rest.split_once('/').map_or((rest, None), |(name, filter)| (name, Some(filter)));
                 let name = queue_name(name).ok_or(invalid("a queue's name must be 1 to 255 bytes of UTF-8"))?;
                 Self::Queue { name: name.into(), filter: filter.map(String::from) }
@@ -61,7 +62,7 @@ impl Source {
     }
 
     pub(super) fn of_stored(stored: &StoredSubscription) -> Result<Self, SubscribeError> {
-        Self::split(&stored.text, stored.names_queue)
+        Self::split(&stored.text, stored.names_queue, stored.names_queue)
     }
 
     pub(super) fn to_store(&self, text: &str, options: SubscriptionOptions) -> StoredSubscription {
@@ -79,8 +80,8 @@ impl Source {
         matches!(self, Self::Exclusive(_) | Self::Group { .. })
     }
 
-    pub(super) fn parse(text: &str, settings: &Settings) -> Result<Self, SubscribeError> {
-        let (source, invalid) = (Self::split(text, settings.mq.enable)?, SubscribeError::Invalid);
+    pub(super) fn parse(text: &str, settings: &Settings, has_streams: bool) -> Result<Self, SubscribeError> {
+        let (source, invalid) = (Self::split(text, settings.mq.enable, has_streams)?, SubscribeError::Invalid);
         let levels_max = topic::LEVELS_MAX.min(settings.mqtt.max_topic_levels.get().into());
         if source.filter().is_some_and(|filter| topic::is_deeper_than(filter.as_bytes(), levels_max)) {
             return Err(invalid("the filter has more levels than mqtt.max_topic_levels, or than 128"));

@@ -6,12 +6,13 @@ use super::directory::SubscriptionInfo;
 use super::manager::SessionManager;
 use super::source::{Source, is_plain_queue_name};
 use super::subscriptions::{Subscription, SubscriptionState};
-use super::{Session, SessionError, exclusive, groups};
+use super::{Session, SessionError, exclusive, groups, streams};
 use crate::catalog::definitions::DefineError;
 use crate::model::rights::{Denied, Right};
 use crate::model::rules::dead_letter_queue_name;
 use crate::model::settings::Settings;
 use crate::model::shard::SubscriptionChange;
+use crate::model::spec::QueueSpec;
 use crate::model::subscription::{RetainHandling, SubscriptionOptions};
 use crate::routing::subscribers::SubscribeOptions;
 use crate::txn::transaction::TransactionError;
@@ -54,7 +55,18 @@ impl From<DefineError> for SubscribeError {
 
 impl Session {
     /// Returns the QoS that it grants. A subscription with the same text is replaced.
-    pub async fn subscribe(&mut self, text: &str, mut options: SubscriptionOptions) -> Result<u8, SubscribeError> {
+    pub async fn subscribe(&mut self, text: &str, options: SubscriptionOptions) -> Result<u8, SubscribeError> {
+        self.subscribe_from(text, options, None).await
+    }
+
+    /// As [`Self::subscribe`]. A subscription to a stream starts, or starts again, at `stream_offset`: `earliest`,
+    /// `latest`, or a Unix time in microseconds.
+    pub async fn subscribe_from(
+        &mut self,
+        text: &str,
+        mut options: SubscriptionOptions,
+        stream_offset: Option<&str>,
+    ) -> Result<u8, SubscribeError> {
         let settings = self.settings();
         self.prepare(|session| session.admit(text, &settings)).await;
         let existing = self.subscriptions.key_of(text).and_then(|key| self.subscriptions.get(key));
@@ -66,6 +78,14 @@ impl Session {
         };
         let qos_max = if let Source::Queue { .. } = source { 1 } else { 2 };
         options.qos = options.qos.min(settings.mqtt.max_qos_allowed).min(qos_max);
+        if let Some(offset) = stream_offset.filter(|_| streams::is_stream(text, &source)) {
+            let start = streams::read_offset(offset)?;
+            let key = self.subscriptions.put(text, source.clone(), options);
+            self.subscriptions.set_start(key, start);
+            if let Some(consumer) = self.subscriptions.set_consumer(key, None) {
+                self.client.cancel(consumer).await;
+            }
+        }
         if let Some(stored) = self.stored.as_mut().filter(|_| source.has_records()) {
             stored.keep_records().await?;
         }
@@ -96,8 +116,10 @@ impl Session {
     }
 
     fn admit(&self, text: &str, settings: &Settings) -> Result<Source, SubscribeError> {
-        let source = Source::parse(text, settings)?;
+        let has_streams = self.manager.definitions().extended_settings().streams.enable;
+        let source = Source::parse(text, settings, has_streams)?;
         self.check_source(&source)?;
+        let is_stream = streams::is_stream(text, &source);
         let mqtt = &settings.mqtt;
         match &source {
             _ if mqtt.max_subscriptions.0.is_some_and(|max| self.subscriptions.len() >= max as usize) => {
@@ -108,8 +130,11 @@ impl Session {
             Source::Exclusive(_) if !mqtt.exclusive_subscription => {
                 Err(SubscribeError::Invalid("exclusive subscriptions are off (mqtt.exclusive_subscription)"))
             }
-            Source::Queue { name, filter } if self.manager.queues().get(self.presence.vhost(), name).is_none() => {
-                if let Some(spec) = filter.as_ref().and_then(|filter| settings.mq.auto_create.spec(filter)) {
+            Source::Queue { name, .. } if let Some(queue) = self.manager.queues().get(self.presence.vhost(), name) => {
+                streams::check_prefix(&queue, is_stream).map(|()| source)
+            }
+            Source::Queue { name, filter } => {
+                if let Some(spec) = filter.as_ref().and_then(|filter| self.auto_created(filter, is_stream)) {
                     let (access, definitions) = (&self.client.mailbox().access, self.manager.definitions());
                     access.check_spec(&definitions, (self.presence.vhost(), name), None, &spec)?;
                 }
@@ -121,6 +146,15 @@ impl Session {
                 (is_plain_queue_name(name) || is_expected).then_some(source).ok_or(SubscribeError::Invalid(problem))
             }
             _ => Ok(source),
+        }
+    }
+
+    /// The queue or stream that a subscription with this filter makes, if the settings have it make one.
+    pub(super) fn auto_created(&self, filter: &str, is_stream: bool) -> Option<QueueSpec> {
+        let definitions = self.manager.definitions();
+        match is_stream {
+            true => definitions.extended_settings().streams.auto_created(filter),
+            false => definitions.settings().mq.auto_create.spec(filter),
         }
     }
 

@@ -5,7 +5,9 @@ use serde::{Deserialize, Serialize};
 
 use super::groups::LiveMember;
 use super::source::Source;
+use super::streams;
 use crate::model::ids::ConsumerId;
+use crate::model::stream::StreamStart;
 use crate::model::subscription::SubscriptionOptions;
 use crate::model::topic::Pattern;
 use crate::model::trie::Trie;
@@ -31,6 +33,8 @@ pub(super) struct Subscription {
     /// That of [`Source::own_filter`].
     pub pattern: Option<Pattern>,
     pub consumer: Option<ConsumerId>,
+    /// For a stream: where its next consumer starts.
+    pub start: Option<StreamStart>,
     /// For a group, while there is a consumer.
     member: Option<Box<LiveMember>>,
 }
@@ -81,8 +85,9 @@ impl Subscriptions {
         let pattern = source.own_filter().and_then(|filter| Pattern::from_filter(filter).ok());
         let old = self.by_key.remove(&key);
         self.marking -= old.as_deref().map_or(0, marks);
-        let (consumer, member) = old.map(|old| (old.consumer, old.member)).unwrap_or_default();
-        let subscription = Subscription { text: text.into(), source, options, pattern, consumer, member };
+        let (consumer, member, start) = old.map(|old| (old.consumer, old.member, old.start)).unwrap_or_default();
+        let start = start.or(streams::is_stream(text, &source).then_some(StreamStart::Next));
+        let subscription = Subscription { text: text.into(), source, options, pattern, consumer, start, member };
         self.marking += marks(&subscription);
         self.by_key.insert(key, Box::new(subscription));
         let unindexed: Vec<u64> = match &self.by_topic {
@@ -116,6 +121,11 @@ impl Subscriptions {
         old.map(|old| self.by_consumer.remove(&old));
         self.by_consumer.extend(consumer.map(|consumer| (consumer, key)));
         old
+    }
+
+    /// Does nothing to a subscription that is not to a stream.
+    pub(super) fn set_start(&mut self, key: u64, start: StreamStart) {
+        self.by_key.get_mut(&key).into_iter().flat_map(|it| &mut it.start).for_each(|old| *old = start);
     }
 
     /// Gives a subscription to a group its place among the connected members, unless it has one.

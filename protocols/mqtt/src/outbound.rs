@@ -34,6 +34,10 @@ pub(crate) fn write(
         if topic.len() < whole_topic.len() {
             write_user(&mut properties, b"topic", &whole_topic);
         }
+        if let Some(stamp) = offer.stream_stamp() {
+            write_user(&mut properties, b"ts", stamp.time_us.to_string().as_bytes());
+            write_user(&mut properties, b"key", &escape(stamp.key.as_deref().unwrap_or(parts.from.as_bytes()), b""));
+        }
         offer.ids.iter().for_each(|id| properties.variable(property::SUBSCRIPTION_ID, *id));
         alias = aliases.find(topic);
     }

@@ -2,7 +2,7 @@
 
 use bytes::{Buf, BytesMut};
 use triq_core::session::{Destination, Outcome, Parting, Session, SessionEvent, SubscribeError, SubscriptionOptions};
-use triq_core::{Broker, DeferredInput, Parts, Protocol, Refusal, Settings, topic};
+use triq_core::{Broker, DeferredInput, Objection, Parts, Protocol, Refusal, Settings, topic};
 
 use crate::aliases::{InboundAliases, OutboundAliases};
 use crate::codec::encode::Encoder;
@@ -160,9 +160,9 @@ impl ConnectionState {
 
     async fn handle_other(&mut self, packet: Packet<'_>, output: &mut BytesMut) -> Result<(), End> {
         match packet {
-            Packet::Subscribe(packet_id, filters) => {
+            Packet::Subscribe(packet_id, filters, stream_offset) => {
                 self.deferred.mark_consumer();
-                self.subscribe(packet_id, filters, output).await;
+                self.subscribe(packet_id, filters, stream_offset, output).await;
             }
             Packet::Unsubscribe(packet_id, filters) => {
                 let mut codes = Vec::with_capacity(filters.len());
@@ -186,14 +186,21 @@ impl ConnectionState {
         Ok(())
     }
 
-    async fn subscribe(&mut self, packet_id: u16, filters: Vec<(&str, SubscriptionOptions)>, output: &mut BytesMut) {
+    async fn subscribe(
+        &mut self,
+        packet_id: u16,
+        filters: Vec<(&str, SubscriptionOptions)>,
+        stream_offset: Option<&str>,
+        output: &mut BytesMut,
+    ) {
         let (mut codes, mut why) = (Vec::with_capacity(filters.len()), None);
         for (filter, mut options) in filters {
             // A bridge cannot ask for these before MQTT 5. Without them it would echo messages, and clear retain flags.
             if self.is_bridge {
                 (options.no_local, options.retain_as_published) = (!filter.starts_with("$share/"), true);
             }
-            codes.push(self.session.subscribe(filter, options).await.map(Code).unwrap_or_else(|error| {
+            let granted = self.session.subscribe_from(filter, options, stream_offset).await;
+            codes.push(granted.map(Code).unwrap_or_else(|error| {
                 why.get_or_insert_with(|| error.to_string());
                 match error {
                     SubscribeError::Invalid(_) => Code::FILTER_INVALID,
@@ -226,7 +233,18 @@ impl ConnectionState {
                 match answer(outcome) {
                     Ok(code) => self.encoder.ack(output, kind, packet_id, code),
                     Err(fault) if self.encoder.version == Version::V5 => {
-                        self.encoder.refuse_publish(output, kind, packet_id, fault);
+                        let exactly = self
+                            .session
+                            .last_objection()
+                            .filter(|it| *it != Objection::NoKey && it.refusal() == Refusal::NoKey);
+                        let why = exactly.map(|objection| objection.to_string());
+                        self.encoder.refuse_publish(
+                            output,
+                            kind,
+                            packet_id,
+                            fault.code,
+                            why.as_deref().unwrap_or(fault.why),
+                        );
                     }
                     // Any acknowledgement would say that the message is safe.
                     Err(fault) => return Err(End::Aborted(fault)),

@@ -114,8 +114,17 @@ async fn send(
         return Err(Error::unavailable(format!("publishers are held back for want of {}", alarm.name())));
     }
     let identity = Identity { vhost, name: Some(SENDER.into()), peer: Some(peer), ..Identity::new(Protocol::Http) };
-    let outcomes = Publisher::new(broker, identity).publish(messages).await?;
-    Ok(outcomes.into_iter().map(|outcome| answer(broker, outcome)).collect())
+    let mut publisher = Publisher::new(broker, identity);
+    let outcomes = publisher.publish(messages.clone()).await?;
+    let explain = |(outcome, (message, _)): (Outcome, (Message, _))| {
+        let (status, mut answer) = answer(broker, outcome);
+        let objection = (outcome == Outcome::Refused(Refusal::NoKey)).then(|| publisher.objection_to(&message));
+        if let Some(objection) = objection.flatten().filter(|it| *it != triq_core::Objection::NoKey) {
+            answer["message"] = objection.to_string().into();
+        }
+        (status, answer)
+    };
+    Ok(outcomes.into_iter().zip(messages).map(explain).collect())
 }
 
 /// The reason codes are those of an MQTT 5 PUBACK.

@@ -171,7 +171,9 @@ impl<'a> Body<'a> {
 
     fn subscribe(&mut self) -> Result<Packet<'a>, Fault> {
         let packet_id = self.reader.packet_id()?;
-        let id = self.properties(Place::Subscribe)?.and_then(|found| found.subscription_id);
+        let properties = self.properties(Place::Subscribe)?.unwrap_or_default();
+        let id = properties.subscription_id;
+        let stream_offset = properties.user.iter().rfind(|(name, _)| *name == "stream-offset").map(|(_, value)| *value);
         let reserved = if self.version == Version::V5 { 0xC0 } else { 0xFC };
         let filters = self.filters(|reader| {
             let (filter, bits) = (reader.string()?, reader.byte()?);
@@ -184,7 +186,7 @@ impl<'a> Body<'a> {
                 .when(no_local && filter.starts_with("$share/"))?;
             Ok((filter, SubscriptionOptions { qos: bits & 3, no_local, retain_as_published, retain_handling, id }))
         });
-        Ok(Packet::Subscribe(packet_id, filters?))
+        Ok(Packet::Subscribe(packet_id, filters?, stream_offset))
     }
 
     fn unsubscribe(&mut self) -> Result<Packet<'a>, Fault> {

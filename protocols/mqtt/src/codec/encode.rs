@@ -118,9 +118,9 @@ impl Encoder {
     }
 
     /// Only MQTT 5 can refuse a publish.
-    pub(crate) fn refuse_publish(self, out: &mut BytesMut, kind: AckKind, packet_id: u16, fault: Fault) {
+    pub(crate) fn refuse_publish(self, out: &mut BytesMut, kind: AckKind, packet_id: u16, code: Code, why: &str) {
         let [high, low] = packet_id.to_be_bytes();
-        self.explained(out, kind as u8, &[high, low, fault.code.0], self.explains.then_some(fault.why), &[]);
+        self.explained(out, kind as u8, &[high, low, code.0], self.explains.then_some(why), &[]);
     }
 
     pub(crate) fn accept_connection(self, out: &mut BytesMut, session_present: bool, properties: &PropertyWriter) {

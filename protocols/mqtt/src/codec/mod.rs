@@ -100,10 +100,14 @@ pub(crate) enum Packet<'a> {
     Connect(Box<Connect<'a>>),
     Publish(Publish<'a>),
     Ack(AckKind, u16, Code),
-    Subscribe(u16, Vec<(&'a str, SubscriptionOptions)>),
+    /// With the user property `stream-offset`.
+    Subscribe(u16, Vec<(&'a str, SubscriptionOptions)>, Option<&'a str>),
     Unsubscribe(u16, Vec<&'a str>),
     PingRequest,
-    Disconnect { code: Code, session_expiry_s: Option<u32> },
+    Disconnect {
+        code: Code,
+        session_expiry_s: Option<u32>,
+    },
 }
 
 /// PUBACK, PUBREC, PUBREL and PUBCOMP. Its value is the packet's first byte.

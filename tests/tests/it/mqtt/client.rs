@@ -213,6 +213,15 @@ impl Mqtt {
         self.last_code(0x90).await
     }
 
+    /// With a `stream-offset`. An error is the whole SUBACK, which has the reason.
+    pub(crate) async fn subscribe_from(&mut self, topic: &str, level: u8, offset: &str) -> Result<(), String> {
+        let user_properties = vec![("stream-offset".into(), offset.into())];
+        let (pkid, properties) = (self.next_id(), Some(SubscribeProperties { id: None, user_properties }));
+        self.send(Packet::Subscribe(Subscribe { pkid, filters: vec![filter(topic, level)], properties })).await;
+        let (_, body) = self.reply().await;
+        if body.last() < Some(&0x80) { Ok(()) } else { Err(text(&body)) }
+    }
+
     pub(crate) async fn unsubscribe(&mut self, text: &str) -> u8 {
         let pkid = self.next_id();
         self.send(Packet::Unsubscribe(Unsubscribe { pkid, ..Unsubscribe::new(text, None) })).await;

@@ -8,6 +8,7 @@ mod crossing;
 mod groups;
 mod queues;
 mod sessions;
+mod streams;
 mod subscriptions;
 mod timing;
 
