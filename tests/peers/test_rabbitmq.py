@@ -1,50 +1,12 @@
 """A test that takes `broker` runs on a real RabbitMQ and on triq, and expects the same of both."""
 
-import contextlib
-
 import pika
 import pytest
-import servers
 from pika.exceptions import ChannelClosedByBroker, ProbableAccessDeniedError
 from servers import HOST, eventually
 
 EVERYTHING = {"configure": ".*", "write": ".*", "read": ".*"}
 QUORUM = {"x-queue-type": "quorum"}
-
-
-@pytest.fixture(scope="module")
-def rabbitmq(tmp_path_factory):
-    with servers.rabbitmq(tmp_path_factory.mktemp("rabbitmq")) as broker:
-        yield broker
-
-
-@pytest.fixture(params=["rabbitmq", "triq"])
-def broker(request):
-    return request.getfixturevalue(request.param)
-
-
-@pytest.fixture
-def version_4(broker):
-    version = broker.must("GET", "overview")["rabbitmq_version"]
-    if not version.startswith(("4.0", "4.1", "4.2")):
-        pytest.skip(f"RabbitMQ {version} differs here from 4.2, which triq follows")
-
-
-@pytest.fixture
-def connect():
-    def close(connection):
-        if connection.is_open:
-            connection.close()
-
-    def open_channel(broker, vhost="/"):
-        connection = pika.BlockingConnection(pika.ConnectionParameters(HOST, broker.amqp, vhost))
-        connections.callback(close, connection)
-        channel = connection.channel()
-        channel.confirm_delivery()
-        return channel
-
-    with contextlib.ExitStack() as connections:
-        yield open_channel
 
 
 def declare(channel, queue, arguments=None):

@@ -69,6 +69,17 @@ impl Queues<'_> {
         .await
     }
 
+    /// Adds a name to [`QueueSpec::listed_consumers`], or takes it out. Returns whether it was there.
+    pub async fn list_consumer(self, group: &QueueInfo, name: &str, is_listed: bool) -> Result<bool, UsageError> {
+        let name = name.to_owned();
+        self.edit_usage(group, Right::Read, move |spec| {
+            let was_listed = spec.listed_consumers().any(|other| other == name);
+            (was_listed != is_listed).then(|| spec.list_consumer(&name, is_listed));
+            Ok(was_listed)
+        })
+        .await
+    }
+
     /// Changes a queue's spec for someone who has only the right to the use in question.
     async fn edit_usage<T: Send + 'static>(
         self,

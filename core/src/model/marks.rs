@@ -32,7 +32,8 @@ pub enum WantedId {
 }
 
 impl WantedId {
-    pub(crate) fn following(self, last: MessageId) -> Option<MessageId> {
+    /// The id that the message gets in a stream whose last is `last`. `None` if it is refused there.
+    pub fn following(self, last: MessageId) -> Option<MessageId> {
         match self {
             Self::Exactly(id) => (id > last && id < MessageId::MAX).then_some(id),
             Self::At(time) => {

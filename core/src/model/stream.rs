@@ -190,7 +190,15 @@ impl QueueSpec {
 
     /// The rules of this queue that concern its consumers. The others stay with the stream that it becomes.
     pub(crate) fn for_its_first_group(&self) -> Self {
-        let is_for_consumers = |(name, _): &(&String, &Value)| name.starts_with("x-delayed-retry-");
+        self.passed_on_to(Self::default())
+    }
+
+    /// `group`, with those rules as they are here.
+    pub(crate) fn passed_on_to(&self, mut group: Self) -> Self {
+        let is_for_consumers = |name: &str| name.starts_with("x-delayed-retry-");
+        group.arguments.retain(|name, _| !is_for_consumers(name));
+        let stated = self.arguments.iter().filter(|(name, _)| is_for_consumers(name));
+        group.arguments.extend(stated.map(|(name, value)| (name.clone(), value.clone())));
         Self {
             dispatch: self.dispatch,
             single_active_consumer: self.single_active_consumer,
@@ -201,8 +209,7 @@ impl QueueSpec {
             consumer_timeout_ms: self.consumer_timeout_ms,
             dead_letter_exchange: self.dead_letter_exchange.clone(),
             dead_letter_routing_key: self.dead_letter_routing_key.clone(),
-            arguments: self.arguments.iter().filter(is_for_consumers).map(|(k, v)| (k.clone(), v.clone())).collect(),
-            ..Self::default()
+            ..group
         }
     }
 

@@ -8,6 +8,9 @@ use super::spec::QueueSpec;
 
 const PUSH_END: &str = "x-list-push-end";
 const MADE_AS_LIST: &str = "x-list";
+const CONSUMERS: &str = "x-group-consumers";
+/// Pods that each make a consumer and never delete it would fill any list, so the oldest make way.
+const CONSUMERS_MAX: usize = 100;
 const GROUP: &str = "x-stream-group";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +52,19 @@ impl QueueSpec {
     /// first group.
     pub fn group(&self) -> Option<&str> {
         self.arguments.get(GROUP)?.as_str()
+    }
+
+    /// The consumers that were made by name. Any other exists only while it has claims.
+    pub fn listed_consumers(&self) -> impl Iterator<Item = &str> {
+        self.arguments.get(CONSUMERS).and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str)
+    }
+
+    pub(crate) fn list_consumer(&mut self, name: &str, is_listed: bool) {
+        let others = self.listed_consumers().filter(|other| *other != name);
+        let mut names: Vec<Value> = others.chain(is_listed.then_some(name)).map(Value::from).collect();
+        names.drain(..names.len().saturating_sub(CONSUMERS_MAX));
+        self.arguments.remove(CONSUMERS);
+        self.arguments.extend((!names.is_empty()).then(|| (CONSUMERS.into(), names.into())));
     }
 
     pub(crate) fn set_push_end(&mut self, end: ListEnd) {

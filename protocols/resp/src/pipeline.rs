@@ -8,7 +8,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use bytes::BytesMut;
 use triq_core::{Answer, Confirmation, QueueError, Ticket};
 
-use crate::reply::{Error, Writer};
+use crate::reply::{Error, Writer, verdict};
 
 /// No more commands run while this much waits to be written. It is generous because many clients send a whole pipeline
 /// before they read any of it.
@@ -133,7 +133,7 @@ impl Pipeline {
                     write(&mut self.out, confirmation)
                 }
                 Owed::Check if let Some(confirmation) = self.confirmations.pop_front() => {
-                    self.refusal = self.refusal.take().or(confirmation.verdict().err().map(Error::from));
+                    self.refusal = self.refusal.take().or(verdict(confirmation).err());
                     Ok(())
                 }
                 Owed::Answer { ticket, messages, write } if let Some(answer) = self.answers.remove(&ticket) => {

@@ -6,7 +6,8 @@ use bytes::BytesMut;
 use redis_protocol::resp2::encode::extend_encode_borrowed;
 use redis_protocol::resp2::types::BorrowedFrame;
 use triq_core::{
-    DefineError, Denied, MessageId, QueueError, Refusal, RouteError, SignInError, TransactionError, UsageError,
+    Confirmation, DefineError, Denied, MessageId, Objection, QueueError, Refusal, RouteError, Routed, SignInError,
+    TransactionError, UsageError,
 };
 
 /// How much of a client's own text an error repeats.
@@ -20,7 +21,9 @@ impl Error {
     pub(crate) const SYNTAX: Self = Self::fixed("ERR syntax error");
     pub(crate) const NOT_AN_INTEGER: Self = Self::fixed("ERR value is not an integer or out of range");
     pub(crate) const NO_QUEUE: Self = Self::fixed("ERR stream is not a durable queue");
-
+    pub(crate) const NO_KEY: Self = Self::fixed("ERR no such key");
+    pub(crate) const ID_TOO_LOW: Self =
+        Self::fixed("ERR The ID specified in XADD is equal or smaller than the target stream top item");
     pub(crate) const WRONG_TYPE: Self =
         Self::fixed("WRONGTYPE Operation against a key holding the wrong kind of value");
     pub(crate) const BAD_NAME: Self = Self::fixed("ERR a queue's name must be 1 to 255 bytes of UTF-8");
@@ -53,6 +56,17 @@ impl From<Refusal> for Error {
     fn from(refusal: Refusal) -> Self {
         Self::because(refusal)
     }
+}
+
+impl From<Objection> for Error {
+    fn from(objection: Objection) -> Self {
+        if objection == Objection::IdTooLow { Self::ID_TOO_LOW } else { Self::because(objection) }
+    }
+}
+
+/// Where a message went, or the exact reason why it was refused.
+pub(crate) fn verdict(confirmation: Confirmation) -> Result<Routed, Error> {
+    confirmation.verdict().map_err(|refusal| confirmation.objection().map_or_else(|| refusal.into(), Error::from))
 }
 
 impl From<QueueError> for Error {

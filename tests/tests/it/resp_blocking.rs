@@ -10,7 +10,10 @@ use crate::resp::{Entries, call, connect, try_call};
 use crate::triq;
 
 /// Starts a command, and gives it time to block. The tests hold even if that was too short.
-async fn blocked<T: FromRedisValue + Send + 'static>(node: &Endpoints, line: &str) -> JoinHandle<RedisResult<T>> {
+pub(crate) async fn blocked<T: FromRedisValue + Send + 'static>(
+    node: &Endpoints,
+    line: &str,
+) -> JoinHandle<RedisResult<T>> {
     let (mut redis, line) = (connect(node), line.to_owned());
     let command = std::thread::spawn(move || try_call(&mut redis, &line));
     tokio::time::sleep(Duration::from_millis(200)).await;

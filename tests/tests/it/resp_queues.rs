@@ -195,13 +195,13 @@ async fn streams_and_lists_are_views_of_the_queues_of_other_protocols() {
 fn what_a_queue_cannot_honour_is_an_error_that_says_so() {
     let triq = triq().start();
     let redis = &mut connect(&triq);
-    ["XADD s * a b", "XGROUP CREATE s first 0", "XADD unread * a b", "RPUSH l a b", "SET text x"]
+    ["XADD s * a b", "XGROUP CREATE s first 0", "RPUSH l a b", "SET text x"]
         .into_iter()
         .for_each(|line| call::<()>(redis, line));
     for (line, cause) in [
-        ("XGROUP CREATE s second 0", "one group"),
-        ("XGROUP CREATE unread g $", "cannot skip"),
-        ("XADD s 5-1 a b", "its own ids"),
+        ("XADD s 5-1 a b", "equal or smaller than the target stream top item"),
+        ("XADD s 9999999999999-1048576 a b", "sequence number under 2^20"),
+        ("XSETID s 9999999999999-0 ENTRIESADDED 7", "ENTRIESADDED must be 1"),
         ("RPOP l", "first-in, first-out"),
         ("LPUSH l c", "first-in, first-out"),
         ("EVAL return 0", "no Lua"),

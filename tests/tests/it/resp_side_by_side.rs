@@ -12,6 +12,8 @@ use crate::triq;
 
 /// One command a line. `@n` is the nth id that the server has given out. `+n` after a line reads n further replies.
 const SCRIPT: &str = include_str!("resp_side_by_side.txt");
+/// What only a stream can do.
+const STREAMS_SCRIPT: &str = include_str!("resp_streams_side_by_side.txt");
 
 struct Peer(Child);
 
@@ -89,11 +91,23 @@ async fn start_peer() -> (Peer, SocketAddr) {
 #[tokio::test]
 #[ignore = "needs redis-server or valkey-server"]
 async fn strings_lists_streams_and_channels_reply_as_redis_does() {
+    compare(SCRIPT, "").await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server or valkey-server"]
+async fn streams_that_keep_acknowledged_entries_reply_as_redis_does() {
+    for script in [SCRIPT, STREAMS_SCRIPT] {
+        compare(script, "resp.keep_acknowledged = true").await;
+    }
+}
+
+async fn compare(script: &str, config: &str) {
     let mut differences = Vec::new();
     for version in [2, 3] {
-        let (triq, (_peer, address)) = (triq().start(), start_peer().await);
+        let (triq, (_peer, address)) = (triq().config(config).start(), start_peer().await);
         let mut sides = [triq.resp, address].map(|address| Side::connect(address, version));
-        for line in SCRIPT.lines().filter(|line| !line.is_empty() && !line.starts_with('#')) {
+        for line in script.lines().filter(|line| !line.is_empty() && !line.starts_with('#')) {
             let (line, more) =
                 line.rsplit_once(" +").and_then(|(line, more)| Some((line, more.parse().ok()?))).unwrap_or((line, 0));
             let [ours, theirs] = sides.each_mut().map(|side| side.run(line, 1 + more));

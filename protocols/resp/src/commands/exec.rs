@@ -10,11 +10,13 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 use triq_core::{
-    Address, Client, ListEnd, MessageId, Parts, QueueId, TOPIC_AS_QUEUE_PREFIX, TransactionError, string_position,
+    Address, Client, ListEnd, Marks, MessageId, Parts, QueueId, QueueInfo, TOPIC_AS_QUEUE_PREFIX, TransactionError,
+    string_position,
 };
 
-use super::streams::Adding;
-use super::{CommandResult, Run, Txn, all, choose, is, keys, lists, mq, streams, strings};
+use super::adding::{self, Adding};
+use super::deleting::Trim;
+use super::{CommandResult, Run, Txn, all, choose, is, keys, lists, mq, strings};
 use crate::fields::{self, Scratch};
 use crate::reply::Error;
 use crate::request::{Args, Parser};
@@ -72,7 +74,7 @@ enum Outcome {
         queue: QueueId,
         place: usize,
         id: Option<MessageId>,
-        trim: Option<(u64, MessageId)>,
+        trim: Option<Trim>,
     },
 }
 
@@ -101,7 +103,7 @@ impl Part {
             b"mset" => (Self::WritesStrings, pairs),
             b"lpush" => (Self::Pushes(ListEnd::Left), first),
             b"rpush" => (Self::Pushes(ListEnd::Right), first),
-            b"xadd" => (Self::AddsEntry, first),
+            b"xadd" if !adding::has_own_id(args.skip(1)) => (Self::AddsEntry, first),
             b"mq" if is(&args[1], "push") => (Self::PushesFields, (2, 1, 1)),
             b"txn" | b"select" | b"auth" | b"hello" | b"keys" | b"scan" | b"dbsize" => (Self::Barrier, first),
             _ => (Self::Follows, first),
@@ -149,7 +151,9 @@ pub(crate) async fn next_in_exec(state: &mut ConnectionState, input: &[u8]) -> T
         }
         Outcome::Added { queue, id, trim, .. } => {
             state.pipeline.reply().id(id.unwrap_or(MessageId::MIN));
-            trim.into_iter().for_each(|(keep, below)| state.pipeline.ignore(state.client.trim(queue, keep, below)));
+            if let Some(trim) = trim {
+                trim.follow_add(state, queue).await;
+            }
         }
     }
     Turn::Answered
@@ -277,10 +281,18 @@ struct Messages {
 }
 
 impl Messages {
-    fn add(&mut self, txn: &mut Option<Box<Txn>>, by: &Client, queue: QueueId, parts: &Parts<'_>) -> CommandResult {
-        txn.get_or_insert_with(Txn::for_exec).writes.transaction.publish(by, parts, &[])?;
+    fn add(
+        &mut self,
+        txn: &mut Option<Box<Txn>>,
+        by: &Client,
+        queue: &QueueInfo,
+        parts: &Parts<'_>,
+        marks: Marks,
+    ) -> CommandResult {
+        mq::check_for_transaction(by, Some(queue), parts)?;
+        txn.get_or_insert_with(Txn::for_exec).writes.transaction.publish_marked(by, parts, &[], marks)?;
         self.count += 1;
-        *self.by_queue.entry(queue).or_default() += 1;
+        *self.by_queue.entry(queue.id).or_default() += 1;
         Ok(())
     }
 }
@@ -303,22 +315,28 @@ async fn join(
         Part::Pushes(end) => {
             let list = lists::queue_to_push(state, &args[1], end).await?;
             for body in args.skip(2).iter() {
-                messages.add(&mut state.txn, &state.client, list.id, &lists::element(&list, &state.from, body))?;
+                messages.add(
+                    &mut state.txn,
+                    &state.client,
+                    &list,
+                    &lists::element(&list, &state.from, body),
+                    Marks::default(),
+                )?;
             }
             return Ok(Outcome::Length { list: list.id, pushed: messages.by_queue[&list.id], later: 0 });
         }
-        Part::AddsEntry => streams::prepare_add(state, args.skip(1)).await?,
+        Part::AddsEntry => adding::prepare(state, args.skip(1)).await?,
         Part::PushesFields if args.len().is_multiple_of(2) => return Err(mq::arity("push")),
         Part::PushesFields => match state.queue(&args[2]) {
-            Some(queue) => Some(Adding { queue, fields: args.skip(3), trim: None }),
+            Some(queue) => Some(Adding { queue, fields: args.skip(3), marks: Marks::default(), trim: None }),
             None => return Err(keys::why_no_queue(state, &args[2]).await),
         },
     };
-    let Some(Adding { queue, fields, trim }) = adding else {
+    let Some(Adding { queue, fields, marks, trim }) = adding else {
         return Ok(Outcome::Written(state.pipeline.output().split()));
     };
     let (place, mut scratch) = (messages.count, Scratch::default());
     let parts = fields::to_parts(Address::Queue(&queue.name), &state.from, fields, &mut scratch);
-    messages.add(&mut state.txn, &state.client, queue.id, &parts)?;
+    messages.add(&mut state.txn, &state.client, &queue, &parts, marks)?;
     Ok(Outcome::Added { queue: queue.id, place, id: None, trim })
 }

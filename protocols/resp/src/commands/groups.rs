@@ -1,42 +1,55 @@
-//! A stream's one consumer group. Its pending entries are the queue's claims, and an acknowledged entry is gone.
+//! `XGROUP`, and finding the queue that a group reads.
+//!
+//! A queue is its own one group, from which an acknowledged entry is gone. Each group of a stream is a queue of its own.
+//! What a queue cannot do turns it into a stream.
 
 use std::sync::Arc;
 
-use triq_core::{
-    Answer, CLAIMANT_BYTES_MAX, Claim, ClaimFilter, Delivery, Hold, MessageId, QueueInfo, QueueSpec, Reclaim,
-    Settlement, TAKE_MAX, Take,
-};
+use triq_core::{CLAIMANT_BYTES_MAX, DeleteIf, MessageId, QueueInfo, QueueSpec, Settlement, StreamStart, UsageError};
 
-use super::streams::{self, Reading};
-use super::taking::Taken;
-use super::{Command, CommandResult, is, keys, mq, ok, pending, strings, taking};
-use crate::reply::{Error, Writer, echo};
+use super::{Command, CommandResult, adding, is, keys, ok, pending, streams, strings};
+use crate::reply::{Error, echo};
 use crate::request::Args;
-use crate::state::{ConnectionState, Deadline};
+use crate::state::ConnectionState;
 
-/// As in Redis, a group's claim stays until someone settles it or takes it over.
-const NEVER_LAPSES: Option<u64> = Some(u64::MAX);
+pub(super) const COMMANDS: &[Command] = &[Command::group(
+    "xgroup",
+    &[
+        Command::alone("create", -5, |state, args| Box::pin(create(state, args))),
+        Command::alone("setid", -5, |state, args| Box::pin(move_group(state, args))),
+        Command::alone("destroy", 4, |state, args| Box::pin(destroy(state, args))),
+        Command::alone("createconsumer", 5, |state, args| Box::pin(create_consumer(state, args))),
+        Command::alone("delconsumer", 5, |state, args| Box::pin(delete_consumer(state, args))),
+        Command::ahead("help", 2, help),
+    ],
+)];
 
-pub(super) const COMMANDS: &[Command] = &[
-    Command::in_turn("xreadgroup", -7, |state, args| Box::pin(read(state, args))),
-    Command::in_turn("xack", -4, |state, args| Box::pin(acknowledge(state, args))),
-    Command::group(
-        "xgroup",
-        &[
-            Command::alone("create", -5, |state, args| Box::pin(create(state, args))),
-            Command::alone("destroy", 4, |state, args| Box::pin(destroy(state, args))),
-            Command::alone("delconsumer", 5, |state, args| Box::pin(delete_consumer(state, args))),
-        ],
-    ),
-    Command::alone("xclaim", -6, |state, args| Box::pin(claim(state, args))),
-    Command::alone("xautoclaim", -6, |state, args| Box::pin(auto_claim(state, args))),
+const HELP: [&str; 6] = [
+    "XGROUP <subcommand> <key> <group> [<arg> ...]. Subcommands are:",
+    "CREATE <key> <group> <id|$> [MKSTREAM]: make a group that starts after the id.",
+    "SETID <key> <group> <id|$>: have the group go on after the id.",
+    "DESTROY <key> <group>: remove the group.",
+    "CREATECONSUMER <key> <group> <consumer>: list a consumer before it has read anything.",
+    "DELCONSUMER <key> <group> <consumer>: remove a consumer, and return its pending entries to the group.",
 ];
 
-fn has_group(queue: &QueueInfo, group: &[u8]) -> bool {
-    queue.spec.group().is_some_and(|own| own.as_bytes() == group)
+fn help(state: &mut ConnectionState, _: Args<'_>) -> CommandResult {
+    let out = state.pipeline.reply();
+    out.array(HELP.len());
+    HELP.into_iter().for_each(|line| out.status(line));
+    Ok(())
 }
 
-/// `context` ends the error's text.
+/// The queue whose claims are the group's pending entries.
+pub(super) fn find(state: &ConnectionState, key: &Arc<QueueInfo>, group: &[u8]) -> Option<Arc<QueueInfo>> {
+    let group = str::from_utf8(group).ok()?;
+    match key.spec.is_stream() {
+        true => state.broker.streams().group(key, group),
+        false => (key.spec.group() == Some(group)).then(|| key.clone()),
+    }
+}
+
+/// As [`find`]. `context` ends the error's text.
 pub(super) async fn queue_of_group(
     state: &mut ConnectionState,
     key: &[u8],
@@ -45,12 +58,12 @@ pub(super) async fn queue_of_group(
 ) -> Result<Arc<QueueInfo>, Error> {
     let missing =
         || Error(format!("NOGROUP No such key '{}' or consumer group '{}'{context}", echo(key), echo(group)).into());
-    keys::queue_to_read(state, key).await?.filter(|queue| has_group(queue, group)).ok_or_else(missing)
+    keys::queue_to_read(state, key).await?.and_then(|queue| find(state, &queue, group)).ok_or_else(missing)
 }
 
 pub(super) fn consumer_name(word: &[u8]) -> Result<Arc<str>, Error> {
     let name = str::from_utf8(word).ok().filter(|name| name.len() <= CLAIMANT_BYTES_MAX);
-    name.map(Arc::from).ok_or(Error::fixed("ERR a consumer's name must be UTF-8, and at most 64 bytes"))
+    name.map(Arc::from).ok_or(Error::fixed("ERR a consumer's name must be UTF-8, and at most 255 bytes"))
 }
 
 fn needs_key() -> Error {
@@ -59,44 +72,115 @@ fn needs_key() -> Error {
     Error::because(format_args!("The XGROUP subcommand requires the key to exist. {advice}"))
 }
 
-/// `XGROUP CREATE key group id [MKSTREAM]`
+/// The group that a subcommand's first two words name.
+async fn existing(state: &mut ConnectionState, args: Args<'_>) -> Result<Arc<QueueInfo>, Error> {
+    let queue = keys::queue_to_read(state, &args[0]).await?.ok_or_else(needs_key)?;
+    find(state, &queue, &args[1]).ok_or_else(|| {
+        let (group, key) = (echo(&args[1]), echo(&args[0]));
+        Error(format!("NOGROUP No such consumer group '{group}' for key name '{key}'").into())
+    })
+}
+
+pub(super) fn start(word: &[u8]) -> Result<StreamStart, Error> {
+    Ok(match word {
+        b"$" => StreamStart::Next,
+        b"-" => StreamStart::First,
+        id => StreamStart::After(streams::id(id)?),
+    })
+}
+
+/// Returns whether `MKSTREAM` is among them. `ENTRIESREAD` helps Redis to work out a lag, which is always known here.
+fn parse_options(mut words: Args<'_>) -> Result<bool, Error> {
+    let mut may_make = false;
+    while let Some(option) = words.get(0) {
+        match words.get(1).filter(|_| is(option, "entriesread")) {
+            Some(count) if strings::integer(count)? < -1 => {
+                return Err(Error::fixed("ERR value for ENTRIESREAD must be positive or -1"));
+            }
+            Some(_) => words = words.skip(2),
+            None if is(option, "mkstream") => (may_make, words) = (true, words.skip(1)),
+            None => return Err(Error::SYNTAX),
+        }
+    }
+    Ok(may_make)
+}
+
+/// `XGROUP CREATE key group id [MKSTREAM] [ENTRIESREAD n]`
 async fn create(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let group =
         str::from_utf8(&args[1]).ok().filter(|name| name.len() <= 255).ok_or(Error::fixed("ERR invalid group name"))?;
-    let after = if args[2] == *b"$" { MessageId::MAX } else { streams::id(&args[2])? };
-    let queue = match (keys::queue_to_read(state, &args[0]).await?, args.get(3)) {
-        (_, Some(option)) if !is(option, "mkstream") || args.len() > 4 => return Err(Error::SYNTAX),
-        (Some(queue), _) => queue,
-        (None, Some(_)) => keys::queue_to_write(state, &args[0], QueueSpec::default()).await?,
-        (None, None) => return Err(needs_key()),
+    let (start, may_make) = (start(&args[2])?, parse_options(args.skip(3))?);
+    let mut queue = match keys::queue_to_read(state, &args[0]).await? {
+        Some(queue) => queue,
+        None if may_make => keys::queue_to_write(state, &args[0], adding::new_spec(state)).await?,
+        None => return Err(needs_key()),
     };
-    state.broker.queues().create_group(&queue, group, after).await?;
+    if !queue.spec.is_stream() {
+        let after = match start {
+            StreamStart::After(id) => id,
+            StreamStart::First => MessageId::MIN,
+            _ => MessageId::MAX,
+        };
+        match state.broker.queues().create_group(&queue, group, after).await {
+            // Another client may have made a stream of it meanwhile, which needs more than the group's name.
+            Ok(()) if state.queue(&args[0]).is_none_or(|now| find(state, &now, &args[1]).is_some()) => {
+                return ok(state);
+            }
+            Ok(()) | Err(UsageError::HasOtherGroup(_) | UsageError::WouldSkipMessages) => {}
+            Err(error) => return Err(error.into()),
+        }
+        queue = state.broker.streams().convert(&queue, None).await?;
+    }
+    state.broker.streams().create_group(&queue, group, start, QueueSpec::default()).await?;
     ok(state)
 }
 
-/// `XGROUP DESTROY key group`. What was pending becomes ready again.
-async fn destroy(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
-    let queue = keys::queue_to_read(state, &args[0]).await?.filter(|queue| has_group(queue, &args[1]));
-    let group = queue.as_ref().and_then(|queue| Some((queue, queue.spec.group()?)));
-    let mut was_removed = false;
-    if let Some((queue, group)) = group
-        && state.broker.queues().remove_group(queue, group).await?
-    {
-        was_removed = true;
-        release_claims(state, queue, None).await?;
+/// `XGROUP SETID key group id [ENTRIESREAD n]`
+async fn move_group(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
+    let start = start(&args[2])?;
+    if parse_options(args.skip(3))? {
+        return Err(Error::SYNTAX);
     }
+    let mut group = existing(state, args).await?;
+    if group.name.as_bytes() == &args[0] {
+        state.broker.streams().convert(&group, None).await?;
+        group = existing(state, args).await?;
+    }
+    state.broker.streams().move_group(&group, start).await?;
+    ok(state)
+}
+
+/// `XGROUP DESTROY key group`. In a queue, what was pending becomes ready again.
+async fn destroy(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
+    let queue = keys::queue_to_read(state, &args[0]).await?;
+    let was_removed = match queue.and_then(|queue| find(state, &queue, &args[1])) {
+        Some(group) if group.name.as_bytes() != &args[0] => {
+            keys::or_empty(state.broker.queues().delete(group.id, DeleteIf::default()).await.map(|_| true))?
+        }
+        Some(queue) if state.broker.queues().remove_group(&queue, queue.spec.group().unwrap_or_default()).await? => {
+            release_claims(state, &queue, None).await?;
+            true
+        }
+        _ => false,
+    };
     state.pipeline.reply().count(was_removed.into());
+    Ok(())
+}
+
+/// `XGROUP CREATECONSUMER key group consumer`
+async fn create_consumer(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
+    let (group, consumer) = (existing(state, args).await?, consumer_name(&args[2])?);
+    let has_pending = pending::Pages::of(&group, Some(consumer.clone())).next(state).await?.is_some();
+    let was_listed = state.broker.queues().list_consumer(&group, &consumer, true).await?;
+    state.pipeline.reply().count((!has_pending && !was_listed).into());
     Ok(())
 }
 
 /// `XGROUP DELCONSUMER key group consumer`. What it had pending becomes ready again.
 async fn delete_consumer(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
-    let queue = keys::queue_to_read(state, &args[0]).await?.ok_or_else(needs_key)?;
-    if !has_group(&queue, &args[1]) {
-        let (group, key) = (echo(&args[1]), echo(&args[0]));
-        return Err(Error(format!("NOGROUP No such consumer group '{group}' for key name '{key}'").into()));
-    }
-    let released = release_claims(state, &queue, Some(consumer_name(&args[2])?)).await?;
+    let (group, consumer) = (existing(state, args).await?, consumer_name(&args[2])?);
+    state.broker.queues().list_consumer(&group, &consumer, false).await?;
+    let released = release_claims(state, &group, Some(consumer)).await?;
     state.pipeline.reply().count(released);
     Ok(())
 }
@@ -115,174 +199,4 @@ async fn release_claims(
     }
     state.client.flush().await;
     Ok(released)
-}
-
-/// Waits for new entries in any of the streams, for as long as each of them has the group.
-async fn wait_for_entries(
-    state: &mut ConnectionState,
-    queues: &[Arc<QueueInfo>],
-    group: &[u8],
-    take: &Take,
-    until: Deadline,
-) -> Result<Option<Taken>, Error> {
-    let check = |state: &ConnectionState| {
-        queues.iter().try_for_each(|queue| match state.broker.queues().by_id(queue.id) {
-            None => Err(Error::fixed("UNBLOCKED the stream key no longer exists")),
-            Some(queue) if has_group(&queue, group) => Ok(()),
-            Some(_) => Err(Error::fixed("NOGROUP the consumer group this client was blocked on no longer exists")),
-        })
-    };
-    loop {
-        let watch = state.watch(queues.iter().map(|queue| queue.name.as_bytes()));
-        check(state)?;
-        let taken = taking::take_first(state, queues, take, until, Some(watch)).await?;
-        if let Err(error) = check(state) {
-            if let Some((place, entries)) = taken {
-                state.settle_without_reply(queues[place].id, &Answer::Messages(entries, 0), Settlement::Unsent);
-            }
-            return Err(error);
-        }
-        if taken.is_some() || !taking::should_go_on(state, until) {
-            return Ok(taken);
-        }
-    }
-}
-
-/// `XREADGROUP GROUP group consumer [COUNT n] [BLOCK ms] [NOACK] STREAMS key … id …`
-async fn read(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
-    if !is(&args[0], "group") {
-        return Err(Error::SYNTAX);
-    }
-    let (consumer, reading) = (consumer_name(&args[2])?, Reading::parse(args.skip(3), "xreadgroup", '>')?);
-    let max = reading.max.min(TAKE_MAX.into()) as u32;
-    let timeout_ms = NEVER_LAPSES.filter(|_| !reading.no_ack);
-    let take = Take { max, hold: Hold::Claim { timeout_ms, claimant: Some(consumer.clone()) }, wait: false };
-    let mut streams = Vec::new();
-    for (key, after) in &reading.streams {
-        let queue = queue_of_group(state, key, &args[1], " in XREADGROUP with GROUP option").await?;
-        streams.push((queue, (*after != b">").then(|| streams::id(after)).transpose()?));
-    }
-    let (mut found, mut new, mut bytes) = (Vec::new(), Vec::new(), 0);
-    for (queue, after) in &streams {
-        let entries = match after {
-            Some(after) => read_pending(state, queue, &consumer, after.next(), max).await?,
-            // With only one stream, the blocking read below takes these entries too.
-            None if reading.until.is_some() && streams.len() == 1 => Vec::new(),
-            None => taking::take_now(state, queue, &take).await?,
-        };
-        bytes += streams::reply_bytes(&entries);
-        new.extend((after.is_none() && !entries.is_empty()).then_some(found.len()));
-        found.extend((after.is_some() || !entries.is_empty()).then(|| (queue.clone(), entries)));
-        // What is claimed must be answered, so the other streams are left for the next call.
-        if Error::check_reply_size(bytes).is_err() {
-            break;
-        }
-    }
-    if let Some(until) = reading.until.filter(|_| found.is_empty()) {
-        let mut queues: Vec<Arc<QueueInfo>> = streams.into_iter().map(|(queue, _)| queue).collect();
-        if let Some((place, entries)) = wait_for_entries(state, &queues, &args[1], &take, until).await? {
-            new.push(found.len());
-            found.push((queues.swap_remove(place), entries));
-        }
-    }
-    // NOACK entries are acknowledged only now, since an error on a later stream would have kept them from the client.
-    for (queue, entries) in new.into_iter().filter(|_| reading.no_ack).map(|place| &found[place]) {
-        state.settle_without_reply(queue.id, &Answer::Messages(entries.clone(), 0), Settlement::Ack);
-    }
-    streams::write_streams(state.pipeline.reply(), &found);
-    Ok(())
-}
-
-/// Reading one's own pending entries delivers them again.
-async fn read_pending(
-    state: &mut ConnectionState,
-    queue: &QueueInfo,
-    consumer: &Arc<str>,
-    from: MessageId,
-    max: u32,
-) -> Result<Vec<Delivery>, Error> {
-    state.client.flush().await;
-    let filter = ClaimFilter { ids: from..=MessageId::MAX, max, claimant: Some(consumer.clone()), idle_ms: 0 };
-    let claims = state.broker.queues().claims(queue.id, filter).await?;
-    reclaim(state, queue, ids_of(&claims), 0, consumer.clone(), false).await
-}
-
-fn ids_of(claims: &[Claim]) -> Vec<MessageId> {
-    claims.iter().map(|claim| claim.id).collect()
-}
-
-async fn reclaim(
-    state: &mut ConnectionState,
-    queue: &QueueInfo,
-    ids: Vec<MessageId>,
-    idle_ms: u64,
-    claimant: Arc<str>,
-    just_ids: bool,
-) -> Result<Vec<Delivery>, Error> {
-    let reclaim = Reclaim { ids, idle_ms, claimant, timeout_ms: NEVER_LAPSES, spends_attempt: !just_ids };
-    Ok(state.broker.queues().reclaim(queue.id, reclaim).await?)
-}
-
-/// `XACK key group id …`
-async fn acknowledge(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
-    let ids = streams::ids(args.skip(2))?;
-    let queue = keys::queue_to_read(state, &args[0]).await?.filter(|queue| has_group(queue, &args[1]));
-    mq::settle_ids(state, queue, ids, Settlement::Ack);
-    Ok(())
-}
-
-fn write_claimed(out: &mut Writer, entries: &[Delivery], just_ids: bool) {
-    if !just_ids {
-        return streams::write_entries(out, entries);
-    }
-    out.array(entries.len());
-    entries.iter().for_each(|entry| out.id(entry.id));
-}
-
-fn idle_ms(word: &[u8], command: &str) -> Result<u64, Error> {
-    let invalid = |_| Error::because(format_args!("Invalid min-idle-time argument for {command}"));
-    Ok(strings::integer(word).map_err(invalid)?.max(0).unsigned_abs())
-}
-
-/// `XCLAIM key group consumer min-idle-ms id … [JUSTID]`
-async fn claim(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
-    let queue = queue_of_group(state, &args[0], &args[1], "").await?;
-    let just_ids = is(&args[args.len() - 1], "justid");
-    let words = args.skip(4).iter().take(args.len() - 4 - usize::from(just_ids));
-    let ids = words.map(streams::id).collect::<Result<Vec<_>, _>>().ok().filter(|ids| ids.len() <= TAKE_MAX as usize);
-    let ids = ids.ok_or(Error::fixed("ERR XCLAIM takes up to 1000 ids, and no option but JUSTID"))?;
-    let entries = reclaim(state, &queue, ids, idle_ms(&args[3], "XCLAIM")?, consumer_name(&args[2])?, just_ids).await?;
-    write_claimed(state.pipeline.reply(), &entries, just_ids);
-    Ok(())
-}
-
-/// `XAUTOCLAIM key group consumer min-idle-ms start [COUNT n] [JUSTID]`
-async fn auto_claim(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
-    let (idle_ms, from) = (idle_ms(&args[3], "XAUTOCLAIM")?, streams::range_start(&args[4])?);
-    let (mut options, mut max, mut just_ids) = (args.skip(5), 100, false);
-    while let Some(option) = options.get(0) {
-        match options.get(1).filter(|_| is(option, "count")) {
-            Some(count) => {
-                let count = strings::integer(count)
-                    .ok()
-                    .filter(|count| *count > 0)
-                    .ok_or(Error::fixed("ERR COUNT must be > 0"))?;
-                (max, options) = (count.min(i64::from(TAKE_MAX) - 1) as usize, options.skip(2));
-            }
-            None if is(option, "justid") => (just_ids, options) = (true, options.skip(1)),
-            None => return Err(Error::SYNTAX),
-        }
-    }
-    let queue = queue_of_group(state, &args[0], &args[1], "").await?;
-    let filter = ClaimFilter { ids: from..=MessageId::MAX, max: max as u32 + 1, claimant: None, idle_ms };
-    let mut ids = ids_of(&state.broker.queues().claims(queue.id, filter).await?);
-    let next = if ids.len() > max { ids.pop() } else { None };
-    let entries = reclaim(state, &queue, ids, idle_ms, consumer_name(&args[2])?, just_ids).await?;
-    let out = state.pipeline.reply();
-    out.array(3);
-    out.id(next.unwrap_or(MessageId::MIN));
-    write_claimed(out, &entries, just_ids);
-    // Deleting an entry ends its claim, so there are never pending ones that are gone.
-    out.array(0);
-    Ok(())
 }

@@ -37,6 +37,21 @@ pub(super) async fn queue_to_read(state: &mut ConnectionState, key: &[u8]) -> Re
     }
 }
 
+/// What a command for queues works on. A queue that has become a stream stands for its first group.
+pub(super) fn as_queue(state: &ConnectionState, queue: Arc<QueueInfo>) -> Result<Arc<QueueInfo>, Error> {
+    const STREAM: Error =
+        Error::fixed("WRONGTYPE the key is a stream: read it with XREAD, or use a group, <key>::<group>");
+    if !queue.spec.is_stream() {
+        return Ok(queue);
+    }
+    Some(state.broker.queues().as_queue(queue)).filter(|queue| !queue.spec.is_stream()).ok_or(STREAM)
+}
+
+/// As [`queue_to_read`], for a command that works on what is ready or claimed.
+pub(super) async fn queue_to_consume(state: &mut ConnectionState, key: &[u8]) -> Result<Option<Arc<QueueInfo>>, Error> {
+    queue_to_read(state, key).await?.map(|queue| as_queue(state, queue)).transpose()
+}
+
 /// The queue for a command that makes a missing one.
 pub(super) async fn queue_to_write(
     state: &mut ConnectionState,
@@ -51,11 +66,14 @@ pub(super) async fn queue_to_write(
     Ok(state.broker.queues().declare(vhost, name, spec).await?.queue)
 }
 
+fn is_list(queue: &QueueInfo) -> bool {
+    queue.spec.was_made_as_list() && !queue.spec.is_stream()
+}
+
 /// As in Redis, a list with nothing in it is no key.
 pub(super) async fn visible_queue(state: &mut ConnectionState, key: &[u8]) -> Result<Option<Arc<QueueInfo>>, Error> {
     let Some(queue) = state.queue(key) else { return Ok(None) };
-    let is_hidden =
-        queue.spec.was_made_as_list() && or_empty(state.broker.queues().inspect(queue.id).await)?.total().count == 0;
+    let is_hidden = is_list(&queue) && or_empty(state.broker.queues().inspect(queue.id).await)?.total().count == 0;
     Ok((!is_hidden).then_some(queue))
 }
 
@@ -71,10 +89,7 @@ pub(super) async fn make_way_for_string(state: &mut ConnectionState, key: &[u8])
     }
     let Some(queue) = state.queue(key) else { return Ok(()) };
     let conditions = DeleteIf { unused: true, empty: true };
-    match queue.spec.was_made_as_list()
-        && state.txn.is_none()
-        && state.broker.queues().delete(queue.id, conditions).await.is_ok()
-    {
+    match is_list(&queue) && state.txn.is_none() && state.broker.queues().delete(queue.id, conditions).await.is_ok() {
         true => Ok(()),
         false => Err(Error::WRONG_TYPE),
     }
@@ -100,7 +115,7 @@ async fn delete(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
 }
 
 pub(super) fn queue_type(queue: &QueueInfo) -> &'static str {
-    if queue.spec.was_made_as_list() { "list" } else { "stream" }
+    if is_list(queue) { "list" } else { "stream" }
 }
 
 async fn type_name(state: &mut ConnectionState, key: &[u8]) -> Result<Option<&'static str>, Error> {

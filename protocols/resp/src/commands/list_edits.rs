@@ -28,7 +28,7 @@ const RIGHT_TO_LEFT: Option<[ListEnd; 2]> = Some([ListEnd::Right, ListEnd::Left]
 async fn remove(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let count = strings::integer(&args[1])?;
     let (max, mut removed) = (if count == 0 { u64::MAX } else { count.unsigned_abs() }, 0);
-    if let Some(queue) = keys::queue_to_read(state, &args[0]).await? {
+    if let Some(queue) = keys::queue_to_consume(state, &args[0]).await? {
         let mut walk =
             Walk::new(&queue, lists::has_newest_first(&queue) == (count >= 0), MessageId::MIN..=MessageId::MAX);
         let queues = state.broker.queues();
@@ -78,7 +78,7 @@ impl Place {
 /// `LTRIM key start stop`. It goes by ids and not by the list's length, which other clients may be changing.
 async fn trim(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let indexes = [strings::integer(&args[1])?, strings::integer(&args[2])?];
-    let Some(queue) = keys::queue_to_read(state, &args[0]).await? else { return ok(state) };
+    let Some(queue) = keys::queue_to_consume(state, &args[0]).await? else { return ok(state) };
     let [start, stop] = indexes.map(|index| Place::of(index, &queue));
     let (oldest_kept, newest_kept) = if lists::has_newest_first(&queue) { (stop, start) } else { (start, stop) };
     let (broker, queues) = (&state.broker, state.broker.queues());

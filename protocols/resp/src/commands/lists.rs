@@ -101,7 +101,7 @@ pub(super) fn reply_with_length(state: &mut ConnectionState, ticket: Ticket, pus
 
 /// `None` for a missing key. An empty list may be popped at either end.
 async fn queue_to_pop(state: &mut ConnectionState, key: &[u8], end: ListEnd) -> Result<Option<Arc<QueueInfo>>, Error> {
-    match keys::queue_to_read(state, key).await? {
+    match keys::queue_to_consume(state, key).await? {
         Some(queue) if queue.spec.push_end() == Some(end) => {
             if ready(state, &queue).await? > 0 {
                 Err(NOT_A_QUEUE)
@@ -204,14 +204,15 @@ async fn pop_blocking(state: &mut ConnectionState, args: Args<'_>, end: ListEnd)
     };
     let out = state.pipeline.reply();
     out.array(2);
-    out.bulk(&queue.name);
+    // The key may be that of a stream, which stands for its first group.
+    out.bulk(queue.spec.group_of().filter(|_| !keys.contains(&queue.name.as_bytes())).unwrap_or(&queue.name));
     out.bulk(element.parts().body);
     state.settle_without_reply(queue.id, &Answer::Messages(vec![element], 0), Settlement::Ack);
     Ok(())
 }
 
 async fn length(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
-    let length = match keys::queue_to_read(state, &args[0]).await? {
+    let length = match keys::queue_to_consume(state, &args[0]).await? {
         Some(queue) => ready(state, &queue).await?,
         None => 0,
     };
@@ -223,7 +224,7 @@ async fn length(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
 async fn range(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let bounds = [strings::integer(&args[1])?, strings::integer(&args[2])?];
     let mut elements = Vec::new();
-    if let Some(queue) = keys::queue_to_read(state, &args[0]).await? {
+    if let Some(queue) = keys::queue_to_consume(state, &args[0]).await? {
         state.client.flush().await;
         let stats = keys::or_empty(state.broker.queues().inspect(queue.id).await)?;
         let length = stats.ready.count as i64;

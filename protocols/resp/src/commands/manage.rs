@@ -9,10 +9,11 @@ use crate::reply::Error;
 use crate::request::{Args, number};
 use crate::state::ConnectionState;
 
-const HELP: [&str; 14] = [
+const HELP: [&str; 18] = [
     "MQ <subcommand> <key> [<arg> ...]. Subcommands are:",
     "CREATE <key> [MAXDELIVERY <n>] [ACKTIMEOUT <ms>] [BACKOFF <ms> [<longest-ms>]] [TTL <ms>] [MAXLEN <n>]",
-    "       [OVERFLOW <mode>] [LASTVALUE <expression>] [TOPIC <filter>] [DEBOUNCE <ms>]",
+    "       [OVERFLOW <mode>] [LASTVALUE <expression>] [TOPIC <filter>] [DEBOUNCE <ms>] [MAXBYTES <n>]",
+    "       [TYPE queue|stream] [FROM <id|$>] [ORDERKEY <expression>] [DEDUP <ms>] [DEDUPKEY <expression>]",
     "PUSH <key> <field> <value> [...]: add a message, and return its id.",
     "POP <key> [COUNT <n>] [BLOCK <ms>]: claim messages.",
     "ACK <key> <id> [...]: finish with claimed messages.",
@@ -22,6 +23,9 @@ const HELP: [&str; 14] = [
     "INFO <key>: show counts and options.",
     "DLQLEN <key>: count dead letters.",
     "REDRIVE <key> [COUNT <n>]: move dead letters back.",
+    "DELAYED <key> [AFTER <id>] [COUNT <n>]: show messages that are not due yet, each with when it is.",
+    "CANCEL <key> <id> [...]: delete messages that are not due yet.",
+    "SENDNOW <key> <id> [...]: make messages due.",
     "TRIGGER <key> <callback> [DEBOUNCE <ms>]: run a command after arrivals. An empty callback removes it.",
     "PUBLISH <key> <field> <value> [...]: add a message when TXN COMMIT comes.",
 ];
@@ -33,8 +37,9 @@ pub(super) fn help(state: &mut ConnectionState, _: Args<'_>) -> CommandResult {
     Ok(())
 }
 
-async fn existing(state: &mut ConnectionState, key: &[u8]) -> Result<Arc<QueueInfo>, Error> {
-    keys::queue_to_read(state, key).await?.ok_or(Error::NO_QUEUE)
+pub(super) async fn existing(state: &mut ConnectionState, key: &[u8]) -> Result<Arc<QueueInfo>, Error> {
+    let queue = keys::queue_to_read(state, key).await?.ok_or(Error::NO_QUEUE)?;
+    Ok(state.broker.queues().as_queue(queue))
 }
 
 fn count_option(args: Args<'_>, subcommand: &str) -> Result<Option<u64>, Error> {
@@ -100,8 +105,14 @@ pub(super) async fn redrive(state: &mut ConnectionState, args: Args<'_>) -> Comm
 
 /// `MQ INFO key`. An option that is not set is nil.
 pub(super) async fn info(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
-    let queue = existing(state, &args[0]).await?;
-    let (stats, rules, spec) = (state.broker.queues().inspect(queue.id).await?, &queue.rules, &queue.spec);
+    let named = keys::queue_to_read(state, &args[0]).await?.ok_or(Error::NO_QUEUE)?;
+    // A queue that has become a stream keeps the rules for what arrives, and its first group has those for consumers.
+    let (queue, dedup_ms) = (
+        state.broker.queues().as_queue(named.clone()),
+        state.broker.definitions().extended_rules(named.id).dedup_window_ms(),
+    );
+    let (stats, rules, spec) = (state.broker.queues().inspect(queue.id).await?, &queue.rules, &named.spec);
+    let kind = if spec.is_stream() { "stream" } else { spec.group_of().map_or("queue", |_| "group") };
     let numbers = [
         ("ready", Some(stats.ready.count)),
         ("claimed", Some(stats.unacked.count)),
@@ -114,15 +125,20 @@ pub(super) async fn info(state: &mut ConnectionState, args: Args<'_>) -> Command
         ("maxdelivery", rules.attempts_max.map(u64::from)),
         ("acktimeout", Some(rules.ack_timeout_ms)),
         ("backoff", rules.backoff.map(|backoff| backoff.first_ms)),
-        ("ttl", rules.ttl_ms),
-        ("maxlen", rules.max_length),
-        ("debounce", Some(rules.trigger_window_ms)),
+        ("ttl", named.rules.ttl_ms),
+        ("maxlen", named.rules.max_length),
+        ("debounce", Some(named.rules.trigger_window_ms)),
+        ("maxbytes", named.rules.max_length_bytes),
+        ("dedup", dedup_ms),
     ];
     let texts = [
         ("overflow", Some(rules.overflow.name())),
         ("lastvalue", spec.last_value.as_deref()),
         ("topic", spec.topic_filter.as_deref()),
         ("trigger", spec.trigger.as_ref().map(|trigger| trigger.text.as_str())),
+        ("type", Some(kind)),
+        ("orderkey", spec.order_key()),
+        ("dedupkey", spec.dedup_key()),
     ];
     let out = state.pipeline.reply();
     out.map(numbers.len() + texts.len());

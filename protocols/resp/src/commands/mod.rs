@@ -1,7 +1,11 @@
 //! The command table. To add a command, write its function in the file for its group and give it a row there.
 
+mod adding;
+mod claiming;
 mod clients;
 mod create;
+mod delayed;
+mod deleting;
 mod exec;
 mod groups;
 mod handshake;
@@ -129,17 +133,20 @@ impl Command {
 }
 
 /// The busiest come first.
-const GROUPS: [&[Command]; 17] = [
+const GROUPS: [&[Command]; 20] = [
     mq::COMMANDS,
     topics::COMMANDS,
     lists::COMMANDS,
+    adding::COMMANDS,
+    claiming::COMMANDS,
     streams::COMMANDS,
-    groups::COMMANDS,
     strings::COMMANDS,
     multi::COMMANDS,
     keys::COMMANDS,
     list_edits::COMMANDS,
     txn::COMMANDS,
+    deleting::COMMANDS,
+    groups::COMMANDS,
     pending::COMMANDS,
     subscriptions::COMMANDS,
     handshake::COMMANDS,

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use triq_core::{
-    Address, Answer, Confirmation, Hold, MessageId, PublishOptions, QueueError, QueueInfo, Routed, Settlement,
-    TAKE_MAX, TOPIC_AS_QUEUE_PREFIX, Take,
+    Address, Answer, Client, Confirmation, DELAY_HEADER, DELIVERY_TIME_HEADER, Hold, Marks, MessageId, Parts,
+    PublishOptions, QueueError, QueueInfo, Routed, Settlement, TAKE_MAX, TOPIC_AS_QUEUE_PREFIX, Take,
 };
 
-use super::{Command, CommandResult, create, is, keys, manage, streams, taking, trigger, txn};
+use super::{Command, CommandResult, create, delayed, is, keys, manage, streams, taking, trigger, txn};
 use crate::fields::{self, Scratch};
-use crate::reply::{Error, Writer};
+use crate::reply::{Error, Writer, verdict};
 use crate::request::{Args, number};
 use crate::state::{ConnectionState, Deadline};
 
@@ -28,6 +28,9 @@ pub(super) const COMMANDS: &[Command] = &[Command::group(
         Command::alone("info", 3, |state, args| Box::pin(manage::info(state, args))),
         Command::alone("dlqlen", 3, |state, args| Box::pin(manage::dead_letter_count(state, args))),
         Command::alone("redrive", -3, |state, args| Box::pin(manage::redrive(state, args))),
+        Command::alone("delayed", -3, |state, args| Box::pin(delayed::list(state, args))),
+        Command::alone("cancel", -4, |state, args| Box::pin(delayed::cancel(state, args))),
+        Command::alone("sendnow", -4, |state, args| Box::pin(delayed::send_now(state, args))),
         Command::ahead("help", 2, manage::help),
     ],
 )];
@@ -41,13 +44,13 @@ fn push(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     if args.len().is_multiple_of(2) {
         return Err(arity("push"));
     }
-    push_fields(state, str::from_utf8(&args[0]).map_err(|_| Error::NO_QUEUE)?, args.skip(1))
+    push_fields(state, str::from_utf8(&args[0]).map_err(|_| Error::NO_QUEUE)?, args.skip(1), Marks::default())
 }
 
-pub(super) fn push_fields(state: &mut ConnectionState, name: &str, fields: Args<'_>) -> CommandResult {
+pub(super) fn push_fields(state: &mut ConnectionState, name: &str, fields: Args<'_>, marks: Marks) -> CommandResult {
     let mut scratch = Scratch::default();
     let parts = fields::to_parts(Address::Queue(name), &state.from, fields, &mut scratch);
-    let accepted = state.client.publish(&parts, PublishOptions::CONFIRMED)?;
+    let accepted = state.client.publish_marked(&parts, PublishOptions::CONFIRMED, marks)?;
     let (write, outcome): (crate::pipeline::OnConfirmation, _) = match name.starts_with(TOPIC_AS_QUEUE_PREFIX) {
         true => (write_id_on_topic, Ok(())),
         false if accepted.matched => (write_id, Ok(())),
@@ -57,15 +60,25 @@ pub(super) fn push_fields(state: &mut ConnectionState, name: &str, fields: Args<
     outcome
 }
 
+/// A failed commit cannot say what is wrong with a message, so one that is for a transaction is checked first.
+pub(super) fn check_for_transaction(by: &Client, queue: Option<&QueueInfo>, parts: &Parts<'_>) -> CommandResult {
+    let is_delayed = [DELAY_HEADER, DELIVERY_TIME_HEADER].iter().any(|name| parts.header(name.as_bytes()).is_some());
+    if is_delayed || queue.is_some_and(|queue| queue.spec.group_of().is_some()) {
+        by.check_publish(parts, &[])?;
+        by.objection_to(parts, Marks::default()).map_or(Ok(()), Err)?;
+    }
+    Ok(())
+}
+
 fn write_id(out: &mut Writer, confirmation: Confirmation) -> CommandResult {
-    let Routed::Queue(id) = confirmation.verdict()? else { return Err(Error::NO_QUEUE) };
+    let Routed::Queue(id) = verdict(confirmation)? else { return Err(Error::NO_QUEUE) };
     out.id(id);
     Ok(())
 }
 
 /// A reply address that is a topic need not lead to any queue, and then the message has no id but `0-0`.
 fn write_id_on_topic(out: &mut Writer, confirmation: Confirmation) -> CommandResult {
-    confirmation.verdict()?;
+    verdict(confirmation)?;
     out.id(confirmation.id.unwrap_or(MessageId::MIN));
     Ok(())
 }
@@ -93,7 +106,7 @@ async fn pop(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
             _ => return Err(arity("pop")),
         }
     }
-    let queue = keys::queue_to_read(state, &args[0]).await?.ok_or(Error::NO_QUEUE)?;
+    let queue = keys::queue_to_consume(state, &args[0]).await?.ok_or(Error::NO_QUEUE)?;
     let take = Take { max, hold: Hold::Claim { timeout_ms: None, claimant: None }, wait: false };
     match until {
         Some(until) => {

@@ -1,9 +1,9 @@
-//! What a stream says about itself and its group: `XPENDING` and `XINFO`.
+//! What a stream says about itself and its groups: `XPENDING` and `XINFO`.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use triq_core::{Claim, ClaimFilter, MessageId, QueueId, QueueInfo, TAKE_MAX};
+use triq_core::{Claim, ClaimFilter, MessageId, QueueId, QueueInfo, Right, TAKE_MAX};
 
 use super::{Command, CommandResult, groups, is, keys, streams, strings};
 use crate::fields;
@@ -49,6 +49,16 @@ struct Summary {
     first_and_last: Option<(MessageId, MessageId)>,
     /// For each consumer, the number of its claims and the age of the latest.
     consumers: BTreeMap<Arc<str>, (u64, u64)>,
+}
+
+impl Summary {
+    /// With the consumers that were made by name, and have nothing pending.
+    fn with_listed(mut self, group: &QueueInfo) -> Self {
+        for name in group.spec.listed_consumers() {
+            self.consumers.entry(name.into()).or_default();
+        }
+        self
+    }
 }
 
 async fn summarise(state: &mut ConnectionState, queue: &QueueInfo) -> Result<Summary, Error> {
@@ -122,7 +132,7 @@ async fn list(state: &mut ConnectionState, queue: &QueueInfo, words: Args<'_>) -
 }
 
 async fn existing(state: &mut ConnectionState, key: &[u8]) -> Result<Arc<QueueInfo>, Error> {
-    keys::queue_to_read(state, key).await?.ok_or(Error::fixed("ERR no such key"))
+    keys::queue_to_read(state, key).await?.ok_or(Error::NO_KEY)
 }
 
 /// `XINFO STREAM key`
@@ -130,13 +140,17 @@ async fn stream_info(state: &mut ConnectionState, args: Args<'_>) -> CommandResu
     let queue = existing(state, &args[0]).await?;
     let stats = state.broker.queues().inspect(queue.id).await?;
     let first = streams::entries(state, &queue, MessageId::MIN..=MessageId::MAX, 1).await?.pop();
-    let last = streams::entries(state, &queue, stats.last_id..=MessageId::MAX, 1).await?.pop();
+    let last = streams::newest_entries(state, &queue, MessageId::MIN..=MessageId::MAX, 1).await?.pop();
+    let (added, groups) = match queue.spec.is_stream() {
+        true => (
+            state.broker.streams().info(queue.id).await?.entries_added,
+            state.broker.streams().groups(queue.id).len() as u64,
+        ),
+        false => (stats.counters.arrived, queue.spec.group().is_some().into()),
+    };
     let out = state.pipeline.reply();
     out.map(7);
-    let groups = queue.spec.group().is_some().into();
-    for (name, count) in
-        [("length", stats.total().count), ("entries-added", stats.counters.arrived), ("groups", groups)]
-    {
+    for (name, count) in [("length", stats.total().count), ("entries-added", added), ("groups", groups)] {
         out.bulk(name);
         out.count(count);
     }
@@ -157,34 +171,68 @@ async fn stream_info(state: &mut ConnectionState, args: Args<'_>) -> CommandResu
     Ok(())
 }
 
-/// `XINFO GROUPS key`
-async fn groups_info(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
-    let queue = existing(state, &args[0]).await?;
-    let (stats, summary) = (state.broker.queues().inspect(queue.id).await?, summarise(state, &queue).await?);
-    let next = state.broker.queues().peek_ready(queue.id, MessageId::MIN..=MessageId::MAX, 1).await?.pop();
-    let (out, group) = (state.pipeline.reply(), queue.spec.group());
-    out.array(group.is_some().into());
-    let Some(group) = group else { return Ok(()) };
-    out.map(6);
-    ["name", group].into_iter().for_each(|word| out.bulk(word));
-    for (name, count) in [("consumers", summary.consumers.len() as u64), ("pending", summary.count)] {
-        out.bulk(name);
-        out.count(count);
+struct Progress {
+    summary: Summary,
+    last_delivered: MessageId,
+    entries_read: u64,
+    lag: u64,
+}
+
+/// `group` is a stream's group, or a queue that is its own.
+async fn progress(state: &mut ConnectionState, group: &QueueInfo) -> Result<Progress, Error> {
+    let summary = summarise(state, group).await?.with_listed(group);
+    if group.spec.group_of().is_some() {
+        let info = state.broker.streams().group_info(group.id).await?;
+        return Ok(Progress {
+            summary,
+            last_delivered: info.last_delivered,
+            entries_read: info.entries_read,
+            lag: info.lag,
+        });
     }
-    out.bulk("last-delivered-id");
-    out.id(next.map_or(stats.last_id, |_| summary.first_and_last.map_or(MessageId::MIN, |(_, last)| last)));
-    for (name, count) in [("entries-read", stats.counters.delivered), ("lag", stats.ready.count + stats.delayed.count)]
-    {
-        out.bulk(name);
-        out.count(count);
+    let stats = state.broker.queues().inspect(group.id).await?;
+    let next = state.broker.queues().peek_ready(group.id, MessageId::MIN..=MessageId::MAX, 1).await?.pop();
+    let last_delivered =
+        next.map_or(stats.last_id, |_| summary.first_and_last.map_or(MessageId::MIN, |(_, last)| last));
+    let (entries_read, lag) = (stats.counters.delivered, stats.ready.count + stats.delayed.count);
+    Ok(Progress { summary, last_delivered, entries_read, lag })
+}
+
+/// `XINFO GROUPS key`. It leaves out the groups that the user has no right on.
+async fn groups_info(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
+    let (queue, mut all) = (existing(state, &args[0]).await?, BTreeMap::new());
+    state.broker.check_queue(Right::Read, queue.id)?;
+    if let Some(name) = queue.spec.group().filter(|_| !queue.spec.is_stream()) {
+        all.insert(name.to_owned(), progress(state, &queue).await?);
+    }
+    for group in state.broker.streams().groups(queue.id) {
+        if group.spec.is_first_group() || state.broker.may_see(&group.vhost, group.name.as_bytes()) {
+            all.insert(group.group_name().unwrap_or_default().into(), progress(state, &group).await?);
+        }
+    }
+    let out = state.pipeline.reply();
+    out.array(all.len());
+    for (name, Progress { summary, last_delivered, entries_read, lag }) in all {
+        out.map(6);
+        ["name", &name].into_iter().for_each(|word| out.bulk(word));
+        for (name, count) in [("consumers", summary.consumers.len() as u64), ("pending", summary.count)] {
+            out.bulk(name);
+            out.count(count);
+        }
+        out.bulk("last-delivered-id");
+        out.id(last_delivered);
+        for (name, count) in [("entries-read", entries_read), ("lag", lag)] {
+            out.bulk(name);
+            out.count(count);
+        }
     }
     Ok(())
 }
 
-/// `XINFO CONSUMERS key group`. A consumer exists while it has pending entries.
+/// `XINFO CONSUMERS key group`. A consumer exists while it has pending entries, or if `XGROUP CREATECONSUMER` made it.
 async fn consumers_info(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let queue = groups::queue_of_group(state, &args[0], &args[1], "").await?;
-    let summary = summarise(state, &queue).await?;
+    let summary = summarise(state, &queue).await?.with_listed(&queue);
     let out = state.pipeline.reply();
     out.array(summary.consumers.len());
     for (consumer, (count, idle_ms)) in summary.consumers {

@@ -91,6 +91,8 @@ async fn page(
     let next = cursor_after(positions.collect(), count).or(next);
     let in_page = |position| next.is_none_or(|next| position < next);
     names.retain(|name| in_page(string_position(name)) && kind.is_none_or(|kind| is(kind, "string")));
+    // As in Redis, a group is no key, though commands may name it.
+    queues.retain(|(_, queue)| queue.spec.group_of().is_none());
     queues.retain(|(position, queue)| in_page(*position) && kind.is_none_or(|kind| is(kind, queue_type(queue))));
     let queues: Vec<Arc<QueueInfo>> = queues.into_iter().map(|(_, queue)| queue.clone()).collect();
     drop(definitions);

@@ -1,30 +1,29 @@
-//! A queue as a stream: adding, reading and deleting entries. `groups` has the consumer group.
+//! Reading a stream, or a queue as one, and the ids and replies that all stream commands share.
 
 use std::ops::RangeInclusive;
-use std::sync::Arc;
 
-use triq_core::{Delivery, MessageId, QueueInfo, QueueSpec, TAKE_MAX};
+use triq_core::{Delivery, MessageId, QueueInfo, TAKE_MAX};
 
-use super::{Command, CommandResult, is, keys, mq, strings, taking};
+use super::{Command, CommandResult, claiming, is, keys, mq, strings, taking};
 use crate::fields;
 use crate::reply::{Error, Writer};
 use crate::request::{Args, number};
 use crate::state::{ConnectionState, Deadline};
 
 pub(super) const BAD_ID: Error = Error::fixed("ERR Invalid stream ID specified as stream command argument");
+pub(super) const KEY_GONE: Error = Error::fixed("UNBLOCKED the stream key no longer exists");
 const STREAMS_MAX: usize = 1024;
 
 pub(super) const COMMANDS: &[Command] = &[
-    Command::in_turn("xadd", -5, |state, args| Box::pin(add(state, args))),
     Command::alone("xlen", 2, |state, args| Box::pin(length(state, args))),
-    Command::alone("xrange", -4, |state, args| Box::pin(range(state, args))),
+    Command::alone("xrange", -4, |state, args| Box::pin(range(state, args, false))),
+    Command::alone("xrevrange", -4, |state, args| Box::pin(range(state, args, true))),
     Command::alone("xread", -4, |state, args| Box::pin(read(state, args))),
-    Command::alone("xdel", -3, |state, args| Box::pin(delete(state, args))),
-    Command::alone("xtrim", -4, |state, args| Box::pin(trim(state, args))),
 ];
 
 /// `ms-seq`, or `ms` alone with the given sequence. Parts that are larger than any queue gives out count as the largest.
-fn parse_id(word: &[u8], sequence: u64) -> Result<(MessageId, bool), Error> {
+/// Also returns whether the id is exactly as written.
+pub(super) fn parse_id(word: &[u8], sequence: u64) -> Result<(MessageId, bool), Error> {
     let mut halves = word.splitn(2, |byte| *byte == b'-').map(number::<u64>);
     let (ms, sequence) =
         (halves.next().flatten().ok_or(BAD_ID)?, halves.next().map_or(Some(sequence), |half| half).ok_or(BAD_ID)?);
@@ -60,8 +59,8 @@ pub(super) fn id_range(start: &[u8], end: &[u8]) -> Result<RangeInclusive<Messag
     Ok(range_start(start)?..=end)
 }
 
-pub(super) fn reply_bytes(entries: &[Delivery]) -> usize {
-    entries.iter().map(|entry| 128 + entry.message.size()).sum()
+pub(super) fn reply_bytes<'a>(entries: impl IntoIterator<Item = &'a Delivery>) -> usize {
+    entries.into_iter().map(|entry| 128 + entry.message.size()).sum()
 }
 
 pub(super) fn write_entries(out: &mut Writer, entries: &[Delivery]) {
@@ -69,81 +68,20 @@ pub(super) fn write_entries(out: &mut Writer, entries: &[Delivery]) {
     entries.iter().for_each(|entry| fields::write_entry(out, entry));
 }
 
-/// The reply of `XREAD` and `XREADGROUP`.
-pub(super) fn write_streams(out: &mut Writer, streams: &[(Arc<QueueInfo>, Vec<Delivery>)]) {
-    match (streams.len(), out.resp3) {
+/// Starts the reply of `XREAD` or `XREADGROUP`. Each stream is then [`begin_stream`] and its entries.
+pub(super) fn begin_streams(out: &mut Writer, count: usize) {
+    match (count, out.resp3) {
         (0, _) => out.null_array(),
         (count, true) => out.map(count),
         (count, false) => out.array(count),
     }
-    for (queue, entries) in streams {
-        if !out.resp3 {
-            out.array(2);
-        }
-        out.bulk(&queue.name);
-        write_entries(out, entries);
-    }
 }
 
-/// `MAXLEN | MINID [= | ~] threshold [LIMIT n]` at the start of the words: how many to keep, the lowest id to keep, and
-/// the words after. Trimming is always exact, which `~` allows.
-fn parse_trim(words: Args<'_>) -> Result<Option<(u64, MessageId, Args<'_>)>, Error> {
-    let Some(strategy) = words.get(0).filter(|word| is(word, "maxlen") || is(word, "minid")) else { return Ok(None) };
-    let words = words.skip(1 + usize::from(matches!(words.get(1), Some(b"=" | b"~"))));
-    let threshold = words.get(0).ok_or(Error::SYNTAX)?;
-    let rest = words.skip(if words.get(1).is_some_and(|word| is(word, "limit")) { 3 } else { 1 });
-    if is(strategy, "minid") {
-        return Ok(Some((u64::MAX, id(threshold)?, rest)));
+pub(super) fn begin_stream(out: &mut Writer, key: &[u8]) {
+    if !out.resp3 {
+        out.array(2);
     }
-    let keep = u64::try_from(strings::integer(threshold)?)
-        .map_err(|_| Error::fixed("ERR The MAXLEN argument must be >= 0."))?;
-    Ok(Some((keep, MessageId::MIN, rest)))
-}
-
-/// An entry that is about to be added.
-pub(super) struct Adding<'a> {
-    pub queue: Arc<QueueInfo>,
-    pub fields: Args<'a>,
-    /// How many entries to keep afterwards, and the lowest id to keep.
-    pub trim: Option<(u64, MessageId)>,
-}
-
-/// `XADD key [NOMKSTREAM] [MAXLEN | MINID …] * field value …`
-async fn add(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
-    let Some(Adding { queue, fields, trim }) = prepare_add(state, args).await? else { return Ok(()) };
-    mq::push_fields(state, &queue.name, fields)?;
-    if let Some((keep, below)) = trim {
-        state.pipeline.ignore(state.client.trim(queue.id, keep, below));
-    }
-    Ok(())
-}
-
-/// Checks an `XADD`, and makes its queue. With `None`, there is nothing to add and it has been answered.
-pub(super) async fn prepare_add<'a>(state: &mut ConnectionState, args: Args<'a>) -> Result<Option<Adding<'a>>, Error> {
-    let may_make = !is(&args[1], "nomkstream");
-    let options = args.skip(if may_make { 1 } else { 2 });
-    let trim = parse_trim(options)?;
-    let words = trim.map_or(options, |(.., rest)| rest);
-    if words.len() < 3 || words.len().is_multiple_of(2) {
-        return Err(Error::arity("xadd"));
-    } else if words[0] != *b"*" {
-        id(words[0].strip_suffix(b"-*").unwrap_or(&words[0]))?;
-        return Err(Error::fixed("ERR a queue gives out its own ids: use *"));
-    }
-    let queue = match state.queue(&args[0]) {
-        Some(queue) => queue,
-        None if may_make => keys::queue_to_write(state, &args[0], QueueSpec::default()).await?,
-        None => {
-            keys::queue_to_read(state, &args[0]).await?;
-            state.pipeline.reply().null();
-            return Ok(None);
-        }
-    };
-    if trim.is_some() {
-        // Nobody waits for the trim's answer, so its refusal would go unseen.
-        state.broker.check_queue(triq_core::Right::Read, queue.id)?;
-    }
-    Ok(Some(Adding { queue, fields: words.skip(1), trim: trim.map(|(keep, below, _)| (keep, below)) }))
+    out.bulk(key);
 }
 
 async fn length(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
@@ -164,19 +102,49 @@ pub(super) async fn entries(
     let (mut all, mut from, mut bytes) = (Vec::<Delivery>::new(), *ids.start(), 0);
     while (all.len() as u64) < max && from <= *ids.end() {
         let wanted = (max - all.len() as u64).min(TAKE_MAX.into()) as u32;
-        let page = keys::or_empty(state.broker.queues().peek(queue.id, from..=*ids.end(), wanted).await)?;
+        // A read to the end of a stream is a replay, which must not take the memory and turns of the stream's owner.
+        let page = if queue.spec.is_stream() && *ids.end() == MessageId::MAX {
+            let read = keys::or_empty(state.broker.streams().read(queue.id, from, wanted).await)?;
+            read.into_iter().map(|message| message.delivery).collect()
+        } else {
+            keys::or_empty(state.broker.queues().peek(queue.id, from..=*ids.end(), wanted).await)?
+        };
         let Some(last) = page.last() else { break };
+        let is_last = last.id == MessageId::MAX;
         from = last.id.next();
         bytes += reply_bytes(&page);
         Error::check_reply_size(bytes)?;
         all.extend(page);
+        if is_last {
+            break;
+        }
     }
     Ok(all)
 }
 
-/// `XRANGE key start end [COUNT n]`
-async fn range(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
-    let ids = id_range(&args[1], &args[2])?;
+/// As [`entries`], from the other end: the newest comes first.
+pub(super) async fn newest_entries(
+    state: &mut ConnectionState,
+    queue: &QueueInfo,
+    mut ids: RangeInclusive<MessageId>,
+    max: u64,
+) -> Result<Vec<Delivery>, Error> {
+    let (mut all, mut bytes) = (Vec::<Delivery>::new(), 0);
+    while (all.len() as u64) < max && !ids.is_empty() {
+        let wanted = (max - all.len() as u64).min(TAKE_MAX.into()) as u32;
+        let page = keys::or_empty(state.broker.queues().peek_newest(queue.id, ids.clone(), wanted, false).await)?;
+        let Some(oldest) = page.first() else { break };
+        ids = *ids.start()..=oldest.id.previous();
+        bytes += reply_bytes(&page);
+        Error::check_reply_size(bytes)?;
+        all.extend(page.into_iter().rev());
+    }
+    Ok(all)
+}
+
+/// `XRANGE key start end [COUNT n]` and `XREVRANGE key end start [COUNT n]`
+async fn range(state: &mut ConnectionState, args: Args<'_>, is_reversed: bool) -> CommandResult {
+    let ids = if is_reversed { id_range(&args[2], &args[1]) } else { id_range(&args[1], &args[2]) }?;
     let max = match args.len() {
         3 => u64::MAX,
         5 if is(&args[3], "count") => strings::integer(&args[4])?.max(0).unsigned_abs(),
@@ -184,6 +152,7 @@ async fn range(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     };
     let found = match keys::queue_to_read(state, &args[0]).await? {
         Some(_) if max == 0 => None,
+        Some(queue) if is_reversed => Some(newest_entries(state, &queue, ids, max).await?),
         Some(queue) => Some(entries(state, &queue, ids, max).await?),
         None => Some(Vec::new()),
     };
@@ -199,13 +168,15 @@ pub(super) struct Reading<'a> {
     pub max: u64,
     pub until: Option<Deadline>,
     pub no_ack: bool,
+    /// Entries that have been pending for this long are taken over before new ones are read.
+    pub claim_ms: Option<u64>,
     /// Each key with the id to read after.
     pub streams: Vec<(&'a [u8], &'a [u8])>,
 }
 
 impl<'a> Reading<'a> {
     pub(super) fn parse(mut words: Args<'a>, command: &str, new_entries: char) -> Result<Self, Error> {
-        let mut reading = Self { max: u64::MAX, until: None, no_ack: false, streams: Vec::new() };
+        let mut reading = Self { max: u64::MAX, until: None, no_ack: false, claim_ms: None, streams: Vec::new() };
         loop {
             match (words.get(0).ok_or(Error::SYNTAX)?, words.get(1).ok_or(Error::SYNTAX)?) {
                 (option, _) if is(option, "streams") => break,
@@ -217,6 +188,9 @@ impl<'a> Reading<'a> {
                         u64::try_from(strings::integer(value)?).ok().filter(|max| *max > 0).unwrap_or(u64::MAX),
                         words.skip(2),
                     );
+                }
+                (option, value) if is(option, "claim") && command == "xreadgroup" => {
+                    (reading.claim_ms, words) = (Some(claiming::idle_ms(value, "XREADGROUP")?), words.skip(2))
                 }
                 (option, value) if is(option, "block") => {
                     (reading.until, words) = (Some(mq::deadline(value)?), words.skip(2))
@@ -239,11 +213,17 @@ impl<'a> Reading<'a> {
 /// `XREAD [COUNT n] [BLOCK ms] STREAMS key … id …`
 async fn read(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let reading = Reading::parse(args, "xread", '$')?;
-    let mut starts = Vec::new();
+    let (mut starts, mut logs) = (Vec::new(), Vec::new());
     for (key, after) in &reading.streams {
-        let last = match (keys::queue_to_read(state, key).await?, *after) {
+        let queue = keys::queue_to_read(state, key).await?;
+        logs.extend(queue.as_ref().filter(|queue| queue.spec.is_stream()).map(|stream| stream.id));
+        let last = match (queue, *after) {
             (Some(queue), b"$") => taking::last_id(state, &queue).await?,
-            (None, b"$") => MessageId::MIN,
+            (Some(queue), b"+") => {
+                let newest = newest_entries(state, &queue, MessageId::MIN..=MessageId::MAX, 1).await?.pop();
+                newest.map_or(MessageId::MIN, |newest| newest.id.previous())
+            }
+            (None, b"$" | b"+") => MessageId::MIN,
             (_, after) => id(after)?,
         };
         starts.push((*key, last.next()));
@@ -259,34 +239,21 @@ async fn read(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
             let entries = entries(state, &queue, *from..=MessageId::MAX, reading.max).await?;
             bytes += reply_bytes(&entries);
             Error::check_reply_size(bytes)?;
-            found.extend((!entries.is_empty()).then_some((queue, entries)));
+            found.extend((!entries.is_empty()).then_some((*key, entries)));
         }
         match reading.until.filter(|until| found.is_empty() && taking::should_go_on(state, *until)) {
             Some(until) => taking::wait_for(state, watch, until).await?,
             None => break,
         }
+        if logs.iter().any(|stream| state.broker.queues().by_id(*stream).is_none()) {
+            return Err(KEY_GONE);
+        }
     }
-    write_streams(state.pipeline.reply(), &found);
-    Ok(())
-}
-
-/// `XDEL key id …`
-async fn delete(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
-    let deleted = match keys::queue_to_read(state, &args[0]).await? {
-        Some(queue) => keys::or_empty(state.broker.queues().delete_messages(queue.id, ids(args.skip(1))?).await)?,
-        None => 0,
-    };
-    state.pipeline.reply().count(deleted);
-    Ok(())
-}
-
-/// `XTRIM key MAXLEN | MINID …`
-async fn trim(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
-    let (keep, below, _) = parse_trim(args.skip(1))?.filter(|(.., rest)| rest.len() == 0).ok_or(Error::SYNTAX)?;
-    let trimmed = match keys::queue_to_read(state, &args[0]).await? {
-        Some(queue) => keys::or_empty(state.broker.queues().trim(queue.id, keep, below).await)?,
-        None => 0,
-    };
-    state.pipeline.reply().count(trimmed);
+    let out = state.pipeline.reply();
+    begin_streams(out, found.len());
+    for (key, entries) in found {
+        begin_stream(out, key);
+        write_entries(out, &entries);
+    }
     Ok(())
 }

@@ -65,6 +65,7 @@ pub(super) fn publish(state: &mut ConnectionState, args: Args<'_>) -> CommandRes
     if args.len().is_multiple_of(2) {
         return Err(mq::arity("publish"));
     }
+    let queue = state.queue(&args[0]);
     let txn = state
         .txn
         .as_mut()
@@ -75,6 +76,7 @@ pub(super) fn publish(state: &mut ConnectionState, args: Args<'_>) -> CommandRes
         .ok_or(Error::BAD_NAME)?;
     let mut scratch = Scratch::default();
     let parts = fields::to_parts(Address::Queue(name), &state.from, args.skip(1), &mut scratch);
+    mq::check_for_transaction(&state.client, queue.as_deref(), &parts)?;
     txn.writes.transaction.publish(&state.client, &parts, &[])?;
     if !name.starts_with(TOPIC_AS_QUEUE_PREFIX) {
         txn.queues.insert(name.into());
