@@ -32,6 +32,8 @@ def broker(request):
 
 @pytest.fixture
 def version_4(broker):
+    # RabbitMQ listens a moment before it can answer this.
+    servers.eventually(lambda: broker.request("GET", "overview")[0], 200)
     version = broker.must("GET", "overview")["rabbitmq_version"]
     if not version.startswith(("4.0", "4.1", "4.2")):
         pytest.skip(f"RabbitMQ {version} differs here from 4.2, which triq follows")

@@ -195,7 +195,7 @@ impl QueueSpec {
 
     /// `group`, with those rules as they are here.
     pub(crate) fn passed_on_to(&self, mut group: Self) -> Self {
-        let is_for_consumers = |name: &str| name.starts_with("x-delayed-retry-");
+        let is_for_consumers = |name: &str| name.starts_with("x-delayed-retry-") || name == super::usage::PUSH_END;
         group.arguments.retain(|name, _| !is_for_consumers(name));
         let stated = self.arguments.iter().filter(|(name, _)| is_for_consumers(name));
         group.arguments.extend(stated.map(|(name, value)| (name.clone(), value.clone())));

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::spec::QueueSpec;
 
-const PUSH_END: &str = "x-list-push-end";
+pub(super) const PUSH_END: &str = "x-list-push-end";
 const MADE_AS_LIST: &str = "x-list";
 const CONSUMERS: &str = "x-group-consumers";
 /// Pods that each make a consumer and never delete it would fill any list, so the oldest make way.

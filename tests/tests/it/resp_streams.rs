@@ -5,6 +5,8 @@ use std::collections::HashMap;
 use redis::{Connection, Value};
 use triq_tests::{Cluster, eventually};
 
+use crate::amqp::Amqp;
+use crate::mqtt::Mqtt;
 use crate::resp::{Entries, call, connect, try_call};
 use crate::resp_blocking::blocked;
 
@@ -56,6 +58,8 @@ async fn a_queue_turns_into_a_stream_and_keeps_its_entries_and_claims() {
     assert_eq!(ids(call(other, "MQ POP s BLOCK 0")), doomed);
     call::<()>(other, &format!("MQ NACK s {}", doomed[0]));
     eventually(1, async || call::<u64>(other, "MQ DLQLEN s")).await;
+    assert_eq!(call::<u64>(other, "MQ DLQLEN s::first"), 1);
+    assert_eq!(cluster[0].json("GET", "/api/queues/%2F/s", None).1["type"], "stream");
 
     call::<()>(redis, "DEL s");
     add(redis, 2);
@@ -151,4 +155,25 @@ async fn a_group_tells_its_consumers_and_its_lag() {
     assert!(error(redis, "BLPOP s 0").contains("is a stream"));
     assert!(error(redis, "MQ POP s").contains("is a stream"));
     assert!(error(redis, "MQ CREATE s TYPE queue").contains("TYPE"));
+}
+
+#[tokio::test]
+async fn consumers_on_other_protocols_go_on_when_their_queue_turns_into_a_stream() {
+    let cluster = Cluster::start(2).await;
+    let (redis, mut mqtt) = (&mut connect(&cluster[0]), Mqtt::connect(&cluster[1]).await);
+    let (amqp, arguments) = (Amqp::connect(&cluster[1]).await, serde_json::json!({ "x-max-length": 100 }));
+    amqp.declare("s", arguments.clone()).await;
+    mqtt.subscribe("$queue/s", 1).await;
+    call::<()>(redis, "XADD s * payload held");
+    let held = mqtt.next().await;
+
+    call::<()>(redis, "XADD s 9999999999999-0 payload new");
+
+    mqtt.acknowledge(&held).await;
+    assert_eq!(mqtt.bodies(1).await, ["new"]);
+    mqtt.disconnect().await;
+    amqp.declare("s", arguments).await;
+    amqp.send("s", &["last"]).await;
+    eventually(Some(1), async || amqp.depth("s").await).await;
+    assert_eq!((amqp.drain("s").await, call::<u64>(redis, "XLEN s")), (vec!["last".into()], 3));
 }

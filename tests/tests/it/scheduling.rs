@@ -101,6 +101,14 @@ async fn delayed_messages_are_listed_cancelled_and_sent_early() {
     assert_eq!(call::<u64>(other, &format!("MQ SENDNOW q {}", waiting[2].0)), 1);
     assert_eq!(payloads(&call(redis, "MQ POP q COUNT 9 BLOCK 0")), ["c"]);
     eventually(waiting[1..2].to_vec(), async || list(redis, "")).await;
+
+    let mut mqtt = Mqtt::connect(&cluster[0]).await;
+    mqtt.send_all("$delayed/3600/$queue/q", &["d", "e"]).await;
+    let unrouted: Vec<(String, Vec<String>, u64)> = call(other, "MQ DELAYED $delayed");
+    assert_eq!(unrouted[0].1, ["exchange", "", "topic", "q", "size", "1"]);
+    assert_eq!(call::<u64>(other, &format!("MQ CANCEL $delayed {0} {0}", unrouted[0].0)), 1);
+    assert_eq!(call::<u64>(other, &format!("MQ SENDNOW $delayed {}", unrouted[1].0)), 1);
+    assert_eq!(payloads(&call(redis, "MQ POP q COUNT 9 BLOCK 0")), ["e"]);
 }
 
 #[tokio::test]

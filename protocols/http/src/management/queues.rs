@@ -59,6 +59,7 @@ pub(super) fn definition(queue: &QueueInfo) -> Value {
 
 fn row(call: &Call, (queue, stats): &Inspected) -> Value {
     let facts = json!({
+        "type": if queue.spec.is_stream() { "stream" } else { arguments::queue_type(&queue.spec) },
         "exclusive": queue.spec.exclusive_to.is_some(),
         "node": call.broker.definitions().owner_of(queue).map(node_name),
         "state": if stats.is_ok() { "running" } else { "down" },

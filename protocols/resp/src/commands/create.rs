@@ -92,6 +92,8 @@ impl Setting {
             Self::Ttl(ms) if spec.is_declared_stream() => spec.retention_ms = (ms > 0).then_some(ms),
             Self::Ttl(ms) => spec.message_ttl_ms = (ms > 0).then_some(ms),
             Self::MaxLength(count) => spec.max_length = (count > 0).then_some(count),
+            // It is all that a stream does, and an export that stated it would be refused.
+            Self::Overflow(Overflow::DropHead) if spec.is_declared_stream() => {}
             Self::Overflow(overflow) => spec.overflow = Some(overflow),
             Self::LastValue(expression) => spec.last_value = Some(expression),
             Self::Topic(filter) => spec.topic_filter = (!filter.is_empty()).then_some(filter),

@@ -23,7 +23,7 @@ const HELP: [&str; 18] = [
     "INFO <key>: show counts and options.",
     "DLQLEN <key>: count dead letters.",
     "REDRIVE <key> [COUNT <n>]: move dead letters back.",
-    "DELAYED <key> [AFTER <id>] [COUNT <n>]: show messages that are not due yet, each with when it is.",
+    "DELAYED <key> [AFTER <id>] [COUNT <n>]: show messages that are not due yet. The key may be $delayed.",
     "CANCEL <key> <id> [...]: delete messages that are not due yet.",
     "SENDNOW <key> <id> [...]: make messages due.",
     "TRIGGER <key> <callback> [DEBOUNCE <ms>]: run a command after arrivals. An empty callback removes it.",
@@ -75,7 +75,10 @@ pub(super) async fn extend(state: &mut ConnectionState, args: Args<'_>) -> Comma
 }
 
 fn dead_letter_queue(state: &ConnectionState, key: &[u8]) -> Option<Arc<QueueInfo>> {
-    state.queue(dead_letter_queue_name(str::from_utf8(key).ok()?).as_bytes())
+    // A stream's first group goes on using the dead-letter queue that it had as a queue.
+    let first_group = state.queue(key).filter(|queue| queue.spec.is_first_group());
+    let name = first_group.as_ref().and_then(|group| group.spec.group_of()).or(str::from_utf8(key).ok())?;
+    state.queue(dead_letter_queue_name(name).as_bytes())
 }
 
 async fn count_dead_letters(state: &mut ConnectionState, key: &[u8]) -> Result<u64, Error> {

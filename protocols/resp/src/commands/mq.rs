@@ -7,6 +7,7 @@ use triq_core::{
     PublishOptions, QueueError, QueueInfo, Routed, Settlement, TAKE_MAX, TOPIC_AS_QUEUE_PREFIX, Take,
 };
 
+use super::delayed::Change;
 use super::{Command, CommandResult, create, delayed, is, keys, manage, streams, taking, trigger, txn};
 use crate::fields::{self, Scratch};
 use crate::reply::{Error, Writer, verdict};
@@ -29,8 +30,8 @@ pub(super) const COMMANDS: &[Command] = &[Command::group(
         Command::alone("dlqlen", 3, |state, args| Box::pin(manage::dead_letter_count(state, args))),
         Command::alone("redrive", -3, |state, args| Box::pin(manage::redrive(state, args))),
         Command::alone("delayed", -3, |state, args| Box::pin(delayed::list(state, args))),
-        Command::alone("cancel", -4, |state, args| Box::pin(delayed::cancel(state, args))),
-        Command::alone("sendnow", -4, |state, args| Box::pin(delayed::send_now(state, args))),
+        Command::alone("cancel", -4, |state, args| Box::pin(delayed::change(state, args, Change::Cancel))),
+        Command::alone("sendnow", -4, |state, args| Box::pin(delayed::change(state, args, Change::SendNow))),
         Command::ahead("help", 2, manage::help),
     ],
 )];

@@ -278,3 +278,29 @@ async fn a_delayed_message_needs_the_rights_of_where_it_will_go() {
     }
     assert_eq!((user.status(&own), user.http("DELETE", &own, Value::Null).0), (200, 204));
 }
+
+#[tokio::test]
+async fn a_stream_is_read_and_given_groups_only_by_permission() {
+    let (_cluster, admin, user) = owner().await;
+    let worker = admin.add("w", "client", json!({"configure": "^$", "write": "^own$", "read": "^own$"}));
+    let second: &[&str] = &["XGROUP", "CREATE", "own", "second", "0"];
+    assert_eq!(worker.resp(&[&["XGROUP", "CREATE", "own", "first", "0"]]).await, Ok(()));
+    for turning in [second, &["XADD", "own", "5-0", "a", "b"], &["XGROUP", "SETID", "own", "first", "0"]] {
+        assert_eq!(worker.resp(&[turning]).await, Err("NOPERM".into()), "{turning:?}");
+    }
+    assert_eq!(user.resp(&[second]).await, Ok(()));
+    // Whoever worked in the queue's group goes on doing so, and gets no other.
+    for (group, expected) in [("first", Ok(())), ("second", Err("NOPERM".into()))] {
+        let read: &[&str] = &["XREADGROUP", "GROUP", group, "c", "STREAMS", "own", ">"];
+        assert_eq!(worker.resp(&[&["XINFO", "GROUPS", "own"], read]).await, expected, "{group}");
+    }
+
+    admin.must("PUT", "/api/queues/%2F/log", json!({"durable": true, "arguments": {"x-queue-type": "stream"}}));
+    let grouper = admin.add("g", "client", json!({"configure": "^log::", "write": "^$", "read": "^log::"}));
+    let group = json!({"durable": true, "arguments": {"x-stream-offset": "first"}});
+    assert_eq!(grouper.http("PUT", "/api/queues/%2F/log::g", group).0, 403);
+    let mut mqtt = user.mqtt(clean("")).await.unwrap();
+    for (filter, code) in [("$stream/own", 1), ("$stream/log", 0x87), ("$stream/own-new/other/#", 0x87)] {
+        assert_eq!(mqtt.subscribe(filter, 1).await, code, "{filter}");
+    }
+}
