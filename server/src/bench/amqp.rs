@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use bytes::{Buf, BufMut, BytesMut};
 
 use super::connection::{Connection, Consumer, Producer};
-use super::options::Endpoint;
+use super::options::{BenchArguments, Endpoint};
 use crate::Failure;
 
 const METHOD: u8 = 1;
@@ -40,6 +40,13 @@ fn short(text: &str) -> Vec<u8> {
 
 fn long(bytes: &[u8]) -> Vec<u8> {
     [&(bytes.len() as u32).to_be_bytes(), bytes].concat()
+}
+
+fn field(name: &str, value: &str) -> Vec<u8> {
+    match value.parse::<i64>() {
+        Ok(number) => [&short(name)[..], b"l", &number.to_be_bytes()].concat(),
+        Err(_) => [short(name), vec![b'S'], long(value.as_bytes())].concat(),
+    }
 }
 
 /// The kind and payload of the first frame, and its whole length.
@@ -83,13 +90,22 @@ pub(super) async fn open(endpoint: &Endpoint) -> Result<Connection, Failure> {
     Ok(connection)
 }
 
-pub(super) async fn declare(endpoint: &Endpoint, queues: &[String], queue_type: Option<&str>) -> Result<(), Failure> {
+pub(super) fn group_queue(stream: &str, group: u16) -> String {
+    format!("{stream}::g{group}")
+}
+
+pub(super) async fn declare(endpoint: &Endpoint, queues: &[String], arguments: &BenchArguments) -> Result<(), Failure> {
+    const DURABLE: u8 = 2;
     let mut connection = open(endpoint).await?;
-    let table =
-        queue_type.map_or_else(Vec::new, |kind| [short("x-queue-type"), vec![b'S'], long(kind.as_bytes())].concat());
+    let kind = if arguments.uses_streams() { Some("stream") } else { arguments.queue_type.as_deref() };
+    let mut table = kind.map_or_else(Vec::new, |kind| field("x-queue-type", kind));
+    table.extend(arguments.argument.iter().flat_map(|it| field(&it.name, &it.value)));
     for queue in queues {
-        const DURABLE: u8 = 2;
         call(&mut connection, (50, 10), &[&[0, 0], &short(queue), &[DURABLE], &long(&table)]).await?;
+        for group in 0..arguments.groups.unwrap_or(0) {
+            let (name, start) = (short(&group_queue(queue, group)), long(&field("x-stream-offset", "first")));
+            call(&mut connection, (50, 10), &[&[0, 0], &name, &[DURABLE], &start]).await?;
+        }
     }
     Ok(())
 }
@@ -111,23 +127,74 @@ pub(super) async fn use_briefly(connection: &mut Connection, queue: &str) -> Res
     call(connection, (50, 40), &[&[0, 0], &queue, &[0]]).await
 }
 
+/// A number in the properties that differs from one message to the next. It has a fixed width, so that it can be
+/// written into frames that are built once.
+struct Varying {
+    place: usize,
+    next: u64,
+    values: u64,
+}
+
+impl Varying {
+    const BLANK: &str = "0000000000000000";
+
+    fn write_next(&mut self, frames: &mut [u8]) {
+        for (digit, at) in frames[self.place..][..Self::BLANK.len()].iter_mut().rev().zip(0..) {
+            *digit = b"0123456789abcdef"[(self.next >> (4 * at)) as usize & 15];
+        }
+        self.next = (self.next + 1) % self.values;
+    }
+}
+
+/// The method and header frames of a message.
+fn preamble(queue: &str, arguments: &BenchArguments) -> (BytesMut, Vec<Varying>) {
+    const HEADERS: u16 = 0x2000;
+    const DELIVERY_MODE: u16 = 0x1000;
+    const MESSAGE_ID: u16 = 0x0080;
+    const PERSISTENT: u8 = 2;
+    let mut headers: Vec<u8> = arguments.header.iter().flat_map(|it| field(&it.name, &it.value)).collect();
+    if arguments.keys.is_some() {
+        headers.extend([short("key"), vec![b'S'], long(Varying::BLANK.as_bytes())].concat());
+    }
+    let (mut flags, mut properties, mut ends) = (DELIVERY_MODE, Vec::new(), Vec::new());
+    if !headers.is_empty() {
+        flags |= HEADERS;
+        properties.extend(long(&headers));
+        ends.extend(arguments.keys.map(|keys| (properties.len(), 0, keys)));
+    }
+    properties.push(PERSISTENT);
+    if arguments.message_ids {
+        flags |= MESSAGE_ID;
+        properties.extend(short(Varying::BLANK));
+        // A random start keeps producers and runs from repeating each other's ids.
+        ends.push((properties.len(), fastrand::u64(..u64::MAX), u64::MAX));
+    }
+    let (mut frames, size) = (BytesMut::new(), u64::from(arguments.size).to_be_bytes());
+    method(&mut frames, (60, 40), &[&[0, 0], &short(""), &short(queue), &[0]]);
+    frame(&mut frames, HEADER, 1, &[&[0, 60, 0, 0], &size, &flags.to_be_bytes(), &properties]);
+    let start = frames.len() - 1 - properties.len();
+    let varying = |(end, next, values)| Varying { place: start + end - Varying::BLANK.len(), next, values };
+    (frames, ends.into_iter().map(varying).collect())
+}
+
 pub(super) struct Publisher {
-    /// The method and header frames, which are the same for every message.
     preamble: BytesMut,
+    varying: Vec<Varying>,
     /// All up to this tag are confirmed, and so are these after it.
     confirmed_through: u64,
     confirmed_early: BTreeSet<u64>,
 }
 
 impl Publisher {
-    pub(super) async fn open(endpoint: &Endpoint, queue: &str, size: u32) -> Result<(Connection, Self), Failure> {
+    pub(super) async fn open(
+        endpoint: &Endpoint,
+        queue: &str,
+        arguments: &BenchArguments,
+    ) -> Result<(Connection, Self), Failure> {
         let mut connection = open(endpoint).await?;
         call(&mut connection, (85, 10), &[&[0]]).await?;
-        let mut preamble = BytesMut::new();
-        method(&mut preamble, (60, 40), &[&[0, 0], &short(""), &short(queue), &[0]]);
-        const PERSISTENT: [u8; 3] = [0x10, 0, 2];
-        frame(&mut preamble, HEADER, 1, &[&[0, 60, 0, 0], &u64::from(size).to_be_bytes(), &PERSISTENT]);
-        Ok((connection, Self { preamble, confirmed_through: 0, confirmed_early: BTreeSet::new() }))
+        let (preamble, varying) = preamble(queue, arguments);
+        Ok((connection, Self { preamble, varying, confirmed_through: 0, confirmed_early: BTreeSet::new() }))
     }
 
     fn confirmed(&self) -> u64 {
@@ -137,6 +204,7 @@ impl Publisher {
 
 impl Producer for Publisher {
     fn publish(&mut self, body: &[u8], output: &mut BytesMut) {
+        self.varying.iter_mut().for_each(|number| number.write_next(&mut self.preamble));
         output.extend_from_slice(&self.preamble);
         body.chunks(FRAME_BYTES - 8).for_each(|chunk| frame(output, BODY, 1, &[chunk]));
     }
@@ -177,10 +245,16 @@ pub(super) struct Subscriber {
 }
 
 impl Subscriber {
-    pub(super) async fn open(endpoint: &Endpoint, queue: &str, window: u16) -> Result<(Connection, Self), Failure> {
+    pub(super) async fn open(
+        endpoint: &Endpoint,
+        queue: &str,
+        arguments: &BenchArguments,
+    ) -> Result<(Connection, Self), Failure> {
         let mut connection = open(endpoint).await?;
-        call(&mut connection, (60, 10), &[&[0; 4], &window.to_be_bytes(), &[0]]).await?;
-        call(&mut connection, (60, 20), &[&[0, 0], &short(queue), &short("b"), &[0], &NO_ARGUMENTS]).await?;
+        call(&mut connection, (60, 10), &[&[0; 4], &arguments.window.to_be_bytes(), &[0]]).await?;
+        let reads_stream = arguments.uses_streams() && arguments.groups.is_none();
+        let start = long(&if reads_stream { field("x-stream-offset", "first") } else { Vec::new() });
+        call(&mut connection, (60, 20), &[&[0, 0], &short(queue), &short("b"), &[0], &start]).await?;
         Ok((connection, Self::default()))
     }
 }

@@ -60,6 +60,9 @@ pub(crate) fn run(arguments: &BenchArguments) -> Result<(), Failure> {
 fn check(arguments: &BenchArguments, receive: &Endpoint) -> Result<(), &'static str> {
     let sides = [arguments.producers, arguments.consumers];
     let on_topics = arguments.topic_qos.is_some();
+    let needs_amqp = arguments.keys.is_some()
+        || arguments.message_ids
+        || !(arguments.argument.is_empty() && arguments.header.is_empty());
     if sides == [0, 0] || sides.iter().any(|side| (1..arguments.queues).contains(side)) {
         Err("each queue needs a producer and a consumer, or no queue does")
     } else if sides.contains(&0) && arguments.queue.is_none() {
@@ -68,6 +71,12 @@ fn check(arguments: &BenchArguments, receive: &Endpoint) -> Result<(), &'static 
         && (arguments.consumers != arguments.queues || [arguments.send.scheme, receive.scheme] != [Scheme::Mqtt; 2])
     {
         Err("--topic-qos needs MQTT on both sides, and as many consumers as queues")
+    } else if needs_amqp && arguments.send.scheme != Scheme::Amqp {
+        Err("--argument, --header, --keys and --message-ids need an amqp:// URL")
+    } else if arguments.groups.is_some() && arguments.send.scheme == Scheme::Mqtt {
+        Err("--groups needs an amqp:// or redis:// URL")
+    } else if arguments.uses_streams() && arguments.consumers > arguments.queues {
+        Err("each reader of a stream gets all of it: give one consumer for each stream, or --groups")
     } else if arguments.queue.as_ref().is_some_and(|name| name.len() > 200) {
         Err("--queue is too long")
     } else {
@@ -85,10 +94,8 @@ async fn bench(arguments: &BenchArguments) -> Result<Report, Failure> {
         arguments.setup.iter().chain([&arguments.send, receive]).find(|endpoint| endpoint.scheme != Scheme::Mqtt);
     match setup {
         _ if !makes_queues => {}
-        Some(setup) if setup.scheme == Scheme::Amqp => {
-            amqp::declare(setup, &queues, arguments.queue_type.as_deref()).await?
-        }
-        Some(setup) => resp::declare(setup, &queues).await?,
+        Some(setup) if setup.scheme == Scheme::Amqp => amqp::declare(setup, &queues, arguments).await?,
+        Some(setup) => resp::declare(setup, &queues, arguments.groups).await?,
         None => {
             return Err("MQTT cannot make a regular queue: give --setup URL, or --topic-qos for plain topics".into());
         }
@@ -108,8 +115,15 @@ async fn measure(arguments: &BenchArguments, receive: &Endpoint, queues: &[Strin
     for queue in queues.iter().cycle().take(arguments.producers.into()) {
         producers.push(open_producer(arguments, queue).await?);
     }
+    if let Some(groups) = arguments.groups {
+        for group in 0..groups {
+            let (connection, consumer) = open_consumer(arguments, receive, &queues[0], Some(group)).await?;
+            consumers.push((connection, consumer, Receiving::Copy(group.into())));
+        }
+        return drive(arguments, arguments.messages.saturating_mul(groups.into()), producers, consumers).await;
+    }
     for queue in queues.iter().cycle().take(arguments.consumers.into()) {
-        let (connection, consumer) = open_consumer(arguments, receive, queue).await?;
+        let (connection, consumer) = open_consumer(arguments, receive, queue, None).await?;
         consumers.push((connection, consumer, Receiving::Any));
     }
     drive(arguments, arguments.messages, producers, consumers).await
@@ -169,8 +183,8 @@ async fn open_producer(arguments: &BenchArguments, queue: &str) -> Result<(Conne
     }
     let (endpoint, (topic, qos)) = (&arguments.send, mqtt_topic(arguments, queue));
     Ok(match endpoint.scheme {
-        Scheme::Amqp => boxed(amqp::Publisher::open(endpoint, queue, arguments.size).await?),
-        Scheme::Redis => boxed(resp::Publisher::open(endpoint, queue, arguments.size).await?),
+        Scheme::Amqp => boxed(amqp::Publisher::open(endpoint, queue, arguments).await?),
+        Scheme::Redis => boxed(resp::Publisher::open(endpoint, queue, arguments).await?),
         Scheme::Mqtt => boxed(mqtt::Publisher::open(endpoint, &mqtt::Session::clean(), &[topic], qos).await?),
     })
 }
@@ -179,14 +193,18 @@ async fn open_consumer(
     arguments: &BenchArguments,
     endpoint: &Endpoint,
     queue: &str,
+    group: Option<u16>,
 ) -> Result<(Connection, Box<dyn Consumer>), Failure> {
     fn boxed((connection, consumer): (Connection, impl Consumer + 'static)) -> (Connection, Box<dyn Consumer>) {
         (connection, Box::new(consumer))
     }
     let (topic, qos) = mqtt_topic(arguments, queue);
     Ok(match endpoint.scheme {
-        Scheme::Amqp => boxed(amqp::Subscriber::open(endpoint, queue, arguments.window).await?),
-        Scheme::Redis => boxed(resp::Subscriber::open(endpoint, queue, arguments.window).await?),
+        Scheme::Amqp => {
+            let queue = group.map_or_else(|| queue.into(), |group| amqp::group_queue(queue, group));
+            boxed(amqp::Subscriber::open(endpoint, &queue, arguments).await?)
+        }
+        Scheme::Redis => boxed(resp::Subscriber::open(endpoint, queue, group, arguments.window).await?),
         Scheme::Mqtt => boxed(mqtt::Subscriber::open(endpoint, &topic, qos, arguments.window).await?),
     })
 }

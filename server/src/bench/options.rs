@@ -49,9 +49,30 @@ pub(crate) struct BenchArguments {
     #[arg(long, requires = "queue")]
     pub existing: bool,
 
-    /// Declare AMQP queues with this x-queue-type
+    /// Declare AMQP queues with this x-queue-type. A stream is read from its first message
     #[arg(long, value_name = "TYPE")]
     pub queue_type: Option<String>,
+
+    /// Declare AMQP queues with this argument, which is a number if it reads as one. It can be repeated
+    #[arg(long, value_name = "NAME=VALUE", help_heading = RULES)]
+    pub argument: Vec<Field>,
+
+    /// Send AMQP messages with this header. It can be repeated
+    #[arg(long, value_name = "NAME=VALUE", help_heading = RULES)]
+    pub header: Vec<Field>,
+
+    /// Send AMQP messages with a header `key`, which takes this many values in turn
+    #[arg(long, help_heading = RULES, value_parser = clap::value_parser!(u64).range(1..))]
+    pub keys: Option<u64>,
+
+    /// Give each AMQP message a message_id of its own
+    #[arg(long, help_heading = RULES)]
+    pub message_ids: bool,
+
+    /// Append to one stream, which this many groups read with a consumer each. Deliveries are counted
+    #[arg(long, help_heading = RULES, value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(conflicts_with_all = ["receive", "setup", "topic_qos", "producers", "consumers", "queues", "queue_type"])]
+    pub groups: Option<u16>,
 
     /// Bytes in each body
     #[arg(long, default_value_t = 16, value_parser = clap::value_parser!(u32).range(16..=128 << 20))]
@@ -74,7 +95,8 @@ pub(crate) struct BenchArguments {
 
     /// Measure many small things, in place of a few busy queues
     #[arg(long, help_heading = SHAPES, conflicts_with_all = [
-        "setup", "topic_qos", "producers", "consumers", "queues", "queue", "queue_type",
+        "setup", "topic_qos", "producers", "consumers", "queues", "queue", "queue_type", "argument", "header", "keys",
+        "message_ids", "groups",
     ])]
     pub shape: Option<Shape>,
 
@@ -105,7 +127,31 @@ pub(crate) struct BenchArguments {
     pub clean: bool,
 }
 
+impl BenchArguments {
+    pub(super) fn uses_streams(&self) -> bool {
+        self.groups.is_some() || self.queue_type.as_deref() == Some("stream")
+    }
+}
+
+const RULES: &str = "Streams and queue rules";
 const SHAPES: &str = "Fleets and temporary things";
+
+/// An entry of an AMQP table.
+#[derive(Clone, Debug)]
+pub(crate) struct Field {
+    pub name: String,
+    pub value: String,
+}
+
+impl FromStr for Field {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let parts = text.split_once('=').filter(|(name, _)| (1..=255).contains(&name.len()));
+        let (name, value) = parts.ok_or("expected NAME=VALUE, with a name of 1 to 255 bytes")?;
+        Ok(Self { name: name.into(), value: value.into() })
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub(crate) enum Shape {

@@ -1,11 +1,13 @@
 //! Just enough of a Redis client to load a broker: `MQ` where there is one, and a stream with a group elsewhere.
+//!
+//! With `--groups`, every broker gets the stream commands.
 
 use std::collections::VecDeque;
 
 use bytes::{Buf, BytesMut};
 
 use super::connection::{Connection, Consumer, Producer};
-use super::options::Endpoint;
+use super::options::{BenchArguments, Endpoint};
 use crate::Failure;
 
 const GROUP: &[u8] = b"bench";
@@ -79,16 +81,23 @@ async fn open(endpoint: &Endpoint) -> Result<(Connection, bool), Failure> {
     Ok((connection, has_mq))
 }
 
-pub(super) async fn declare(endpoint: &Endpoint, queues: &[String]) -> Result<(), Failure> {
+fn group_name(group: Option<u16>) -> Vec<u8> {
+    group.map_or_else(|| GROUP.into(), |number| format!("g{number}").into())
+}
+
+pub(super) async fn declare(endpoint: &Endpoint, queues: &[String], groups: Option<u16>) -> Result<(), Failure> {
     let (mut connection, has_mq) = open(endpoint).await?;
     for queue in queues.iter().map(String::as_bytes) {
-        let words: &[&[u8]] = match has_mq {
-            true => &[b"MQ", b"CREATE", queue, b"MAXDELIVERY", b"0"],
-            false => &[b"XGROUP", b"CREATE", queue, GROUP, b"0", b"MKSTREAM"],
-        };
-        call(&mut connection, words)
-            .await?
-            .or_else(|error| if error.starts_with(b"BUSYGROUP") { Ok(()) } else { Err(said(&error)) })?;
+        for number in 0..groups.unwrap_or(1) {
+            let group = group_name(groups.and(Some(number)));
+            let words: &[&[u8]] = match has_mq && groups.is_none() {
+                true => &[b"MQ", b"CREATE", queue, b"MAXDELIVERY", b"0"],
+                false => &[b"XGROUP", b"CREATE", queue, &group, b"0", b"MKSTREAM"],
+            };
+            call(&mut connection, words)
+                .await?
+                .or_else(|error| if error.starts_with(b"BUSYGROUP") { Ok(()) } else { Err(said(&error)) })?;
+        }
     }
     Ok(())
 }
@@ -105,8 +114,13 @@ pub(super) struct Publisher {
 }
 
 impl Publisher {
-    pub(super) async fn open(endpoint: &Endpoint, queue: &str, size: u32) -> Result<(Connection, Self), Failure> {
+    pub(super) async fn open(
+        endpoint: &Endpoint,
+        queue: &str,
+        arguments: &BenchArguments,
+    ) -> Result<(Connection, Self), Failure> {
         let (connection, has_mq) = open(endpoint).await?;
+        let (has_mq, size) = (has_mq && arguments.groups.is_none(), arguments.size);
         let (queue, mut preamble) = (queue.as_bytes(), BytesMut::new());
         let words: [&[u8]; 4] =
             if has_mq { [b"MQ", b"PUSH", queue, b"payload"] } else { [b"XADD", queue, b"*", b"payload"] };
@@ -153,16 +167,22 @@ pub(super) struct Subscriber {
 }
 
 impl Subscriber {
-    pub(super) async fn open(endpoint: &Endpoint, queue: &str, window: u16) -> Result<(Connection, Self), Failure> {
+    pub(super) async fn open(
+        endpoint: &Endpoint,
+        queue: &str,
+        group: Option<u16>,
+        window: u16,
+    ) -> Result<(Connection, Self), Failure> {
         let (mut connection, has_mq) = open(endpoint).await?;
+        let (has_mq, group) = (has_mq && group.is_none(), group_name(group));
         let (queue, count, name) =
             (queue.as_bytes(), window.min(COUNT_MAX).to_string(), format!("c{}", fastrand::u32(..)));
         let (count, name) = (count.as_bytes(), name.as_bytes());
         let (words, acknowledge): (&[&[u8]], [&[u8]; 3]) = match has_mq {
             true => (&[b"MQ", b"POP", queue, b"COUNT", count, b"BLOCK", BLOCK_MS], [b"MQ", b"ACK", queue]),
             false => (
-                &[b"XREADGROUP", b"GROUP", GROUP, name, b"COUNT", count, b"BLOCK", BLOCK_MS, b"STREAMS", queue, b">"],
-                [b"XACK", queue, GROUP],
+                &[b"XREADGROUP", b"GROUP", &group, name, b"COUNT", count, b"BLOCK", BLOCK_MS, b"STREAMS", queue, b">"],
+                [b"XACK", queue, &group],
             ),
         };
         let mut take = BytesMut::new();

@@ -169,6 +169,37 @@ async fn the_load_generator_plays_a_fleet_and_notices_a_lost_session() {
 }
 
 #[tokio::test]
+async fn the_load_generator_reads_streams_and_groups_and_sets_off_queue_rules() {
+    let triq = triq().start();
+    let (amqp, redis) = (format!("amqp://{}", triq.amqp), triq.redis_url());
+    let bench = |url: &str, flags: &str| {
+        let (ok, report) = run_bench([url, "-n", "300"].into_iter().chain(flags.split(' ')));
+        ok.then(|| report["messages"].as_u64().unwrap())
+    };
+    let key = "message.headers.properties.User-Property.key";
+    for (url, flags, count) in [
+        (&amqp, "--queue-type stream --queue log", 300),
+        (&amqp, "--queue-type stream --queue log --producers 0", 300),
+        (&amqp, "--groups 3", 900),
+        (&redis, "--groups 3", 900),
+        (&amqp, &format!("--keys 7 --argument x-order-key={key}"), 300),
+        (&amqp, "--message-ids --argument x-dedup-window=60000", 300),
+        (
+            &amqp,
+            &format!(
+                "--queue keys --consumers 0 --keys 7 --argument x-dedup-window=60000 --argument x-dedup-key={key}"
+            ),
+            300,
+        ),
+        (&amqp, "--queue later --consumers 0 --header x-opt-delivery-delay=60000", 300),
+    ] {
+        assert_eq!(bench(url, flags), Some(count), "{url} {flags}");
+    }
+    assert_eq!((count(&triq, "keys-0", "ready").await, count(&triq, "later-0", "ready").await), (7, 0));
+    assert_eq!(bench(&redis, "--keys 7"), None);
+}
+
+#[tokio::test]
 async fn the_load_generator_sends_on_any_protocol_and_receives_on_any() {
     let triq = triq().start();
     let urls = [format!("mqtt://{}", triq.mqtt), triq.redis_url(), format!("amqp://{}", triq.amqp)];
