@@ -102,7 +102,9 @@ def test_an_embedded_pod_keeps_its_administrator_and_messages_through_an_upgrade
     # A copy of the stopped folder is a backup.
     (tmp_path / "restored").mkdir()
     run("cp", "-a", tmp_path / "data", tmp_path / "restored")
-    release.install(config={"limits": {"free_disk": "1000TB"}, "mq": {"max_queue_count": 2_000_000}})
+    streams = {"max_stream_count": 1_000_000, "auto_create": {"regular": {"key_expression": "message.topic"}}}
+    config = {"limits": {"free_disk": "1000TB"}, "mq": {"max_queue_count": 2_000_000}, "streams": streams}
+    release.install(config=config | {"resp": {"keep_acknowledged": True}})
     assert release.template()["metadata"]["annotations"] != before
     with Pod(release, tmp_path / "restored").running() as pod:
         eventually(lambda: pod.metric('triq_alarm{resource="disk"}') == 1)
@@ -110,6 +112,7 @@ def test_an_embedded_pod_keeps_its_administrator_and_messages_through_an_upgrade
         assert pod.http("/api/v5/publish", "admin", "POST", MESSAGE)[0] == 503
         assert pod.http("/api/queues/%2F/jobs/get", "admin", "POST", {"ackmode": "ack_requeue_false"})[0] == 200
         assert depth(pod) == 0
+        assert '"key_expression":"message.topic"' in pod.http("/api/v5/streams/config", "monitor")[1]
 
     release.helm("uninstall", "triq")
     assert [release.install().login(user) for user in ["admin", "monitor"]] == logins

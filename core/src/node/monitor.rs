@@ -190,7 +190,8 @@ impl<'a> Monitor<'a> {
             Queues::new(self.services, &Access::Own).owned().iter().filter(|(queue, _)| !queue.spec.internal)
         {
             queues.queues += 1;
-            queues.ready += stats.ready.count;
+            // What a stream keeps waits for nobody. Its groups count what they have still to read.
+            queues.ready += if queue.spec.is_stream() { 0 } else { stats.ready.count };
             queues.unacked += stats.unacked.count;
             queues.delayed += stats.delayed.count;
             queues.bytes += stats.total().bytes;

@@ -72,7 +72,7 @@ signIn:
   # A Secret whose keys become the files in /run/triq/sign-in. They are read at start-up.
   secretName: ""
 
-# Any setting of docs/configuration.md, such as `mq: {gc_interval: 10m}`.
+# Any setting of docs/configuration.md, such as `mq: {gc_interval: 10m}` or `resp: {keep_acknowledged: true}`.
 config: {}
 
 # triq holds publishers back at 70% of the memory limit.

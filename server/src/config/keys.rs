@@ -10,8 +10,8 @@ const EMQX_ONLY: &str = "
     crl_cache dashboard durable_sessions durable_storage exhook file_transfer flapping_detect force_gc force_shutdown
     gateway license message_transformation multi_tenancy node opentelemetry overload_protection plugins
     prometheus psk_authentication retainer rewrite rpc rule_engine schema_registry schema_validation slow_subs sources
-    stats streams sys_topics sysmon telemetry topic_metrics trace zones
-    delayed.max_delayed_messages mq.quota
+    stats sys_topics sysmon telemetry topic_metrics trace zones
+    delayed.max_delayed_messages mq.quota streams.quota streams.check_stream_status_interval
     log.audit log.console_handler log.file log.file_handlers log.throttling log.console.enable log.console.level
     log.console.payload_encode log.console.time_offset log.console.timestamp_format
     mqtt.await_rel_timeout mqtt.client_attrs_init mqtt.clientid_override mqtt.ignore_loop_deliver
@@ -36,8 +36,8 @@ const EMQX_LISTENER_ONLY: &str = "
 ";
 /// HOCON reads an unquoted number as one, even where a name is wanted.
 const NAMES: [&str; 3] = ["fdb.prefix", "admin.username", "monitor.username"];
-/// The one section whose fields depend on the kind of queue, and so are checked only when it is read.
-const OPEN_SECTION: &str = "mq.auto_create";
+/// The sections whose fields depend on the kind of queue, and so are checked only when they are read.
+pub(super) const OPEN_SECTIONS: [&str; 2] = ["mq.auto_create", "streams.auto_create"];
 
 /// Refuses keys that `defaults` lacks, moves EMQX's own to `ignored`, and gives values the types that their keys want.
 pub(super) fn fit(
@@ -48,18 +48,19 @@ pub(super) fn fit(
 ) -> Result<(), FieldError> {
     for (name, value) in std::mem::take(section) {
         let key = format!("{prefix}{name}");
+        let is_open = OPEN_SECTIONS.contains(&key.as_str());
         let value = match (value, defaults.get(&name).or(defaults.get("*"))) {
             (_, None) if is_only_emqxs(&key) => {
                 ignored.push(key);
                 continue;
             }
             (_, None) => return Err(FieldError::new(key, unknown(&name, defaults, prefix))),
-            (Value::Object(mut inner), Some(defaults @ Value::Object(_))) if key != OPEN_SECTION => {
+            (Value::Object(mut inner), Some(defaults @ Value::Object(_))) if !is_open => {
                 fit(&mut inner, defaults, &format!("{key}."), ignored)?;
                 inner.into()
             }
             // Serde's error would repeat the value, which may be a misplaced password.
-            (_, Some(Value::Object(_))) if key != OPEN_SECTION => {
+            (_, Some(Value::Object(_))) if !is_open => {
                 return Err(FieldError::new(key, "must be a section, in braces"));
             }
             // HOCON converts between strings and other simple values as they are asked for.
@@ -81,6 +82,12 @@ pub(super) fn fit(
 
 /// Rewrites the values that EMQX spells otherwise, or allows beyond triq's limits.
 pub(super) fn translate_values(tree: &mut Map<String, Value>, notes: &mut Vec<String>) {
+    let kinds = tree.get_mut("streams").and_then(|streams| streams.get_mut("auto_create")?.as_object_mut());
+    for (kind, fields) in kinds.into_iter().flatten() {
+        if fields.as_object_mut().is_some_and(|fields| fields.remove("read_max_unacked").is_some()) {
+            notes.push(format!("streams.auto_create.{kind}.read_max_unacked"));
+        }
+    }
     let Some(mqtt) = tree.get_mut("mqtt").and_then(Value::as_object_mut) else { return };
     for (key, value) in mqtt {
         match (key.as_str(), value.as_u64()) {

@@ -198,6 +198,34 @@ mod tests {
     }
 
     #[test]
+    fn the_settings_of_streams_are_read_as_emqx_writes_them() {
+        let text = r#"
+            streams {
+              enable = auto, max_stream_count = 1000, gc_interval = "2h", regular_stream_retention_period = "1d"
+              check_stream_status_interval = 10s
+              auto_create {
+                lastvalue = false
+                regular { key_expression = message.topic, data_retention_period = 2d, read_max_unacked = 9 }
+              }
+            }
+        "#;
+        let Config { extended, ignored, .. } = read(text, &[("TRIQ_RESP__KEEP_ACKNOWLEDGED", "true")]).unwrap();
+        let (streams, made) = (&extended.streams, extended.streams.auto_created("t/#").unwrap());
+        assert!(streams.enable && extended.resp.keep_acknowledged);
+        assert_eq!((streams.max_stream_count.0, streams.gc_interval.ms()), (Some(1000), 7_200_000));
+        assert_eq!((made.stream_key(), made.retention_ms), (Some("message.topic"), Some(172_800_000)));
+        assert_eq!(ignored, ["streams.check_stream_status_interval", "streams.auto_create.regular.read_max_unacked"]);
+        // A change at run time goes through the tree again.
+        let (_, again) = ExtendedSettings::split_tree(extended.join_tree(&Settings::default())).unwrap();
+        assert_eq!(again.streams.auto_created("t/#"), Some(made));
+
+        let last_value = read("streams.auto_create { regular = false, lastvalue {} }", &[]).unwrap().extended.streams;
+        assert!(last_value.auto_created("t").unwrap().last_value.is_some());
+        assert!(error("streams.auto_create.regular.max_deliveries = 3", &[]).ends_with("does not work with a stream"));
+        assert!(error("streams.enabel = true", &[]).ends_with("did you mean streams.enable?"));
+    }
+
+    #[test]
     fn a_mistake_is_named_with_its_place_and_the_nearest_right_word() {
         let unknown = error("\nmq {\n  gc_intervall = 1h\n}", &[]);
         assert_eq!(unknown, "f:3: mq.gc_intervall: no such setting; did you mean mq.gc_interval?");
@@ -268,7 +296,7 @@ mod tests {
 
     /// The dotted keys of all that is not a section.
     fn leaves(tree: &Value, prefix: &str) -> Vec<String> {
-        match tree.as_object().filter(|_| prefix != "mq.auto_create.") {
+        match tree.as_object().filter(|_| !keys::OPEN_SECTIONS.contains(&prefix.trim_end_matches('.'))) {
             Some(section) => {
                 section.iter().flat_map(|(name, value)| leaves(value, &format!("{prefix}{name}."))).collect()
             }

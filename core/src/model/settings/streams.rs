@@ -1,6 +1,8 @@
 //! The settings of streams.
 
-use serde::{Deserialize, Serialize};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::Value;
 
 use super::{AutoCreate, FieldError, Limit, QueueFields, Span, span, switch_or_auto};
 use crate::model::spec::QueueSpec;
@@ -17,7 +19,22 @@ pub struct StreamSettings {
     pub gc_interval: Span,
     /// For a stream that has no retention of its own, or from a policy.
     pub regular_stream_retention_period: Span,
+    #[serde(deserialize_with = "with_key_of_regular")]
     pub auto_create: AutoCreate,
+}
+
+/// A regular stream has a key expression, which a regular queue would be refused for.
+fn with_key_of_regular<'de, D: Deserializer<'de>>(deserializer: D) -> Result<AutoCreate, D::Error> {
+    let mut kinds = Value::deserialize(deserializer)?;
+    let key = kinds.get_mut("regular").and_then(|fields| fields.as_object_mut()?.remove("key_expression"));
+    let mut auto_create = AutoCreate::deserialize(kinds).map_err(D::Error::custom)?;
+    if let (AutoCreate::Regular(fields), Some(key)) = (&mut auto_create, key) {
+        fields.key_expression = Deserialize::deserialize(key).map_err(D::Error::custom)?;
+    }
+    if let AutoCreate::Regular(fields) | AutoCreate::LastValue(fields) = &auto_create {
+        fields.new_stream(None, false).map_err(D::Error::custom)?;
+    }
+    Ok(auto_create)
 }
 
 impl Default for StreamSettings {
