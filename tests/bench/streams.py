@@ -121,7 +121,9 @@ class Scenarios:
         """The plain queue gets the same messages, so that only the rule differs."""
         count = self.scaled(2_000_000)
         with self.fresh() as server:
-            plain, ruled = self.in_turn((server, "amqp", messages, count), (server, "amqp", f"{messages} {rule}", count))
+            plain, ruled = self.in_turn(
+                (server, "amqp", messages, count), (server, "amqp", f"{messages} {rule}", count)
+            )
         return f"{ruled:,.0f} a second, {ruled / plain:.0%} of {plain:,.0f}"
 
     def order(self) -> None:
