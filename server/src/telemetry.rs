@@ -48,7 +48,7 @@ const SERIES: &[(&str, &str, &str, &[&str])] = &[
     ("triq_publish_confirm_seconds", "How long a queue takes to confirm a batch of publishes.", "protocol", &[]),
     ("triq_delayed_messages_cancelled_total", "Messages cancelled while they waited to be routed.", "", &[]),
     ("triq_publishes_refused_total", "Publishes refused before they reached a queue.",
-        "reason", &["too_large", "unavailable", "bad_destination", "transaction"]),
+        "reason", &["too_large", "unavailable", "bad_destination", "bad_delay", "transaction"]),
     ("triq_topic_messages_dropped_total", "Messages that a topic's subscriber did not get.",
         "reason", &["slow_subscriber", "session_full", "node_link", "too_large", "expired", "unsubscribed", "refused",
             "member_left", "session_ended"]),

@@ -9,6 +9,7 @@ mod management;
 mod openapi;
 mod probes;
 mod prometheus;
+mod retention;
 mod v5;
 
 use std::net::SocketAddr;

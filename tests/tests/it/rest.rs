@@ -9,7 +9,7 @@ use crate::mqtt::{Mqtt, create_queue, get, put, retained, text};
 use crate::triq;
 
 /// The status, code and message of a request that fails.
-fn failure(node: &Endpoints, method: &str, path: &str, body: Value) -> String {
+pub(crate) fn failure(node: &Endpoints, method: &str, path: &str, body: Value) -> String {
     let (status, error) = node.json(method, &format!("/api/v5{path}"), Some(&body).filter(|body| !body.is_null()));
     format!("{status} {} {}", error["code"].as_str().unwrap_or("?"), error["message"].as_str().unwrap_or("?"))
 }

@@ -63,6 +63,8 @@ fn row(call: &Call, (queue, stats): &Inspected) -> Value {
         "exclusive": queue.spec.exclusive_to.is_some(),
         "node": call.broker.definitions().owner_of(queue).map(node_name),
         "state": if stats.is_ok() { "running" } else { "down" },
+        // A queue that has become a stream is exported with the type that it was declared with.
+        "type": if queue.spec.is_stream() { "stream" } else { arguments::queue_type(&queue.spec) },
     });
     let row = merged(merged(definition(queue), facts), policies::applied(queue.policy.as_deref()));
     let Ok(stats) = stats else { return row };

@@ -4,6 +4,7 @@
 
 mod process;
 mod queues;
+mod streams;
 
 use std::fmt::Write;
 
@@ -51,6 +52,11 @@ impl Page {
     fn single(&mut self, name: &str, help: &str, value: Option<f64>) {
         self.family(name, help, value.map(|value| ("", value)));
     }
+}
+
+/// These three are all that the text format escapes in a label's value.
+fn escape(value: &str) -> String {
+    value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n")
 }
 
 pub(crate) async fn scrape(State(shared): State<Shared>) -> Result<impl IntoResponse, StatusCode> {

@@ -1,13 +1,16 @@
 //! The series of the queues that this node owns. Past `monitoring.max_queues`, the newest queues share one set.
 
-use triq_core::{Broker, Counters, QueueInfo, QueueStats, Reason, Standstill, Timestamp};
+use std::sync::Arc;
 
-use super::Page;
+use triq_core::{Broker, Counters, QueueInfo, QueueStats, Standstill, Timestamp};
+
+use super::{Page, escape, streams};
 
 /// No queue has this name, and Prometheus reads an empty label as absent.
 const THE_REST: &str = "{vhost=\"\",queue=\"\"}";
 
 struct Seen {
+    is_stream: bool,
     stats: QueueStats,
     stall: Option<Standstill>,
     now: Timestamp,
@@ -36,7 +39,7 @@ const GAUGES: [Gauge; 7] = [
     summed("triq_queue_messages_ready", "Messages waiting for a consumer.", |it| it.stats.ready.count as f64),
     summed("triq_queue_messages_unacked", "Messages delivered or claimed, and not yet acknowledged.",
         |it| it.stats.unacked.count as f64),
-    summed("triq_queue_messages_delayed", "Messages waiting out a back-off.", |it| it.stats.delayed.count as f64),
+    summed("triq_queue_messages_delayed", "Messages that are not due yet, or are waiting out a back-off.", |it| it.stats.delayed.count as f64),
     summed("triq_queue_bytes", "Size of the bodies of all messages in the queue.", |it| it.stats.total().bytes as f64),
     summed("triq_queue_consumers", "Attached consumers.", |it| it.stats.consumers.into()),
     summed("triq_queue_stalled", "1 while messages are waiting and none is being finished.",
@@ -65,8 +68,14 @@ pub(super) fn write(page: &mut Page, broker: &Broker) {
     owned.sort_unstable_by_key(|(queue, _)| queue.id);
     let cap = settings.monitoring.max_queues.0.map_or(usize::MAX, |max| max as usize);
     let labels: Vec<String> = owned.iter().take(cap).map(|(queue, _)| labels_of(queue)).collect();
-    let all: Vec<_> =
-        owned.into_iter().map(|(_, stats)| Seen { stall: stats.stall(now, &settings), stats, now }).collect();
+    streams::write(page, broker, &owned, cap);
+    let seen = |(queue, stats): (Arc<QueueInfo>, QueueStats)| Seen {
+        is_stream: queue.spec.is_stream(),
+        stall: stats.stall(now, &settings),
+        stats,
+        now,
+    };
+    let all: Vec<_> = owned.into_iter().map(seen).collect();
     let (named, rest) = (|| labels.iter().zip(&all), &all[labels.len()..]);
 
     let stalled = all.iter().filter(|seen| seen.stall.is_some()).count();
@@ -78,8 +87,11 @@ pub(super) fn write(page: &mut Page, broker: &Broker) {
         Some(rest.len() as f64),
     );
     for Gauge { name, help, read, join } in GAUGES {
-        let own = named().map(|(labels, seen)| (format!("{{{labels}}}"), read(seen)));
-        page.family(name, help, own.chain(rest.iter().map(read).reduce(join).map(|value| (THE_REST.into(), value))));
+        // What a stream keeps is no backlog, and must not set off alerts or autoscalers as one.
+        let own =
+            named().filter(|(_, seen)| !seen.is_stream).map(|(labels, seen)| (format!("{{{labels}}}"), read(seen)));
+        let rest = rest.iter().filter(|seen| !seen.is_stream).map(read).reduce(join);
+        page.family(name, help, own.chain(rest.map(|value| (THE_REST.into(), value))));
     }
     for (name, help, read) in COUNTERS {
         page.family(
@@ -89,8 +101,7 @@ pub(super) fn write(page: &mut Page, broker: &Broker) {
         );
     }
     let removed = named().flat_map(|(labels, seen)| {
-        Reason::ALL
-            .map(|why| (format!("{{{labels},reason=\"{}\"}}", why.name()), seen.stats.counters.removed(why) as f64))
+        seen.stats.counters.removals().map(move |(why, count)| (format!("{{{labels},reason=\"{why}\"}}"), count as f64))
     });
     page.family("triq_queue_removed_total", "Messages that left unacknowledged or never got in.", removed);
     let stalls = named().filter_map(|(labels, seen)| {
@@ -101,7 +112,5 @@ pub(super) fn write(page: &mut Page, broker: &Broker) {
 }
 
 fn labels_of(queue: &QueueInfo) -> String {
-    // These three are all that the text format escapes in a label's value.
-    let escape = |value: &str| value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
     format!("vhost=\"{}\",queue=\"{}\"", escape(&queue.vhost), escape(&queue.name))
 }

@@ -18,7 +18,7 @@ use super::status::node_name;
 /// The node, which EMQX needs and triq does not, and the message's id.
 type IdPath = Result<Path<(String, String)>, PathRejection>;
 
-fn no_message() -> Error {
+pub(super) fn no_message() -> Error {
     Error::new(StatusCode::NOT_FOUND, "MESSAGE_ID_NOT_FOUND", "No such message is waiting")
 }
 

@@ -29,7 +29,8 @@ fn describe_consumer(consumer: &ConsumerInfo) -> Value {
 }
 
 pub(super) async fn show(Running(broker): Running, Queue(queue): Queue) -> Json<Value> {
-    let (described, consumers) = tokio::join!(describe(&broker, queue.clone()), broker.monitor().consumers(queue.id));
+    let consumed = broker.queues().as_queue(queue.clone()).id;
+    let (described, consumers) = tokio::join!(describe(&broker, queue.clone()), broker.monitor().consumers(consumed));
     let count = |protocol: Protocol| consumers.iter().filter(|it| it.connection.protocol == protocol).count().into();
     let (definitions, rules) = (broker.definitions(), &queue.rules);
     let bindings = definitions.bindings_to(&queue.vhost, &Target::Queue(queue.name.clone()));
@@ -50,6 +51,7 @@ pub(super) async fn show(Running(broker): Running, Queue(queue): Queue) -> Json<
             "max_deliveries": rules.attempts_max,
             "ack_timeout_ms": rules.ack_timeout_ms,
             "max_priority": rules.max_priority,
+            "dedup_window_ms": definitions.extended_rules(queue.id).dedup_window_ms(),
             "single_active_consumer": rules.single_active_consumer,
         },
         "dead_letters": dead_letters(&queue),

@@ -5,7 +5,7 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde_json::json;
 use triq_core::session::SessionError;
-use triq_core::{DefineError, Denied, FieldError, QueueError, TransactionError};
+use triq_core::{DefineError, Denied, FieldError, QueueError, TransactionError, UsageError};
 
 #[derive(Debug)]
 pub(crate) struct Error {
@@ -35,6 +35,14 @@ impl Error {
         Self::not_found("Message queue not found")
     }
 
+    pub(super) fn no_stream() -> Self {
+        Self::not_found("Message stream not found")
+    }
+
+    pub(super) fn already_exists(message: &str) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "ALREADY_EXISTS", message)
+    }
+
     pub(super) fn unavailable(message: impl ToString) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "SERVICE_UNAVAILABLE", message)
     }
@@ -47,7 +55,11 @@ impl IntoResponse for Error {
 }
 
 impl From<FieldError> for Error {
-    fn from(error: FieldError) -> Self {
+    fn from(mut error: FieldError) -> Self {
+        // The core knows these options by their AMQP names.
+        if let "x-order-key" | "x-dedup-window" | "x-dedup-key" = error.field.as_str() {
+            error.field = error.field["x-".len()..].replace('-', "_");
+        }
         Self::bad_request(error)
     }
 }
@@ -57,6 +69,9 @@ impl From<DefineError> for Error {
         match error {
             // The text of a settings error already starts with the setting's key.
             DefineError::Invalid(error) if error.field == "settings" => Self::bad_request(error.problem),
+            DefineError::Invalid(error) if error.field == "streams" => {
+                Self::new(StatusCode::BAD_REQUEST, "MAX_STREAM_COUNT_REACHED", "Max stream count reached")
+            }
             DefineError::Invalid(error) => FieldError::from(error).into(),
             DefineError::TooManyQueues(_) => {
                 Self::new(StatusCode::BAD_REQUEST, "MAX_QUEUE_COUNT_REACHED", "Max queue count reached")
@@ -75,6 +90,17 @@ impl From<QueueError> for Error {
             QueueError::Gone => Self::no_queue(),
             QueueError::Denied(denied) => denied.into(),
             error => Self::unavailable(error),
+        }
+    }
+}
+
+impl From<UsageError> for Error {
+    fn from(error: UsageError) -> Self {
+        match error {
+            UsageError::GroupExists => Self::already_exists("Group already exists"),
+            UsageError::Queue(error) => error.into(),
+            UsageError::Define(error) => error.into(),
+            error => Self::bad_request(error),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! What handlers take from a request, each failing with an [`Error`].
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use axum::extract::{FromRequest, FromRequestParts, Path, Request, State};
@@ -11,9 +12,10 @@ use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
-use triq_core::{Broker, FieldError, QueueInfo};
+use triq_core::{Broker, FieldError, MessageId, QueueInfo, group_queue_name};
 
 use super::Error;
+use super::messages::read_id;
 use crate::Shared;
 use crate::body::{self, Unread};
 
@@ -58,18 +60,71 @@ impl FromRequestParts<Shared> for Vhost {
     }
 }
 
-/// The queue that the path names, in the [`Vhost`].
+/// One of the path's parameters.
+async fn parameter(parts: &mut Parts, name: &str) -> Result<String, Error> {
+    let Path(mut all) =
+        Path::<HashMap<String, String>>::from_request_parts(parts, &()).await.map_err(Error::bad_request)?;
+    all.remove(name).ok_or_else(|| Error::field(name, "is not in the path"))
+}
+
+/// What has the path's `name` in the [`Vhost`], if the sender may see it.
+async fn named(parts: &mut Parts, shared: &Shared) -> Result<Option<Arc<QueueInfo>>, Error> {
+    let Running(broker) = Running::from_request_parts(parts, shared).await?;
+    let Vhost(vhost) = Vhost::from_request_parts(parts, shared).await?;
+    let name = parameter(parts, "name").await?;
+    broker.check_sight(&vhost, &name)?;
+    Ok(broker.queues().get(&vhost, &name))
+}
+
+/// The queue that the path names. It may be a stream or a group.
 pub(super) struct Queue(pub Arc<QueueInfo>);
 
 impl FromRequestParts<Shared> for Queue {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, shared: &Shared) -> Result<Self, Error> {
+        named(parts, shared).await?.map(Self).ok_or_else(Error::no_queue)
+    }
+}
+
+/// The stream that the path names.
+pub(super) struct Stream(pub Arc<QueueInfo>);
+
+impl FromRequestParts<Shared> for Stream {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, shared: &Shared) -> Result<Self, Error> {
+        named(parts, shared).await?.filter(|queue| queue.spec.is_stream()).map(Self).ok_or_else(Error::no_stream)
+    }
+}
+
+/// The group that the path names, with its stream.
+pub(super) struct Group {
+    pub stream: Arc<QueueInfo>,
+    pub group: Arc<QueueInfo>,
+}
+
+impl FromRequestParts<Shared> for Group {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, shared: &Shared) -> Result<Self, Error> {
         let Running(broker) = Running::from_request_parts(parts, shared).await?;
-        let Vhost(vhost) = Vhost::from_request_parts(parts, shared).await?;
-        let Name(name) = Name::from_request_parts(parts, shared).await?;
-        broker.check_sight(&vhost, &name)?;
-        broker.queues().get(&vhost, &name).map(Self).ok_or_else(Error::no_queue)
+        let Stream(stream) = Stream::from_request_parts(parts, shared).await?;
+        let name = parameter(parts, "group").await?;
+        broker.check_sight(&stream.vhost, &group_queue_name(&stream.name, &name))?;
+        let group = broker.streams().group(&stream, &name).ok_or_else(|| Error::not_found("Group not found"))?;
+        Ok(Self { stream, group })
+    }
+}
+
+/// The message id in the path.
+pub(super) struct Id(pub MessageId);
+
+impl FromRequestParts<Shared> for Id {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &Shared) -> Result<Self, Error> {
+        read_id(&parameter(parts, "id").await?).map(Self).ok_or_else(|| Error::field("id", "must be a message's id"))
     }
 }
 

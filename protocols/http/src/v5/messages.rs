@@ -1,13 +1,14 @@
 //! Looking at the messages in a queue, purging them, and sending dead letters back.
 
 use std::num::NonZeroU64;
+use std::sync::Arc;
 
 use axum::Json;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use triq_core::{Delivery, MessageId, TAKE_MAX};
+use triq_core::{Delivery, MessageId, QueueInfo, TAKE_MAX};
 
 use super::Error;
 use super::extract::{Body, Query, Queue, Running};
@@ -18,11 +19,11 @@ use super::paging::time;
 pub(super) struct Peek {
     /// Only the first can be asked for by its number.
     page: u32,
-    limit: u32,
+    pub limit: u32,
     /// The id after which to start.
     cursor: Option<String>,
     ready: bool,
-    truncate: usize,
+    pub truncate: usize,
 }
 
 impl Default for Peek {
@@ -31,7 +32,27 @@ impl Default for Peek {
     }
 }
 
-fn read_id(text: &str) -> Option<MessageId> {
+impl Peek {
+    /// The id that the cursor gives, if there is one.
+    pub(super) fn after(&self) -> Result<Option<MessageId>, Error> {
+        if !(1..=TAKE_MAX).contains(&self.limit) {
+            return Err(Error::field("limit", format_args!("must be from 1 to {TAKE_MAX}")));
+        }
+        if self.page != 1 && self.cursor.is_none() {
+            return Err(Error::field("page", "a later page of messages needs the cursor that the one before gave"));
+        }
+        let read = |cursor| read_id(cursor).ok_or_else(|| Error::field("cursor", "must be a message's id"));
+        self.cursor.as_deref().map(read).transpose()
+    }
+}
+
+/// `cursor` is the id of the last message, if more follow it.
+pub(super) fn message_page(data: impl Iterator<Item = Value>, cursor: Option<MessageId>) -> Json<Value> {
+    let meta = cursor.map_or(json!({"hasnext": false}), |id| json!({"hasnext": true, "cursor": id.to_string()}));
+    Json(json!({"data": Value::from_iter(data), "meta": meta}))
+}
+
+pub(super) fn read_id(text: &str) -> Option<MessageId> {
     let (ms, sequence) = text.split_once('-')?;
     MessageId::new(ms.parse().ok()?, sequence.parse().ok()?)
 }
@@ -44,7 +65,7 @@ fn payload(body: &[u8], bytes_max: usize) -> (&'static str, String) {
     }
 }
 
-fn describe(delivery: &Delivery, bytes_max: usize) -> Value {
+pub(super) fn describe(delivery: &Delivery, bytes_max: usize) -> Value {
     let (parts, text) = (delivery.parts(), String::from_utf8_lossy);
     let ((encoding, payload), (exchange, key)) = (payload(parts.body, bytes_max), parts.address.exchange_and_key());
     let headers = parts.headers.iter().map(|header| json!({"name": text(header.name), "value": text(header.value)}));
@@ -82,30 +103,26 @@ pub(super) async fn peek(
     Queue(queue): Queue,
     Query(asked): Query<Peek>,
 ) -> Result<Json<Value>, Error> {
-    if !(1..=TAKE_MAX).contains(&asked.limit) {
-        return Err(Error::field("limit", format_args!("must be from 1 to {TAKE_MAX}")));
-    }
-    if asked.page != 1 && asked.cursor.is_none() {
-        return Err(Error::field("page", "a later page of messages needs the cursor that the one before gave"));
-    }
-    let after = asked.cursor.as_deref().map_or(Some(MessageId::MIN), read_id);
-    let after = after.ok_or_else(|| Error::field("cursor", "must be a message's id"))?;
+    let (queue, after) = (broker.queues().as_queue(queue), asked.after()?.unwrap_or(MessageId::MIN));
     let page = async |after: MessageId, max| match asked.ready {
         true => broker.queues().peek_ready(queue.id, after.next()..=MessageId::MAX, max).await,
         false => broker.queues().peek(queue.id, after.next()..=MessageId::MAX, max).await,
     };
     let found = page(after, asked.limit).await?;
-    let mut meta = json!({"hasnext": false});
-    if let Some(last) = found.last()
-        && !page(last.id, 1).await?.is_empty()
-    {
-        meta = json!({"hasnext": true, "cursor": last.id.to_string()});
-    }
-    let data = Value::from_iter(found.iter().map(|delivery| describe(delivery, asked.truncate)));
-    Ok(Json(json!({"data": data, "meta": meta})))
+    let cursor = match found.last() {
+        Some(last) if !page(last.id, 1).await?.is_empty() => Some(last.id),
+        _ => None,
+    };
+    Ok(message_page(found.iter().map(|delivery| describe(delivery, asked.truncate)), cursor))
+}
+
+fn unless_stream(queue: Arc<QueueInfo>, done: &str) -> Result<Arc<QueueInfo>, Error> {
+    let refusal = || Error::bad_request(format_args!("A stream cannot be {done}, but one of its groups can"));
+    Some(queue).filter(|queue| !queue.spec.is_stream()).ok_or_else(refusal)
 }
 
 pub(super) async fn purge(Running(broker): Running, Queue(queue): Queue) -> Result<Json<Value>, Error> {
+    let queue = unless_stream(broker.queues().as_queue(queue), "purged")?;
     Ok(Json(json!({"purged": broker.queues().purge(queue.id).await?})))
 }
 
@@ -120,6 +137,7 @@ pub(super) async fn redrive(
     Queue(queue): Queue,
     Body(asked): Body<Redrive>,
 ) -> Result<Json<Value>, Error> {
+    let queue = unless_stream(broker.queues().as_queue(queue), "redriven")?;
     let moved = broker.queues().redrive(&queue, asked.limit.map_or(u64::MAX, u64::from)).await?;
     Ok(Json(json!({"moved": moved, "remaining": broker.queues().inspect(queue.id).await?.total().count})))
 }

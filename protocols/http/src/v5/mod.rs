@@ -8,14 +8,20 @@ mod details;
 mod error;
 mod extract;
 mod figures;
+mod groups;
+mod keys;
 mod messages;
 mod paging;
 mod publish;
+mod queue_request;
 mod queues;
 mod retained;
+mod scheduled;
 mod settings;
 mod sign_in;
+mod start;
 mod status;
+mod streams;
 mod topics;
 
 use axum::http::{Method, StatusCode};
@@ -47,6 +53,25 @@ pub(crate) fn api() -> Api {
     api.add(DELETE, one, queues::delete, about("Delete a queue with its messages").by_permission().query("vhost"));
     api.add(GET, "/queue/{name}/details", details::show,
         about("Show a queue with its rules, bindings and consumers").query("vhost").gives("QueueDetails"));
+    api.add(GET, "/queue/{name}/keys", keys::show,
+        about("Show the busiest and longest-blocked keys of a queue with order by key").by_permission().query("vhost").gives("Keys"));
+
+    api.section("Streams");
+    let (all, one) = ("/streams /message_streams/streams", "/stream/{name} /message_streams/streams/{name}");
+    api.add(GET, all, streams::list, about("List streams").query("vhost like_name page limit cursor").gives("StreamPage"));
+    api.add(POST, all, streams::create, about("Create a stream").by_permission().query("vhost").takes("NewStream").gives("Stream"));
+    api.add(GET, one, streams::show, about("Show a stream").by_permission().query("vhost").gives("Stream"));
+    api.add(PUT, one, streams::update, about("Change a stream").by_permission().query("vhost").takes("StreamFields").gives("Stream"));
+    api.add(DELETE, one, streams::delete, about("Delete a stream with its messages and groups").by_permission().query("vhost"));
+    api.add(GET, "/stream/{name}/messages", streams::read,
+        about("Read from a time or an offset").by_permission().query("vhost from page limit cursor truncate").gives("StreamMessagePage"));
+    let (all, one) = ("/stream/{name}/groups", "/stream/{name}/groups/{group}");
+    api.add(GET, all, groups::list, about("List a stream's groups").by_permission().query("vhost").gives("[Group]"));
+    api.add(POST, all, groups::create, about("Create a group").by_permission().query("vhost").takes("NewGroup").gives("Group"));
+    api.add(GET, one, groups::show, about("Show a group").by_permission().query("vhost").gives("Group"));
+    api.add(DELETE, one, groups::delete, about("Delete a group").by_permission().query("vhost"));
+    api.add(POST, "/stream/{name}/groups/{group}/move", groups::move_to,
+        about("Move a group to another place in its stream").by_permission().query("vhost").takes("Move").gives("Group"));
 
     api.section("Messages");
     api.add(GET, "/queue/{name}/messages", messages::peek,
@@ -99,11 +124,19 @@ pub(crate) fn api() -> Api {
     api.add(DELETE, one, delayed::cancel, about("Cancel one").by_permission().query("vhost"));
     api.add(POST, "/mqtt/delayed/messages/{node}/{msgid}/send", delayed::send_now,
         about("Send one now").by_permission().query("vhost"));
+    api.add(GET, "/queue/{name}/delayed", scheduled::list,
+        about("List those that wait in a queue, in the order of sending").by_permission().query("vhost page limit cursor truncate").gives("ScheduledPage"));
+    api.add(DELETE, "/queue/{name}/delayed/{id}", scheduled::cancel, about("Cancel one that waits in a queue").by_permission().query("vhost"));
+    api.add(POST, "/queue/{name}/delayed/{id}/send", scheduled::send_now,
+        about("Make one that waits in a queue due now").by_permission().query("vhost"));
 
     api.section("Settings");
     let (mq, rules) = ("/queues/config /message_queues/config", "/mqtt/auto_subscribe");
     api.add(GET, mq, settings::show_mq, about("Show the queue settings").gives("Settings"));
     api.add(PUT, mq, settings::update_mq, about("Change the queue settings").takes("Settings"));
+    let streams = "/streams/config /message_streams/config";
+    api.add(GET, streams, settings::show_streams, about("Show the stream settings").gives("Settings"));
+    api.add(PUT, streams, settings::update_streams, about("Change the stream settings").takes("Settings"));
     api.add(GET, rules, settings::show_auto_subscribe, about("List the auto-subscribe rules").gives("[SubscriptionRule]"));
     api.add(PUT, rules, settings::update_auto_subscribe,
         about("Replace the auto-subscribe rules").takes("[SubscriptionRule]").gives("[SubscriptionRule]"));

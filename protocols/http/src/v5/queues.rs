@@ -8,70 +8,41 @@ use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use futures_util::{StreamExt, stream};
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use serde_json::{Map, Value, json};
-use triq_core::session::is_plain_queue_name;
-use triq_core::{Broker, DeleteIf, FieldError, QueueFields, QueueInfo, QueueSpec, QueueStats, Reason, Standstill};
+use serde_json::{Value, json};
+use triq_core::{Broker, Counters, DeleteIf, QueueFields, QueueInfo, QueueStats, Standstill};
 
 use super::Error;
 use super::extract::{Body, Query, Queue, Running, Vhost};
 use super::paging::{Paging, time};
+use super::queue_request::Request;
 
-/// Fields that only replies have, so that a reply can be sent back; then EMQX's own tuning, which has no meaning here.
-const IGNORED: [&str; 10] = [
-    "depth",
-    "stats",
-    "consumer_max_inactive",
-    "ping_interval",
-    "redispatch_interval",
-    "consumer_persistence_interval",
-    "stream_max_buffer_size",
-    "stream_max_unacked",
-    "local_max_inflight",
-    "busy_session_retry_interval",
-];
-const INSPECTED_AT_ONCE: usize = 64;
+pub(super) const INSPECTED_AT_ONCE: usize = 64;
 
-struct Request {
-    name: Option<String>,
-    /// `null` is for a queue that collects no topic.
-    topic_filter: Option<Option<String>>,
-    is_lastvalue: Option<bool>,
-    sender_headers: Option<bool>,
-    fields: QueueFields,
-}
-
-impl Request {
-    fn read(mut body: Map<String, Value>) -> Result<Self, FieldError> {
-        fn take<T: DeserializeOwned>(body: &mut Map<String, Value>, field: &str) -> Result<Option<T>, FieldError> {
-            body.remove(field).map(T::deserialize).transpose().map_err(|error| FieldError::new(field, error))
-        }
-        body.retain(|field, _| !IGNORED.contains(&field.as_str()));
-        Ok(Self {
-            name: take(&mut body, "name")?,
-            topic_filter: take(&mut body, "topic_filter")?,
-            is_lastvalue: take(&mut body, "is_lastvalue")?,
-            sender_headers: take(&mut body, "sender_headers")?,
-            fields: FieldError::read(&body.into())?,
-        })
-    }
-
-    fn apply(&self, spec: &mut QueueSpec) -> Result<(), FieldError> {
-        self.topic_filter.iter().for_each(|filter| spec.topic_filter.clone_from(filter));
-        self.sender_headers.into_iter().for_each(|has_them| spec.set_sender_headers(has_them));
-        self.fields.apply(spec)
-    }
-}
-
-/// A queue whose owner does not answer is shown without its figures.
-pub(super) async fn describe(broker: &Broker, queue: Arc<QueueInfo>) -> Value {
+/// `None` if the queue's owner does not answer.
+pub(super) async fn inspect(broker: &Broker, queue: &QueueInfo) -> Option<QueueStats> {
     let stats = broker.queues().inspect(queue.id).await;
-    let stats = stats.inspect_err(|error| tracing::debug!(queue = queue.name, %error, "a queue gave no figures")).ok();
+    stats.inspect_err(|error| tracing::debug!(queue = queue.name, %error, "a queue gave no figures")).ok()
+}
+
+/// What a request can set, as the queue has it.
+pub(super) fn fields(queue: &QueueInfo) -> Value {
     let mut shown = json!(QueueFields::of(&queue.spec));
     shown["name"] = json!(queue.name);
     shown["topic_filter"] = json!(queue.spec.topic_filter);
     shown["is_lastvalue"] = json!(queue.spec.last_value.is_some());
     shown["sender_headers"] = json!(queue.spec.has_sender_headers());
+    shown["order_key"] = json!(queue.spec.order_key());
+    shown["dedup_window"] = json!(queue.spec.dedup_window_ms());
+    shown["dedup_key"] = json!(queue.spec.dedup_key());
+    shown
+}
+
+/// A queue whose owner does not answer is shown without its figures. One that has become a stream has its first group's.
+pub(super) async fn describe(broker: &Broker, queue: Arc<QueueInfo>) -> Value {
+    let stats = inspect(broker, &broker.queues().as_queue(queue.clone())).await;
+    let mut shown = fields(&queue);
+    shown["is_stream"] = json!(queue.spec.is_stream());
+    shown["group_of"] = json!(queue.spec.group_of());
     shown["depth"] = json!(stats.as_ref().map(|stats| stats.total().count));
     shown["stats"] = json!(stats.as_ref().map(|stats| figures(broker, stats)));
     shown
@@ -81,9 +52,12 @@ pub(super) fn describe_stall(Standstill { since, cause }: Standstill) -> Value {
     json!({"since": time(since), "cause": cause.name(), "explanation": cause.explanation()})
 }
 
+pub(super) fn removals(counters: &Counters) -> Value {
+    counters.removals().collect()
+}
+
 fn figures(broker: &Broker, stats: &QueueStats) -> Value {
     let counters = &stats.counters;
-    let removed = Reason::ALL.map(|reason| (reason.name().to_owned(), json!(counters.removed(reason))));
     json!({
         "ready": stats.ready.count,
         "unacked": stats.unacked.count,
@@ -93,7 +67,7 @@ fn figures(broker: &Broker, stats: &QueueStats) -> Value {
         "arrived": counters.arrived,
         "delivered": counters.delivered,
         "acknowledged": counters.acknowledged,
-        "removed": Map::from_iter(removed),
+        "removed": removals(counters),
         "oldest_at": stats.oldest.map(time),
         "stall": stats.stall(broker.now(), &broker.settings()).map(describe_stall),
     })
@@ -105,16 +79,9 @@ pub(super) async fn create(
     Body(body): Body,
 ) -> Result<Json<Value>, Error> {
     let request = Request::read(body)?;
-    let name = request.name.ok_or_else(|| Error::field("name", "is required"))?;
-    if !is_plain_queue_name(&name) {
-        return Err(Error::field("name", "must be 1 to 255 letters, digits, `_`, `-` or `.`"));
-    }
-    let filter = request.topic_filter.ok_or_else(|| Error::field("topic_filter", "is required, but may be null"))?;
-    let mut spec = request.fields.new_spec(filter.as_deref(), request.is_lastvalue.unwrap_or(true))?;
-    spec.set_sender_headers(request.sender_headers == Some(true));
-    let declared = broker.queues().declare(&vhost, &name, spec).await?;
+    let declared = broker.queues().declare(&vhost, request.name()?, request.new_queue()?).await?;
     if !declared.created {
-        return Err(Error::new(StatusCode::BAD_REQUEST, "ALREADY_EXISTS", "Message queue already exists"));
+        return Err(Error::already_exists("Message queue already exists"));
     }
     Ok(Json(describe(&broker, declared.queue).await))
 }
@@ -125,27 +92,38 @@ pub(super) struct Wanted {
     cursor: Option<String>,
 }
 
+impl Wanted {
+    /// One page of the queues that `is_listed` picks, by name, and its `meta`.
+    pub(super) fn page(
+        self,
+        broker: &Broker,
+        paging: Paging,
+        is_listed: impl Fn(&QueueInfo) -> bool,
+    ) -> Result<(Vec<Arc<QueueInfo>>, Value), Error> {
+        let (range, part) = (paging.range()?, self.like_name.unwrap_or_default());
+        let after = BASE64_URL_SAFE_NO_PAD.decode(self.cursor.unwrap_or_default()).ok();
+        let after = after.and_then(|name| String::from_utf8(name).ok());
+        let after = after.ok_or_else(|| Error::field("cursor", "is not one that a reply gave"))?;
+        let mut queues: Vec<_> = broker.definitions().queues().cloned().collect();
+        queues.retain(|queue| queue.name > after && queue.name.contains(&part) && is_listed(queue));
+        queues.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        let mut meta = json!({"hasnext": queues.len() > range.end});
+        if queues.len() > range.end {
+            meta["cursor"] = BASE64_URL_SAFE_NO_PAD.encode(&queues[range.end - 1].name).into();
+        }
+        Ok((queues.into_iter().skip(range.start).take(range.len()).collect(), meta))
+    }
+}
+
+/// Groups are among them. Streams have a list of their own.
 pub(super) async fn list(
     Running(broker): Running,
     Query(paging): Query<Paging>,
     Vhost(vhost): Vhost,
-    Query(Wanted { like_name, cursor }): Query<Wanted>,
+    Query(wanted): Query<Wanted>,
 ) -> Result<Json<Value>, Error> {
-    let range = paging.range()?;
-    let after =
-        BASE64_URL_SAFE_NO_PAD.decode(cursor.unwrap_or_default()).ok().and_then(|name| String::from_utf8(name).ok());
-    let after = after.ok_or_else(|| Error::field("cursor", "is not one that a reply gave"))?;
-    let mut queues: Vec<_> = broker.definitions().queues().cloned().collect();
-    queues.retain(|queue| {
-        queue.vhost == vhost && queue.name > after && queue.name.contains(like_name.as_deref().unwrap_or_default())
-    });
-    queues.sort_unstable_by(|a, b| a.name.cmp(&b.name));
-    let mut meta = json!({"hasnext": queues.len() > range.end});
-    if queues.len() > range.end {
-        meta["cursor"] = BASE64_URL_SAFE_NO_PAD.encode(&queues[range.end - 1].name).into();
-    }
-    let described: Vec<_> =
-        queues.into_iter().skip(range.start).take(range.len()).map(|queue| describe(&broker, queue)).collect();
+    let (queues, meta) = wanted.page(&broker, paging, |queue| queue.vhost == vhost && !queue.spec.is_stream())?;
+    let described: Vec<_> = queues.into_iter().map(|queue| describe(&broker, queue)).collect();
     let data: Vec<Value> = stream::iter(described).buffered(INSPECTED_AT_ONCE).collect().await;
     Ok(Json(json!({"data": data, "meta": meta})))
 }
@@ -154,23 +132,12 @@ pub(super) async fn show(Running(broker): Running, Queue(queue): Queue) -> Json<
     Json(describe(&broker, queue).await)
 }
 
-/// Changes only the fields that are sent.
 pub(super) async fn update(
     Running(broker): Running,
     Queue(queue): Queue,
     Body(body): Body,
 ) -> Result<Json<Value>, Error> {
-    let request = Request::read(body)?;
-    let fixed = "cannot be changed once the queue exists";
-    if request.name.as_ref().is_some_and(|sent| *sent != queue.name) {
-        return Err(Error::field("name", fixed));
-    }
-    if request.is_lastvalue.is_some_and(|sent| sent != queue.spec.last_value.is_some()) {
-        return Err(Error::field("is_lastvalue", fixed));
-    }
-    request.apply(&mut queue.spec.clone())?;
-    // The broker checks the outcome again, in case the queue has changed meanwhile.
-    let queue = broker.queues().update(&queue, move |spec| drop(request.apply(spec))).await?;
+    let queue = Request::read(body)?.update(&broker, &queue).await?;
     Ok(Json(describe(&broker, queue).await))
 }
 

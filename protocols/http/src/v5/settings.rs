@@ -35,6 +35,16 @@ pub(super) async fn update_mq(Running(broker): Running, Body(mut sent): Body) ->
     update(&broker, "mq", sent).await.map(|()| StatusCode::NO_CONTENT)
 }
 
+pub(super) async fn show_streams(Running(broker): Running) -> Json<Value> {
+    Json(section(&broker, "streams"))
+}
+
+pub(super) async fn update_streams(Running(broker): Running, Body(mut sent): Body) -> Result<StatusCode, Error> {
+    // EMQX's own tuning.
+    sent.retain(|key, _| key != "quota" && key != "check_stream_status_interval");
+    update(&broker, "streams", sent).await.map(|()| StatusCode::NO_CONTENT)
+}
+
 pub(super) async fn show_mqtt(Running(broker): Running) -> Json<Value> {
     Json(section(&broker, "mqtt"))
 }

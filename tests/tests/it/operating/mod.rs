@@ -1,6 +1,8 @@
 //! The routes by which an operator looks into queues and nodes.
 
 mod monitoring;
+mod scheduling;
+mod streams;
 
 use serde_json::{Value, json};
 use triq_tests::{Cluster, Endpoints, eventually};
@@ -15,6 +17,10 @@ fn ok(node: &Endpoints, method: &str, path: &str, body: Value) -> Value {
 
 fn get(node: &Endpoints, path: &str) -> Value {
     ok(node, "GET", &format!("/api/v5{path}"), Value::Null)
+}
+
+fn post(node: &Endpoints, path: &str, body: Value) -> Value {
+    ok(node, "POST", &format!("/api/v5{path}"), body)
 }
 
 fn column(page: &Value, name: &str) -> Value {

@@ -16,7 +16,7 @@ fn fill(node: &Endpoints, queue: &str, count: usize) {
     ok(node, "POST", "/api/v5/publish/bulk", json!(vec![message; count]));
 }
 
-/// With a stalled queue whose name needs escaping, a dead letter, and a queue past the cap.
+/// With a stalled queue whose name needs escaping, a dead letter, and a queue, a stream and a group past the cap.
 async fn busy_node() -> Triq {
     let node = triq().config("monitoring { max_queues = 3, stalled_after = 1ms }").start();
     fill(&node, "a%22%5C%0Ab", 2);
@@ -27,6 +27,9 @@ async fn busy_node() -> Triq {
     eventually(Some(3.0), async || node.metric("triq_queues ")).await;
     fill(&node, "late", 5);
     eventually(Some(3.0), async || node.metric("triq_queues_stalled ")).await;
+    ok(&node, "POST", "/api/v5/streams", json!({"name": "s", "topic_filter": null}));
+    ok(&node, "POST", "/api/v5/stream/s/groups", json!({"name": "g", "from": "first"}));
+    eventually(Some(0.0), async || node.metric("triq_stream_group_lag{")).await;
     node
 }
 
