@@ -21,6 +21,28 @@ tests:
               summary: Queue jobs in / has messages waiting, and makes no progress
               description: "`triq queue show` and the dashboard give the likely cause. No name stands for the queues past monitoring.max_queues."
 
+  - name: a group fires when it stays near its stream's retention, and again when it is overtaken
+    interval: 1m
+    input_series:
+      - series: 'triq_stream_group_retention_used_ratio{job="triq", vhost="/", stream="s", queue="s::slow"}'
+        values: 0.7 0.9+0x7 1+0x3
+      - series: 'triq_stream_group_retention_used_ratio{job="triq", vhost="/", stream="s", queue="s::replaying"}'
+        values: 1 0.95 0.9 0.5 0+0x8
+      - { series: 'triq_messages_removed_total{job="triq", reason="overtaken"}', values: 0+0x8 5+5x3 }
+      - { series: 'triq_messages_removed_total{job="triq", reason="expired"}', values: 0+5x12 }
+    promql_expr_test:
+      - expr: &groups count by (alertname, queue) (ALERTS{alertname=~"TriqGroup.*", alertstate="firing"})
+        eval_time: 5m
+        exp_samples: []
+      - expr: *groups
+        eval_time: 7m
+        exp_samples: [{ labels: '{alertname="TriqGroupNearRetention", queue="s::slow"}', value: 1 }]
+      - expr: *groups
+        eval_time: 10m
+        exp_samples:
+          - { labels: '{alertname="TriqGroupNearRetention", queue="s::slow"}', value: 1 }
+          - { labels: '{alertname="TriqGroupOvertaken"}', value: 1 }
+
   - name: dead letters fire when they keep coming, or at once when one is dropped
     interval: 1m
     input_series:

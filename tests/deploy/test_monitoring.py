@@ -46,6 +46,8 @@ def test_every_series_and_label_that_an_alert_or_a_panel_names_exists(release, t
     with Pod(release, tmp_path).running() as pod:
         pod.http("/api/queues/%2F/q", "admin", "PUT", {"durable": True})
         pod.http("/api/v5/publish", "admin", "POST", {"topic": "$queue/q", "payload": "m"})
+        pod.http("/api/v5/streams", "admin", "POST", {"name": "s", "topic_filter": None})
+        pod.http("/api/v5/stream/s/groups", "admin", "POST", {"name": "g", "from": "first"})
         page = pod.http("/metrics", "monitor")[1]
     known = {"up": set()}
     for name, labels in re.findall(r"^(\w+)(\{.*\})? ", page, re.M):

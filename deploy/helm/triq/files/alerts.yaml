@@ -11,6 +11,22 @@ groups:
           summary: "Queue {{ $labels.queue }} in {{ $labels.vhost }} has messages waiting, and makes no progress"
           description: "`triq queue show` and the dashboard give the likely cause. No name stands for the queues past monitoring.max_queues."
 
+      - alert: TriqGroupNearRetention
+        expr: max by (namespace, job, vhost, stream, queue) (triq_stream_group_retention_used_ratio{job="triq"}) > 0.8
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Group {{ $labels.queue }} in {{ $labels.vhost }} is about to lose messages to its stream's retention"
+          description: "Add consumers, lengthen the retention, or move or delete the group. `triq stream show` gives its lag."
+
+      - alert: TriqGroupOvertaken
+        # By the node's counter, which covers the groups past monitoring.max_queues too.
+        expr: sum by (namespace, job) (increase(triq_messages_removed_total{job="triq", reason="overtaken"}[10m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "A stream removed messages that one of its groups had not finished with"
+          description: "triq_queue_removed_total names the groups, under the reason overtaken."
+
       - alert: TriqDeadLettersGrowing
         # The window is a third of the wait, so a burst or two does not fire it.
         expr: sum by (namespace, job, reason) (increase(triq_dead_letters_total{job="triq"}[5m])) > 0
