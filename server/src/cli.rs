@@ -7,7 +7,9 @@ use clap::{Args, CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
 use crate::config::ConfigCommand;
-use crate::remote::{BanCommand, DefinitionsCommand, PolicyCommand, QueueCommand, Remote, UserCommand};
+use crate::remote::{
+    BanCommand, DefinitionsCommand, DelayedCommand, PolicyCommand, QueueCommand, Remote, StreamCommand, UserCommand,
+};
 
 /// A message broker in which MQTT, Redis (RESP) and AMQP 0-9-1 clients share the same durable queues.
 #[derive(Debug, Parser)]
@@ -25,6 +27,10 @@ pub(crate) enum Command {
     Serve(ServeArguments),
     /// List, look into, create, purge and delete queues
     Queue(Remote<QueueCommand>),
+    /// List, read, create and delete streams, and manage their groups
+    Stream(Remote<StreamCommand>),
+    /// List, cancel and send messages that are not due yet
+    Delayed(Remote<DelayedCommand>),
     /// Set limits and dead-lettering for the queues whose names match a pattern
     Policy(Remote<PolicyCommand>),
     /// Manage users, their permissions and their API keys

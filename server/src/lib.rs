@@ -39,6 +39,8 @@ pub fn main() -> ExitCode {
         Command::Serve(arguments) => serve::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
         Command::Queue(remote) => remote.run(),
+        Command::Stream(remote) => remote.run(),
+        Command::Delayed(remote) => remote.run(),
         Command::Policy(remote) => remote.run(),
         Command::User(remote) => remote.run(),
         Command::Ban(remote) => remote.run(),

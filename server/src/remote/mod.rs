@@ -3,9 +3,12 @@
 mod api;
 mod bans;
 mod definitions;
+mod delayed;
+mod options;
 mod output;
 mod policies;
 mod queues;
+mod streams;
 mod user_files;
 mod users;
 
@@ -13,9 +16,11 @@ use clap::{Args, Subcommand};
 
 pub(crate) use bans::BanCommand;
 pub(crate) use definitions::DefinitionsCommand;
+pub(crate) use delayed::DelayedCommand;
 pub(crate) use output::print;
 pub(crate) use policies::PolicyCommand;
 pub(crate) use queues::QueueCommand;
+pub(crate) use streams::StreamCommand;
 pub(crate) use users::UserCommand;
 
 use crate::Failure;

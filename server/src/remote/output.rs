@@ -51,7 +51,30 @@ pub(super) fn table(items: &Value, columns: &[(&str, &str)], if_empty: &str) -> 
     if rows.len() == 1 { if_empty.into() } else { aligned(&rows) }
 }
 
+/// An object's fields as rows for [`facts`].
+pub(super) fn prefixed(object: &Value, prefix: &str) -> Vec<(String, Value)> {
+    let all = object.as_object().into_iter().flatten();
+    all.map(|(name, value)| (format!("{prefix}{}", name.replace('_', " ")), value.clone())).collect()
+}
+
+/// Some of an object's fields as rows for [`facts`]. `names` has spaces between them.
+pub(super) fn picked(object: &Value, names: &str) -> Vec<(String, Value)> {
+    names.split(' ').map(|name| (name.replace('_', " "), object[name].clone())).collect()
+}
+
+/// Names beside their values, without those that have none.
+pub(super) fn facts(rows: Vec<(String, Value)>) -> String {
+    let rows = rows.into_iter().filter(|(_, value)| !value.is_null());
+    aligned(&rows.map(|(name, value)| vec![name, cell(&value)]).collect::<Vec<_>>())
+}
+
 impl Api {
+    /// How much of each payload to ask for.
+    pub(super) fn payload_bytes(&self) -> usize {
+        const IN_A_TABLE: usize = 80;
+        if self.wants_json { usize::MAX } else { IN_A_TABLE }
+    }
+
     pub(super) fn show(&self, answer: &Value, for_people: impl FnOnce(&Value) -> String) -> Result<(), Failure> {
         print(&if self.wants_json { format!("{answer:#}") } else { for_people(answer) })
     }

@@ -4,13 +4,12 @@ use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
 use super::api::escaped;
-use super::output::{aligned, cell, confirm, table};
+use super::options::{ConsumerOptions, DedupOptions, stated};
+use super::output::{cell, confirm, facts, picked, prefixed, table};
 use super::{Api, Run};
 use crate::Failure;
 
 const PAGE: u32 = 1000;
-/// How much of a payload a table shows.
-const PAYLOAD_BYTES_SHOWN: usize = 80;
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum QueueCommand {
@@ -65,8 +64,6 @@ pub(crate) struct Create {
     /// Keep only the latest message of each key
     #[arg(long, value_name = "KEY_EXPRESSION", num_args = 0..=1, default_missing_value = "message.from")]
     last_value: Option<String>,
-    #[arg(long, value_parser = ["random", "round_robin", "least_inflight"], default_value = "round_robin")]
-    dispatch: String,
     /// Name each message's sender in headers that it cannot forge
     #[arg(long)]
     sender_headers: bool,
@@ -80,31 +77,21 @@ pub(crate) struct Create {
     /// What a publish to a full queue does [default: drop-head]
     #[arg(long, value_parser = ["drop-head", "reject-publish", "reject-publish-dlx"])]
     overflow: Option<String>,
-    /// Dead-letter a message after this many deliveries
-    #[arg(long, value_name = "COUNT")]
-    max_deliveries: Option<u32>,
-    /// Wait before each retry, doubling from the first delay to the longest
-    #[arg(long, num_args = 2, value_names = ["FIRST", "LONGEST"])]
-    backoff: Option<Vec<String>>,
-    #[arg(long, value_name = "NAME")]
-    dead_letter_exchange: Option<String>,
-    #[arg(long, value_name = "KEY")]
-    dead_letter_routing_key: Option<String>,
+    #[command(flatten)]
+    consumers: ConsumerOptions,
+    #[command(flatten)]
+    dedup: DedupOptions,
 }
 
 impl Create {
     fn body(&self) -> Value {
-        let mut body = json!({
+        let own = json!({
             "name": self.name, "is_lastvalue": self.last_value.is_some(), "key_expression": self.last_value,
-            "dispatch_strategy": self.dispatch, "data_retention_period": self.retention, "max_length": self.max_length,
-            "max_length_bytes": self.max_length_bytes, "overflow": self.overflow, "max_deliveries": self.max_deliveries,
-            "backoff": self.backoff.as_ref().map(|delays| json!({"first_delay": delays[0], "max_delay": delays[1]})),
-            "dead_letter_exchange": self.dead_letter_exchange, "dead_letter_routing_key": self.dead_letter_routing_key,
+            "sender_headers": self.sender_headers, "data_retention_period": self.retention,
+            "max_length": self.max_length, "max_length_bytes": self.max_length_bytes, "overflow": self.overflow,
         });
-        // To the API, `null` is no limit and not the default.
-        body.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+        let mut body = stated([own, self.consumers.fields(), self.dedup.fields()]);
         body["topic_filter"] = json!(self.topic_filter);
-        body["sender_headers"] = self.sender_headers.into();
         body
     }
 }
@@ -117,7 +104,7 @@ impl Run for QueueCommand {
             confirm(&format!("{verb} {name}, which holds {} messages?", cell(depth)), yes)
         };
         match self {
-            Self::List { part } => api.show(&list(api, part.as_deref().unwrap_or_default())?, |queues| {
+            Self::List { part } => api.show(&list(api, "queues", part.as_deref().unwrap_or_default())?, |queues| {
                 let columns = [
                     ("NAME", "/name"),
                     ("READY", "/stats/ready"),
@@ -131,7 +118,12 @@ impl Run for QueueCommand {
             }),
             // The details name other users' connections, so only a viewer gets them.
             Self::Show { name } => {
-                api.show(&api.get(&path(&name, "/details")).or_else(|_| api.get(&path(&name, "")))?, describe)
+                let mut queue = api.get(&path(&name, "/details")).or_else(|_| api.get(&path(&name, "")))?;
+                // Keys are taken from messages, so only someone who may read those gets them.
+                if let Some(Ok(keys)) = queue["order_key"].is_string().then(|| api.get(&path(&name, "/keys"))) {
+                    queue["keys"] = keys;
+                }
+                api.show(&queue, describe)
             }
             Self::Create(create) => {
                 let made = api.send("POST", &format!("/api/v5/queues?vhost={}", api.vhost()), &create.body())?;
@@ -150,7 +142,7 @@ impl Run for QueueCommand {
             }
             Self::Peek { name, limit, after } => {
                 let cursor = after.map(|id| format!("&cursor={}", escaped(&id))).unwrap_or_default();
-                let truncate = if api.wants_json { usize::MAX } else { PAYLOAD_BYTES_SHOWN };
+                let truncate = api.payload_bytes();
                 let page =
                     api.get(&format!("{}&limit={limit}&truncate={truncate}{cursor}", path(&name, "/messages")))?;
                 api.show(&page["data"], peeked)
@@ -171,16 +163,17 @@ impl Run for QueueCommand {
     }
 }
 
-fn messages(count: &Value) -> String {
+pub(super) fn messages(count: &Value) -> String {
     format!("{count} message{}", if *count == 1 { "" } else { "s" })
 }
 
-fn list(api: &Api, part: &str) -> Result<Value, Failure> {
+/// All the `queues` or `streams` whose names hold `part`.
+pub(super) fn list(api: &Api, kind: &str, part: &str) -> Result<Value, Failure> {
     let (mut queues, mut cursor) = (Vec::new(), String::new());
     loop {
         let query =
             format!("vhost={}&like_name={}&limit={PAGE}&cursor={}", api.vhost(), escaped(part), escaped(&cursor));
-        let page = api.get(&format!("/api/v5/queues?{query}"))?;
+        let page = api.get(&format!("/api/v5/{kind}?{query}"))?;
         queues.extend(page["data"].as_array().into_iter().flatten().cloned());
         match page["meta"]["cursor"].as_str() {
             Some(next) => cursor = next.into(),
@@ -189,13 +182,17 @@ fn list(api: &Api, part: &str) -> Result<Value, Failure> {
     }
 }
 
-fn peeked(messages: &Value) -> String {
+pub(super) fn with_short_payloads(messages: &Value) -> Value {
     let mut messages = messages.clone();
     for message in messages.as_array_mut().into_iter().flatten() {
         let encoding = if message["payload_encoding"] == "base64" { "base64:" } else { "" };
         let more = if message["truncated"] == true { "…" } else { "" };
         message["payload"] = format!("{encoding}{}{more}", message["payload"].as_str().unwrap_or_default()).into();
     }
+    messages
+}
+
+fn peeked(messages: &Value) -> String {
     let columns = [
         ("ID", "/id"),
         ("PROTOCOL", "/protocol"),
@@ -205,30 +202,24 @@ fn peeked(messages: &Value) -> String {
         ("BYTES", "/payload_bytes"),
         ("PAYLOAD", "/payload"),
     ];
-    table(&messages, &columns, "The queue is empty.")
+    table(&with_short_payloads(messages), &columns, "The queue is empty.")
 }
 
 /// Leaves out what is unset or has never happened.
 fn describe(queue: &Value) -> String {
-    let fields = |value: &Value, prefix: &str| -> Vec<(String, Value)> {
-        let all = value.as_object().into_iter().flatten();
-        all.map(|(name, value)| (format!("{prefix}{}", name.replace('_', " ")), value.clone())).collect()
-    };
-    let pick = |from: &Value, names: &str| -> Vec<(String, Value)> {
-        names.split(' ').map(|name| (name.replace('_', " "), from[name].clone())).collect()
-    };
     let stats = &queue["stats"];
-    let removed = fields(&stats["removed"], "removed: ").into_iter().filter(|(_, count)| *count != 0).collect();
+    let removed = prefixed(&stats["removed"], "removed: ").into_iter().filter(|(_, count)| *count != 0).collect();
     let rows = [
-        pick(queue, "name vhost node durable topic_filter key_expression dispatch_strategy policy"),
-        fields(&queue["rules"], ""),
-        fields(&queue["backoff"], "backoff, ms: "),
-        fields(&queue["dead_letters"], "dead letters: "),
-        pick(stats, "ready unacked delayed bytes oldest_at arrived delivered acknowledged"),
+        picked(
+            queue,
+            "name vhost node durable group_of topic_filter key_expression order_key dedup_key dispatch_strategy policy",
+        ),
+        prefixed(&queue["rules"], ""),
+        prefixed(&queue["backoff"], "backoff, ms: "),
+        prefixed(&queue["dead_letters"], "dead letters: "),
+        picked(stats, "ready unacked delayed bytes oldest_at arrived delivered acknowledged"),
         removed,
     ];
-    let rows = rows.concat().into_iter().filter(|(_, value)| !value.is_null());
-    let rows: Vec<_> = rows.map(|(name, value)| vec![name, cell(&value)]).collect();
     let columns = [
         ("CONSUMER", "/name"),
         ("PROTOCOL", "/protocol"),
@@ -236,8 +227,13 @@ fn describe(queue: &Value) -> String {
         ("PEER", "/peer"),
         ("UNACKED", "/unacked"),
     ];
-    let mut parts = vec![aligned(&rows)];
+    let mut parts = vec![facts(rows.concat())];
     parts.extend(queue.get("consumers").map(|consumers| table(consumers, &columns, "It has no consumers.")));
+    if let Some(keys) = queue.get("keys") {
+        let columns = |title| [(title, "/key"), ("MESSAGES", "/messages"), ("NO PROGRESS SINCE", "/since")];
+        parts.push(table(&keys["busiest"], &columns("BUSIEST KEY"), "No key has messages."));
+        parts.push(table(&keys["blocked"], &columns("BLOCKED KEY"), "No key is blocked."));
+    }
     let stall = &stats["stall"];
     parts.extend(
         stall.is_object().then(|| format!("Stalled since {}. {}", cell(&stall["since"]), cell(&stall["explanation"]))),

@@ -61,6 +61,67 @@ pub(crate) fn saved_other_ways(text: &str) -> Vec<Vec<u8>> {
 }
 
 #[tokio::test]
+async fn a_stream_is_made_and_read_and_its_groups_are_moved() {
+    let triq = triq().start();
+    let shell = Shell::at(triq.http);
+    let words = |line: &str| shell.run(line).split_whitespace().collect::<Vec<_>>().join(" ");
+    assert_eq!(shell.run("stream list"), "There are no streams.");
+    assert_eq!(shell.run("stream create log --topic-filter log/# --max-length 10 --key message.topic"), "Created log.");
+    let messages: Vec<_> = (0..4).map(|n| json!({"topic": "log/a", "payload": format!("m{n}\u{1b}")})).collect();
+    assert_eq!(triq.json("POST", "/api/v5/publish/bulk", Some(&json!(messages))).0, 200);
+    assert!(words("stream list").contains("log 4 12 0"));
+    assert!(words("stream read log --from 2 -n 1").ends_with("log/a log/a 3 m2\\u{1b}"));
+    assert_eq!(shell.json("stream read log --from 1h").as_array().unwrap().len(), 4);
+    assert_eq!(shell.run("stream read log --from next"), "There is nothing from there on.");
+    assert!(shell.failure("stream read log --from yesterday").starts_with("triq: from: must be first, last"));
+
+    let created = shell.run("stream group create log audit --from first --max-deliveries 2 --order-key message.from");
+    assert_eq!(created, "Created log::audit, which is 4 messages behind.");
+    assert!(words("queue show log::audit").contains("group of log order key message.from"));
+    assert_eq!(shell.run("stream group move log audit --to 3"), "Moved log::audit, which is 1 message behind.");
+    assert!(words("stream group list log").ends_with("audit 1 0 0 3 10% 0"));
+    let shown = words("stream show log");
+    assert!(shown.contains("max length 10") && shown.contains("next offset 4") && shown.contains("audit"), "{shown}");
+    assert_eq!(shell.run("stream group delete log audit"), "Deleted audit.");
+    assert_eq!(shell.failure("stream group delete log audit"), "triq: Group not found");
+    assert_eq!(shell.run("stream delete log"), "Deleted log.");
+    assert_eq!(shell.failure("stream show log"), "triq: Message stream not found");
+}
+
+#[tokio::test]
+async fn a_queue_shows_its_keys_and_delayed_messages_are_cancelled_and_sent() {
+    let triq = triq().start();
+    let shell = Shell::at(triq.http);
+    shell.run(
+        "queue create q --topic-filter t/# --order-key message.topic --dedup-window 1m --dedup-key message.payload",
+    );
+    let later = json!({"user_properties": {"x-opt-delivery-delay": "600000"}});
+    let messages = json!([
+        {"topic": "t/busy", "payload": "a"}, {"topic": "t/busy", "payload": "a"}, {"topic": "t/busy", "payload": "b"},
+        {"topic": "t/1", "payload": "c", "properties": later}, {"topic": "t/1", "payload": "d", "properties": later},
+        {"topic": "$delayed/600/t/2", "payload": "e"}, {"topic": "$delayed/601/t/2", "payload": "f"},
+    ]);
+    assert_eq!(triq.json("POST", "/api/v5/publish/bulk", Some(&messages)).0, 200);
+    let shown = shell.run("queue show q").split_whitespace().collect::<Vec<_>>().join(" ");
+    for part in ["order key message.topic", "dedup window ms 60000", "removed: duplicate 1", "SINCE t/busy 2"] {
+        assert!(shown.contains(part), "{part} in {shown}");
+    }
+    for (place, id) in [(" --queue q", "id"), ("", "msgid")] {
+        let waiting = shell.json(&format!("delayed list{place}"));
+        let [first, second] = [0, 1].map(|at| waiting[at][id].as_str().unwrap());
+        assert!(shell.run(&format!("delayed list{place} --after {first}")).lines().nth(1).unwrap().starts_with(second));
+        assert_eq!(shell.run(&format!("delayed cancel {first}{place}")), format!("Cancelled {first}."));
+        assert_eq!(shell.failure(&format!("delayed send {first}{place}")), "triq: No such message is waiting");
+        assert_eq!(shell.run(&format!("delayed send {second}{place}")), format!("Sent {second}."));
+    }
+    let payloads = async || {
+        shell.json("queue peek q").as_array().unwrap().iter().map(|it| it["payload"].clone()).collect::<Value>()
+    };
+    triq_tests::eventually(json!(["a", "b", "d", "f"]), payloads).await;
+    assert_eq!(shell.run("delayed list --queue q"), "No message is delayed.");
+}
+
+#[tokio::test]
 async fn a_queue_is_made_looked_into_redriven_purged_and_deleted() {
     let triq = triq().start();
     let shell = Shell::at(triq.http);
