@@ -70,6 +70,24 @@ async function startTraffic(triq) {
   };
 }
 
+async function furnishStreams(triq) {
+  await triq.api("POST", "v5/streams", {
+    name: "events",
+    topic_filter: "events/#",
+    is_lastvalue: false,
+    max_length: 50,
+  });
+  await triq.createQueue("payouts", { topic_filter: "events/#", order_key: "message.topic", dedup_window: "5m" });
+  await triq.api("POST", "v5/stream/events/groups", { name: "audit", from: "first" });
+  for (const [shop, orders] of Object.entries({ berlin: 40, lisbon: 12, oslo: 3 })) {
+    await triq.publish(`events/${shop}`, ...Array.from({ length: orders }, (_, order) => `{"order": ${order}}`));
+  }
+  await triq.api("POST", "v5/stream/events/groups", { name: "billing", from: 45 });
+  await triq.publish("$delayed/3600/events/oslo", "reminder");
+  const properties = { user_properties: { "x-opt-delivery-delay": "7200000" } };
+  await triq.api("POST", "v5/publish", { topic: "$queue/payouts", payload: '{"retry": true}', properties });
+}
+
 const triq = await Triq.start({ TRIQ_ADMIN__PASSWORD: password, TRIQ_MONITORING__STALLED_AFTER: "5s" });
 const browser = await launchBrowser();
 let stopTraffic;
@@ -116,6 +134,18 @@ try {
   await visit("queues/orders::mq:dlq");
   await page.getByRole("button", { name: "View" }).first().click();
   await save("message");
+  await furnishStreams(triq);
+  for (const address of "streams streams/events queues/events::billing queues/payouts delayed".split(" ")) {
+    await visit(address);
+  }
+  await visit("streams/events", "streams-events");
+  await page.getByRole("button", { name: "Create Group" }).click();
+  await page.getByLabel("Start At").selectOption("time");
+  await save("create-group");
+  await visit("streams");
+  await page.getByRole("button", { name: "Create" }).click();
+  await page.getByLabel("Drop Duplicates").check();
+  await save("create-stream");
   console.log((await close()).join("\n"));
 } finally {
   stopTraffic?.();

@@ -7,12 +7,14 @@ import { ROLES } from "./format.js";
 import { form, submitButton } from "./forms.js";
 import { autoSubscribePage } from "./pages/auto-subscribe.js";
 import { clientsPage } from "./pages/clients.js";
+import { delayedPage } from "./pages/delayed.js";
 import { nodesPage } from "./pages/nodes.js";
 import { overviewPage } from "./pages/overview.js";
 import { policiesPage } from "./pages/policies.js";
 import { queuesPage } from "./pages/queues.js";
 import { retainedPage } from "./pages/retained.js";
 import { settingsPage } from "./pages/settings.js";
+import { streamsPage } from "./pages/streams.js";
 import { usersPage } from "./pages/users.js";
 import { button, empty, notice, toast } from "./widgets.js";
 
@@ -27,8 +29,10 @@ const RETRY_MS = 2000;
 const BROKER = [
   ["", "Overview", "overview", overviewPage],
   ["queues", "Queues", "queues", queuesPage],
+  ["streams", "Streams", "streams", streamsPage],
   ["clients", "Clients", "clients", clientsPage],
   ["retained", "Retained Messages", "retained", retainedPage],
+  ["delayed", "Delayed Messages", "delayed", delayedPage],
   ["nodes", "Nodes", "nodes", nodesPage],
 ];
 /** @type {Entry[]} */
@@ -183,7 +187,7 @@ async function route() {
     "Skip to content",
   );
   show(
-    section === "queues" && path[0] ? path[0] : (entry?.[1] ?? "Not found"),
+    ["queues", "streams"].includes(section) && path[0] ? path[0] : (entry?.[1] ?? "Not found"),
     skip,
     sidebar(view, section, overview?.version),
     main,

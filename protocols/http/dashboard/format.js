@@ -55,6 +55,19 @@ export function size(bytes) {
 }
 
 /**
+ * Limits of count and size. What is no number is no limit.
+ * @param {number | string | null} messages
+ * @param {number | string | null} bytes
+ */
+export function bounds(messages, bytes) {
+  const limits = [
+    typeof messages === "number" && plural(messages, "message"),
+    typeof bytes === "number" && size(bytes),
+  ];
+  return limits.filter(Boolean).join(" or ");
+}
+
+/**
  * As a field takes it: `200MB`.
  * @param {number} bytes
  */

@@ -49,11 +49,19 @@ export interface QueueFields {
   dead_letter_routing_key: string | null;
 }
 
-export interface Queue extends QueueFields {
+export interface Deduplication {
+  dedup_window: number | null;
+  dedup_key: string | null;
+}
+
+export interface Queue extends QueueFields, Deduplication {
   name: string;
   topic_filter: string | null;
   is_lastvalue: boolean;
   sender_headers: boolean;
+  order_key: string | null;
+  is_stream: boolean;
+  group_of: string | null;
   depth: number | null;
   stats: QueueStats | null;
 }
@@ -83,6 +91,7 @@ export interface QueueDetails extends Queue {
     max_deliveries: number | null;
     ack_timeout_ms: number;
     max_priority: number;
+    dedup_window_ms: number | null;
     single_active_consumer: boolean;
   };
   dead_letters: { exchange: string | null; routing_key: string | null; queue: string | null } | null;
@@ -109,6 +118,77 @@ export interface Message {
   payload_bytes: number;
   truncated: boolean;
   deaths: { queue: string; reason: string; count: number; time: string }[];
+}
+
+export interface Scheduled extends Message {
+  due_at: string;
+}
+
+export interface Delayed {
+  msgid: string;
+  node: string;
+  expected_at: string;
+  topic: string;
+  exchange: string;
+  from_clientid: string;
+  size: number;
+}
+
+export interface Key {
+  key: string;
+  messages: number;
+  since: string;
+}
+
+export interface Keys {
+  count: number;
+  busiest: Key[];
+  blocked: Key[];
+}
+
+type StreamFields = "key_expression" | "data_retention_period" | "limits" | "max_length" | "max_length_bytes";
+
+export interface Stream extends Pick<QueueFields, StreamFields>, Deduplication {
+  name: string;
+  topic_filter: string | null;
+  is_lastvalue: boolean;
+  sender_headers: boolean;
+  group_count: number;
+  rules: {
+    max_age_ms: number | null;
+    max_length: number | null;
+    max_length_bytes: number | null;
+    dedup_window_ms: number | null;
+    policy: string | null;
+    node: string | null;
+  };
+  stats: {
+    length: number;
+    bytes: number;
+    removed: Record<string, number>;
+    oldest_at: string | null;
+    first_offset?: number | null;
+    next_offset?: number;
+  } | null;
+}
+
+export interface StreamMessage extends Message {
+  offset: number;
+  key: string | null;
+}
+
+export interface Group {
+  name: string;
+  queue: string;
+  stats: {
+    lag: number;
+    unacked: number;
+    consumers: number;
+    oldest_at: string | null;
+    overtaken: number;
+    retention_used: number;
+    stall: Stall | null;
+  } | null;
 }
 
 export interface Traffic {

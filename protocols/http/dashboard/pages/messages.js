@@ -19,11 +19,17 @@ export function payloadBlock(text, caption) {
   return h("figure", "payload", h("figcaption", "caption", caption), h("pre", { tabindex: 0 }, text));
 }
 
+/** @param {Message} message */
+export function preview({ payload, payload_encoding }) {
+  if (payload_encoding === "base64") return badge("Binary");
+  return h("span", "preview mono", payload.slice(0, PREVIEW_CHARACTERS));
+}
+
 /**
  * @param {string} vhost
  * @param {Message} message
  */
-function openMessage(vhost, message) {
+export function openMessage(vhost, message) {
   const deaths = message.deaths.map(({ queue, reason, count, time }) =>
     h(
       "div",
@@ -98,13 +104,7 @@ export function messagesCard({ vhost, signal, mayChange }, name, changed) {
             ["Age", (message) => h("span", { title: moment(message.arrived_at) }, since(message.arrived_at))],
             ["Via", (message) => protocolBadge(message.protocol)],
             ["Topic", (message) => code(message.topic)],
-            [
-              "Payload",
-              ({ payload, payload_encoding }) =>
-                payload_encoding === "base64"
-                  ? badge("Binary")
-                  : h("span", "preview mono", payload.slice(0, PREVIEW_CHARACTERS)),
-            ],
+            ["Payload", preview],
             hasDead && ["Died of", ({ deaths }) => deaths[0] && badge(words(deaths[0].reason), "danger")],
             ["Size", (message) => size(message.payload_bytes), "number"],
             !hasDead && ["Attempts", (message) => count(message.attempts), "number"],

@@ -18,7 +18,7 @@ const APPLY_TO = {
   streams: "Streams",
 };
 const KEYS =
-  "max-length, max-length-bytes, overflow, message-ttl, expires, delivery-limit, consumer-timeout, dead-letter-exchange, dead-letter-routing-key, alternate-exchange";
+  "max-length, max-length-bytes, overflow, message-ttl, expires, delivery-limit, consumer-timeout, dead-letter-exchange, dead-letter-routing-key, alternate-exchange, max-age, dedup-window, delayed-retry-type, delayed-retry-min, delayed-retry-max";
 
 /** @param {string} json */
 function readDefinition(json) {

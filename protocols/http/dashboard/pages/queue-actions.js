@@ -30,8 +30,9 @@ export function statusBadge({ name, stats, depth }) {
  * @param {Queue} queue
  * @param {() => unknown} done
  */
-export function confirmDelete(vhost, { name, depth }, done) {
-  const contents = depth === null ? "all its messages" : `its ${plural(depth, "message")}`;
+export function confirmDelete(vhost, { name, depth, group_of }, done) {
+  const messages = depth === null ? "all its messages" : `its ${plural(depth, "message")}`;
+  const contents = group_of === null ? messages : "its position in the stream";
   confirmThen(
     "Delete",
     "Queue",

@@ -6,6 +6,7 @@ import { changesOf, choice, duration, limit, nodesOf, number, text, toggle, valu
 import { DISPATCH, OVERFLOW, exactSize } from "../format.js";
 import { openDialog } from "../forms.js";
 import { toast } from "../widgets.js";
+import { dedupFields, orderKeyField } from "./queue-options.js";
 
 /** @import { Limit, Queue, QueueFields } from "../types.js" */
 
@@ -26,7 +27,7 @@ export const DEFAULT_FIELDS = {
 };
 
 /** @param {Limit} bytes */
-function sizeLimit(bytes) {
+export function sizeLimit(bytes) {
   return bytes === "infinity" ? bytes : exactSize(bytes);
 }
 
@@ -137,21 +138,28 @@ export function openQueueForm(vhost, queue, done) {
   const { key, dispatch, retention, limits } = basicFields(queue ?? DEFAULT_FIELDS);
   key.node.classList.add("wide");
   const advanced = advancedFields(queue ?? DEFAULT_FIELDS, !queue);
+  const [order, dedup] = [orderKeyField(queue?.order_key ?? null, !queue), dedupFields(queue)];
+  order.node.classList.add("wide");
+  // What comes in is for a group's stream to decide.
+  const isGroup = Boolean(queue?.group_of);
   const content = h(
     "div",
     "fields",
-    nodesOf(name, filter, dispatch, retention, lastValue),
+    nodesOf(...(isGroup ? [name, dispatch, retention] : [name, filter, dispatch, retention, lastValue])),
     when(lastValue, lastValue.read, key.node),
-    nodesOf(...limits, senderHeaders, advanced),
+    when(lastValue, () => !lastValue.read(), order.node),
+    !isGroup && [...nodesOf(...limits, senderHeaders), ...dedup.nodes],
+    advanced.node,
   );
   openDialog(queue ? "Edit Queue" : "Create Queue", content, {
     label: queue ? "Save Changes" : "Create",
     async run() {
       const body = {
-        ...changesOf([name, lastValue, dispatch, retention, ...(lastValue.read() ? [key] : [])]),
+        ...changesOf([name, lastValue, dispatch, retention, lastValue.read() ? key : order]),
         ...((!queue || filter.isChanged()) && { topic_filter: filter.read() || null }),
         limits: changesOf(limits),
         ...changesOf([senderHeaders]),
+        ...dedup.changes(),
         ...advanced.changes(),
       };
       await request(queue ? "PUT" : "POST", queue ? path`v5/queue/${queue.name}` : "v5/queues", {

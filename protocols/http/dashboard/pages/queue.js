@@ -3,7 +3,7 @@
 import { get, href, path } from "../api.js";
 import { Chart, Rates } from "../chart.js";
 import { h, update } from "../dom.js";
-import { DISPATCH, OVERFLOW, count, plural, since, size, span, words } from "../format.js";
+import { DISPATCH, OVERFLOW, bounds, count, plural, since, size, span, words } from "../format.js";
 import {
   PROTOCOLS,
   bar,
@@ -19,10 +19,12 @@ import {
   table,
   tiles,
 } from "../widgets.js";
+import { scheduledCard } from "./delayed.js";
 import { messagesCard } from "./messages.js";
 import { openPublishToQueue } from "./publish.js";
 import { confirmDelete, confirmPurge, holdsDeadLetters } from "./queue-actions.js";
 import { openQueueForm } from "./queue-form.js";
+import { keysCards } from "./queue-keys.js";
 
 /** @import { QueueDetails, QueueStats, View } from "../types.js" */
 
@@ -35,10 +37,12 @@ const REASONS = {
   superseded: ["Superseded", "A newer message had its key"],
   shard_limit: ["Over a shard limit", "Trimmed by GC"],
   purged: ["Purged", "The queue was emptied"],
-  deleted: ["Deleted", "Removed by its id, or trimmed"],
+  deleted: ["Deleted", "Removed or cancelled by its id, or trimmed"],
   redriven: ["Redriven", "Sent back to the queue that it died in"],
   refused: ["Refused", "Never got in: the queue was full"],
   no_key: ["No key", "Never got in: it had no last-value key"],
+  duplicate: ["Duplicate", "Never got in: its ID was stored within the window"],
+  overtaken: ["Overtaken", "It left the stream before this group had finished with it"],
 };
 
 /** @param {QueueDetails} queue */
@@ -73,7 +77,7 @@ function outcomesCard(stats) {
     { title: "Acknowledged", meaning: "A consumer finished with it", total: stats.acknowledged, tone: "good" },
     {
       title: "Still here",
-      meaning: "Ready, unacked or backing off",
+      meaning: "Ready, unacked or delayed",
       total: stats.ready + stats.unacked + stats.delayed,
       tone: "",
     },
@@ -131,11 +135,6 @@ function consumersCard({ consumers, consumers_by_protocol: counts, name }) {
  */
 function rulesCard(vhost, queue) {
   const { rules, dead_letters: dead, backoff, limits } = queue;
-  /** @type {(messages: number | string | null, bytes: number | string | null) => string} */
-  const bounds = (messages, bytes) =>
-    [typeof messages === "number" && plural(messages, "message"), typeof bytes === "number" && size(bytes)]
-      .filter(Boolean)
-      .join(" or ");
   const bindings = queue.bindings.filter(({ exchange, key }) => exchange !== "amq.topic" || key !== queue.topic_filter);
   const length = bounds(rules.max_length, rules.max_length_bytes);
   const deadLetters = dead?.queue
@@ -157,12 +156,16 @@ function rulesCard(vhost, queue) {
     null,
     facts([
       ["Kind", traits.filter(Boolean).join(", ")],
+      ["Group of", queue.group_of && h("a", { href: href(vhost, "streams", queue.group_of) }, queue.group_of)],
       ["Topic filter", queue.topic_filter && code(queue.topic_filter)],
       [
         "Bindings",
         bindings.length > 0 && bindings.map(({ exchange, key }) => h("div", "", code(exchange), " ", code(key))),
       ],
       ["Last value by", queue.key_expression && code(queue.key_expression)],
+      ["In order by", queue.order_key && code(queue.order_key)],
+      ["De-duplication", rules.dedup_window_ms !== null && `Within ${span(rules.dedup_window_ms)}`],
+      ["Duplicates known by", queue.dedup_key && code(queue.dedup_key)],
       ["Sender headers", queue.sender_headers && "Yes"],
       ["Dispatch", DISPATCH[queue.dispatch_strategy]],
       ["Priorities", rules.max_priority > 0 && `0 to ${rules.max_priority}`],
@@ -190,13 +193,18 @@ export function queuePage(view, name) {
   const depth = new Chart("Depth", ["Ready", "Unacked"]);
   const [actions, below] = [h("div", "actions"), h("div", "stack")];
   const messages = messagesCard(view, name, () => figures.refresh());
-  const refresh = () => Promise.all([figures.refresh(), messages.refresh()]);
+  const scheduled = scheduledCard(view, name, () => refresh());
+  /** @type {() => Promise<unknown>} */
+  const refresh = () => Promise.all([figures.refresh(), messages.refresh(), scheduled.refresh()]);
   /** @type {ReturnType<typeof live>} */
   const figures = live(signal, async () => {
     /** @type {QueueDetails} */
     const queue = await get(path`v5/queue/${name}/details`, { vhost });
+    if (queue.is_stream && !signal.aborted) location.replace(href(vhost, "streams", name));
     const { stats } = queue;
+    const keys = stats && queue.order_key ? await keysCards(vhost, name) : null;
     if (stats) {
+      scheduled.show(stats.delayed > 0);
       const now = rates.observe(new Map([[name, [stats.arrived, stats.delivered, stats.acknowledged]]]));
       if (now) flow.add(now);
       depth.add([stats.ready, stats.unacked]);
@@ -207,16 +215,21 @@ export function queuePage(view, name) {
         button("Delete", () => confirmDelete(vhost, queue, () => (location.hash = href(vhost, "queues"))), "danger"),
         button("Purge", () => confirmPurge(vhost, name, refresh), "danger"),
         button("Edit", () => openQueueForm(vhost, queue, refresh)),
-        button("Publish", () => openPublishToQueue(vhost, name, refresh), "primary"),
+        !queue.group_of && button("Publish", () => openPublishToQueue(vhost, name, refresh), "primary"),
       ],
     );
-    update(below, consumersCard(queue), h("div", "columns", stats && outcomesCard(stats), rulesCard(vhost, queue)));
+    update(
+      below,
+      keys,
+      consumersCard(queue),
+      h("div", "columns", stats && outcomesCard(stats), rulesCard(vhost, queue)),
+    );
     return [
       h("div", "stack", warning(queue)),
       tiles([
         ["Ready", count(stats?.ready)],
         ["Unacked", count(stats?.unacked)],
-        ["Backing off", count(stats?.delayed)],
+        ["Delayed", count(stats?.delayed)],
         ["Oldest ready", stats?.oldest_at ? since(stats.oldest_at) : "–"],
         ["Size", size(stats?.bytes)],
       ]),
@@ -224,5 +237,9 @@ export function queuePage(view, name) {
     ];
   });
   const back = h("a", { href: href(vhost, "queues") }, "← All queues");
-  return [heading(name, back, actions), figures.node, h("div", "stack while-it-exists", messages.node, below)];
+  return [
+    heading(name, back, actions),
+    figures.node,
+    h("div", "stack while-it-exists", messages.node, scheduled.node, below),
+  ];
 }

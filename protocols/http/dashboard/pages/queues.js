@@ -3,7 +3,7 @@
 import { get, href } from "../api.js";
 import { h } from "../dom.js";
 import { DISPATCH, count, span } from "../format.js";
-import { button, code, empty, heading, rowAction, searchableList } from "../widgets.js";
+import { badge, button, code, empty, heading, rowAction, searchableList } from "../widgets.js";
 import { confirmDelete, statusBadge } from "./queue-actions.js";
 import { openQueueForm } from "./queue-form.js";
 import { queuePage } from "./queue.js";
@@ -32,6 +32,7 @@ export function queuesPage(view) {
             "div",
             "titled",
             h("a", { class: "name", href: href(vhost, "queues", queue.name), title: queue.name }, queue.name),
+            queue.group_of !== null && badge("Group"),
             statusBadge(queue),
           ),
       ],
