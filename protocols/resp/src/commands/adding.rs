@@ -12,8 +12,9 @@ use crate::state::ConnectionState;
 
 /// Redis's default, for a key that is sent `IDMP` and has no window.
 const IDMP_WINDOW_MS: u64 = 100_000;
-const ID_TOO_LARGE: Error =
-    Error::fixed("ERR an id's time must be under 2^44, and its sequence number under 2^20 (1048576)");
+const ID_TOO_LARGE: Error = Error::fixed(
+    "ERR an id's time must be under 2^44, and its sequence number under 2^20, and not both at their highest",
+);
 
 pub(super) const COMMANDS: &[Command] = &[
     Command::in_turn("xadd", -5, |state, args| Box::pin(add(state, args))),
@@ -81,7 +82,8 @@ impl<'a> Request<'a> {
 }
 
 fn exact_id(word: &[u8]) -> Result<MessageId, Error> {
-    streams::parse_id(word, 0).and_then(|(id, is_exact)| if is_exact { Ok(id) } else { Err(ID_TOO_LARGE) })
+    streams::parse_id(word, 0)
+        .and_then(|(id, is_exact)| if is_exact && id < MessageId::MAX { Ok(id) } else { Err(ID_TOO_LARGE) })
 }
 
 fn wanted_id(word: &[u8]) -> Result<WantedId, Error> {
