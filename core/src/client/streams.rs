@@ -133,11 +133,18 @@ struct Follower {
 impl Follower {
     async fn run(self, id: ConsumerId, mut after: MessageId, pages: mpsc::Sender<Vec<StreamMessage>>) {
         loop {
+            // A reader that is left without room must hear of the stream's end too.
+            let gone = async {
+                tokio::time::sleep(RETRY_PAUSE).await;
+                self.services.ports.ask(self.stream, Op::AwaitArrival(MessageId::MAX)).await
+            };
             let read = tokio::select! {
                 biased;
-                Ok(room) = pages.reserve() => self.next_page(&mut after).await.map(|page| room.send(page)),
-                // A reader that has no room must hear of the stream's end too.
-                gone = self.services.ports.ask(self.stream, Op::AwaitArrival(MessageId::MAX)), if pages.capacity() == 0 => gone.map(drop),
+                room = pages.reserve() => match room {
+                    Ok(room) => self.next_page(&mut after).await.map(|page| room.send(page)),
+                    Err(_) => return,
+                },
+                gone = gone => gone.map(drop),
             };
             match read {
                 Ok(()) => self.mailbox.wake(),

@@ -14,7 +14,7 @@ use bytes::Bytes;
 use rumqttc::v5::mqttbytes::v5::{Packet, Publish};
 use serde_json::json;
 use triq_core::testing::all_record_kinds;
-use triq_core::{BrokerOptions, Clock, DEFAULT_VHOST, Timestamp};
+use triq_core::{BrokerOptions, Clock, DEFAULT_VHOST, QueueSpec, StreamStart, Timestamp};
 use triq_storage::{EmbeddedStore, PageLimit, Store};
 use triq_tests::{Cluster, Endpoints, eventually};
 
@@ -116,6 +116,9 @@ async fn a_node_finds_all_that_each_fixture_was_written_with() {
         if !is_format_1 {
             let waiting = persistent("away").to(node).await.bodies(3).await;
             assert_eq!(waiting, [large(), "in the journal".into(), "in the inbox".into()]);
+            assert_eq!(drain(node, "log::group").await, ["unread"]);
+            command::<()>(node, "MQ PUSH ruled x-deduplication-header 1 payload again").await;
+            assert_eq!(drain(node, "ruled").await, ["first"]);
         }
         assert_eq!(drain(node, "in-memory").await, ["handed over"]);
         assert_eq!(command::<Vec<String>>(node, "MGET brief large").await, ["string".into(), large()]);
@@ -127,6 +130,29 @@ async fn a_node_finds_all_that_each_fixture_was_written_with() {
         eventually(vec!["delayed".to_owned()], async || drain(node, "later").await).await;
         eventually(vec!["will".to_owned()], async || drain(node, "wills").await).await;
         assert_eq!(command::<Option<String>>(node, "GET brief").await, None);
+        if !is_format_1 {
+            eventually(vec!["claimed".to_owned()], async || drain(node, "log::group").await).await;
+            eventually(vec!["scheduled".to_owned()], async || drain(node, "ruled").await).await;
+        }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_queue_of_each_fixture_can_become_a_stream() {
+    for (folder, _) in fixtures() {
+        let store = Arc::new(EmbeddedStore::open(folder.path()).unwrap());
+        let cluster = Cluster::start_from(1, |_| BrokerOptions::new(store)).await;
+        eventually(1, async || cluster.broker(0).definitions().nodes().count()).await;
+        let (broker, node) = (cluster.broker(0), &cluster[0]);
+        check_and_remove_users(node);
+        let queue = broker.queues().get(DEFAULT_VHOST, "plain").unwrap();
+        let stream = broker.streams().convert(&queue, Some("first")).await.unwrap();
+        command::<()>(node, "MQ PUSH plain payload new").await;
+        broker.streams().create_group(&stream, "second", StreamStart::First, QueueSpec::default()).await.unwrap();
+        for group in ["plain::first", "plain::second"] {
+            assert_eq!(count(node, group, "ready").await, 5);
+            assert_eq!(drain(node, group).await[3..], [large(), "new".into()]);
+        }
     }
 }
 

@@ -120,6 +120,21 @@ async fn store_messages(node: &Endpoints) {
     command::<()>(node, &format!("SET large {}", large())).await;
 }
 
+async fn store_a_stream_and_a_schedule(broker: &Broker, node: &Endpoints) {
+    let stream = broker.queues().declare(DEFAULT_VHOST, "log", QueueSpec::stream()).await.unwrap().queue;
+    let group = QueueSpec { ack_timeout_ms: HOUR_MS as u64, ..QueueSpec::default() };
+    broker.streams().create_group(&stream, "group", StreamStart::First, group).await.unwrap();
+    send(Via::Resp, node, "log", &["claimed", "unread"].map(Vec::from), "").await.unwrap();
+    command::<()>(node, "MQ POP log::group").await;
+    declare(broker, "ruled", |spec| {
+        spec.set_order_key(Some("message.topic"));
+        spec.set_dedup_window_ms(Some(DEDUP_WINDOW_MS_MAX));
+    })
+    .await;
+    command::<()>(node, &format!("MQ PUSH ruled {DEDUP_HEADER} 1 payload first")).await;
+    command::<()>(node, &format!("MQ PUSH ruled {DELAY_HEADER} {HOUR_MS} payload scheduled")).await;
+}
+
 /// Returns the client that stays connected.
 async fn store_sessions(node: &Endpoints) -> Mqtt {
     let mut member = persistent("member").to(node).await;
@@ -212,6 +227,7 @@ async fn a_new_fixture_would_hold_every_kind_of_record() {
     hand_over(&cluster).await;
     define(cluster.broker(0), &cluster[0]).await;
     store_messages(&cluster[1]).await;
+    store_a_stream_and_a_schedule(cluster.broker(0), &cluster[1]).await;
     let _connected = (store_sessions(&cluster[0]).await, stop_halfway(&cluster, &is_ending).await);
 
     // The first user sends every client away, so only the definitions are taken from after that.
