@@ -98,6 +98,7 @@ pub use runtime::alarms::{Alarm, Resources};
 pub use runtime::ledger::ConsumerInfo;
 pub use runtime::meters::Traffic;
 pub use sessions::Attendance;
+pub use store::backup::{Backup, CheckedBackup, RestoreError};
 pub use store::layout::FORMAT_VERSION;
 pub use store::records::{RECORD_KEY_BYTES_MAX, Record, RecordPage};
 pub use system::clock::Clock;

@@ -39,6 +39,10 @@ pub(crate) enum Command {
     Ban(Remote<BanCommand>),
     /// Export or import all that is defined
     Definitions(Remote<DefinitionsCommand>),
+    /// Save all that a running node stores in one file
+    Backup(crate::backup::BackupArguments),
+    /// Put a backup into an empty store of either kind, while no node runs on it
+    Restore(crate::backup::RestoreArguments),
     /// Check a configuration file, or print an example
     #[command(subcommand)]
     Config(ConfigCommand),

@@ -3,6 +3,7 @@
 mod accounts;
 mod admission;
 mod alarms;
+mod backup;
 mod bench;
 mod cli;
 mod config;
@@ -45,6 +46,8 @@ pub fn main() -> ExitCode {
         Command::User(remote) => remote.run(),
         Command::Ban(remote) => remote.run(),
         Command::Definitions(remote) => remote.run(),
+        Command::Backup(arguments) => arguments.run(),
+        Command::Restore(arguments) => arguments.run(),
         Command::Config(command) => command.run(),
         Command::Completions { shell } => remote::print(&cli::completions(shell)),
     };

@@ -69,10 +69,22 @@ pub trait Store: Send + Sync + 'static {
         BATCH_BYTES_MAX
     }
 
+    /// The store as it is now, to be read for as long as it takes. `None` if it cannot keep one state for long.
+    fn snapshot(&self) -> Option<Box<dyn Snapshot>> {
+        None
+    }
+
     /// Asks the store about itself. On FoundationDB that costs the cluster some work, and may take seconds.
     async fn status(&self) -> StoreStatus {
         StoreStatus::default()
     }
+}
+
+/// One state of a store: every batch that was confirmed before it was taken, and never part of a batch.
+#[async_trait]
+pub trait Snapshot: Send + Sync {
+    /// As [`Store::scan`], and every page is of the same state.
+    async fn scan(&self, range: Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError>;
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -145,8 +145,21 @@ impl State {
     }
 }
 
+struct Copied(MemoryStore);
+
+#[async_trait]
+impl crate::Snapshot for Copied {
+    async fn scan(&self, range: Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError> {
+        self.0.scan(range, limit).await
+    }
+}
+
 #[async_trait]
 impl Store for MemoryStore {
+    fn snapshot(&self) -> Option<Box<dyn crate::Snapshot>> {
+        Some(Box::new(Copied(Self::unlimited(self.entries()))))
+    }
+
     async fn get(&self, key: &[u8]) -> Result<Option<Bytes>, StoreError> {
         let mut state = self.state.lock();
         state.check_up()?;

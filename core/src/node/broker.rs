@@ -29,6 +29,7 @@ use crate::runtime::services::Services;
 use crate::sessions::{
     Attendance, OpenError, Publisher, RetainedMessages, Session, SessionError, SessionOptions, Sessions,
 };
+use crate::store::backup::Backup;
 use crate::system::local::Stopped;
 use crate::txn::records::ApplicationRecords;
 use crate::txn::strings::Strings;
@@ -183,6 +184,12 @@ impl Broker {
 
     pub fn delayed_messages(&self) -> DelayedMessages<'_> {
         DelayedMessages::new(self.services(), &self.access)
+    }
+
+    /// Begins a backup of all that is stored now. `None` if the store cannot give one, as FoundationDB cannot.
+    pub fn backup(&self) -> Result<Option<Backup>, Denied> {
+        self.check_role(Role::Administrator)?;
+        Ok(Backup::begin(self.services().storage.store()))
     }
 
     pub fn monitor(&self) -> Monitor<'_> {

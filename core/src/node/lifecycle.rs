@@ -22,6 +22,7 @@ use crate::runtime::due::DueScan;
 use crate::runtime::services::Services;
 use crate::runtime::shard_ports::ShardInput;
 use crate::runtime::timers::{Job, JobError, RunsOn, Schedule};
+use crate::store::backup;
 use crate::store::layout::{self, FORMAT_VERSION};
 use crate::store::storage::Storage;
 use crate::store::sweeper::{SWEEP_EVERY, Sweeper};
@@ -140,6 +141,9 @@ async fn check_format(storage: &Storage) -> Result<(), StartError> {
     let (key, own) = (Bytes::from(layout::format()), Bytes::from(FORMAT_VERSION.to_string()));
     loop {
         let stored = storage.get_or_put(key.clone(), own.clone()).await?;
+        if stored.starts_with(backup::UNFINISHED) {
+            return Err(StoreError::Failed("a restore into it has not ended; run `triq restore` again".into()).into());
+        }
         let text = String::from_utf8_lossy(&stored);
         match text.parse::<u32>() {
             Ok(FORMAT_VERSION) => return Ok(()),

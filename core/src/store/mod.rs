@@ -1,6 +1,7 @@
 //! How the broker uses its store: where each record lives, retries, commits that apply exactly once, blobs, and
 //! clearing away what was deleted.
 
+pub(crate) mod backup;
 pub(crate) mod blob;
 pub(crate) mod health;
 pub(crate) mod kinds;

@@ -9,7 +9,9 @@ use base64::prelude::BASE64_STANDARD;
 use clap::Args;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
-use ureq::http::{Request, StatusCode};
+use ureq::Body;
+use ureq::http::request::Builder;
+use ureq::http::{Request, Response, StatusCode};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 use super::output::printable;
@@ -87,7 +89,7 @@ pub(super) fn read_password(file: Option<&Path>, prompt: &str, advice: &str) -> 
 }
 
 impl Api {
-    pub(super) fn new(options: Connection) -> Result<Self, Failure> {
+    pub(crate) fn new(options: Connection) -> Result<Self, Failure> {
         if options.url.contains('@') {
             return Err(format!("--url cannot hold credentials; use --user and {PASSWORD_VARIABLE}").into());
         }
@@ -150,22 +152,42 @@ impl Api {
 
     /// An answer without a body is `null`.
     pub(super) fn send_bytes(&self, method: &str, path: &str, body: Option<Vec<u8>>) -> Result<Value, Failure> {
-        let request = Request::builder().method(method).uri(format!("{}{path}", self.url));
-        let request = self.authorization.iter().fold(request, |request, value| request.header("authorization", value));
-        let unreachable =
-            |error: ureq::Error| format!("cannot reach {}: {}", self.url, tls::explained(error.into_io()));
         let response = match body {
-            Some(body) => self.agent.run(request.header("content-type", "application/json").body(body)?),
-            None => self.agent.run(request.body(())?),
+            Some(body) => self.agent.run(self.request(method, path).header("content-type", "application/json").body(body)?),
+            None => self.agent.run(self.request(method, path).body(())?),
         };
-        let mut response = response.map_err(unreachable)?;
-        let bytes = response.body_mut().with_config().limit(ANSWER_BYTES_MAX).read_to_vec().map_err(unreachable)?;
-        let (status, answer) = (response.status(), serde_json::from_slice::<Value>(&bytes));
+        let bytes = self.read(self.accept(response)?)?;
+        let foreign = |_| format!("what answers at {} is not triq", self.url).into();
+        if bytes.is_empty() { Ok(Value::Null) } else { serde_json::from_slice(&bytes).map_err(foreign) }
+    }
+
+    /// For an answer of any length, which may take any time once it has begun.
+    pub(crate) fn download(&self, path: &str) -> Result<impl Read + use<>, Failure> {
+        let request = self.agent.configure_request(self.request("GET", path).body(())?).timeout_global(None).build();
+        Ok(self.accept(self.agent.run(request))?.into_reader())
+    }
+
+    fn request(&self, method: &str, path: &str) -> Builder {
+        let request = Request::builder().method(method).uri(format!("{}{path}", self.url));
+        self.authorization.iter().fold(request, |request, value| request.header("authorization", value))
+    }
+
+    fn unreachable(&self, error: ureq::Error) -> Failure {
+        format!("cannot reach {}: {}", self.url, tls::explained(error.into_io())).into()
+    }
+
+    fn read(&self, body: Body) -> Result<Vec<u8>, Failure> {
+        body.into_with_config().limit(ANSWER_BYTES_MAX).read_to_vec().map_err(|error| self.unreachable(error))
+    }
+
+    /// The body of an answer that is a success.
+    fn accept(&self, response: Result<Response<Body>, ureq::Error>) -> Result<Body, Failure> {
+        let response = response.map_err(|error| self.unreachable(error))?;
+        let (status, body) = (response.status(), response.into_body());
         if status.is_success() {
-            let foreign = |_| format!("what answers at {} is not triq", self.url).into();
-            return if bytes.is_empty() { Ok(Value::Null) } else { answer.map_err(foreign) };
+            return Ok(body);
         }
-        let answer = answer.unwrap_or_default();
+        let answer: Value = serde_json::from_slice(&self.read(body)?).unwrap_or_default();
         let why = match answer["message"].as_str().or(answer["reason"].as_str()) {
             _ if status == StatusCode::UNAUTHORIZED && self.authorization.is_none() => {
                 format!(

@@ -24,7 +24,7 @@ pub(crate) use streams::StreamCommand;
 pub(crate) use users::UserCommand;
 
 use crate::Failure;
-use api::{Api, Connection};
+pub(crate) use api::{Api, Connection};
 
 #[derive(Debug, Args)]
 pub(crate) struct Remote<C: Subcommand> {

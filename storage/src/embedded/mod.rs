@@ -6,6 +6,7 @@ mod folder;
 mod journal;
 #[cfg(test)]
 mod range_tests;
+mod reader;
 mod reclaim;
 mod space;
 mod sweeper;
@@ -21,16 +22,17 @@ use std::sync::{Arc, mpsc};
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use fjall::{AbstractTree, Database, DatabaseBuilder, Keyspace, KeyspaceCreateOptions, KvSeparationOptions, Readable};
+use fjall::{AbstractTree, Database, DatabaseBuilder, Keyspace, KeyspaceCreateOptions, KvSeparationOptions};
 use tokio::sync::{oneshot, watch};
 
 use self::background::Background;
 use self::folder::Folder;
 use self::journal::Flushed;
+use self::reader::Reader;
 use self::reclaim::Reclaimer;
 use self::watermark::Watermark;
 use self::writer::{CommitResult, Job, Submission, View, Writer};
-use crate::{Batch, Direction, OpenError, Page, PageLimit, Store, StoreError, StoreStatus, Write};
+use crate::{Batch, Direction, OpenError, Page, PageLimit, Snapshot, Store, StoreError, StoreStatus, Write};
 
 const CACHE_BYTES: u64 = 8 << 20;
 const MEMTABLE_BYTES: u64 = 16 << 20;
@@ -122,29 +124,12 @@ impl EmbeddedStore {
         Ok(Self { sweeper, _reclaimer: reclaimer, submissions, _writer: writer, view, folder, database, keyspace })
     }
 
-    async fn page(&self, range: Range<Bytes>, limit: PageLimit, direction: Direction) -> Result<Page, StoreError> {
-        self.read(move |View { snapshot, cleared }, keyspace| {
-            let entries = cleared.visible_parts(range).into_iter().flat_map(|part| snapshot.range(keyspace, part));
-            let entries = entries.map(|entry| entry.into_inner().map(|(key, value)| (key.into(), value.into())));
-            Page::fill_from(direction, entries, limit)
-        })
-        .await
-    }
-
-    fn current_view(&self) -> View {
+    /// Reads go through a snapshot, which never shows half of a batch.
+    fn reader(&self) -> Reader {
         // The snapshot is taken under the borrow, so that the writer cannot clear a range between the two.
         let published = self.view.borrow();
-        published.clone().unwrap_or_else(|| View { snapshot: self.database.snapshot(), cleared: Arc::default() })
-    }
-
-    /// Reads through a snapshot, which never shows half of a batch, and off the async threads, as it may wait for disk.
-    async fn read<T: Send + 'static>(
-        &self,
-        read: impl FnOnce(View, &Keyspace) -> fjall::Result<T> + Send + 'static,
-    ) -> Result<T, StoreError> {
-        let (view, keyspace, folder) = (self.current_view(), self.keyspace.clone(), self.folder.clone());
-        let read = move || read(view, &keyspace).map_err(|error| folder.failed(&error));
-        tokio::task::spawn_blocking(read).await.map_err(|error| StoreError::Failed(error.to_string()))?
+        let view = published.clone().unwrap_or_else(|| View { snapshot: self.database.snapshot(), cleared: Arc::default() });
+        Reader { view, keyspace: self.keyspace.clone(), folder: self.folder.clone() }
     }
 
     async fn commit_batch(&self, batch: Batch, needs_sync: bool) -> CommitResult {
@@ -210,20 +195,15 @@ fn flushed(keyspace: &Keyspace) -> fjall::Result<Flushed> {
 #[async_trait]
 impl Store for EmbeddedStore {
     async fn get(&self, key: &[u8]) -> Result<Option<Bytes>, StoreError> {
-        let key = key.to_vec();
-        self.read(move |view, keyspace| match view.cleared.contains(&key) {
-            true => Ok(None),
-            false => Ok(view.snapshot.get(keyspace, key)?.map(Bytes::from)),
-        })
-        .await
+        self.reader().get(key.to_vec()).await
     }
 
     async fn scan(&self, range: Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError> {
-        self.page(range, limit, Direction::Forward).await
+        self.reader().page(range, limit, Direction::Forward).await
     }
 
     async fn scan_back(&self, range: Range<Bytes>, limit: PageLimit) -> Result<Page, StoreError> {
-        self.page(range, limit, Direction::Backward).await
+        self.reader().page(range, limit, Direction::Backward).await
     }
 
     async fn commit(&self, batch: Batch) -> CommitResult {
@@ -232,6 +212,10 @@ impl Store for EmbeddedStore {
 
     async fn commit_unsynced(&self, batch: Batch) -> CommitResult {
         self.commit_batch(batch, false).await
+    }
+
+    fn snapshot(&self) -> Option<Box<dyn Snapshot>> {
+        Some(Box::new(self.reader()))
     }
 
     async fn status(&self) -> StoreStatus {

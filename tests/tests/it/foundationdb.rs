@@ -12,7 +12,7 @@ use triq_tests::{Endpoints, FdbServer, Proxy, Triq, eventually, in_time};
 use crate::amqp::{Amqp, fields};
 use crate::clients::*;
 use crate::traffic::{Traffic, assert_each_stored_once};
-use crate::{crossing, triq};
+use crate::{backup, crossing, triq};
 
 fn cluster(server: &FdbServer, nodes: usize) -> Vec<Triq> {
     (0..nodes).map(|_| server.node(triq()).start()).collect()
@@ -285,4 +285,16 @@ async fn a_node_without_a_certificate_says_that_its_cluster_file_asks_for_tls() 
         triq().arguments(&["--fdb-cluster-file", file.to_str().unwrap(), "--cluster", "127.0.0.1:0"]).start_unready();
 
     eventually(true, async || node.log().contains("FDB_TLS_CERTIFICATE_FILE is not set")).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_backup_of_a_lone_node_restores_into_a_cluster() {
+    let (taken, server) = (backup::Taken::under_load().await, FdbServer::start());
+    let (file, cluster_file) = (taken.file.to_str().unwrap(), server.cluster_file());
+    backup::run(&["restore", file, "--fdb-cluster-file", cluster_file.to_str().unwrap()]).unwrap();
+    let nodes = cluster(&server, 2);
+    // The node that the backup names has to be evicted first.
+    eventually(2, async || nodes[0].json("GET", "/api/v5/nodes", None).1.as_array().unwrap().len()).await;
+    taken.assert_is_in(&nodes[1]).await;
+    assert!(backup::run(&["backup", file, "--url", &nodes[0].http.to_string()]).unwrap_err().contains("fdbbackup"));
 }

@@ -6,6 +6,7 @@ mod alarms;
 mod amqp;
 #[cfg(target_os = "linux")]
 mod back_pressure;
+mod backup;
 mod clients;
 mod command_line;
 mod compatibility;

@@ -53,7 +53,7 @@ impl About {
         Self { body: Some(body), ..self }
     }
 
-    /// Answers 200 with a schema as in [`Self::takes`], or with `text`.
+    /// Answers 200 with a schema as in [`Self::takes`], or with `text` or `bytes`.
     pub(crate) const fn gives(self, reply: &'static str) -> Self {
         Self { reply: Some(reply), statuses: &[200], ..self }
     }
@@ -210,6 +210,7 @@ fn content(schema: &str) -> Value {
     let reference = |name: &str| json!({"$ref": format!("#/components/schemas/{name}")});
     match schema.strip_prefix('[').and_then(|name| name.strip_suffix(']')) {
         Some(item) => json!({"application/json": {"schema": {"type": "array", "items": reference(item)}}}),
+        None if schema == "bytes" => json!({"application/octet-stream": {}}),
         None if schema == "text" => json!({"text/plain": {"schema": {"type": "string"}}}),
         None => json!({"application/json": {"schema": reference(schema)}}),
     }

@@ -1,5 +1,6 @@
 //! `/api/v5`: the REST API in EMQX's shape. A route works on the virtual host in `?vhost=`, or else the default one.
 
+mod backup;
 mod bans;
 mod clients;
 mod cluster;
@@ -160,6 +161,9 @@ pub(crate) fn api() -> Api {
     api.add(POST, "/banned", bans::create, about("Ban a client id, a user or an address").takes("Ban").gives("Ban"));
     api.add(DELETE, "/banned", bans::clear, about("Lift every ban"));
     api.add(DELETE, "/banned/{as}/{who}", bans::delete, about("Lift a ban"));
+
+    api.section("Backup");
+    api.add(GET, "/backup", backup::download, about("Download all that the node stores").for_administrators().gives("bytes"));
 
     api.section("Monitoring");
     api.add(GET, "/overview", cluster::overview, about("Sum up all nodes and virtual hosts").gives("Overview"));
