@@ -101,7 +101,8 @@ impl RestoreArguments {
         let refused = |error: Failure| format!("cannot restore {}: {error}", file.display());
         // First, since opening an embedded store makes its folder.
         let backup = check(&file).map_err(refused)?;
-        let arguments = ServeArguments { data_dir: data_dir.unwrap_or_default(), fdb_cluster_file, config, ..Default::default() };
+        let arguments =
+            ServeArguments { data_dir: data_dir.unwrap_or_default(), fdb_cluster_file, config, ..Default::default() };
         let opened = store::open(&arguments, &Config::load(&arguments)?)?;
         let mut progress = Progress(Instant::now());
         let restoring = backup.restore(&*opened.store, |done, all| {

@@ -150,7 +150,8 @@ impl<R: Read + Seek> CheckedBackup<R> {
     pub async fn restore(mut self, store: &dyn Store, mut progress: impl FnMut(u64, u64)) -> Result<(), RestoreError> {
         let key = Bytes::from(layout::format());
         let found = persist(async || store.get(&key).await).await?;
-        let is_empty = persist(async || store.scan(everything(), PageLimit::entries(1)).await).await?.entries.is_empty();
+        let is_empty =
+            persist(async || store.scan(everything(), PageLimit::entries(1)).await).await?.entries.is_empty();
         if !is_empty && !found.as_ref().is_some_and(|found| found.starts_with(UNFINISHED)) {
             return Err(RestoreError::NotEmpty);
         }

@@ -153,7 +153,9 @@ impl Api {
     /// An answer without a body is `null`.
     pub(super) fn send_bytes(&self, method: &str, path: &str, body: Option<Vec<u8>>) -> Result<Value, Failure> {
         let response = match body {
-            Some(body) => self.agent.run(self.request(method, path).header("content-type", "application/json").body(body)?),
+            Some(body) => {
+                self.agent.run(self.request(method, path).header("content-type", "application/json").body(body)?)
+            }
             None => self.agent.run(self.request(method, path).body(())?),
         };
         let bytes = self.read(self.accept(response)?)?;

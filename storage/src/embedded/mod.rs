@@ -128,7 +128,8 @@ impl EmbeddedStore {
     fn reader(&self) -> Reader {
         // The snapshot is taken under the borrow, so that the writer cannot clear a range between the two.
         let published = self.view.borrow();
-        let view = published.clone().unwrap_or_else(|| View { snapshot: self.database.snapshot(), cleared: Arc::default() });
+        let view =
+            published.clone().unwrap_or_else(|| View { snapshot: self.database.snapshot(), cleared: Arc::default() });
         Reader { view, keyspace: self.keyspace.clone(), folder: self.folder.clone() }
     }
 

@@ -27,7 +27,12 @@ impl Reader {
         .await
     }
 
-    pub(super) async fn page(self, range: Range<Bytes>, limit: PageLimit, direction: Direction) -> Result<Page, StoreError> {
+    pub(super) async fn page(
+        self,
+        range: Range<Bytes>,
+        limit: PageLimit,
+        direction: Direction,
+    ) -> Result<Page, StoreError> {
         self.read(move |View { snapshot, cleared }, keyspace| {
             let entries = cleared.visible_parts(range).into_iter().flat_map(|part| snapshot.range(keyspace, part));
             let entries = entries.map(|entry| entry.into_inner().map(|(key, value)| (key.into(), value.into())));
@@ -37,7 +42,10 @@ impl Reader {
     }
 
     /// Runs off the async threads, as it may wait for disk.
-    async fn read<T: Send + 'static>(self, read: impl FnOnce(View, &Keyspace) -> fjall::Result<T> + Send + 'static) -> Result<T, StoreError> {
+    async fn read<T: Send + 'static>(
+        self,
+        read: impl FnOnce(View, &Keyspace) -> fjall::Result<T> + Send + 'static,
+    ) -> Result<T, StoreError> {
         let Self { view, keyspace, folder } = self;
         let read = move || read(view, &keyspace).map_err(|error| folder.failed(&error));
         tokio::task::spawn_blocking(read).await.map_err(|error| StoreError::Failed(error.to_string()))?

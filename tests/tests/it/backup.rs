@@ -56,7 +56,8 @@ impl Taken {
         let (confirmed, is_over, file) = (AtomicUsize::new(0), AtomicBool::new(false), folder.path().join("backup"));
         let load = async {
             while !is_over.load(SeqCst) {
-                let bodies: Vec<Vec<u8>> = (0..50).map(|more| (confirmed.load(SeqCst) + more).to_string().into()).collect();
+                let bodies: Vec<Vec<u8>> =
+                    (0..50).map(|more| (confirmed.load(SeqCst) + more).to_string().into()).collect();
                 send(Via::Resp, &node, "load", &bodies, "").await.unwrap();
                 confirmed.fetch_add(50, SeqCst);
             }
@@ -149,7 +150,9 @@ async fn a_restore_outlasts_faults_and_no_node_starts_on_one_that_was_broken_off
     let refusal = Broker::start(BrokerOptions::new(store.clone())).await.err().unwrap();
     assert!(refusal.to_string().contains("run `triq restore` again"), "{refusal}");
 
-    [Fault::UnknownLanded, Fault::Unavailable, Fault::UnknownLate, Fault::UnknownLost, Fault::UnknownLanded].into_iter().for_each(|it| store.inject(it));
+    [Fault::UnknownLanded, Fault::Unavailable, Fault::UnknownLate, Fault::UnknownLost, Fault::UnknownLanded]
+        .into_iter()
+        .for_each(|it| store.inject(it));
     backup().restore(&*store, |_, _| {}).await.unwrap();
     assert_eq!(store.entries(), source.entries());
 }

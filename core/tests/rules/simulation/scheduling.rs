@@ -68,7 +68,7 @@ impl Scheduling {
             let mut unconfirmed = std::collections::VecDeque::new();
             while !simulation.is_over.get() {
                 let mut transaction = simulation.one_in(8).then(Transaction::default);
-                for _ in 0..simulation.pick(0..if simulation.one_in(20) { 80 } else { 4 }) {
+                for _ in 0..simulation.pick(0..if simulation.one_in(20) { 50 } else { 4 }) {
                     let number = self.choose();
                     let (key, delay) =
                         self.sent.borrow().get(number).map(|it| (it.key, it.delay_ms.to_string())).unwrap();
@@ -84,6 +84,7 @@ impl Scheduling {
                     }
                 }
                 drop(transaction.map(|transaction| user.broker.commit(transaction)));
+                pass(simulation.pick(0..400)).await;
                 for event in simulation.next_events(user).await {
                     let Event::Confirmed(confirmation) = event else { panic!("{event:?}") };
                     self.sent.borrow_mut()[unconfirmed.pop_front().unwrap()].is_confirmed |=

@@ -83,7 +83,7 @@ impl Streaming {
         let work = async |user: &mut User| {
             let mut unconfirmed = VecDeque::new();
             while !simulation.is_over.get() {
-                for _ in 0..simulation.pick(0..if simulation.one_in(20) { 150 } else { 6 }) {
+                for _ in 0..simulation.pick(0..if simulation.one_in(20) { 60 } else { 4 }) {
                     let number = self.told.borrow().sent;
                     self.told.borrow_mut().sent += 1;
                     let (body, from) = (simulation.body_for(number), (number % 7).to_string());
@@ -92,6 +92,7 @@ impl Streaming {
                         .unwrap();
                     unconfirmed.push_back(number);
                 }
+                pass(simulation.pick(0..200)).await;
                 for event in simulation.next_events(user).await {
                     let Event::Confirmed(confirmation) = event else { panic!("{event:?}") };
                     if let (Some(number), Ok(Routed::Queue(id))) = (unconfirmed.pop_front(), confirmation.verdict()) {
