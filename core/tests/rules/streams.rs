@@ -200,7 +200,8 @@ async fn transactions_dead_letters_and_triggers_reach_a_stream() {
 #[tokio::test(start_paused = true)]
 async fn what_a_stream_cannot_honour_is_refused_by_name() {
     let world = World::alone().await;
-    let edits: [(&str, fn(&mut QueueSpec)); 6] = [
+    type Edit = fn(&mut QueueSpec);
+    let edits: [(&str, Edit); 6] = [
         ("durable", |spec| spec.durable = false),
         ("max_priority", |spec| spec.max_priority = 2),
         ("overflow", |spec| spec.overflow = Some(Overflow::RejectPublish)),

@@ -33,7 +33,7 @@ async fn a_range_delete_visits_no_key_and_is_finished_after_a_restart() {
     let left = [0, 5000, 9999].map(key);
     assert_eq!(keys(&store).await, left);
     assert_eq!(store.keyspace.range(key(0)..key(10_000)).count(), 10_000);
-    assert_eq!(sweeper::next_step(&store.keyspace, store.current_view()).unwrap().keys.len(), 2000);
+    assert_eq!(sweeper::next_step(&store.keyspace, store.reader().view).unwrap().keys.len(), 2000);
     drop(store);
     let store = EmbeddedStore::open(folder.path()).unwrap();
     assert_eq!(keys(&store).await, left);
@@ -64,7 +64,7 @@ async fn reads_and_guards_agree_with_the_memory_store_however_late_a_sweep_lands
         if random.u8(0..4) == 0 {
             match step.take() {
                 Some(step) => store.submit(Job::Sweep(step)).await.unwrap(),
-                None => step = Some(sweeper::next_step(&store.keyspace, store.current_view())),
+                None => step = Some(sweeper::next_step(&store.keyspace, store.reader().view)),
             }
         }
         let (range, limit) = (key(random.u32(0..12))..key(random.u32(8..25)), PageLimit::entries(5));
