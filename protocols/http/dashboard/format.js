@@ -20,6 +20,23 @@ export const OVERFLOW = {
   "reject-publish-dlx": "Refuse and dead-letter it",
 };
 
+/** @type {Record<string, [title: string, meaning: string]>} */
+export const REASONS = {
+  rejected: ["Rejected", "A consumer gave it up for good"],
+  delivery_limit: ["Out of attempts", "It failed on every delivery allowed"],
+  expired: ["Expired", "Its retention, TTL or own expiry ran out"],
+  maxlen: ["Over the length limit", "Dropped to make room"],
+  superseded: ["Superseded", "A newer message had its key"],
+  shard_limit: ["Over a shard limit", "Trimmed by GC"],
+  purged: ["Purged", "The queue was emptied"],
+  deleted: ["Deleted", "Removed or cancelled by its id, or trimmed"],
+  redriven: ["Redriven", "Sent back to the queue that it died in"],
+  refused: ["Refused", "Never got in: the queue was full"],
+  no_key: ["No key", "Never got in: it had no last-value key"],
+  duplicate: ["Duplicate", "Never got in: its ID was stored within the window"],
+  overtaken: ["Overtaken", "It left the stream before this group had finished with it"],
+};
+
 /** @type {Record<string, string>} */
 export const ROLES = { client: "Client", viewer: "Read-only", administrator: "Administrator" };
 

@@ -3,7 +3,7 @@
 import { get, href, path } from "../api.js";
 import { Chart, Rates } from "../chart.js";
 import { h, update } from "../dom.js";
-import { DISPATCH, OVERFLOW, bounds, count, plural, since, size, span, words } from "../format.js";
+import { DISPATCH, OVERFLOW, REASONS, bounds, count, plural, since, size, span, words } from "../format.js";
 import {
   PROTOCOLS,
   bar,
@@ -27,23 +27,6 @@ import { openQueueForm } from "./queue-form.js";
 import { keysCards } from "./queue-keys.js";
 
 /** @import { QueueDetails, QueueStats, View } from "../types.js" */
-
-/** @type {Record<string, [title: string, meaning: string]>} */
-const REASONS = {
-  rejected: ["Rejected", "A consumer gave it up for good"],
-  delivery_limit: ["Out of attempts", "It failed on every delivery allowed"],
-  expired: ["Expired", "Its retention, TTL or own expiry ran out"],
-  maxlen: ["Over the length limit", "Dropped to make room"],
-  superseded: ["Superseded", "A newer message had its key"],
-  shard_limit: ["Over a shard limit", "Trimmed by GC"],
-  purged: ["Purged", "The queue was emptied"],
-  deleted: ["Deleted", "Removed or cancelled by its id, or trimmed"],
-  redriven: ["Redriven", "Sent back to the queue that it died in"],
-  refused: ["Refused", "Never got in: the queue was full"],
-  no_key: ["No key", "Never got in: it had no last-value key"],
-  duplicate: ["Duplicate", "Never got in: its ID was stored within the window"],
-  overtaken: ["Overtaken", "It left the stream before this group had finished with it"],
-};
 
 /** @param {QueueDetails} queue */
 function warning({ name, stats, depth }) {
@@ -145,6 +128,7 @@ function rulesCard(vhost, queue) {
         dead.routing_key && " with the key ",
         dead.routing_key && code(dead.routing_key),
       ];
+  const unlimited = queue.group_of ? "Until consumed, or gone from the stream" : "Until consumed";
   const traits = [
     queue.durable ? "Durable" : "In memory only",
     queue.auto_delete && "auto-delete",
@@ -169,7 +153,7 @@ function rulesCard(vhost, queue) {
       ["Sender headers", queue.sender_headers && "Yes"],
       ["Dispatch", DISPATCH[queue.dispatch_strategy]],
       ["Priorities", rules.max_priority > 0 && `0 to ${rules.max_priority}`],
-      ["Messages live", rules.ttl_ms === null ? "Until consumed" : span(rules.ttl_ms)],
+      ["Messages live", rules.ttl_ms === null ? unlimited : span(rules.ttl_ms)],
       ["Length limit", length && `${length}. When full: ${OVERFLOW[rules.overflow].toLowerCase()}`],
       ["Shard limit", bounds(limits.max_shard_message_count, limits.max_shard_message_bytes)],
       ["Deliveries", rules.max_deliveries === null ? "No limit" : `At most ${count(rules.max_deliveries)}`],

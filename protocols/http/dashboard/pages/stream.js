@@ -2,7 +2,7 @@
 
 import { get, href, path } from "../api.js";
 import { h, update } from "../dom.js";
-import { bounds, count, since, size, span, words } from "../format.js";
+import { REASONS, bounds, count, since, size, span, words } from "../format.js";
 import { button, card, code, facts, heading, live, notice, tiles } from "../widgets.js";
 import { openPublishToQueue } from "./publish.js";
 import { confirmDeleteStream, openStreamForm } from "./stream-form.js";
@@ -38,7 +38,11 @@ function rulesCard(vhost, stream) {
       ["Shard limit", bounds(limits.max_shard_message_count, limits.max_shard_message_bytes)],
       ["De-duplication", rules.dedup_window_ms !== null && `Within ${span(rules.dedup_window_ms)}`],
       ["Duplicates known by", stream.dedup_key && code(stream.dedup_key)],
-      ["Removed", removed.map(([reason, total]) => `${words(reason)}: ${count(total)}`).join(", ")],
+      [
+        "Removed",
+        removed.length > 0 &&
+          removed.map(([why, total]) => h("div", "", `${REASONS[why]?.[0] ?? words(why)}: ${count(total)}`)),
+      ],
       ["Policy", rules.policy && h("a", { href: href(vhost, "policies") }, rules.policy)],
       ["Node", code(rules.node)],
     ]),

@@ -1,6 +1,5 @@
-//! The series of the streams and groups that this node owns. A group is on the same node as its stream.
+//! The series of the streams and groups that this node owns.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use triq_core::{Broker, QueueInfo, QueueStats};
@@ -32,18 +31,16 @@ const OF_GROUPS: [Gauge; 2] = [
 /// The first `cap` of `owned` have series of their own.
 pub(super) fn write(page: &mut Page, broker: &Broker, owned: &[(Arc<QueueInfo>, QueueStats)], cap: usize) {
     let (now, mut streams, mut groups) = (broker.now(), Samples::new(), Samples::new());
-    let logs = owned.iter().filter(|(queue, _)| queue.spec.is_stream());
-    let logs: HashMap<_, _> = logs.map(|(stream, stats)| ((&*stream.vhost, &*stream.name), (stream, stats))).collect();
     for (at, (queue, stats)) in owned.iter().enumerate() {
         let labels = |stream: &str| format!("vhost=\"{}\",stream=\"{}\"", escape(&queue.vhost), escape(stream));
         if queue.spec.is_stream() {
             let (length, age_ms) = (stats.total(), stats.oldest.map_or(0, |oldest| now.ms_since(oldest)));
             let values = [length.count as f64, length.bytes as f64, age_ms as f64 / 1000.0];
             streams.push(((at < cap).then(|| labels(&queue.name)), values));
-        } else if let Some((stream, log)) = queue.spec.group_of().and_then(|name| logs.get(&(&*queue.vhost, name))) {
+        } else if let Some(stream) = queue.spec.group_of().and_then(|name| broker.queues().get(&queue.vhost, name)) {
             let lag = stats.ready.count + stats.delayed.count;
             let labels = (at < cap).then(|| format!("{},queue=\"{}\"", labels(&stream.name), escape(&queue.name)));
-            groups.push((labels, [lag as f64, retention::used(&stream.rules, stats, Some(log), now)]));
+            groups.push((labels, [lag as f64, retention::used(&stream.rules, stats, now)]));
         }
     }
     write_gauges(page, OF_STREAMS, &streams, "vhost=\"\",stream=\"\"");
