@@ -72,6 +72,11 @@ story(
       backoff: { first_delay: 2000, max_delay: 60_000 },
       dead_letter_exchange: "",
       dead_letter_routing_key: "failed",
+      order_key: null,
+      dedup_window: null,
+      dedup_key: null,
+      is_stream: false,
+      group_of: null,
       depth: 0,
       stats: null,
     };

@@ -35,7 +35,7 @@ function sendAndCancel(vhost, route, topic, done) {
 }
 
 /**
- * It is hidden until `show` is told that the queue may have some. Its rows move only when it is asked to look again,
+ * It is empty until `show` is told that the queue may have some. Its rows move only when it is asked to look again,
  * so that a click is never for another message than was meant.
  * @param {View} view
  * @param {string} name
@@ -52,7 +52,7 @@ export function scheduledCard({ vhost, signal, mayChange }, name, changed) {
   const list = live(
     signal,
     async () => {
-      if (node.hidden) return null;
+      if (!node.hasChildNodes()) return null;
       /** @type {Paged<Scheduled>} */
       const page = await get(path`v5/queue/${name}/delayed`, { vhost, ...pager.query });
       return h(
@@ -74,12 +74,11 @@ export function scheduledCard({ vhost, signal, mayChange }, name, changed) {
     },
     { repeats: false },
   );
-  const node = card("Delayed Messages", button("Look Again", list.refresh), list.node);
-  node.hidden = true;
+  const node = h("div", "stack");
   /** @param {boolean} mayHaveSome */
   function show(mayHaveSome) {
-    if (!mayHaveSome || !node.hidden) return;
-    node.hidden = false;
+    if (!mayHaveSome || node.hasChildNodes()) return;
+    node.append(card("Delayed Messages", button("Look Again", list.refresh), list.node));
     list.refresh();
   }
   return { node, show, refresh: list.refresh };

@@ -7,16 +7,32 @@ import { card, code, empty, table } from "../widgets.js";
 
 /** @import { Keys } from "../types.js" */
 
+/** The queue goes through all its keys for an answer, so each thousand of them adds this to the time that one serves. */
+const REUSE_MS_FOR_A_THOUSAND = 50;
+
 /**
- * Keys are taken from messages, so someone who may not read those gets no cards.
+ * A function that draws the cards. Keys are taken from messages, so someone who may not read those gets none.
  * @param {string} vhost
  * @param {string} name
  */
-export async function keysCards(vhost, name) {
-  const keys = await /** @type {Promise<Keys>} */ (get(path`v5/queue/${name}/keys`, { vhost })).catch((error) => {
-    if (!(error instanceof ApiError && error.status === 403)) throw error;
-  });
-  if (!keys) return null;
+export function keysView(vhost, name) {
+  /** @type {Keys | null} */
+  let keys = null;
+  let servesUntil = 0;
+  return async () => {
+    if (Date.now() >= servesUntil) {
+      keys = await /** @type {Promise<Keys>} */ (get(path`v5/queue/${name}/keys`, { vhost })).catch((error) => {
+        if (error instanceof ApiError && error.status === 403) return null;
+        throw error;
+      });
+      servesUntil = keys ? Date.now() + (keys.count / 1000) * REUSE_MS_FOR_A_THOUSAND : Infinity;
+    }
+    return keys && keysCards(keys);
+  };
+}
+
+/** @param {Keys} keys */
+function keysCards(keys) {
   /** @type {(rows: Keys["busiest"], whenEmpty: Node) => Node} */
   const list = (rows, whenEmpty) =>
     table(

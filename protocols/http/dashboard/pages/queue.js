@@ -24,7 +24,7 @@ import { messagesCard } from "./messages.js";
 import { openPublishToQueue } from "./publish.js";
 import { confirmDelete, confirmPurge, holdsDeadLetters } from "./queue-actions.js";
 import { openQueueForm } from "./queue-form.js";
-import { keysCards } from "./queue-keys.js";
+import { keysView } from "./queue-keys.js";
 
 /** @import { QueueDetails, QueueStats, View } from "../types.js" */
 
@@ -177,6 +177,7 @@ export function queuePage(view, name) {
   const depth = new Chart("Depth", ["Ready", "Unacked"]);
   const [actions, below] = [h("div", "actions"), h("div", "stack")];
   const messages = messagesCard(view, name, () => figures.refresh());
+  const drawKeys = keysView(vhost, name);
   const scheduled = scheduledCard(view, name, () => refresh());
   /** @type {() => Promise<unknown>} */
   const refresh = () => Promise.all([figures.refresh(), messages.refresh(), scheduled.refresh()]);
@@ -186,7 +187,7 @@ export function queuePage(view, name) {
     const queue = await get(path`v5/queue/${name}/details`, { vhost });
     if (queue.is_stream && !signal.aborted) location.replace(href(vhost, "streams", name));
     const { stats } = queue;
-    const keys = stats && queue.order_key ? await keysCards(vhost, name) : null;
+    const keys = stats && queue.order_key ? await drawKeys() : null;
     if (stats) {
       scheduled.show(stats.delayed > 0);
       const now = rates.observe(new Map([[name, [stats.arrived, stats.delivered, stats.acknowledged]]]));
