@@ -70,7 +70,7 @@ pub use model::entry::{Death, History};
 pub use model::identity::{DEFAULT_VHOST, Identity};
 pub use model::ids::{ClientId, ConsumerId, MessageId, NodeId, QueueId};
 pub use model::key_expression::{KeyExpression, KeyExpressionError};
-pub use model::marks::{DELAY_HEADER, DELAY_MS_MAX, DELIVERY_TIME_HEADER, Marks, WantedId};
+pub use model::marks::{DELAY_HEADER, DELAY_MS_MAX, DELIVERY_TIME_HEADER, Marks, WANTED_ID_MAX, WantedId};
 pub use model::message::{Address, Header, Message, Parts, Protocol, TOPIC_AS_QUEUE_PREFIX, TOPIC_EXCHANGE};
 pub use model::options::{DEDUP_HEADER, DEDUP_IDS_MAX, DEDUP_WINDOW_MS_MAX, ExtendedRules};
 pub use model::rules::{DeadLetterTarget, GroupRules, Rules, dead_letter_queue_name, is_storage_tuning};

@@ -99,6 +99,10 @@ impl<'a> Queues<'a> {
             }
             _ => {
                 access.check_spec(draft.current, (&vhost, &name), None, &spec)?;
+                // The right to configure a stream is one to its first group, but not to a queue that only has such a name.
+                if draft.current.queue(&vhost, &name).is_some() {
+                    return Err(access.refuse(Denied::Queue(Right::Configure), &vhost, name.as_bytes()).into());
+                }
                 // The broker's own names are built from clients' ids, which may be longer.
                 if !spec.internal {
                     check_queue_name(&name)?;
@@ -141,6 +145,14 @@ impl<'a> Queues<'a> {
     pub async fn delete(self, queue: QueueId, conditions: DeleteIf) -> Result<u64, QueueError> {
         self.access.prepare(|| self.check(Right::Configure, queue)).await;
         self.check(Right::Configure, queue)?;
+        let groups: Vec<QueueId> = self.services.catalog.read().groups_of(queue).map(|group| group.id).collect();
+        for group in groups.into_iter().filter(|_| conditions.unused) {
+            let stats = self.services.ports.ask(group, Op::Inspect { as_use: false }).await.and_then(Reply::stats);
+            match stats {
+                Ok(QueueStats { consumers: 0, .. }) | Err(QueueError::Gone) => {}
+                other => return Err(other.err().unwrap_or(QueueError::InUse)),
+            }
+        }
         let reply = self
             .services
             .ports

@@ -7,8 +7,9 @@ use super::consuming::TOPIC_CONSUMER;
 use super::events::{Answer, Event};
 use crate::model::command::{Delivery, Hold, Op, QueueError, Reply, Settlement, Take};
 use crate::model::entry::Content;
-use crate::model::ids::{ConsumerId, MessageId};
+use crate::model::ids::{ConsumerId, MessageId, QueueId};
 use crate::routing::mailbox::{Mail, Ticket};
+use crate::runtime::port::{Order, ReplyTo};
 
 /// Mail that has been taken from its place, and waits for bodies. Later mail waits behind it, to keep its order.
 pub(super) struct Fetching {
@@ -20,7 +21,7 @@ pub(super) struct Fetching {
 
 enum Purpose {
     Delivery(ConsumerId),
-    Answer { ticket: Ticket, holder: Option<ConsumerId>, ready: u64 },
+    Answer { ticket: Ticket, queue: QueueId, holder: Option<ConsumerId>, ready: u64 },
 }
 
 impl Drop for Fetching {
@@ -125,15 +126,21 @@ impl Client {
                 self.mark_ended(id, false);
                 return was_active.then_some(Event::Ended(id));
             }
-            Mail::Reply { ticket, op, reply, .. } => {
+            Mail::Reply { ticket, queue, op, reply } => {
                 self.waiting.remove(&ticket);
-                return self.open_reply(ticket, &op, reply);
+                return self.open_reply(ticket, queue, &op, reply);
             }
         }
         None
     }
 
-    fn open_reply(&mut self, ticket: Ticket, op: &Op, reply: Result<Reply, QueueError>) -> Option<Event> {
+    fn open_reply(
+        &mut self,
+        ticket: Ticket,
+        queue: QueueId,
+        op: &Op,
+        reply: Result<Reply, QueueError>,
+    ) -> Option<Event> {
         match (op, reply) {
             (Op::Recall(consumer, _), reply) => {
                 self.credit.recalled(*consumer, reply.map_or(0, |reply| reply.count() as u32));
@@ -144,7 +151,7 @@ impl Client {
                 let holder =
                     if let Op::Take(Take { hold: Hold::Consumer(holder), .. }) = op { Some(*holder) } else { None };
                 if found.iter().any(|delivery| !matches!(delivery.message, Content::Inline(_))) {
-                    self.start_fetch(Purpose::Answer { ticket, holder, ready }, found);
+                    self.start_fetch(Purpose::Answer { ticket, queue, holder, ready }, found);
                     return None;
                 }
                 let found: Vec<Delivery> = found.into_iter().filter_map(|delivery| inline(delivery).ok()).collect();
@@ -203,8 +210,12 @@ impl Client {
         let settlement = if found.is_ok() { Settlement::Reject } else { Settlement::Unsent };
         let is_found = |id: &MessageId| found.iter().flatten().any(|delivery| delivery.id == *id);
         let missing: Vec<MessageId> = fetched.ids.iter().copied().filter(|id| !is_found(id)).collect();
-        if let Some(holder) = holder.filter(|_| wanted) {
-            missing.into_iter().for_each(|id| self.settle(holder, id, settlement));
+        match (holder, &fetched.purpose) {
+            (Some(holder), _) if wanted => missing.into_iter().for_each(|id| self.settle(holder, id, settlement)),
+            (None, Purpose::Answer { queue, .. }) if !missing.is_empty() => {
+                self.outbox.push(*queue, Order::request(Op::Settle(None, settlement, missing), ReplyTo::Nobody));
+            }
+            _ => {}
         }
         found.iter_mut().filter(|_| !wanted).for_each(Vec::clear);
         match fetched.purpose {

@@ -324,6 +324,8 @@ pub enum Objection {
     IdTooLow,
     #[error("only a stream takes a message with an id of its own")]
     IdInQueue,
+    #[error("the id is of a time that the stream's retention has passed")]
+    IdTooOld,
 }
 
 impl Objection {

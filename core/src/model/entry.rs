@@ -71,6 +71,8 @@ pub(crate) struct Entry {
 pub(crate) struct Extras {
     /// The beginning of the key in a stream or in a queue with order by key, to be shown.
     pub key_text: Option<Bytes>,
+    /// Whether the broker has written the message's sender headers.
+    pub is_signed: bool,
     /// These three are for the queue to decide on, and it keeps none of them.
     pub due: Option<Due>,
     pub dedup_id: Option<DedupId>,
@@ -122,6 +124,11 @@ impl Entry {
         self.extras.get_or_insert_default()
     }
 
+    /// What goes on with the message if it dies.
+    pub(crate) fn marks(&self) -> Marks {
+        Marks { is_signed: self.extras.as_ref().is_some_and(|extras| extras.is_signed), ..Marks::default() }
+    }
+
     pub(crate) fn key_text(&self) -> Option<&Bytes> {
         self.extras.as_ref()?.key_text.as_ref()
     }
@@ -156,7 +163,7 @@ impl Entry {
     pub(crate) fn strip_requests(&mut self) {
         if let Some(extras) = &mut self.extras {
             (extras.due, extras.dedup_id, extras.wanted_id) = (None, None, None);
-            self.extras.take_if(|extras| extras.key_text.is_none() && extras.when_due.is_none());
+            self.extras.take_if(|extras| extras.key_text.is_none() && extras.when_due.is_none() && !extras.is_signed);
         }
     }
 

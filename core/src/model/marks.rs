@@ -15,6 +15,9 @@ pub const DELIVERY_TIME_HEADER: &str = "x-opt-delivery-time";
 /// Ten years.
 pub const DELAY_MS_MAX: u64 = 3653 * 24 * 3_600_000;
 
+/// Leaves a stream more ids of its own than it could ever use.
+pub const WANTED_ID_MAX: MessageId = MessageId(17_000_000_000_000 << 20);
+
 /// The hash of an id for de-duplication. With 96 bits, a full window takes a new id for a repeat once in 10^21 times.
 pub(crate) type DedupId = [u8; 12];
 
@@ -35,9 +38,9 @@ impl WantedId {
     /// The id that the message gets in a stream whose last is `last`. `None` if it is refused there.
     pub fn following(self, last: MessageId) -> Option<MessageId> {
         match self {
-            Self::Exactly(id) => (id > last && id < MessageId::MAX).then_some(id),
+            Self::Exactly(id) => (id > last && id <= WANTED_ID_MAX).then_some(id),
             Self::At(time) => {
-                Some(MessageId::new(time.0, 0)?.max(last.next())).filter(|id| *id < MessageId::MAX && id.time() == time)
+                Some(MessageId::new(time.0, 0)?.max(last.next())).filter(|id| *id <= WANTED_ID_MAX && id.time() == time)
             }
         }
     }
@@ -48,6 +51,8 @@ impl WantedId {
 pub struct Marks {
     pub(crate) dedup_id: Option<DedupId>,
     pub(crate) wanted_id: Option<WantedId>,
+    /// Only for a dead letter: whether the broker has written its sender headers.
+    pub(crate) is_signed: bool,
 }
 
 impl Marks {

@@ -119,8 +119,12 @@ impl QueueSpec {
             (ORDER_KEY, is_ordered && self.max_priority > 0, "does not work with priorities"),
             (ORDER_KEY, is_ordered && self.last_value.is_some(), "does not work with last value"),
             (DEDUP_WINDOW, is_outside(DEDUP_WINDOW, DEDUP_WINDOW_MS_MAX), WINDOW_PROBLEM),
-            (CACHE_TTL, is_outside(CACHE_TTL, DEDUP_WINDOW_MS_MAX), WINDOW_PROBLEM),
-            (CACHE_SIZE, is_outside(CACHE_SIZE, DEDUP_IDS_MAX), "must be from 1 to 10,000,000"),
+            (CACHE_TTL, self.goes_by_header() && is_outside(CACHE_TTL, DEDUP_WINDOW_MS_MAX), WINDOW_PROBLEM),
+            (
+                CACHE_SIZE,
+                self.dedup_window_ms().is_some() && is_outside(CACHE_SIZE, DEDUP_IDS_MAX),
+                "must be from 1 to 10,000,000",
+            ),
             (BY_HEADER, is_wrong(BY_HEADER, &Value::is_boolean), "must be true or false"),
             (DEDUP_HEADER, is_wrong(DEDUP_HEADER, &Value::is_string), "must be the name of a header"),
             (

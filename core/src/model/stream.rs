@@ -213,6 +213,16 @@ impl QueueSpec {
         }
     }
 
+    /// Format 1 kept any argument without heeding it. Those that would now change what the queue is are left out.
+    pub(crate) fn without_unheeded_arguments(mut self) -> Self {
+        self.arguments.retain(|name, _| ![KEEPS_ACKNOWLEDGED, GROUP_OF, IS_FIRST_GROUP].contains(&name.as_str()));
+        self.set_sender_headers(false);
+        while let Err(SpecError { field, .. }) = self.check_options()
+            && self.arguments.remove(field).is_some()
+        {}
+        self
+    }
+
     pub(super) fn max_age_ms(&self) -> Option<u64> {
         age_in_ms(self.arguments.get(MAX_AGE)?.as_str()?)
     }
@@ -244,6 +254,7 @@ impl QueueSpec {
             ("topic_filter", is_group && self.topic_filter.is_some(), not),
             ("last_value", is_group && self.last_value.is_some(), not),
             ("shards", is_group && self.shards > 1, not),
+            ("sender_headers", is_group && self.has_sender_headers(), "is a rule of the group's stream"),
             ("x-dedup-window", is_group && self.dedup_window_ms().is_some(), "is a rule of the group's stream"),
         ])
     }

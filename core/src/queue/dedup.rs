@@ -4,7 +4,7 @@
 //! after another and dropped whole, so that an id costs no timer and no list entry.
 
 use std::collections::VecDeque;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use foldhash::HashMap;
 use triq_storage::Batch;
@@ -26,8 +26,13 @@ const GENERATIONS_MIN: u64 = 8;
 const RECORD_IDS_MAX: usize = 4000;
 const STORED_ID_BYTES: usize = 24;
 
-/// Each id with that of its message, as the distance from the one before.
-pub(crate) type DedupRecord = Vec<(DedupId, u64)>;
+/// When its ids came, and each with that of its message, as the distance from the one before.
+pub(crate) type DedupRecord = (RangeInclusive<Timestamp>, Vec<(DedupId, u64)>);
+
+/// When a message came that came within `span`. Its id tells that, unless a sender has chosen the stream's ids.
+fn arrival(message: MessageId, span: &RangeInclusive<Timestamp>) -> Timestamp {
+    Some(message.time()).filter(|time| span.contains(time)).unwrap_or(*span.end())
+}
 
 struct Generation {
     /// The message's id is in bytes, so that an entry needs no padding.
@@ -45,12 +50,20 @@ pub(crate) struct Dedup {
     /// Oldest first.
     generations: VecDeque<Generation>,
     unstored: Vec<(DedupId, MessageId)>,
+    unstored_since: Timestamp,
 }
 
 impl Dedup {
     pub(super) fn open(keys: QueueKeys, head: Option<DedupHead>) -> Self {
         let head = head.unwrap_or_default();
-        Self { keys, unread: head.records.clone(), head, generations: VecDeque::new(), unstored: Vec::new() }
+        Self {
+            keys,
+            unread: head.records.clone(),
+            head,
+            generations: VecDeque::new(),
+            unstored: Vec::new(),
+            unstored_since: Timestamp::default(),
+        }
     }
 
     pub(super) fn len(&self) -> u64 {
@@ -93,34 +106,44 @@ impl Dedup {
     pub(super) fn fill(&mut self, records: Vec<(u64, DedupRecord)>, next: u64, rules: &ExtendedRules) {
         self.unread.start = next;
         let Some(rules) = &rules.dedup else { return };
-        for (number, record) in records {
+        for (number, (span, record)) in records {
             let mut message = MessageId::MIN;
             for (id, step) in record {
                 message = MessageId(message.0.saturating_add(step));
-                self.insert(id, message, number, rules);
+                self.insert((id, message), arrival(message, &span), number, rules);
             }
         }
     }
 
     /// The id of the message that was stored with `id` within the window.
     pub(super) fn find(&self, id: &DedupId, rules: &ExtendedRules, now: Timestamp) -> Option<MessageId> {
-        let first = self.generations.iter().rev().find_map(|generation| generation.ids.get(id))?;
-        Some(MessageId(u64::from_le_bytes(*first)))
-            .filter(|first| first.time().plus(rules.dedup_window_ms().unwrap_or(0)) > now)
+        let (first, generation) = self.generations.iter().rev().find_map(|it| Some((it.ids.get(id)?, it)))?;
+        let first = MessageId(u64::from_le_bytes(*first));
+        let came = arrival(first, &(generation.began..=generation.newest));
+        (came.plus(rules.dedup_window_ms().unwrap_or(0)) > now).then_some(first)
     }
 
     /// Stores an id with the next commit, which is the one that stores its message.
-    pub(super) fn remember(&mut self, id: DedupId, message: MessageId, rules: &ExtendedRules, commits: &mut Commits) {
+    pub(super) fn remember(
+        &mut self,
+        ids: (DedupId, MessageId),
+        now: Timestamp,
+        rules: &ExtendedRules,
+        commits: &mut Commits,
+    ) {
         if let Some(rules) = &rules.dedup {
-            self.insert(id, message, self.head.records.end, rules);
-            self.unstored.push((id, message));
-            self.head.newest = message.time();
+            self.insert(ids, now, self.head.records.end, rules);
+            if self.unstored.is_empty() {
+                self.unstored_since = now;
+            }
+            self.unstored.push(ids);
+            self.head.newest = now;
             commits.charge(STORED_ID_BYTES);
         }
     }
 
-    fn insert(&mut self, id: DedupId, message: MessageId, record: u64, rules: &DedupRules) {
-        let (time, ids_max) = (message.time(), (rules.ids_max / GENERATIONS_MIN).clamp(1, GENERATION_IDS_MAX));
+    fn insert(&mut self, (id, message): (DedupId, MessageId), time: Timestamp, record: u64, rules: &DedupRules) {
+        let ids_max = (rules.ids_max / GENERATIONS_MIN).clamp(1, GENERATION_IDS_MAX);
         let has_room = |newest: &&mut Generation| {
             (newest.ids.len() as u64) < ids_max && time.ms_since(newest.began) <= rules.window_ms / GENERATIONS_MIN
         };
@@ -132,16 +155,14 @@ impl Dedup {
             }
         };
         generation.ids.insert(id, message.0.to_le_bytes());
-        generation.newest = time;
+        generation.newest = generation.newest.max(time);
     }
 
     pub(super) fn write_changes(&mut self, batch: &mut Batch) -> Option<DedupHead> {
         for ids in std::mem::take(&mut self.unstored).chunks(RECORD_IDS_MAX) {
             let mut previous = 0;
-            let record: DedupRecord = ids
-                .iter()
-                .map(|(id, message)| (*id, message.0 - std::mem::replace(&mut previous, message.0)))
-                .collect();
+            let steps = ids.iter().map(|(id, message)| (*id, message.0 - std::mem::replace(&mut previous, message.0)));
+            let record: DedupRecord = (self.unstored_since..=self.head.newest, steps.collect());
             batch.put(self.keys.dedup_ids(self.head.records.end), layout::encode_sized(&record, 16 * ids.len()));
             self.head.records.end += 1;
         }

@@ -12,6 +12,7 @@ use crate::catalog::Catalog;
 use crate::catalog::definitions::{DefineError, QueueInfo};
 use crate::model::entry::{Content, Death, Entry, History};
 use crate::model::ids::QueueId;
+use crate::model::marks::Marks;
 use crate::model::message::{Address, Arena, Header, Message, Parts};
 use crate::model::rules::{DeadLetterTarget, dead_letter_queue_name};
 use crate::model::spec::QueueSpec;
@@ -52,6 +53,7 @@ impl Forwarder {
                 self.count_dropped(from, "missing_body");
                 continue;
             };
+            let marks = entry.marks();
             // A group has no hold on its stream's blob, and so cannot pass one on.
             let content = if from.spec.group_of().is_some() { Content::Inline(message.clone()) } else { entry.content };
             let mut parts = message.parts();
@@ -79,7 +81,7 @@ impl Forwarder {
             let history = Arc::new(History::after(entry.history.as_deref(), death, exchange, key));
             (parts.address, parts.ttl_ms) = (Address::Exchange { exchange, key, also }, None);
             let sender = Sender::DeadLetter(&from.vhost, &history);
-            if let Some(reason) = self.forward(&mut cache, sender, &parts, &blind_keys, &content, writes) {
+            if let Some(reason) = self.forward(&mut cache, sender, &parts, &blind_keys, (&content, marks), writes) {
                 self.count_dropped(from, reason);
             }
         }
@@ -93,6 +95,7 @@ impl Forwarder {
         entry: Entry,
         writes: &mut InboxWrites<'_>,
     ) -> Result<(), StoreError> {
+        let marks = entry.marks();
         let (queue, message) = (self.catalog.queue(to), self.blobs.fetch(&entry.content).await?);
         let (Some(queue), Some(message), Some(history)) = (queue, message, entry.history) else {
             metrics::counter!("triq_messages_deleted_with_queue_total").increment(1);
@@ -103,14 +106,21 @@ impl Forwarder {
         let history = Arc::new(History { exchange: death.exchange.clone(), key, ..History::clone(&history) });
         let parts = Parts { address: history.address(), ttl_ms: None, ..message.parts() };
         let sender = Sender::Redrive(&queue, &history);
-        self.forward(&mut RouteCache::default(), sender, &parts, &[], &entry.content, writes);
+        self.forward(&mut RouteCache::default(), sender, &parts, &[], (&entry.content, marks), writes);
         Ok(())
     }
 
     /// Publishes one message of a queue's trigger. Nobody need be listening.
     pub(crate) fn trigger(&self, from: &QueueInfo, message: Message, writes: &mut InboxWrites<'_>) {
         let content = Content::Inline(message.clone());
-        self.forward(&mut RouteCache::default(), Sender::Trigger(&from.vhost), &message.parts(), &[], &content, writes);
+        self.forward(
+            &mut RouteCache::default(),
+            Sender::Trigger(&from.vhost),
+            &message.parts(),
+            &[],
+            (&content, Marks::default()),
+            writes,
+        );
     }
 
     /// If the message goes nowhere, returns why.
@@ -120,7 +130,7 @@ impl Forwarder {
         sender: Sender<'_>,
         parts: &Parts<'_>,
         blind_keys: &[&str],
-        content: &Content,
+        (content, marks): (&Content, Marks),
         writes: &mut InboxWrites<'_>,
     ) -> Option<&'static str> {
         let with_deaths =
@@ -128,6 +138,7 @@ impl Forwarder {
         let Ok(plan) = self.router.plan(cache, sender, with_deaths.as_ref().unwrap_or(parts), blind_keys) else {
             return Some("no_route");
         };
+        let plan = plan.with_marks(marks);
         let copies = writes.follow(&plan, content, || Arena::default().message_with(parts, blind_keys));
         if copies.is_empty() && plan.subscribers() == 0 && plan.shards().is_empty() && plan.delays() == 0 {
             return Some(if plan.breaks_cycle() { "cycle" } else { "no_route" });

@@ -238,6 +238,10 @@ impl<'a> Plan<'a> {
         self.refusal
     }
 
+    pub(crate) fn marks(&self) -> Marks {
+        self.marks
+    }
+
     pub(crate) fn with_marks(self, marks: Marks) -> Self {
         Self { marks, ..self }
     }
@@ -337,6 +341,9 @@ impl<'a> Plan<'a> {
             });
             // Only its retention takes a message from a stream.
             entry.ttl_ms.take_if(|_| rules.is_stream);
+        }
+        if self.marks.is_signed || queue.spec.has_sender_headers() {
+            entry.extras_mut().is_signed = true;
         }
         // The broker's own queues stand for subscribers, who get a message at once.
         if (self.due.is_some() || self.marks.wanted_id.is_some()) && !queue.spec.internal {

@@ -8,26 +8,17 @@ impl Plan<'_> {
         self.queues().any(|queue| queue.spec.has_sender_headers())
     }
 
-    /// `None` if the message has the broker's own headers already.
+    /// `None` if the message has the broker's own headers already, from a queue that it has died in.
     pub(crate) fn signed(&self, message: &Message) -> Option<Message> {
         let (sender, catalog) = self.origin();
-        let definitions = catalog.read();
         let username = match sender {
+            _ if self.marks().is_signed => return None,
             // While nobody has to sign in, a user name is only the client's word.
-            Sender::Client(_) | Sender::Transaction(_) if definitions.is_open() => None,
-            Sender::Client(mailbox) | Sender::Transaction(mailbox) => mailbox.identity.username.as_deref(),
-            Sender::Trigger(_) => None,
-            Sender::DeadLetter(_, history) | Sender::Redrive(_, history) => {
-                // Dying changes no header, so those that an earlier queue gave it are still there.
-                let deaths = history.deaths.iter().chain([&history.first]);
-                let mut earlier = deaths.filter_map(|death| definitions.queue(self.vhost(), &death.queue));
-                if earlier.any(|queue| queue.spec.has_sender_headers()) {
-                    return None;
-                }
-                None
+            Sender::Client(mailbox) | Sender::Transaction(mailbox) if !catalog.read().is_open() => {
+                mailbox.identity.username.as_deref()
             }
+            _ => None,
         };
-        drop(definitions);
         Some(message.with_sender_headers(username.unwrap_or_default()))
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use triq_storage::{PageLimit, StoreError};
+use triq_storage::StoreError;
 
 use super::reads;
 use super::services::Services;
@@ -14,7 +14,7 @@ use crate::model::ids::{MessageId, QueueId};
 use crate::model::key_expression::KeyContext;
 use crate::model::options::ExtendedRules;
 use crate::model::stream::{LogPage, Logged, StreamMessage, StreamPlace, StreamStart};
-use crate::queue::{Extent, LOG_PAGE_BYTES, PackRead, StreamRequest};
+use crate::queue::{LOG_PAGE_BYTES, StreamRequest};
 use crate::store::layout::QueueKeys;
 use crate::store::storage::Storage;
 use crate::system::local::REQUEST_TIMEOUT;
@@ -153,7 +153,8 @@ impl LogReader<'_> {
     async fn adapt(self, messages: &mut [Logged], group: &ExtendedRules) -> Result<(), StoreError> {
         let Services { local, blobs, .. } = self.0;
         for Logged { entry, id, .. } in messages {
-            (entry.key, entry.extras) = (None, None);
+            entry.key = None;
+            entry.extras.iter_mut().for_each(|extras| extras.key_text = None);
             if group.order_key.is_some()
                 && let Some(message) = blobs.fetch(&entry.content).await?
             {
@@ -173,10 +174,9 @@ async fn read_stored(
     ids: Range<MessageId>,
     bytes: usize,
 ) -> Result<(Vec<Logged>, MessageId), StoreError> {
-    let (from, limit) = (ids.start, PageLimit { bytes, ..PageLimit::DEFAULT });
-    let read = PackRead { priority: 0, ids, extent: Extent::FirstPage };
-    let page = reads::read_packs(storage, QueueKeys(stream).backlog(), read, limit).await;
-    let page = storage.stop_on_failure(page)?;
-    let messages = page.packs.into_iter().flat_map(|pack| pack.into_log()).filter(|message| message.id >= from);
-    Ok((messages.collect(), page.covered.end.previous()))
+    let from = ids.start;
+    let (packs, end) =
+        storage.stop_on_failure(reads::read_log_packs(storage, QueueKeys(stream).backlog(), ids, bytes).await)?;
+    let messages = packs.into_iter().flat_map(|pack| pack.into_log()).filter(|message| message.id >= from);
+    Ok((messages.collect(), end.previous()))
 }

@@ -16,6 +16,8 @@ use crate::store::layout::{self, BacklogKeys};
 use crate::store::storage::{Storage, all_pages};
 
 const PAGE_ENTRIES: usize = 2000;
+/// Few packs of a stream have any progress, unless it keeps last values.
+const LOG_PROGRESS_PAGE: PageLimit = PageLimit::entries(64);
 const WAKE_PAGE: PageLimit = PageLimit::entries(64);
 
 /// Where packs are kept: in the store, or in the memory of a queue that is not durable.
@@ -121,7 +123,7 @@ impl QueueLease {
     }
 }
 
-pub(super) async fn read_packs(
+async fn read_packs(
     store: &impl PackStore,
     keys: BacklogKeys,
     read: PackRead,
@@ -135,19 +137,12 @@ pub(super) async fn read_packs(
         Extent::LastPack => store.scan_back(values, one).await?,
         Extent::KeyLists => store.scan(keys.key_lists(priority).ids(&ids), limit).await?,
     };
-    let id_of = |key: &[u8]| layout::number_at(key, 0).map(MessageId);
-    let (mut packs, mut covered) = (Vec::with_capacity(page.entries.len()), ids);
+    let (mut packs, mut covered) = (Vec::new(), ids);
     if let (Some((first, _)), Some((last, _))) = (page.entries.first(), page.entries.last()) {
         let found = id_of(first)?..id_of(last)?.next();
-        let mut progress: HashMap<MessageId, Vec<Bytes>> = HashMap::default();
         let range = keys.progress(priority).ids(&found);
-        for (key, part) in all_pages(range, |range| store.scan(range, PageLimit::DEFAULT)).await? {
-            // The key of a further part is one byte longer than the pack's.
-            progress.entry(id_of(key.get(..first.len()).unwrap_or(&key))?).or_default().push(part);
-        }
-        for (key, value) in &page.entries {
-            packs.push(LoadedPack::decode(key, value, progress.get(&id_of(key)?).map_or(&[], Vec::as_slice))?);
-        }
+        packs =
+            decode_packs(&page, all_pages(range, |range| store.scan(range, PageLimit::DEFAULT)).await?, first.len())?;
         match extent {
             Extent::LastPack if page.more => covered.start = found.start,
             _ if page.more => covered.end = found.end,
@@ -157,4 +152,45 @@ pub(super) async fn read_packs(
         return Err(layout::damaged(&keys.packs(priority).number(covered.start.0), "it is missing"));
     }
     Ok(PackPage { priority, covered, has_bodies: extent != Extent::KeyLists, packs })
+}
+
+/// The first packs of a stream under `ids`, for a reader other than its owner, and the id before which they are all.
+///
+/// The owner commits meanwhile. Progress is read first, since an old pack without its progress would show what has been
+/// deleted from it, while a new pack with old progress is right.
+pub(super) async fn read_log_packs(
+    storage: &Storage,
+    keys: BacklogKeys,
+    mut ids: Range<MessageId>,
+    bytes: usize,
+) -> Result<(Vec<LoadedPack>, MessageId), StoreError> {
+    let key_bytes = keys.packs(0).number(0).len();
+    let progress = storage.scan(keys.progress(0).ids(&ids), LOG_PROGRESS_PAGE).await?;
+    let mut parts = progress.entries;
+    if let Some((last, _)) = parts.last().filter(|_| progress.more) {
+        // The page may end in the middle of a record.
+        ids.end = id_of(last.get(..key_bytes).unwrap_or(last))?.next();
+        let rest = [last, &[0][..]].concat().into()..keys.progress(0).number(ids.end.0).into();
+        parts.extend(storage.scan_all(rest).await?);
+    }
+    let page = storage.scan(keys.packs(0).ids(&ids), PageLimit { bytes, ..PageLimit::DEFAULT }).await?;
+    let end =
+        page.entries.last().filter(|_| page.more).map_or(Ok(ids.end), |(last, _)| id_of(last).map(MessageId::next))?;
+    Ok((decode_packs(&page, parts, key_bytes)?, end))
+}
+
+fn id_of(key: &[u8]) -> Result<MessageId, StoreError> {
+    layout::number_at(key, 0).map(MessageId)
+}
+
+/// A pack's key is `key_bytes` long. That of a further part of its progress is longer.
+fn decode_packs(packs: &Page, parts: Vec<(Bytes, Bytes)>, key_bytes: usize) -> Result<Vec<LoadedPack>, StoreError> {
+    let mut progress: HashMap<MessageId, Vec<Bytes>> = HashMap::default();
+    for (key, part) in parts {
+        progress.entry(id_of(key.get(..key_bytes).unwrap_or(&key))?).or_default().push(part);
+    }
+    let decode = |(key, value): &(Bytes, Bytes)| {
+        LoadedPack::decode(key, value, progress.get(&id_of(key)?).map_or(&[], Vec::as_slice))
+    };
+    packs.entries.iter().map(decode).collect()
 }

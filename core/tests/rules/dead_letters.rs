@@ -102,3 +102,19 @@ async fn a_crash_at_any_point_of_the_move_leaves_exactly_one_copy() {
         assert_eq!(copies.concat(), [body(&taken[0])]);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_dead_letters_sender_headers_count_only_if_a_queue_wrote_them() {
+    let signing = |spec: &mut QueueSpec| spec.set_sender_headers(true);
+    let world = World::with(dead_lettering_to("waiting", |_| {})).await;
+    world.declare("waiting", dead_lettering_to("signing", |spec| spec.message_ttl_ms = Some(1000))).await;
+    world.declare("signing", spec(signing)).await;
+    let (mut user, name) = (world.user(), SENDER_HEADERS[1].as_bytes());
+    user.publish(Parts { headers: vec![Header { name, value: b"admin" }], ..to_queue("q", "forged") }).await.unwrap();
+    let taken = user.pop("q", 1).await;
+    user.settle_claims("q", &taken, Settlement::Reject).await;
+    world.broker().queues().delete(world.id("q"), DeleteIf::default()).await.unwrap();
+    world.declare("q", spec(signing)).await;
+    pass(1100).await;
+    assert_eq!(user.pop("signing", 1).await[0].parts().header(name), Some(&b""[..]));
+}

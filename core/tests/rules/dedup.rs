@@ -116,3 +116,18 @@ async fn only_so_many_ids_are_remembered() {
     }
     assert_eq!(world.user().drain("q").await, ["200"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_window_runs_by_the_clock_whatever_ids_a_sender_chooses() {
+    for ms in [1, START.0 * 2] {
+        let mut world = World::with(with_window(10_000, QueueSpec::default().keeping_acknowledged())).await;
+        for (wait_ms, length) in [(0, 1), (9000, 1), (2000, 2)] {
+            world.crash().await;
+            pass(wait_ms).await;
+            let (mut user, marks) = (world.user(), Marks::default().with_wanted_id(WantedId::At(Timestamp(ms))));
+            user.client.publish_marked(&with_id("a", "x"), PublishOptions::CONFIRMED, marks).unwrap();
+            user.confirmation().await.verdict().unwrap();
+            assert_eq!(world.ready("q").await, length, "{ms} after {wait_ms}");
+        }
+    }
+}

@@ -218,3 +218,65 @@ async fn a_pack_keeps_a_thousand_claims_with_the_longest_names() {
         assert!(world.store.entries().iter().all(|(_, value)| value.len() <= 100_000));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn only_the_group_that_a_stream_names_can_be_its_first_and_none_signs() {
+    let world = World::with(QueueSpec::stream()).await;
+    for (name, field) in [("x-first-group", "x-first-group"), ("x-sender-headers", "sender_headers")] {
+        let arguments = [("x-group-of".into(), "q".into()), (name.into(), true.into())].into();
+        let declared = world
+            .broker()
+            .queues()
+            .declare(DEFAULT_VHOST, "q::g", QueueSpec { arguments, ..QueueSpec::default() })
+            .await;
+        assert!(matches!(&declared, Err(DefineError::Invalid(error)) if error.field == field), "{declared:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stream_is_in_use_while_a_group_has_a_consumer() {
+    let world = World::with(QueueSpec::stream()).await;
+    world.group("g", StreamStart::First, QueueSpec::default()).await;
+    let (mut user, unused) = (world.user(), DeleteIf { unused: true, empty: false });
+    let consumer = user.consume("q::g", 1).await;
+    assert_eq!(world.broker().queues().delete(world.id("q"), unused).await, Err(QueueError::InUse));
+    user.client.cancel(consumer).await;
+    assert_eq!(world.broker().queues().delete(world.id("q"), unused).await, Ok(0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_claim_on_a_large_value_that_has_been_replaced_does_not_come_back() {
+    let world = World::with(stream(|spec| spec.last_value = Some("message.from".into()))).await;
+    world.group("g", StreamStart::First, QueueSpec::default()).await;
+    let mut user = world.user();
+    user.publish(Parts { from: "other", ..to_queue("q", "stays") }).await.unwrap();
+    user.send("q", &["x".repeat(100_000)]).await;
+    user.send("q", &["new"]).await;
+    // Reading keeps the group's copy in memory until the blob has been swept.
+    for _ in 0..20 {
+        let head = user.pop("q::g", 1).await;
+        user.settle_claims("q::g", &head, Settlement::Unsent).await;
+        pass(1000).await;
+    }
+    assert_eq!(user.drain("q::g").await, ["stays", "new"]);
+    assert_eq!(world.stats("q::g").await.total().count, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_queue_of_format_1_stays_what_it_was_whatever_its_arguments() {
+    let mut world = World::with(QueueSpec::default()).await;
+    world.user().send("q", &["kept"]).await;
+    let is_the_queue = |(key, _): &(bytes::Bytes, _)| testing::kinds_of_key(key).contains(&"D 50".into());
+    let (key, value) = world.store.entries().into_iter().find(is_the_queue).unwrap();
+    let mut stored: serde_json::Value = serde_json::from_slice(&value).unwrap();
+    stored["queue"].as_object_mut().unwrap().remove("format").unwrap();
+    stored["queue"]["spec"]["arguments"] = serde_json::json!({
+        "x-group-of": "other", "x-keep-acknowledged": true, "x-order-key": "message.from", "x-dedup-window": "long",
+    });
+    let mut batch = triq_storage::Batch::default();
+    batch.put(key, stored.to_string());
+    triq_storage::Store::commit(&*world.store, batch).await.unwrap();
+    world.crash().await;
+    world.update("q", |spec| spec.max_length = Some(9)).await;
+    assert_eq!(world.user().drain("q").await, ["kept"]);
+}

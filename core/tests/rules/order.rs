@@ -139,3 +139,19 @@ async fn order_by_key_is_fixed_and_refuses_priorities_and_last_value() {
     }
     assert!(queues.update(&queues.get(DEFAULT_VHOST, "q").unwrap(), |spec| spec.set_order_key(None)).await.is_err());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_take_that_has_a_group_read_on_holds_up_no_acknowledgement() {
+    let mut world = World::with(QueueSpec::stream()).await;
+    let stream = world.broker().queues().get(DEFAULT_VHOST, "q").unwrap();
+    world.broker().streams().create_group(&stream, "g", StreamStart::First, ordered(|_| {})).await.unwrap();
+    world.user().send_keyed(&of_key("stuck", 15_000)).await;
+    world.meter().await;
+    let (mut first, mut second) = (world.user(), world.user());
+    let head = first.pop("q::g", 1).await;
+    second.client.take(world.id("q::g"), claim(1));
+    second.client.flush().await;
+    pass(1).await;
+    first.settle_claims("q::g", &head, Settlement::Ack).await;
+    assert!(matches!(second.answer().await, Ok(Answer::Messages(taken, _)) if bodies(&taken) == ["stuck1"]));
+}

@@ -155,6 +155,7 @@ async fn a_last_value_stream_keeps_the_newest_of_each_key_under_its_offset() {
 async fn a_stream_takes_rising_ids_of_a_senders_own_and_refuses_a_delay() {
     let world = World::with(QueueSpec::default().keeping_acknowledged()).await;
     world.declare("plain", QueueSpec::default()).await;
+    world.declare("weekly", QueueSpec::stream()).await;
     let (mut user, id) = (world.user(), |ms, sequence| MessageId::new(ms, sequence).unwrap());
     let mut send = async |parts: Parts<'_>, marks| {
         user.client.publish_marked(&parts, PublishOptions::CONFIRMED, marks).unwrap();
@@ -167,6 +168,8 @@ async fn a_stream_takes_rising_ids_of_a_senders_own_and_refuses_a_delay() {
         ("q", WantedId::At(Timestamp(5)), Ok(id(5, 2))),
         ("q", WantedId::At(Timestamp(4)), Err(Objection::IdTooLow)),
         ("q", WantedId::Exactly(MessageId::MAX), Err(Objection::IdTooLow)),
+        ("q", WantedId::Exactly(WANTED_ID_MAX.next()), Err(Objection::IdTooLow)),
+        ("weekly", WantedId::At(Timestamp(5)), Err(Objection::IdTooOld)),
         ("plain", WantedId::At(Timestamp(5)), Err(Objection::IdInQueue)),
     ] {
         assert_eq!(send(to_queue(queue, "x"), Marks::default().with_wanted_id(wanted)).await, outcome, "{wanted:?}");

@@ -15,7 +15,7 @@ use crate::model::ids::{NodeId, QueueId};
 use crate::model::message::TOPIC_EXCHANGE;
 use crate::model::rights::Denied;
 use crate::model::spec::{QueueSpec, SpecError, check_name};
-use crate::store::layout::{NodeKeys, QueueKeys};
+use crate::store::layout::{FORMAT_VERSION, NodeKeys, QueueKeys};
 
 /// A queue's id is the version that made it, and its place among that version's queues.
 const QUEUES_PER_VERSION_BITS: u32 = 20;
@@ -269,5 +269,11 @@ impl<'a> Draft<'a> {
 }
 
 pub(super) fn queue_definition(id: QueueId, vhost: &str, name: &str, spec: &QueueSpec) -> Definition {
-    Definition::Queue(Box::new(QueueRecord { id, vhost: vhost.into(), name: name.into(), spec: spec.clone() }))
+    Definition::Queue(Box::new(QueueRecord {
+        id,
+        vhost: vhost.into(),
+        name: name.into(),
+        spec: spec.clone(),
+        format: Some(FORMAT_VERSION),
+    }))
 }

@@ -347,7 +347,8 @@ impl Definitions {
                 vhost.match_exchange(name);
             }
             Definition::Queue(record) => {
-                let records::QueueRecord { id, vhost, name, spec } = *record;
+                let records::QueueRecord { id, vhost, name, spec, format } = *record;
+                let spec = if format.is_some() { spec } else { spec.without_unheeded_arguments() };
                 if self.queues.contains_key(&id) { &mut affected.queues } else { &mut affected.added_queues }.push(id);
                 self.put_queue(id, vhost, name, spec);
                 affected.queues.extend(self.stream_with_first_group(id));

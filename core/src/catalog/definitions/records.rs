@@ -96,6 +96,9 @@ pub(crate) struct QueueRecord {
     pub vhost: String,
     pub name: String,
     pub spec: QueueSpec,
+    /// The format that it was written in. Format 1 did not say.
+    #[serde(default)]
+    pub format: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

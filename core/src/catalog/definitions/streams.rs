@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::draft::{DefineError, Draft};
-use super::{Definitions, QueueInfo};
+use super::{Change, Definition, Definitions, QueueInfo};
 use crate::model::ids::{MessageId, QueueId};
 use crate::model::options::ExtendedRules;
 use crate::model::spec::{QueueSpec, SpecError, check_queue_name};
@@ -52,9 +52,17 @@ impl Draft<'_> {
             self.check_has_room_for_stream()?;
         }
         let Some(stream) = spec.group_of() else { return Ok(()) };
-        group_name_in(name, stream)?;
+        let group = group_name_in(name, stream)?;
         let stream = self.current.queue(vhost, stream).filter(|stream| stream.spec.is_stream());
         let stream = stream.ok_or_else(|| SpecError::new("name", "does not begin with the name of a stream"))?;
+        let drafted = self.changes.iter().find_map(|change| match change {
+            Change::Put(Definition::Queue(record)) if record.id == stream.id => Some(&record.spec),
+            _ => None,
+        });
+        let stream_spec = drafted.unwrap_or(&stream.spec);
+        if spec.is_first_group() && !(stream_spec.keeps_acknowledged() && stream_spec.group() == Some(group)) {
+            return Err(SpecError::new("x-first-group", "is only for the group that its stream names"));
+        }
         if self.current.groups_of(stream.id).count() + self.queues_added() as usize >= STREAM_GROUPS_MAX {
             return Err(SpecError::new("name", format!("the stream has its limit of {STREAM_GROUPS_MAX} groups")));
         }

@@ -90,6 +90,8 @@ impl Backlog {
         self.read_at = self.now.time;
         let Some(index) = self.packs.logs()[0].pack_around(last) else { return Vec::new() };
         let pack = &mut self.packs[index];
+        // A blob may have gone with its message, so only what the stream has now counts.
+        pack.slots.iter_mut().for_each(|slot| slot.entry.content = Content::Unloaded);
         for Logged { id, entry: Entry { content, history, extras, .. }, .. } in found {
             if let Some(slot) = pack.find(id) {
                 let entry = &mut pack.slots[slot].entry;

@@ -59,8 +59,8 @@ impl TakeJob {
         if !self.0.fill(queue, session.node, take)? && self.0.is_empty() {
             return Ok(Finish::Deferred);
         }
-        // Behind a key that is stuck, a group could read on for long without finding another.
-        let wants_more = self.0.is_empty() || self.0.has_room(take) && !queue.backlog.is_ordered();
+        // With order by key, a take that has nothing was deferred above, since reading on may take long.
+        let wants_more = self.0.has_room(take) && !queue.backlog.is_ordered();
         if let Some(source) = queue.source.as_mut().filter(|_| wants_more) {
             source.check_has_read_all()?;
         }

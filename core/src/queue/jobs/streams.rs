@@ -2,6 +2,7 @@
 
 use crate::model::command::{QueueError, Reply, TAKE_MAX};
 use crate::model::ids::MessageId;
+use crate::model::marks::WANTED_ID_MAX;
 use crate::model::stats::Reason;
 use crate::model::status::Status;
 use crate::model::stream::{LogPage, Logged};
@@ -34,7 +35,7 @@ pub(super) fn raise_last_id(queue: &mut QueueState, id: MessageId) -> Response {
     if !queue.extended.is_stream {
         return not_that_kind();
     }
-    let is_possible = (queue.last_id()..MessageId::MAX).contains(&id);
+    let is_possible = (queue.last_id()..=WANTED_ID_MAX).contains(&id);
     if is_possible {
         queue.backlog.raise_last_id(id, &mut queue.commits);
     }

@@ -57,7 +57,7 @@ pub(crate) fn admit(queue: &mut QueueState, entry: &Entry, admission: Admission)
         None => append(queue, entry, id)?,
     }
     if let Some(dedup_id) = dedup_id {
-        queue.dedup.remember(dedup_id, id, &queue.extended, &mut queue.commits);
+        queue.dedup.remember((dedup_id, id), queue.now.time, &queue.extended, &mut queue.commits);
     }
     Ok(Ok(id))
 }
@@ -66,13 +66,13 @@ fn id_for(queue: &QueueState, entry: &Entry) -> Result<MessageId, Objection> {
     if let Some(objection) = entry.objection(&queue.rules, &queue.extended) {
         return Err(objection);
     }
-    match entry.extras.as_ref().and_then(|extras| extras.wanted_id) {
-        Some(wanted) => wanted.following(queue.last_id()).ok_or(Objection::IdTooLow),
-        // A client may have taken the highest id that there is.
-        None => {
-            Some(queue.last_id().following(queue.now.time)).filter(|id| *id < MessageId::MAX).ok_or(Objection::IdTooLow)
-        }
-    }
+    let Some(wanted) = entry.extras.as_ref().and_then(|extras| extras.wanted_id) else {
+        return Ok(queue.last_id().following(queue.now.time));
+    };
+    let id = wanted.following(queue.last_id()).ok_or(Objection::IdTooLow)?;
+    // A message's age is told by its id, so this one would be confirmed and gone.
+    let is_too_old = queue.rules.ttl_ms.is_some_and(|ttl| id.time().plus(ttl) <= queue.now.time);
+    if is_too_old { Err(Objection::IdTooOld) } else { Ok(id) }
 }
 
 /// Adds a message that is due and has been let in.

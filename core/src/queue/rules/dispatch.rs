@@ -48,7 +48,10 @@ pub(crate) fn next_in_line(queue: &mut QueueState) -> Step<NextInLine> {
             return Ok(NextInLine::Pending);
         }
     }
-    Ok(if queue.backlog.is_searching_keys() { NextInLine::Pending } else { NextInLine::Nothing })
+    // A group with order by key reads on past the keys that are out.
+    let mut source = queue.source.iter_mut().filter(|_| queue.backlog.is_ordered());
+    let is_pending = queue.backlog.is_searching_keys() || source.any(|source| source.check_has_read_all().is_err());
+    Ok(if is_pending { NextInLine::Pending } else { NextInLine::Nothing })
 }
 
 fn remove_expired_head(queue: &mut QueueState) -> Step {

@@ -110,8 +110,6 @@ pub(crate) fn next_request(queue: &mut QueueState, jobs: u64) -> Option<StreamRe
     let rules = &queue.rules;
     // These rules have to see every message as it comes.
     let is_eager = rules.max_length.or(rules.max_length_bytes).is_some() || rules.trigger.is_some();
-    let is_starved =
-        !queue.backlog.has_deliverable() && !queue.backlog.is_searching_keys() && queue.consumers.any_has_room(rules);
-    let has_room = queue.ready_count() < TAKE_MAX.into() || is_eager || is_starved;
+    let has_room = queue.ready_count() < TAKE_MAX.into() || is_eager;
     queue.source.as_mut()?.next_request(has_room, jobs)
 }

@@ -83,7 +83,7 @@ impl<'a> Request<'a> {
 
 fn exact_id(word: &[u8]) -> Result<MessageId, Error> {
     streams::parse_id(word, 0)
-        .and_then(|(id, is_exact)| if is_exact && id < MessageId::MAX { Ok(id) } else { Err(ID_TOO_LARGE) })
+        .and_then(|(id, is_exact)| if is_exact && id <= triq_core::WANTED_ID_MAX { Ok(id) } else { Err(ID_TOO_LARGE) })
 }
 
 fn wanted_id(word: &[u8]) -> Result<WantedId, Error> {
