@@ -74,7 +74,8 @@ async fn the_regular_retention_period_reaches_only_the_queues_that_follow_it() {
     world.set("mq.regular_queue_retention_period", "1m").await;
     pass(60_001).await;
     assert_eq!([world.ready("q").await, world.ready("regular").await, world.ready("latest").await], [1, 0, 1]);
-    pass(7 * 24 * 3_600_000).await;
+    world.clock.step(7 * 24 * 3_600_000 - 60_001);
+    pass(60_001).await;
     assert_eq!([world.ready("q").await, world.ready("latest").await], [1, 0]);
 }
 

@@ -131,8 +131,8 @@ async fn store_a_stream_and_a_schedule(broker: &Broker, node: &Endpoints) {
         spec.set_dedup_window_ms(Some(DEDUP_WINDOW_MS_MAX));
     })
     .await;
-    command::<()>(node, &format!("MQ PUSH ruled {DEDUP_HEADER} 1 payload first")).await;
-    command::<()>(node, &format!("MQ PUSH ruled {DELAY_HEADER} {HOUR_MS} payload scheduled")).await;
+    command::<()>(node, &format!("MQ PUSH ruled payload first {DEDUP_HEADER} 1")).await;
+    command::<()>(node, &format!("MQ PUSH ruled payload scheduled {DELAY_HEADER} {HOUR_MS}")).await;
 }
 
 /// Returns the client that stays connected.
