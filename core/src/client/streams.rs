@@ -17,7 +17,7 @@ use crate::routing::mailbox::{Mail, Mailbox};
 use crate::runtime::log_reader::{LogReader, RETRY_PAUSE};
 use crate::runtime::services::Services;
 
-/// A reader has at most two pages in memory. One with a small window has small pages, but of no fewer messages than this.
+/// A reader with a small window has small pages, but of no fewer messages than this.
 const PAGE_MESSAGES_MIN: u32 = 64;
 
 /// Says which messages a reader wants.
@@ -70,8 +70,10 @@ impl Client {
         self.services.catalog.queue(stream).filter(|queue| queue.spec.is_stream()).ok_or(QueueError::Gone)?;
         self.flush().await;
         let after = Box::pin(LogReader(&self.services, stream).seek(start)).await?;
-        let (id, (pages, next_pages)) = (ConsumerId(self.services.local.next_serial()), mpsc::channel(1));
         let page_max = options.limit.unwrap_or(TAKE_MAX).clamp(PAGE_MESSAGES_MIN, TAKE_MAX);
+        // With room for only one page, reading the next and writing the last take turns instead of overlapping.
+        let (pages, next_pages) = mpsc::channel(if page_max == TAKE_MAX { 3 } else { 1 });
+        let id = ConsumerId(self.services.local.next_serial());
         let follower =
             Follower { services: self.services.clone(), mailbox: self.mailbox.clone(), stream, filter, page_max };
         let task = AbortOnDropHandle::new(self.services.local.spawn(follower.run(id, after, pages)));

@@ -14,7 +14,7 @@ use crate::model::ids::{MessageId, QueueId};
 use crate::model::key_expression::KeyContext;
 use crate::model::options::ExtendedRules;
 use crate::model::stream::{LogPage, Logged, StreamMessage, StreamPlace, StreamStart};
-use crate::queue::{LOG_PAGE_BYTES, StreamRequest};
+use crate::queue::{LOG_PAGE_BYTES, LoadedPack, StreamRequest};
 use crate::store::layout::QueueKeys;
 use crate::store::storage::Storage;
 use crate::system::local::REQUEST_TIMEOUT;
@@ -177,6 +177,7 @@ async fn read_stored(
     let from = ids.start;
     let (packs, end) =
         storage.stop_on_failure(reads::read_log_packs(storage, QueueKeys(stream).backlog(), ids, bytes).await)?;
-    let messages = packs.into_iter().flat_map(|pack| pack.into_log()).filter(|message| message.id >= from);
-    Ok((messages.collect(), end.previous()))
+    let mut messages = Vec::with_capacity(packs.iter().map(LoadedPack::len).sum());
+    packs.into_iter().for_each(|pack| messages.extend(pack.into_log().filter(|message| message.id >= from)));
+    Ok((messages, end.previous()))
 }

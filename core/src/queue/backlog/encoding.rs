@@ -236,6 +236,10 @@ impl LoadedPack {
         Ok(Self { first, last, slots, stored })
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.slots.len()
+    }
+
     /// For a pack of a stream.
     pub(crate) fn into_log(self) -> impl Iterator<Item = Logged> {
         self.slots.into_iter().map(|Slot { id, offset, entry, .. }| Logged { id, offset, entry, status: None })

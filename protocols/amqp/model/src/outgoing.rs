@@ -60,6 +60,8 @@ impl<'a> Outgoing<'a> {
     pub fn set_header(&mut self, name: &str, value: Field<'_>) {
         let mut properties = Properties::read(&self.properties).unwrap_or_default();
         let mut headers = table::without(properties.headers(), |other| other == name.as_bytes());
+        // For the lengths, the type and a number, so that it need not grow piece by piece.
+        headers.reserve(name.len() + 16);
         table::put(&mut headers, name, value);
         properties[Property::Headers] = Some(&headers);
         self.properties = properties.encode().into();

@@ -3,12 +3,15 @@
 //! Each commit stores its new ids in a record. In memory they are in *generations*: hash tables that are filled one
 //! after another and dropped whole, so that an id costs no timer and no list entry.
 
+mod sieve;
+
 use std::collections::VecDeque;
 use std::ops::{Range, RangeInclusive};
 
 use foldhash::HashMap;
 use triq_storage::Batch;
 
+use self::sieve::Sieve;
 use super::blocked::{Blocked, Read, Step};
 use super::commit::Commits;
 use super::records::DedupHead;
@@ -20,6 +23,8 @@ use crate::store::layout::{self, QueueKeys};
 
 /// What a table of 2^20 slots holds without growing.
 const GENERATION_IDS_MAX: u64 = 7 << 17;
+/// A smaller table is quick to ask, and not worth the memory of a [`Sieve`].
+const SIEVED_IDS_MIN: usize = 1 << 19;
 /// A generation takes at most this share of a queue's ids, and of its window. Memory is over by no more than that.
 const GENERATIONS_MIN: u64 = 8;
 /// Keeps a record within one stored value.
@@ -41,6 +46,8 @@ struct Generation {
     newest: Timestamp,
     /// No earlier record has any of its ids.
     first_record: u64,
+    /// Its bit in the sieve, once it is full and if it is large.
+    bit: Option<u16>,
 }
 
 pub(crate) struct Dedup {
@@ -49,6 +56,7 @@ pub(crate) struct Dedup {
     unread: Range<u64>,
     /// Oldest first.
     generations: VecDeque<Generation>,
+    sieve: Sieve,
     unstored: Vec<(DedupId, MessageId)>,
     unstored_since: Timestamp,
 }
@@ -61,6 +69,7 @@ impl Dedup {
             unread: head.records.clone(),
             head,
             generations: VecDeque::new(),
+            sieve: Sieve::default(),
             unstored: Vec::new(),
             unstored_since: Timestamp::default(),
         }
@@ -87,9 +96,14 @@ impl Dedup {
                 false if deadline > now && ids_max > 0 => {
                     return Err(Blocked::Read(Read::DedupIds(self.unread.clone())));
                 }
-                false => (self.unread, self.generations) = Default::default(),
+                false => (self.unread, self.generations, self.sieve) = Default::default(),
                 true if deadline > now && !self.generations.front().is_some_and(has_enough) => break,
-                true => drop(self.generations.pop_front()),
+                true => self
+                    .generations
+                    .pop_front()
+                    .and_then(|it| it.bit)
+                    .into_iter()
+                    .for_each(|bit| self.sieve.remove(bit)),
             }
             self.head.records.start = self.generations.front().map_or(self.head.records.end, |it| it.first_record);
         }
@@ -117,7 +131,9 @@ impl Dedup {
 
     /// The id of the message that was stored with `id` within the window.
     pub(super) fn find(&self, id: &DedupId, rules: &ExtendedRules, now: Timestamp) -> Option<MessageId> {
-        let (first, generation) = self.generations.iter().rev().find_map(|it| Some((it.ids.get(id)?, it)))?;
+        let bits = self.sieve.candidates(id);
+        let mut candidates = self.generations.iter().rev().filter(|it| it.bit.is_none_or(|bit| bits & bit != 0));
+        let (first, generation) = candidates.find_map(|it| Some((it.ids.get(id)?, it)))?;
         let first = MessageId(u64::from_le_bytes(*first));
         let came = arrival(first, &(generation.began..=generation.newest));
         (came.plus(rules.dedup_window_ms().unwrap_or(0)) > now).then_some(first)
@@ -150,8 +166,18 @@ impl Dedup {
         let generation = match self.generations.back_mut().filter(has_room) {
             Some(newest) => newest,
             None => {
-                let ids = HashMap::default();
-                self.generations.push_back_mut(Generation { ids, began: time, newest: time, first_record: record })
+                let full = self.generations.back_mut().filter(|full| full.ids.len() >= SIEVED_IDS_MIN);
+                // One that follows a large one would otherwise grow to its size step by step.
+                let ids =
+                    HashMap::with_capacity_and_hasher(full.as_ref().map_or(0, |full| full.ids.len()), <_>::default());
+                full.into_iter().for_each(|full| full.bit = self.sieve.add(full.ids.keys()));
+                self.generations.push_back_mut(Generation {
+                    ids,
+                    began: time,
+                    newest: time,
+                    first_record: record,
+                    bit: None,
+                })
             }
         };
         generation.ids.insert(id, message.0.to_le_bytes());
