@@ -43,6 +43,7 @@ use std::sync::Arc;
 pub(crate) use backlog::{LOG_PAGE_BYTES, LoadedPack};
 pub(crate) use blocked::{Extent, PackPage, PackRead, Read, ReadResult};
 pub(crate) use commit::{Commit, CommitNeed, DeadLetter};
+#[cfg(feature = "testing")]
 pub(crate) use dedup::DedupRecord;
 pub(crate) use limits::QueueLimits;
 #[cfg(feature = "testing")]
