@@ -47,7 +47,9 @@ def wait_until_ready(server: Server) -> None:
     raise SystemExit("triq did not get ready")
 
 
-class Scenarios:
+class Benchmark:
+    """The binary under test, and the scale at which its scenarios run."""
+
     def __init__(self, binary: str, scale: float) -> None:
         self.binary, self.scale = binary, scale
 
@@ -59,6 +61,8 @@ class Scenarios:
         with tempfile.TemporaryDirectory(dir=Path(self.binary).parent) as folder:
             yield Path(folder)
 
+
+class Scenarios(Benchmark):
     def command(self, server: Server, shape: str) -> list[str]:
         url = server.urls["amqp" if shape.startswith("temporary-queues") else "mqtt"][0]
         return [self.binary, "bench", "--json", "--size", "64", url, "--shape", *shape.split()]

@@ -9,14 +9,13 @@ import json
 import re
 import shutil
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from compare import PEERS, Server, raise_file_limit, triq
-from fleet import wait_until_ready
+from fleet import Benchmark, wait_until_ready
 from scenarios import kibibytes
 
 MANY = 10_000_000
@@ -45,17 +44,10 @@ def bytes_written(server: Server) -> int:
     return int(found[1])
 
 
-class Scenarios:
+class Scenarios(Benchmark):
     def __init__(self, binary: str, scale: float, runs: int) -> None:
-        self.binary, self.scale, self.runs = binary, scale, runs
-
-    def scaled(self, count: int) -> int:
-        return max(10, round(count * self.scale))
-
-    @contextmanager
-    def folder(self) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(dir=Path(self.binary).parent) as folder:
-            yield Path(folder)
+        super().__init__(binary, scale)
+        self.runs = runs
 
     @contextmanager
     def fresh(self) -> Iterator[Server]:
