@@ -2,7 +2,7 @@
 
 ARG RUST_IMAGE=docker.io/library/rust:1.95-bookworm
 # The client library must have the same major and minor version as the cluster.
-ARG FDB_IMAGE=docker.io/foundationdb/foundationdb:7.3.69
+ARG FDB_IMAGE=docker.io/foundationdb/foundationdb:7.3.78
 # Its C library must be no older than that of RUST_IMAGE. The chart also needs its sh, cat and sleep.
 ARG BASE_IMAGE=docker.io/library/debian:bookworm-slim
 

@@ -46,9 +46,11 @@ pub mod session {
 pub use access::Door;
 pub use access::{Credentials, Denied, ListenerInfo, Right, Role, SignInError};
 pub use admin::delayed::{DelayedId, DelayedMessage, DelayedMessages, DelayedPage};
+pub use admin::explain::{Candidate, NearMiss, RouteExplanation};
 pub use admin::queues::{Declared, DeleteIf, Queues};
 pub use admin::streams::{DeleteMode, Deletion, GroupInfo, StreamInfo, Streams, UNNAMED_GROUP};
 pub use admin::topology::Topology;
+pub use admin::traces::Traces;
 pub use admin::usage::UsageError;
 pub use admin::users::Users;
 pub use catalog::definitions::{
@@ -72,6 +74,7 @@ pub use model::ids::{ClientId, ConsumerId, MessageId, NodeId, QueueId};
 pub use model::key_expression::{KeyExpression, KeyExpressionError};
 pub use model::marks::{DELAY_HEADER, DELAY_MS_MAX, DELIVERY_TIME_HEADER, Marks, WANTED_ID_MAX, WantedId};
 pub use model::message::{Address, Header, Message, Parts, Protocol, TOPIC_AS_QUEUE_PREFIX, TOPIC_EXCHANGE};
+pub use model::near_miss::Miss;
 pub use model::options::{DEDUP_HEADER, DEDUP_IDS_MAX, DEDUP_WINDOW_MS_MAX, ExtendedRules};
 pub use model::rules::{DeadLetterTarget, GroupRules, Rules, dead_letter_queue_name, is_storage_tuning};
 pub use model::sender_headers::{SENDER_HEADERS, is_sender_header};
@@ -87,6 +90,7 @@ pub use model::text::decode_text;
 pub use model::throttle::Throttle;
 pub use model::time::Timestamp;
 pub use model::topic;
+pub use model::trace::{TraceEvent, TraceFilter, TraceKind, TracePage, TracedClient, TracedMessage};
 pub use model::usage::ListEnd;
 pub use node::broker::Broker;
 pub use node::lifecycle::{BrokerOptions, StartError};

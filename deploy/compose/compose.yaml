@@ -4,7 +4,7 @@
 #   docker compose -f deploy/compose/compose.yaml up --build
 name: triq
 
-x-fdb-image: &fdb-image docker.io/foundationdb/foundationdb:7.3.69
+x-fdb-image: &fdb-image docker.io/foundationdb/foundationdb:7.3.78
 
 x-node: &node
   build:

@@ -9,7 +9,7 @@ metadata:
   name: triq-fdb
 spec:
   # triq's image has the 7.3 client.
-  version: 7.3.69
+  version: 7.3.78
   databaseConfiguration:
     redundancy_mode: double
     storage_engine: ssd-2

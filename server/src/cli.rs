@@ -8,7 +8,8 @@ use clap_complete::Shell;
 
 use crate::config::ConfigCommand;
 use crate::remote::{
-    BanCommand, DefinitionsCommand, DelayedCommand, PolicyCommand, QueueCommand, Remote, StreamCommand, UserCommand,
+    BanCommand, BindingCommand, ClientCommand, Consume, DefinitionsCommand, DelayedCommand, ExchangeCommand,
+    PolicyCommand, Publish, QueueCommand, Remote, Route, Single, Status, StreamCommand, Trace, UserCommand,
 };
 
 /// A message broker in which MQTT, Redis (RESP) and AMQP 0-9-1 clients share the same durable queues.
@@ -25,10 +26,26 @@ pub(crate) struct Cli {
 pub(crate) enum Command {
     /// Run the broker (the default)
     Serve(ServeArguments),
+    /// Show the nodes, their traffic and stalled queues. It fails if a node is in trouble
+    Status(Single<Status>),
+    /// Send messages to a topic, a queue or an exchange
+    Publish(Single<Publish>),
+    /// Print a queue's messages, and acknowledge each once it is written
+    Consume(Single<Consume>),
+    /// Follow live traffic without consuming it, or show the messages that were lost
+    Trace(Single<Trace>),
+    /// Explain where a message would go, and name near misses
+    Route(Single<Route>),
     /// List, look into, create, purge and delete queues
     Queue(Remote<QueueCommand>),
     /// List, read, create and delete streams, and manage their groups
     Stream(Remote<StreamCommand>),
+    /// List, create and delete exchanges
+    Exchange(Remote<ExchangeCommand>),
+    /// List, add and remove bindings
+    Binding(Remote<BindingCommand>),
+    /// List and close connections and MQTT sessions
+    Client(Remote<ClientCommand>),
     /// List, cancel and send messages that are not due yet
     Delayed(Remote<DelayedCommand>),
     /// Set limits and dead-lettering for the queues whose names match a pattern

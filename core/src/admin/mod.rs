@@ -2,11 +2,13 @@
 
 mod browse;
 pub(crate) mod delayed;
+pub(crate) mod explain;
 mod idle_lists;
 pub(crate) mod queues;
 mod scheduled;
 pub(crate) mod streams;
 pub(crate) mod topology;
+pub(crate) mod traces;
 pub(crate) mod usage;
 pub(crate) mod users;
 

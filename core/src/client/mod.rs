@@ -19,6 +19,7 @@ mod receiving;
 pub(crate) mod reports;
 mod shard_outbox;
 mod streams;
+mod traces;
 mod transaction;
 mod undecided;
 

@@ -17,7 +17,7 @@ use crate::model::ids::{MessageId, UniqueId};
 use crate::model::marks::Marks;
 use crate::model::message::{Arena, Message, Parts};
 use crate::model::rights::Denied;
-use crate::routing::mailbox::{Mail, Ticket};
+use crate::routing::mailbox::{Mail, Mailbox, Ticket};
 use crate::routing::route_cache::RouteCache;
 use crate::routing::router::Sender;
 use crate::routing::topic_batch::TopicBatch;
@@ -85,10 +85,12 @@ impl Client {
             self.check_publish(parts, options.blind_keys)?;
         }
         let Self { services, mailbox, publishing, outbox, .. } = self;
-        let plan = services
-            .router
-            .plan(publishing.route.get_or_insert_default(), Sender::Client(mailbox), parts, options.blind_keys)?
-            .with_marks(marks);
+        let route = publishing.route.get_or_insert_default();
+        let plan = match services.router.plan(route, Sender::Client(mailbox), parts, options.blind_keys) {
+            Ok(plan) => plan.with_marks(marks),
+            Err(error) => return Err(self.trace_route_error(parts, error)),
+        };
+        services.tracer.keep(services.tracer.consider_plan(&plan));
         let ticket = Ticket(publishing.first + publishing.pending.len() as u64);
         let (subscribers, refusal, matched) = (plan.subscribers(), plan.refusal(), plan.is_matched());
         let mut pending = Pending {
@@ -151,7 +153,9 @@ impl Client {
 
     /// Whether it may publish this, for a message that is to be sent later or by another way.
     pub fn check_publish(&self, parts: &Parts<'_>, blind_keys: &[&str]) -> Result<(), Denied> {
-        self.mailbox.access.check_send(&self.services.catalog.read(), &self.mailbox.identity.vhost, parts, blind_keys)
+        let Mailbox { access, identity, .. } = &*self.mailbox;
+        let checked = access.check_send(&self.services.catalog.read(), &identity.vhost, parts, blind_keys);
+        checked.map_err(|denied| self.trace_route_error(parts, denied))
     }
 
     /// Whether to go on reading from the connection. Events make room again.

@@ -5,9 +5,10 @@ use tokio::task::JoinHandle;
 use super::Client;
 use super::consuming::TOPIC_CONSUMER;
 use super::events::{Answer, Event};
-use crate::model::command::{Delivery, Hold, Op, QueueError, Reply, Settlement, Take};
+use crate::model::command::{Delivery, Hold, Objection, Op, QueueError, Reply, Settlement, Take};
 use crate::model::entry::Content;
 use crate::model::ids::{ConsumerId, MessageId, QueueId};
+use crate::model::trace::TraceKind;
 use crate::routing::mailbox::{Mail, Ticket};
 use crate::runtime::port::{Order, ReplyTo};
 
@@ -57,6 +58,15 @@ impl Client {
 
     /// [`Self::flush`] after taking events, since they free credit.
     pub fn next_event(&mut self) -> Option<Event> {
+        let event = self.next_from_any_source();
+        if let Some(event) = event.as_ref().filter(|_| self.is_traced()) {
+            self.trace_event(event);
+        }
+        event
+    }
+
+    #[inline]
+    fn next_from_any_source(&mut self) -> Option<Event> {
         // No source may keep another waiting for long.
         if self.readers.as_ref().is_some_and(|readers| readers.is_within_page())
             && let Some(event) = self.next_from_streams()
@@ -96,6 +106,9 @@ impl Client {
     fn next_from_queues(&mut self) -> Option<Event> {
         loop {
             if let Some(confirmation) = self.publishing.next_confirmation() {
+                if confirmation.refusal == Some(Objection::Unavailable) {
+                    self.trace(TraceKind::Refused, Some(Objection::Unavailable.name()), None);
+                }
                 return Some(Event::Confirmed(confirmation));
             }
             let event = match self.fetching.take_if(|fetching| fetching.done.is_some()) {
@@ -128,7 +141,7 @@ impl Client {
             }
             Mail::Reply { ticket, queue, op, reply } => {
                 self.waiting.remove(&ticket);
-                return self.open_reply(ticket, queue, &op, reply);
+                return self.open_reply(ticket, queue, &op, reply).inspect(|event| self.trace_answer(queue, event));
             }
         }
         None
@@ -220,8 +233,10 @@ impl Client {
         found.iter_mut().filter(|_| !wanted).for_each(Vec::clear);
         match fetched.purpose {
             Purpose::Delivery(consumer) => Some(Event::Delivery(consumer, found.ok()?.pop()?)),
-            Purpose::Answer { ticket, ready, .. } => {
-                Some(Event::Answer(ticket, found.map(|found| Answer::Messages(found, ready))))
+            Purpose::Answer { ticket, queue, ready, .. } => {
+                let event = Event::Answer(ticket, found.map(|found| Answer::Messages(found, ready)));
+                self.trace_answer(queue, &event);
+                Some(event)
             }
         }
     }

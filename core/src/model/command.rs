@@ -329,6 +329,19 @@ pub enum Objection {
 }
 
 impl Objection {
+    /// As metrics and traces call it.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Full => "refused",
+            Self::NoKey => "no_key",
+            Self::TooLarge => "too_large",
+            Self::Unavailable => "unavailable",
+            Self::DelayIsNoNumber | Self::DelayIsTooLong | Self::DelayInStream => "bad_delay",
+            Self::SentToGroup => "bad_destination",
+            Self::IdTooLow | Self::IdInQueue | Self::IdTooOld => "bad_id",
+        }
+    }
+
     /// What is wrong with the message itself comes out as [`Refusal::NoKey`], which is the nearest.
     pub fn refusal(self) -> Refusal {
         match self {

@@ -108,45 +108,65 @@ impl Pattern {
         self.levels.iter().all(|level| matches!(level, Level::Word(_)))
     }
 
+    /// Whether it is more than wildcards.
+    pub(crate) fn has_word(&self) -> bool {
+        has_word(&self.levels)
+    }
+
     /// As [`Self::from_binding_key`] would take it.
     pub(crate) fn binding_key(&self) -> Vec<u8> {
+        swap_separators(&self.spelled(b"*")).into()
+    }
+
+    /// As a topic filter, to be shown.
+    pub(crate) fn filter(&self) -> String {
+        String::from_utf8_lossy(&self.spelled(b"+")).into()
+    }
+
+    fn spelled(&self, one_level: &[u8]) -> Vec<u8> {
         let levels = self.levels.iter().map(|level| match level {
             Level::Word(word) => word,
-            Level::One => &b"*"[..],
+            Level::One => one_level,
             Level::Many => b"#",
         });
-        swap_separators(&levels.collect::<Vec<_>>().join(&b'/')).into()
+        levels.collect::<Vec<_>>().join(&b'/')
     }
 
     pub fn matches(&self, topic: &[u8]) -> bool {
-        fn rest_matches<'a>(pattern: &[Level], mut topic: impl Iterator<Item = &'a [u8]> + Clone) -> bool {
-            // As in a glob, only the latest `Many` ever needs to take more levels.
-            let (mut at, mut retry) = (0, None);
-            loop {
-                if pattern.get(at) == Some(&Level::Many) {
-                    at += 1;
-                    retry = Some((at, topic.clone()));
-                    continue;
-                }
-                match (pattern.get(at), topic.next()) {
-                    (None, None) => return true,
-                    (Some(_), None) => return false,
-                    (Some(Level::One), Some(_)) => at += 1,
-                    (Some(Level::Word(word)), Some(level)) if **word == *level => at += 1,
-                    _ => {
-                        let Some((after_many, from)) = &mut retry else { return false };
-                        from.next();
-                        (at, topic) = (*after_many, from.clone());
-                    }
-                }
-            }
-        }
-        !(self.skips_system_topics && is_system(topic)) && rest_matches(&self.levels, levels(topic))
+        !(self.skips_system_topics && is_system(topic)) && levels_match(&self.levels, topic, |a, b| a == b)
     }
 
     fn from_levels(topic: &[u8], level: impl Fn(&[u8]) -> Level) -> Self {
         Self { levels: levels(topic).map(level).collect(), skips_system_topics: false }
     }
+}
+
+/// `is_same` compares a word of the pattern with a level of the topic.
+pub(super) fn levels_match(pattern: &[Level], topic: &[u8], is_same: impl Fn(&[u8], &[u8]) -> bool) -> bool {
+    // As in a glob, only the latest `Many` ever needs to take more levels.
+    let (mut topic, mut at, mut retry) = (levels(topic), 0, None);
+    loop {
+        if pattern.get(at) == Some(&Level::Many) {
+            at += 1;
+            retry = Some((at, topic.clone()));
+            continue;
+        }
+        match (pattern.get(at), topic.next()) {
+            (None, None) => return true,
+            (Some(_), None) => return false,
+            (Some(Level::One), Some(_)) => at += 1,
+            (Some(Level::Word(word)), Some(level)) if is_same(word, level) => at += 1,
+            _ => {
+                let Some((after_many, from)) = &mut retry else { return false };
+                from.next();
+                (at, topic) = (*after_many, from.clone());
+            }
+        }
+    }
+}
+
+pub(super) fn has_word(pattern: &[Level]) -> bool {
+    pattern.iter().any(|level| matches!(level, Level::Word(_)))
 }
 
 /// The empty routing key has no levels, so `*` does not match it and `#` does.

@@ -13,6 +13,7 @@ use crate::admin::delayed::DelayedMessages;
 use crate::admin::queues::Queues;
 use crate::admin::streams::Streams;
 use crate::admin::topology::Topology;
+use crate::admin::traces::Traces;
 use crate::admin::users::Users;
 use crate::catalog::access::{Access, Anonymous, Credentials, ListenerInfo, SignInError, SignInRefusal, User};
 use crate::catalog::definitions::{Definitions, TooManyConnections};
@@ -190,6 +191,10 @@ impl Broker {
     pub fn backup(&self) -> Result<Option<Backup>, Denied> {
         self.check_role(Role::Administrator)?;
         Ok(Backup::begin(self.services().storage.store()))
+    }
+
+    pub fn traces(&self) -> Traces<'_> {
+        Traces::new(self.services(), &self.access)
     }
 
     pub fn monitor(&self) -> Monitor<'_> {

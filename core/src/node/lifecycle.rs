@@ -9,6 +9,7 @@ use triq_storage::{Batch, Store, StoreError};
 
 use super::monitor;
 use super::wiring::Node;
+use crate::admin::traces;
 use crate::catalog::Catalog;
 use crate::catalog::definitions::{DefineError, Draft};
 use crate::cluster::ClusterOptions;
@@ -76,6 +77,7 @@ pub(super) async fn start(options: BrokerOptions, extended: ExtendedSettings) ->
     let mut starting = Starting(Some(local));
     check_format(storage).await?;
     monitor::serve(&node.services);
+    traces::serve(&node.services);
     node.reports.serve(calls);
     node.sessions.prepare().await?;
     node.owners.start();
@@ -106,6 +108,7 @@ fn start_background_work(node: &Arc<Node>) {
         watched.services.shard_ports.time_out_requests();
         watched.services.storage.check_health();
         watched.services.connections.close_expired();
+        watched.services.tracer.end_abandoned_traces();
     });
     let leftovers = Schedule::every("clearing what depended on a removed definition", RunsOn::Leader, SWEEP_EVERY);
     timers.start(Schedule { wake: node.has_leftovers.clone(), ..leftovers }, Leftovers(catalog.clone()));

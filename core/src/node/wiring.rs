@@ -21,6 +21,7 @@ use crate::routing::mailbox::Closing;
 use crate::routing::router::Router;
 use crate::routing::session_routes::SessionRoutes;
 use crate::routing::subscribers::Subscribers;
+use crate::routing::trace::Tracer;
 use crate::runtime::alarms::Alarms;
 use crate::runtime::budget::QueueBudget;
 use crate::runtime::meters::Meters;
@@ -74,14 +75,15 @@ fn build_services(options: &BrokerOptions, extended: ExtendedSettings, node: &We
     let catalog = Arc::new(Catalog::new(local.clone(), storage.clone(), tokens.clone(), definitions, node.clone()));
     let links = Arc::new(Links::new(local.clone(), catalog.clone(), node.clone()));
     let connections = Arc::new(Connections::new(local.clone(), catalog.clone(), links.clone()));
-    let subscribers = Arc::new(Subscribers::new(local.clone(), links.clone(), catalog.route_stamps().clone()));
+    let (tracer, stamps) = (Arc::new(Tracer::new(local.clone())), catalog.route_stamps().clone());
+    let subscribers = Arc::new(Subscribers::new(local.clone(), links.clone(), stamps, tracer.clone()));
     let session_routes = Arc::new(SessionRoutes::new());
     let router = Arc::new(Router::new(local.clone(), catalog.clone(), subscribers.clone(), session_routes.clone()));
     let (owned, meters) = (Arc::new(OwnedQueues::new(local.clone(), catalog.clone())), Arc::new(Meters::new()));
     Services {
         records: Arc::new(RecordReader::new(storage.clone(), blobs.clone())),
         calls: Arc::new(Calls::new(local.clone(), catalog.clone(), links.clone())),
-        forwarder: Forwarder::new(local.clone(), catalog.clone(), blobs.clone(), router.clone()),
+        forwarder: Forwarder::new(local.clone(), catalog.clone(), blobs.clone(), router.clone(), tracer.clone()),
         ports: Arc::new(Ports::new(local.clone(), catalog.clone(), links.clone(), owned.clone(), meters.clone())),
         shard_ports: ShardPorts::new(local.clone(), links.clone(), session_routes.clone()),
         session_routes,
@@ -98,6 +100,7 @@ fn build_services(options: &BrokerOptions, extended: ExtendedSettings, node: &We
         connections,
         subscribers,
         router,
+        tracer,
         owned,
         meters,
     }

@@ -6,13 +6,15 @@ use std::ops::Deref;
 use triq_storage::Batch;
 
 use super::blocked::{Blocked, Step};
+use super::drops::Drops;
 use super::limits::QueueLimits;
 use crate::model::entry::Entry;
-use crate::model::ids::{QueueId, UniqueId};
+use crate::model::ids::{MessageId, QueueId, UniqueId};
 use crate::model::message::Message;
 use crate::model::rules::DeadLetterTarget;
 use crate::model::stats::Reason;
 use crate::model::time::Timestamp;
+use crate::model::trace::TraceKind;
 use crate::store::blob;
 
 /// What a store counts for one write of a short key, besides the value.
@@ -51,6 +53,8 @@ pub(crate) struct Commit {
     pub moves: Vec<(QueueId, Entry)>,
     /// What the queue's trigger publishes, if it fires with this commit.
     pub fired: Vec<Message>,
+    /// Not stored.
+    pub drops: Drops,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -264,6 +268,10 @@ impl Commits {
         self.next.dead_letters.push(letter.0);
         self.next.dead_letter_target.get_or_insert_with(|| target.clone());
         self.hurry();
+    }
+
+    pub(super) fn note_drop(&mut self, kind: TraceKind, reason: &'static str, id: Option<MessageId>, entry: &Entry) {
+        self.next.drops.note(kind, reason, id, entry, self.limits.traced_drops);
     }
 
     pub(super) fn add_move(&mut self, to: QueueId, entry: Reserved<Entry>) {

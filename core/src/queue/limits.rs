@@ -19,6 +19,8 @@ pub(crate) struct QueueLimits {
     pub holds_back_dead_letters: bool,
     /// Set for a while after the store has refused a commit, in case upkeep was the cause.
     pub suspends_upkeep: bool,
+    /// How many refused and removed messages a commit reports, besides one for each reason.
+    pub traced_drops: usize,
 }
 
 impl QueueLimits {
@@ -32,6 +34,7 @@ impl QueueLimits {
             cache_bytes: 0,
             holds_back_dead_letters: false,
             suspends_upkeep: false,
+            traced_drops: 0,
         }
     }
 

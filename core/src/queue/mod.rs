@@ -24,6 +24,7 @@ mod callers;
 mod commit;
 mod consumers;
 mod dedup;
+mod drops;
 mod inbox;
 mod jobs;
 mod limits;
@@ -45,6 +46,7 @@ pub(crate) use blocked::{Extent, PackPage, PackRead, Read, ReadResult};
 pub(crate) use commit::{Commit, CommitNeed, DeadLetter};
 #[cfg(feature = "testing")]
 pub(crate) use dedup::DedupRecord;
+pub(crate) use drops::DroppedMessage;
 pub(crate) use limits::QueueLimits;
 #[cfg(feature = "testing")]
 pub(crate) use records::Format1Head;

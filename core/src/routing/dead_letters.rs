@@ -8,6 +8,7 @@ use triq_storage::StoreError;
 use super::inbox::InboxWrites;
 use super::route_cache::RouteCache;
 use super::router::{Router, Sender};
+use super::trace::Tracer;
 use crate::catalog::Catalog;
 use crate::catalog::definitions::{DefineError, QueueInfo};
 use crate::model::entry::{Content, Death, Entry, History};
@@ -28,12 +29,19 @@ pub(crate) struct Forwarder {
     catalog: Arc<Catalog>,
     blobs: Arc<Blobs>,
     router: Arc<Router>,
+    tracer: Arc<Tracer>,
     drop_log: Throttle,
 }
 
 impl Forwarder {
-    pub(crate) fn new(local: Arc<LocalNode>, catalog: Arc<Catalog>, blobs: Arc<Blobs>, router: Arc<Router>) -> Self {
-        Self { local, catalog, blobs, router, drop_log: Throttle::new() }
+    pub(crate) fn new(
+        local: Arc<LocalNode>,
+        catalog: Arc<Catalog>,
+        blobs: Arc<Blobs>,
+        router: Arc<Router>,
+        tracer: Arc<Tracer>,
+    ) -> Self {
+        Self { local, catalog, blobs, router, tracer, drop_log: Throttle::new() }
     }
 
     pub(crate) async fn dead_letters(
@@ -139,6 +147,7 @@ impl Forwarder {
             return Some("no_route");
         };
         let plan = plan.with_marks(marks);
+        self.tracer.keep(self.tracer.consider_plan(&plan));
         let copies = writes.follow(&plan, content, || Arena::default().message_with(parts, blind_keys));
         if copies.is_empty() && plan.subscribers() == 0 && plan.shards().is_empty() && plan.delays() == 0 {
             return Some(if plan.breaks_cycle() { "cycle" } else { "no_route" });

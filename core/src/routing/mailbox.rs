@@ -124,18 +124,20 @@ struct TopicBuffer {
 }
 
 impl TopicBuffer {
-    fn push(&mut self, place: u64, arrived: Timestamp, run: TopicRun, bound: &Bound) {
+    /// Returns the last that it dropped to make room.
+    fn push(&mut self, place: u64, arrived: Timestamp, run: TopicRun, bound: &Bound) -> Option<Message> {
         self.messages += run.messages.remaining + 1;
         self.bytes += run.messages.bytes;
         self.runs.push_back((place, arrived, run));
-        let before = self.messages;
+        let (before, mut last_dropped) = (self.messages, None);
         while self.messages > 1 && (self.messages > bound.messages || self.bytes > bound.bytes) {
-            self.pop();
+            last_dropped = self.pop();
         }
         if self.messages < before {
             let dropped = (before - self.messages) as u64;
             metrics::counter!("triq_topic_messages_dropped_total", "reason" => bound.reason).increment(dropped);
         }
+        last_dropped.map(|dropped| dropped.message)
     }
 
     fn pop(&mut self) -> Option<TopicMessage> {
@@ -200,17 +202,24 @@ impl Mailbox {
         self.contents.lock().waiting_max = Some(messages);
     }
 
-    pub(crate) fn post_topic_messages(&self, runs: Vec<TopicRun>, arrived: Timestamp) {
-        let mut contents = self.contents.lock();
+    /// Returns one of the messages that it dropped to make room, with the reason.
+    pub(crate) fn post_topic_messages(
+        &self,
+        runs: Vec<TopicRun>,
+        arrived: Timestamp,
+    ) -> Option<(&'static str, Message)> {
+        let (mut contents, mut one_dropped) = (self.contents.lock(), None);
         let messages_max = contents.waiting_max.unwrap_or(AT_LEAST_ONCE.messages);
         let bounds = [AT_MOST_ONCE, Bound { messages: messages_max, ..AT_LEAST_ONCE }];
         for run in runs {
             contents.runs_posted += 1;
             let (place, buffer) = (contents.runs_posted, usize::from(run.qos > 0));
-            contents.buffers[buffer].push(place, arrived, run, &bounds[buffer]);
+            let dropped = contents.buffers[buffer].push(place, arrived, run, &bounds[buffer]);
+            one_dropped = one_dropped.or(dropped.map(|message| (bounds[buffer].reason, message)));
         }
         drop(contents);
         self.arrived.notify_one();
+        one_dropped
     }
 
     pub(crate) fn wake(&self) {

@@ -13,3 +13,4 @@ pub(crate) mod session_routes;
 mod signing;
 pub(crate) mod subscribers;
 pub(crate) mod topic_batch;
+pub(crate) mod trace;

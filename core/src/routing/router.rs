@@ -44,7 +44,7 @@ pub(crate) enum Sender<'a> {
 }
 
 impl<'a> Sender<'a> {
-    fn client(self) -> Option<&'a Mailbox> {
+    pub(super) fn client(self) -> Option<&'a Mailbox> {
         if let Self::Client(mailbox) | Self::Transaction(mailbox) = self { Some(mailbox) } else { None }
     }
 
@@ -236,6 +236,10 @@ impl<'a> Plan<'a> {
     /// A plan that refuses its message has no queues and no subscribers.
     pub(crate) fn refusal(&self) -> Option<Objection> {
         self.refusal
+    }
+
+    pub(super) fn parts(&self) -> &'a Parts<'a> {
+        self.parts
     }
 
     pub(crate) fn marks(&self) -> Marks {

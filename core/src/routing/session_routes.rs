@@ -99,7 +99,7 @@ impl SessionRoutes {
     }
 
     #[inline]
-    pub(super) fn find(&self, vhost: &str, topics: &[Vec<u8>]) -> ShardSet {
+    pub(crate) fn find(&self, vhost: &str, topics: &[Vec<u8>]) -> ShardSet {
         let mut found = self.unheard.load(Ordering::Acquire);
         if self.has_filters.load(Ordering::Acquire) {
             let (keys, Table { shards, .. }) = (self.sharding().filter_keys(vhost.as_bytes()), &*self.table.read());

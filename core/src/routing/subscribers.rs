@@ -14,6 +14,7 @@ use parking_lot::RwLock;
 use super::groups::{self, LiveGroups};
 use super::mailbox::Mailbox;
 use super::topic_batch::TopicBatch;
+use super::trace::{Observation, Tracer};
 use crate::cluster::links::Links;
 use crate::cluster::{Interest, Payload};
 use crate::model::affinity::Affinity;
@@ -21,6 +22,8 @@ use crate::model::ids::{ClientId, NodeId, QueueId};
 use crate::model::message::{Message, TOPIC_EXCHANGE};
 use crate::model::route_stamps::{RouteStamps, Subject};
 use crate::model::rules::GroupRules;
+use crate::model::topic::Pattern;
+use crate::model::trace::TraceKind;
 use crate::model::trie::Trie;
 use crate::system::local::LocalNode;
 
@@ -67,6 +70,7 @@ pub(crate) struct Subscribers {
     index: RwLock<Index>,
     stamps: Arc<RouteStamps>,
     groups: LiveGroups,
+    tracer: Arc<Tracer>,
 }
 
 #[derive(Default)]
@@ -135,8 +139,8 @@ fn subject((vhost, pattern): &Interest) -> Subject {
 }
 
 impl Subscribers {
-    pub(crate) fn new(local: Arc<LocalNode>, links: Arc<Links>, stamps: Arc<RouteStamps>) -> Self {
-        Self { local, links, index: RwLock::default(), stamps, groups: LiveGroups::default() }
+    pub(crate) fn new(local: Arc<LocalNode>, links: Arc<Links>, stamps: Arc<RouteStamps>, tracer: Arc<Tracer>) -> Self {
+        Self { local, links, index: RwLock::default(), stamps, groups: LiveGroups::default(), tracer }
     }
 
     pub(super) fn audience(&self, vhost: &str, topic: &[u8], publisher: Option<ClientId>) -> Audience {
@@ -166,6 +170,11 @@ impl Subscribers {
             (earlier < max && bytes <= BYTES_MAX).then_some(topic)
         };
         topics.map(within_limits).collect()
+    }
+
+    /// What this node's clients subscribe to, in no order.
+    pub(crate) fn patterns(&self, vhost: &str, max: usize) -> Vec<Pattern> {
+        self.index.read().local.get(vhost).into_iter().flat_map(Trie::patterns).take(max).collect()
     }
 
     /// Exchanges all interests afresh with a node whose link has just come up.
@@ -245,7 +254,13 @@ impl Subscribers {
             return;
         }
         let (now, (local, remote)) = (self.local.now(), gathered.take());
-        local.for_each(|(mailbox, runs)| mailbox.post_topic_messages(runs, now));
+        for (mailbox, runs) in local {
+            if let Some((reason, message)) = mailbox.post_topic_messages(runs, now) {
+                let parts = message.parts();
+                self.tracer
+                    .observe(&Observation::at_client(TraceKind::Dropped, &mailbox, Some(&parts)).because(reason));
+            }
+        }
         for (to, batches) in remote {
             batches.into_iter().for_each(|(vhost, messages)| self.links.send_topic_messages(to, vhost, messages));
         }

@@ -319,7 +319,8 @@ impl Driver {
     }
 
     fn start_commit(&mut self) {
-        let (lease, commit) = (self.lease.clone(), self.queue.take_commit());
+        let (lease, mut commit) = (self.lease.clone(), self.queue.take_commit());
+        commit.drops.take().into_iter().for_each(|dropped| lease.services.tracer.observe_drop(&self.info, dropped));
         self.commit = Some(maybe_done(Box::pin(async move { lease.commit(commit).await })));
         (self.ride_by, self.commit_began) = (None, Instant::now());
     }

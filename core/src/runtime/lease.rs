@@ -98,7 +98,7 @@ impl QueueLease {
     }
 
     pub(super) async fn commit(&self, commit: Commit) -> Result<Committed, LeaseLost> {
-        let Commit { mut own, mut shared, dead_letters, dead_letter_target, moves, fired } = commit;
+        let Commit { mut own, mut shared, dead_letters, dead_letter_target, moves, fired, .. } = commit;
         let Services { local, blobs, catalog, forwarder, subscribers, ports, .. } = &*self.services;
         let mut inbox_writes = InboxWrites::new(local, blobs);
         if let Some(target) = dead_letter_target {

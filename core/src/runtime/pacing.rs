@@ -12,6 +12,7 @@ use super::services::Services;
 use crate::model::command::{QueueError, Reply};
 use crate::model::time::lowest;
 use crate::queue::QueueLimits;
+use crate::routing::trace::BUFFER_EVENTS;
 
 /// Upkeep makes no more dead letters while this many commits' worth wait in their queues' inboxes.
 const PENDING_COMMITS_MAX: usize = 2;
@@ -55,6 +56,7 @@ impl Pacing {
     pub(super) fn limits(&mut self, now: Instant) -> QueueLimits {
         let mut limits = self.store_limits();
         limits.cache_bytes = self.share.allowance();
+        limits.traced_drops = if self.services.tracer.is_on() { BUFFER_EVENTS } else { 0 };
         let is_answered = |record: &mut PendingRecord| !matches!(record.absorbed.try_recv(), Err(TryRecvError::Empty));
         while let Some(record) = self.pending.pop_front_if(is_answered) {
             self.pending_bytes -= record.bytes;

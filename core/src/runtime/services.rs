@@ -18,6 +18,7 @@ use crate::routing::dead_letters::Forwarder;
 use crate::routing::router::Router;
 use crate::routing::session_routes::SessionRoutes;
 use crate::routing::subscribers::Subscribers;
+use crate::routing::trace::Tracer;
 use crate::store::records::RecordReader;
 use crate::store::staging::Blobs;
 use crate::store::storage::Storage;
@@ -37,6 +38,7 @@ pub(crate) struct Services {
     pub connections: Arc<Connections>,
     pub subscribers: Arc<Subscribers>,
     pub router: Arc<Router>,
+    pub tracer: Arc<Tracer>,
     pub forwarder: Forwarder,
     pub owned: Arc<OwnedQueues>,
     pub ports: Arc<Ports>,

@@ -75,6 +75,7 @@ use crate::model::rights::Denied;
 use crate::model::settings::Settings;
 use crate::model::shard::SessionId;
 use crate::model::time::Timestamp;
+use crate::model::trace::TraceKind;
 use crate::routing::mailbox::Closing;
 use crate::store::layout;
 use crate::system::local::REQUEST_TIMEOUT;
@@ -158,6 +159,12 @@ impl Session {
     /// Answers a message in its turn, with [`Outcome::BadDestination`].
     pub fn refuse(&mut self, qos: u8, packet_id: u16) {
         self.publishing.refuse(qos, packet_id);
+    }
+
+    /// As [`Self::refuse`], and has traces show the message.
+    pub fn refuse_message(&mut self, parts: &Parts<'_>, packet_id: u16) {
+        self.client.trace(TraceKind::Refused, Some("bad_destination"), Some(parts));
+        self.refuse(parts.qos, packet_id);
     }
 
     /// Ends an exactly-once publish. `false` if none has this packet id.

@@ -18,6 +18,7 @@ use crate::model::ids::MessageId;
 use crate::model::marks::Marks;
 use crate::model::message::{Message, Parts};
 use crate::model::rights::Denied;
+use crate::model::trace::TraceKind;
 use crate::txn::transaction::{Reached, Transaction, TransactionError};
 
 /// What one commit takes, well within a transaction's limit whatever the messages are.
@@ -376,6 +377,7 @@ async fn write_records(
         match (message, *delay_s) {
             (Some(message), _) if message.parts().body.len() > body_bytes_max => {
                 metrics::counter!("triq_publishes_refused_total", "reason" => "too_large").increment(1);
+                client.trace(TraceKind::Refused, Some(Objection::TooLarge.name()), Some(&message.parts()));
                 answer.outcome = Some(Outcome::Refused(Refusal::TooLarge));
             }
             (Some(message), None) => retained::write(&mut transaction, manager, &client.identity().vhost, message)?,

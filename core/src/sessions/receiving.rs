@@ -19,6 +19,7 @@ use crate::model::subscription::SubscriptionOptions;
 use crate::model::throttle::Throttle;
 use crate::model::time::Timestamp;
 use crate::model::topic::swap_separators;
+use crate::model::trace::TraceKind;
 use crate::routing::mailbox::TopicMessage;
 
 /// Message expiry is stated in seconds, so a topic message that has waited less than this is not looked into.
@@ -101,6 +102,12 @@ pub(super) fn count_dropped(reason: &'static str) {
 }
 
 impl Session {
+    /// For a message that was meant for this session's client.
+    fn note_dropped(&self, reason: &'static str, parts: Option<&Parts<'_>>) {
+        count_dropped(reason);
+        self.client.trace(TraceKind::Dropped, Some(reason), parts);
+    }
+
     /// [`Self::flush`] after taking events.
     pub fn next_event(&mut self) -> Option<SessionEvent> {
         loop {
@@ -117,7 +124,13 @@ impl Session {
                 .or_else(|| self.next_own())
                 .or_else(|| self.next_retained())
             {
-                Some(offer) => Some(offer),
+                Some(offer) => {
+                    // The client reports what comes through it, and these do not.
+                    if self.client.is_traced() {
+                        self.client.trace(TraceKind::Delivered, None, Some(&offer.parts()));
+                    }
+                    Some(offer)
+                }
                 None => match self.client.next_event()? {
                     Event::Topic(message) => self.offer_topic_message(message),
                     Event::Delivery(consumer, delivery) => self.offer_delivery(consumer, delivery),
@@ -157,7 +170,7 @@ impl Session {
             Some(Origin::Queue(..)) => Settlement::Retry,
             Some(Origin::Group(..)) if self.groups_retry() => Settlement::Retry,
             _ => {
-                count_dropped("refused");
+                self.note_dropped("refused", None);
                 Settlement::Reject
             }
         };
@@ -191,7 +204,7 @@ impl Session {
         static LOG: Throttle = Throttle::new();
         self.in_flight.awaiting(offer.tag).into_iter().for_each(|awaiting| self.forget_kept(offer.tag, awaiting));
         self.in_flight.end(&mut self.client, offer.tag, Settlement::Reject);
-        count_dropped("too_large");
+        self.note_dropped("too_large", Some(&offer.parts()));
         if let Some(held_back) = LOG.allow(self.now()) {
             tracing::warn!(client = ?self.client_id(), held_back, "mq_message_too_large: a message is over the subscriber's size limit");
         }
@@ -206,7 +219,7 @@ impl Session {
     pub(super) fn settle_for_close(&mut self) {
         let ends_shared = self.stored.is_none() && !self.groups_retry();
         let ended = self.in_flight.settle_received(&mut self.client, ends_shared);
-        (0..ended).for_each(|_| count_dropped("member_left"));
+        (0..ended).for_each(|_| self.note_dropped("member_left", None));
         self.pass_on_finished();
     }
 
@@ -282,7 +295,7 @@ impl Session {
         let options = self.subscriptions.get(key).map(|subscription| subscription.options).unwrap_or_default();
         let mut offer = Offer::new(message, qos, options, self.now().ms_since(arrived));
         if offer.has_expired() {
-            count_dropped("expired");
+            self.note_dropped("expired", Some(&offer.parts()));
             if qos > 0 {
                 self.client.settle_topic_message();
             }
@@ -371,13 +384,13 @@ impl Session {
             (_, Some(qos)) => qos.min(parts.qos),
             _ if self.matches_further_key(&message) => 1,
             (_, None) => {
-                count_dropped("unsubscribed");
+                self.note_dropped("unsubscribed", Some(&parts));
                 return None;
             }
         };
         let offer = Offer::new(message, qos, SubscriptionOptions::default(), self.now().ms_since(arrived));
         if sent_at_qos.is_none() && offer.has_expired() {
-            count_dropped("expired");
+            self.note_dropped("expired", Some(&offer.parts()));
             return None;
         }
         Some(Offer { ids: matched.ids, shows_retain: matched.shows_retain, ..offer })

@@ -65,6 +65,9 @@ impl Shard {
         if new_floor > floor || dropped > 0 {
             session.backlog.count_dropped(dropped);
             self.effects.dropped += dropped;
+            if dropped > 0 && self.effects.one_full.is_none() {
+                self.effects.one_full = Some(session.name.to_vec());
+            }
             self.raise_floor(slot, new_floor);
             self.journal.note_floor(slot);
         }

@@ -71,6 +71,8 @@ pub(crate) struct Effects {
     pub has_set_timers: bool,
     /// How many messages were dropped for full sessions.
     pub dropped: u64,
+    /// The name of one of those sessions.
+    pub one_full: Option<Vec<u8>>,
     /// How many went with sessions that ended.
     pub abandoned: u64,
     pub expired: u64,

@@ -17,10 +17,12 @@ use crate::model::entry::{Content, Entry, INLINE_BYTES_MAX, KeyHash};
 use crate::model::ids::{MessageId, QueueId};
 use crate::model::shard::ShardRequest;
 use crate::model::stats::Tally;
+use crate::model::trace::TraceKind;
 use crate::queue::Admission;
 use crate::routing::inbox::InboxWrites;
 use crate::routing::route_cache::RouteCache;
 use crate::routing::router::Sender;
+use crate::routing::trace::{Observation, Wanted};
 use crate::runtime::services::Services;
 use crate::store::records::{StoredRecord, StoredValue};
 use crate::store::tokens::CommitResult;
@@ -49,6 +51,7 @@ impl Transaction {
                 services: &shared,
                 writes: InboxWrites::new(&shared.local, &shared.blobs),
                 admitted: BTreeMap::new(),
+                traced: Vec::new(),
             }
             .run(self)
             .await
@@ -80,29 +83,39 @@ struct Committer<'a> {
     writes: InboxWrites<'a>,
     /// For each queue, the places in the transaction of the messages that it gets.
     admitted: BTreeMap<QueueId, Vec<usize>>,
+    /// What traces are told if it commits.
+    traced: Vec<Wanted>,
 }
 
 impl Committer<'_> {
     async fn run(mut self, transaction: Transaction) -> Result<Committed, TransactionError> {
-        let meters = &self.services.meters;
+        let Services { meters, tracer, .. } = self.services;
         let reached = self.route(&transaction).await?;
         let may_skip = transaction.on_refusal == OnRefusal::Skip;
         let refusal = reached.iter().find_map(|reached| reached.refusal);
         if let Some(refusal) = refusal.filter(|_| !(may_skip && reached.iter().any(Reached::is_taken))) {
             metrics::counter!("triq_publishes_refused_total", "reason" => "transaction").increment(1);
+            for ((sender, message), _) in
+                transaction.messages.iter().zip(&reached).filter(|(_, it)| it.refusal.is_some())
+            {
+                let parts = message.parts();
+                let refused = Observation::at_client(TraceKind::Refused, sender, Some(&parts));
+                tracer.observe(&refused.because("transaction"));
+            }
             if may_skip {
                 // The inbox records hold nothing but what was refused, for the queues to count.
                 self.carry_out(&Transaction::default()).await?;
             }
             return Err(TransactionError::Refused(refusal));
         }
-        let admitted = std::mem::take(&mut self.admitted);
+        let (admitted, traced) = (std::mem::take(&mut self.admitted), std::mem::take(&mut self.traced));
         let (absorbed, mut ids) = (self.carry_out(&transaction).await?, vec![None; reached.len()]);
         for (queue, places) in admitted {
             // With an id missing, there is no telling whose the others are.
             let given = absorbed.get(&queue).filter(|given| given.len() == places.len());
             places.into_iter().zip(given.into_iter().flatten()).for_each(|(place, id)| ids[place] = Some(*id));
         }
+        tracer.keep(traced);
         for ((sender, ..), reached) in transaction.messages.iter().zip(&reached) {
             let meter = meters.of(sender.identity.protocol);
             meter.published.add(1);
@@ -128,9 +141,12 @@ impl Committer<'_> {
                 continue;
             };
             let plan = plan.with_marks(transaction.marks.get(&routed.len()).copied().unwrap_or_default());
+            let traced = self.services.tracer.consider_plan(&plan);
             if let Some(objection) = plan.refusal() {
+                self.services.tracer.keep(traced);
                 return Err(TransactionError::Refused(objection.refusal()));
             }
+            self.traced.extend(traced);
             // A shard counts as one subscriber, as another node does, and so does a delayed exchange.
             let shards = plan.shards().count() + plan.delays();
             let mut reached = Reached { subscribers: plan.subscribers() + shards as u32, ..Reached::default() };

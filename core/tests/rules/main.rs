@@ -31,6 +31,7 @@ mod simulation;
 mod stalls;
 mod streams;
 mod temporary;
+mod traces;
 mod transactions;
 mod triggers;
 mod unloading;

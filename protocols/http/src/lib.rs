@@ -3,6 +3,7 @@
 //! The service outlives any one broker, so that the probes answer while a node is starting or has lost its store.
 
 mod body;
+mod client;
 mod dashboard;
 mod guard;
 mod management;

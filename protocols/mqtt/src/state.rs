@@ -137,7 +137,9 @@ impl ConnectionState {
             Some(destination) => inbound::with_parts(publish, &destination, &self.client_id, settings, |parts| {
                 self.session.publish(parts, destination.delay_s, packet_id);
             }),
-            None => self.session.refuse(qos, packet_id),
+            None => inbound::with_parts(publish, &Destination::topic(topic), &self.client_id, settings, |parts| {
+                self.session.refuse_message(parts, packet_id);
+            }),
         }
         Ok(())
     }

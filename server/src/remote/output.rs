@@ -26,9 +26,14 @@ pub(super) fn cell(value: &Value) -> String {
 
 /// A reader that has seen enough, such as `head`, is no failure.
 pub(crate) fn print(text: &str) -> Result<(), Failure> {
-    match writeln!(io::stdout(), "{text}") {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
+    emit(format!("{text}\n").as_bytes()).map(drop)
+}
+
+/// `false` if the reader has gone.
+pub(super) fn emit(bytes: &[u8]) -> Result<bool, Failure> {
+    match io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        outcome => Ok(outcome.map(|()| true)?),
     }
 }
 

@@ -4,6 +4,7 @@ use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
 use super::api::escaped;
+use super::messages::follow;
 use super::options::{ConsumerOptions, DedupOptions, stated};
 use super::output::{cell, confirm, facts, picked, prefixed, table};
 use super::{Api, Run};
@@ -18,7 +19,7 @@ pub(crate) enum QueueCommand {
         /// Only those whose names hold this
         part: Option<String>,
     },
-    /// Show a queue's counts, rules, consumers, and why it has stalled if it has
+    /// Show a queue's counts, rules, bindings, consumers, and why it has stalled if it has
     Show { name: String },
     /// Create a queue
     Create(Box<Create>),
@@ -44,6 +45,9 @@ pub(crate) enum QueueCommand {
         /// Start after this message
         #[arg(long, value_name = "ID")]
         after: Option<String>,
+        /// Print each body on a line, and go on with those that arrive. A consumer may take one before it is seen
+        #[arg(long, short, conflicts_with = "limit")]
+        follow: bool,
     },
     /// Move dead letters back to the queues that they died in
     Redrive {
@@ -140,7 +144,8 @@ impl Run for QueueCommand {
                     format!("Purged {}.", messages(&answer["purged"]))
                 })
             }
-            Self::Peek { name, limit, after } => {
+            Self::Peek { name, after, follow: true, .. } => follow(api, &path(&name, "/messages"), after),
+            Self::Peek { name, limit, after, .. } => {
                 let cursor = after.map(|id| format!("&cursor={}", escaped(&id))).unwrap_or_default();
                 let truncate = api.payload_bytes();
                 let page =
@@ -228,6 +233,8 @@ fn describe(queue: &Value) -> String {
         ("UNACKED", "/unacked"),
     ];
     let mut parts = vec![facts(rows.concat())];
+    let bindings = [("BOUND TO", "/exchange"), ("KEY", "/key")];
+    parts.extend(queue.get("bindings").map(|all| table(all, &bindings, "It has no bindings.")));
     parts.extend(queue.get("consumers").map(|consumers| table(consumers, &columns, "It has no consumers.")));
     if let Some(keys) = queue.get("keys") {
         let columns = |title| [(title, "/key"), ("MESSAGES", "/messages"), ("NO PROGRESS SINCE", "/since")];

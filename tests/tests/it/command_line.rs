@@ -1,7 +1,7 @@
 //! The commands that manage a running triq, and `triq config`.
 
 use std::io::Write;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use serde_json::{Value, json};
 
@@ -12,10 +12,10 @@ use crate::triq;
 
 /// What to run commands with.
 #[derive(Clone, Default)]
-struct Shell(Vec<(&'static str, String)>);
+pub(crate) struct Shell(Vec<(&'static str, String)>);
 
 impl Shell {
-    fn at(address: std::net::SocketAddr) -> Self {
+    pub(crate) fn at(address: std::net::SocketAddr) -> Self {
         Self::default().with("TRIQ_URL", address)
     }
 
@@ -23,11 +23,16 @@ impl Shell {
         Self([&self.0[..], &[(name, value.to_string())]].concat())
     }
 
-    /// Standard output, or else standard error. Words are split at spaces.
-    fn feed(&self, line: &str, input: &[u8]) -> Result<String, String> {
+    /// Words are split at spaces.
+    pub(crate) fn start(&self, line: &str) -> Child {
         let mut command = Command::new(env!("CARGO_BIN_EXE_triq-under-test"));
         command.args(line.split(' ')).envs(self.0.iter().cloned());
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    }
+
+    /// Standard output, or else standard error.
+    pub(crate) fn feed(&self, line: &str, input: &[u8]) -> Result<String, String> {
+        let mut child = self.start(line);
         child.stdin.take().unwrap().write_all(input).unwrap();
         let output = child.wait_with_output().unwrap();
         let text = |bytes| String::from_utf8(bytes).unwrap().trim_end().to_owned();
@@ -35,17 +40,17 @@ impl Shell {
     }
 
     #[track_caller]
-    fn run(&self, line: &str) -> String {
+    pub(crate) fn run(&self, line: &str) -> String {
         self.feed(line, b"").unwrap()
     }
 
     #[track_caller]
-    fn failure(&self, line: &str) -> String {
+    pub(crate) fn failure(&self, line: &str) -> String {
         self.feed(line, b"").unwrap_err()
     }
 
     #[track_caller]
-    fn json(&self, line: &str) -> Value {
+    pub(crate) fn json(&self, line: &str) -> Value {
         serde_json::from_str(&self.run(&format!("{line} --json"))).unwrap()
     }
 }

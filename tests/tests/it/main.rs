@@ -9,6 +9,7 @@ mod back_pressure;
 mod backup;
 mod clients;
 mod command_line;
+mod command_line_messages;
 mod compatibility;
 mod cost;
 mod crossing;
@@ -34,6 +35,7 @@ mod scheduling;
 mod startup;
 mod store_contract;
 mod tls;
+mod trace;
 mod traffic;
 
 use triq_tests::Launch;

@@ -102,6 +102,20 @@ impl Access {
         self.role() >= Some(Role::Viewer) || self.has(vhost, any)
     }
 
+    /// Whether the holder may see a message that is in any of these queues, or on this topic. It counts no refusal.
+    pub(crate) fn may_read_message<'a>(
+        &self,
+        vhost: &str,
+        mut queues: impl Iterator<Item = &'a QueueInfo>,
+        topic: Option<&[u8]>,
+    ) -> bool {
+        self.has(vhost, |rights| {
+            queues.any(|queue| rights.on_queue(Right::Read, queue.name.as_bytes()))
+                || topic
+                    .is_some_and(|it| rights.on_topics(Right::Read, &Pattern::exactly(it)) && self.is_sent(vhost, it))
+        })
+    }
+
     /// Whether the holder may list all that is defined in the virtual host, but for the addresses for replies.
     pub(crate) fn may_survey(&self, vhost: &str) -> bool {
         self.role() >= Some(Role::Viewer) || self.has_management_tag() && self.has(vhost, |_| true)

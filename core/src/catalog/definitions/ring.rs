@@ -43,7 +43,7 @@ impl Ring {
         }
     }
 
-    pub(super) fn pick(&self, key: &[u8], mut is_in_force: impl FnMut(&Binding) -> bool) -> Option<&Binding> {
+    pub(super) fn pick(&self, key: &[u8], mut is_in_force: impl FnMut(&Binding) -> bool) -> Option<&Arc<Binding>> {
         let (key, mut best, mut least) = (xxh3_64(key).to_le_bytes(), None, u64::MAX);
         for (class, ring) in self.0.iter().rev() {
             for probe in (0..PROBES).map(|probe| xxh3_64_with_seed(&key, probe)) {
@@ -55,7 +55,7 @@ impl Ring {
                     }
                     let score = distance / u64::from(*weight);
                     if is_in_force(binding) && score < least {
-                        (best, least) = (Some(&**binding), score);
+                        (best, least) = (Some(binding), score);
                     }
                 }
             }

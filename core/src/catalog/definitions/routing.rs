@@ -45,6 +45,15 @@ pub(crate) struct Matches {
     pub depends_on: Vec<Subject>,
 }
 
+/// How a message got where it did.
+#[derive(Debug, Default)]
+pub(crate) struct Trail {
+    pub exchanges: Vec<String>,
+    pub bindings: Vec<Arc<Binding>>,
+    /// Each exchange that fell back on its alternate, with that.
+    pub alternates: Vec<(String, String)>,
+}
+
 /// The bindings from one exchange.
 #[derive(Clone, Default)]
 pub(super) struct Bindings {
@@ -73,7 +82,7 @@ impl Bindings {
 
 impl Binding {
     /// `None` for a binding on headers, or with a filter that is not valid.
-    pub(super) fn pattern(&self) -> Option<Pattern> {
+    pub(crate) fn pattern(&self) -> Option<Pattern> {
         let key = self.key.as_bytes();
         match self.matching {
             Matching::Key(ExchangeKind::Direct) => Some(Pattern::exactly(&topic::swap_separators(key))),
@@ -164,18 +173,30 @@ impl Definitions {
     /// All that a message reaches in the end, as if no exchange delayed it. `blind_keys` route like the address's own,
     /// but are not part of the message.
     pub(crate) fn route(&self, vhost: &str, parts: &Parts<'_>, blind_keys: &[&str]) -> Matches {
-        self.search(vhost, parts, blind_keys, false)
+        self.search(vhost, parts, blind_keys, false, None)
+    }
+
+    pub(crate) fn route_with_trail(&self, vhost: &str, parts: &Parts<'_>) -> (Matches, Trail) {
+        let mut trail = Trail::default();
+        (self.search(vhost, parts, &[], false, Some(&mut trail)), trail)
     }
 
     /// As [`Self::route`], but it stops at each exchange that delays the message.
     pub(crate) fn route_now(&self, vhost: &str, parts: &Parts<'_>, blind_keys: &[&str]) -> Matches {
-        self.search(vhost, parts, blind_keys, true)
+        self.search(vhost, parts, blind_keys, true, None)
     }
 
-    fn search(&self, vhost_name: &str, parts: &Parts<'_>, blind_keys: &[&str], heeds_delays: bool) -> Matches {
+    fn search(
+        &self,
+        vhost_name: &str,
+        parts: &Parts<'_>,
+        blind_keys: &[&str],
+        heeds_delays: bool,
+        trail: Option<&mut Trail>,
+    ) -> Matches {
         let mut route = Matches::default();
         let Some(vhost) = self.vhosts.get(vhost_name) else { return route };
-        let mut search = Search { vhost, vhost_name, parts, heeds_delays, route: &mut route };
+        let mut search = Search { vhost, vhost_name, parts, heeds_delays, route: &mut route, trail };
         if let (Address::Topic(topic), []) = (&parts.address, blind_keys) {
             search.through(TOPIC_EXCHANGE, &[Cow::Borrowed(*topic)]);
         } else {
@@ -211,6 +232,7 @@ struct Search<'a> {
     parts: &'a Parts<'a>,
     heeds_delays: bool,
     route: &'a mut Matches,
+    trail: Option<&'a mut Trail>,
 }
 
 impl Search<'_> {
@@ -226,7 +248,7 @@ impl Search<'_> {
 
     /// An exchange falls back on its alternate only if none of `topics` has a binding.
     fn through(&mut self, first: &str, topics: &[Cow<'_, [u8]>]) {
-        let Self { vhost, vhost_name, parts, heeds_delays, route } = self;
+        let Self { vhost, vhost_name, parts, heeds_delays, route, trail } = self;
         // Most routes pass one exchange, and neither of these allocates for that.
         let (mut seen, mut pending) = (HashSet::default(), Vec::new());
         let mut unvisited_first = Some(first);
@@ -248,7 +270,7 @@ impl Search<'_> {
             if name == TOPIC_EXCHANGE {
                 route.topics.extend(topics.iter().map(|topic| topic.to_vec()));
             }
-            let mut matched: Vec<&Binding> = Vec::new();
+            let mut matched: Vec<&Arc<Binding>> = Vec::new();
             match (vhost.by_source.get(name), exchange.kind) {
                 (Some(bindings), ExchangeKind::Headers) if exchange.routes_by_hash() => {
                     let part = exchange.hashed_part(parts);
@@ -258,8 +280,7 @@ impl Search<'_> {
                 }
                 (Some(bindings), ExchangeKind::Headers) => {
                     route.depends_on_headers = true;
-                    matched
-                        .extend(bindings.all.iter().map(Arc::as_ref).filter(|binding| binding.matches_headers(parts)));
+                    matched.extend(bindings.all.iter().filter(|binding| binding.matches_headers(parts)));
                 }
                 (Some(bindings), _) => {
                     for topic in topics {
@@ -269,16 +290,21 @@ impl Search<'_> {
                         }
                         // Thousands of keys may each match the same thousands of bindings.
                         if matched.len() > 2 * bindings.all.len() {
-                            matched.sort_unstable_by_key(|binding| std::ptr::from_ref(*binding));
-                            matched.dedup_by_key(|binding| std::ptr::from_ref(*binding));
+                            matched.sort_unstable_by_key(|binding| Arc::as_ptr(binding));
+                            matched.dedup_by_key(|binding| Arc::as_ptr(binding));
                         }
                     }
                 }
                 (None, _) => {}
             }
             let is_event = name == TOPIC_EXCHANGE && topics.iter().any(|topic| client_events::is_event(topic));
-            if !is_event && !matched.iter().any(|binding| vhost.has(&binding.target)) {
-                pending.extend(vhost.alternate_of(name));
+            let is_unbound = !is_event && !matched.iter().any(|binding| vhost.has(&binding.target));
+            let alternate = is_unbound.then(|| vhost.alternate_of(name)).flatten();
+            pending.extend(alternate);
+            if let Some(trail) = trail {
+                trail.exchanges.push(name.into());
+                trail.bindings.extend(matched.iter().copied().filter(|it| vhost.has(&it.target)).cloned());
+                trail.alternates.extend(alternate.map(|alternate| (name.into(), alternate.into())));
             }
             for binding in matched {
                 match &binding.target {

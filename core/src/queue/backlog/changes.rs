@@ -7,6 +7,7 @@ use crate::model::entry::{Content, Entry};
 use crate::model::ids::{ConsumerId, MessageId, NodeId};
 use crate::model::stats::{Reason, Removal, Tally};
 use crate::model::time::Timestamp;
+use crate::model::trace::TraceKind;
 use crate::queue::blocked::{Extent, Step};
 use crate::queue::commit::{Commits, Reserved, WRITE_BYTES};
 
@@ -91,7 +92,12 @@ impl Backlog {
                 self.status_mut(at, commits).stale = true;
                 return Ok(());
             }
-            (Some(at), _) => self.settle(at, commits),
+            (Some(at), _) => {
+                if !self.is_stream {
+                    self.note_drop(at, TraceKind::Dropped, Reason::Superseded.into(), commits);
+                }
+                self.settle(at, commits)
+            }
             (None, Some(last_values)) => {
                 if older.is_blob
                     && let Some(gap) = self.packs.logs()[priority].gaps.starting_at(older.id)
@@ -163,6 +169,12 @@ impl Backlog {
     pub(crate) fn remove(&mut self, at: Reserved<Position>, removal: impl Into<Removal>, commits: &mut Commits) {
         self.counts.counters_mut().count_removed(removal, 1);
         self.settle(*at, commits);
+    }
+
+    /// Reports a message that is about to be removed.
+    pub(crate) fn note_drop(&self, at: Position, kind: TraceKind, removal: Removal, commits: &mut Commits) {
+        let slot = self.message(at);
+        commits.note_drop(kind, removal.name(), Some(slot.id), &slot.entry);
     }
 
     /// Whether [`Self::purge_unread`] may be used. Blobs and keys have to be let go of one by one, and

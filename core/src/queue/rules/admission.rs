@@ -6,6 +6,7 @@ use crate::model::entry::{Entry, KeyHash};
 use crate::model::ids::MessageId;
 use crate::model::spec::Overflow;
 use crate::model::stats::{Reason, Removal, Tally};
+use crate::model::trace::TraceKind;
 use crate::queue::blocked::Step;
 use crate::queue::commit::{DeadLetter, Reserved};
 use crate::queue::records::Admission;
@@ -28,6 +29,7 @@ pub(crate) fn admit(queue: &mut QueueState, entry: &Entry, admission: Admission)
     let (due, dedup_id) = entry.extras.as_ref().map_or((None, None), |extras| (extras.due, extras.dedup_id));
     if let Some(first) = dedup_id.and_then(|id| queue.dedup.find(&id, &queue.extended, queue.now.time)) {
         queue.backlog.count_passed_over(Removal::Duplicate, 1, &mut queue.commits);
+        queue.commits.note_drop(TraceKind::Dropped, Removal::Duplicate.name(), None, *entry);
         return Ok(Ok(first));
     }
     let id = match id_for(queue, *entry) {
@@ -35,6 +37,7 @@ pub(crate) fn admit(queue: &mut QueueState, entry: &Entry, admission: Admission)
         Err(objection) => {
             let reason = if objection == Objection::NoKey { Reason::NoKey } else { Reason::Refused };
             queue.backlog.count_passed_over(reason, 1, &mut queue.commits);
+            queue.commits.note_drop(TraceKind::Refused, objection.name(), None, *entry);
             return Ok(Err(objection));
         }
     };
@@ -43,6 +46,7 @@ pub(crate) fn admit(queue: &mut QueueState, entry: &Entry, admission: Admission)
         decided => decided == Admission::Refused,
     };
     if is_refused {
+        queue.commits.note_drop(TraceKind::Refused, Objection::Full.name(), None, *entry);
         if let (Overflow::RejectPublishDlx, Some(target)) = (queue.rules.overflow, &queue.rules.dead_letter) {
             let time = queue.now.on_wall_clock(queue.now.time);
             let letter = entry.map(|entry| DeadLetter { entry: entry.clone(), reason: Reason::MaxLength, time });

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crate::model::command::{CLAIMANT_BYTES_MAX, Settlement};
 use crate::model::stats::{Reason, Removal};
+use crate::model::trace::TraceKind;
 use crate::queue::backlog::{MessageState, Position};
 use crate::queue::blocked::Step;
 use crate::queue::commit::DeadLetter;
@@ -71,9 +72,20 @@ pub(crate) fn remove(queue: &mut QueueState, at: Position, removal: impl Into<Re
         let (entry, time) = (queue.backlog.entry(loaded).clone(), queue.now.on_wall_clock(queue.now.time));
         queue.commits.add_dead_letter(at.map(|_| DeadLetter { entry, reason, time }), target);
     }
+    note_for_traces(queue, *at, removal);
     release_from_consumer(queue, *at);
     queue.backlog.remove(at, removal, &mut queue.commits);
     Ok(())
+}
+
+/// What somebody has asked to remove is no loss, and neither is what a stream's retention takes.
+fn note_for_traces(queue: &mut QueueState, at: Position, removal: Removal) {
+    let is_asked_for = matches!(removal, Removal::For(Reason::Purged | Reason::Deleted | Reason::Redriven));
+    if !is_asked_for && !queue.extended.is_stream {
+        let is_dead_letter = queue.rules.dead_letter.is_some() && removal.dead_letters();
+        let kind = if is_dead_letter { TraceKind::DeadLettered } else { TraceKind::Dropped };
+        queue.backlog.note_drop(at, kind, removal, &mut queue.commits);
+    }
 }
 
 fn release_from_consumer(queue: &mut QueueState, at: Position) {

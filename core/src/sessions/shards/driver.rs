@@ -11,7 +11,9 @@ use tokio::time::{Instant, timeout_at};
 use super::replication::Replication;
 use super::{Inputs, is_ours, reads};
 use crate::model::ids::NodeId;
-use crate::model::shard::{Run, ShardId, ShardMessage, ShardNotice, content_weight};
+use crate::model::shard::{Run, ShardId, ShardMessage, ShardNotice, content_weight, vhost_of};
+use crate::model::trace::TraceKind;
+use crate::routing::trace::{Observation, Party};
 use crate::runtime::fence::{Lease, LeaseLost};
 use crate::runtime::services::Services;
 use crate::runtime::shard_ports::ShardInput;
@@ -210,6 +212,11 @@ impl<'a> Driver<'a> {
             if count > 0 {
                 metrics::counter!("triq_topic_messages_dropped_total", "reason" => reason).increment(count);
             }
+        }
+        if let Some(name) = &effects.one_full {
+            let [vhost, client_id] = [vhost_of(name), &name[1 + vhost_of(name).len()..]].map(String::from_utf8_lossy);
+            let dropped = Observation::new(TraceKind::Dropped, &vhost).because("session_full");
+            self.services.tracer.observe(&Observation { party: Some(Party::Session(&client_id)), ..dropped });
         }
         self.send(effects.notices);
         effects.kicks.into_iter().for_each(|client| self.services.connections.kick(client));

@@ -13,6 +13,7 @@ use triq_core::{
 
 use super::exchanges;
 use super::request::{Call, CallResult, Failure, ok};
+use crate::client::wait_for;
 
 /// The most that an AMQP client could send as properties, in the largest frame.
 const PROPERTIES_BYTES_MAX: usize = 131_000;
@@ -22,17 +23,6 @@ const GET_COUNT_MAX: i64 = 100_000;
 
 fn client(call: &Call, vhost: &str) -> Client {
     call.broker.client(Identity { vhost: vhost.into(), ..Identity::new(Protocol::Http) })
-}
-
-/// Sends what the client has buffered, and waits for an event that `pick` wants.
-async fn wait_for<T>(client: &mut Client, pick: impl Fn(Event) -> Option<T>) -> T {
-    client.flush().await;
-    loop {
-        if let Some(picked) = std::iter::from_fn(|| client.next_event()).find_map(&pick) {
-            return picked;
-        }
-        client.wait().await;
-    }
 }
 
 pub(super) async fn publish(call: &Call, vhost: &str, exchange: &str) -> CallResult {

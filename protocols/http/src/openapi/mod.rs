@@ -73,6 +73,11 @@ impl About {
         Self { admits_management_tag: true, ..self }
     }
 
+    /// Marks a route that changes nothing, whatever its method.
+    pub(crate) const fn for_viewers(self) -> Self {
+        Self { role: Some(Role::Viewer), ..self }
+    }
+
     pub(crate) const fn for_administrators(self) -> Self {
         Self { role: Some(Role::Administrator), admits_management_tag: false, ..self }
     }
@@ -120,7 +125,9 @@ impl Api {
         for path in paths.split_whitespace() {
             let mut route = on(filter, handler.clone());
             // Someone who lists or deletes by a filter that is ignored would act on everything.
-            if method == Method::DELETE || about.query.split_whitespace().any(|name| name == "limit") {
+            if method == Method::DELETE
+                || about.query.split_whitespace().any(|name| ["limit", "client"].contains(&name))
+            {
                 route = route.route_layer(axum::middleware::from_fn_with_state(about.query, crate::v5::refuse_unknown));
             }
             if !about.is_open {

@@ -58,7 +58,7 @@ pub(super) fn read_id(text: &str) -> Option<MessageId> {
 }
 
 /// The start of a body, with its encoding. A cut through a character does not make text binary.
-fn payload(body: &[u8], bytes_max: usize) -> (&'static str, String) {
+pub(super) fn payload(body: &[u8], bytes_max: usize) -> (&'static str, String) {
     match str::from_utf8(body) {
         Ok(text) => ("plain", text[..text.floor_char_boundary(bytes_max)].into()),
         Err(_) => ("base64", BASE64_STANDARD.encode(&body[..body.len().min(bytes_max)])),
@@ -116,7 +116,7 @@ pub(super) async fn peek(
     Ok(message_page(found.iter().map(|delivery| describe(delivery, asked.truncate)), cursor))
 }
 
-fn unless_stream(queue: Arc<QueueInfo>, done: &str) -> Result<Arc<QueueInfo>, Error> {
+pub(super) fn unless_stream(queue: Arc<QueueInfo>, done: &str) -> Result<Arc<QueueInfo>, Error> {
     let refusal = || Error::bad_request(format_args!("A stream cannot be {done}, but one of its groups can"));
     Some(queue).filter(|queue| !queue.spec.is_stream()).ok_or_else(refusal)
 }

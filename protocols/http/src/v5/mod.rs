@@ -2,6 +2,7 @@
 
 mod backup;
 mod bans;
+mod claims;
 mod clients;
 mod cluster;
 mod delayed;
@@ -24,6 +25,7 @@ mod start;
 mod status;
 mod streams;
 mod topics;
+mod trace;
 
 use axum::http::{Method, StatusCode};
 
@@ -81,6 +83,10 @@ pub(crate) fn api() -> Api {
         about("Purge all that no consumer holds").by_permission().query("vhost").gives("Purged"));
     api.add(POST, "/queue/{name}/redrive", messages::redrive,
         about("Move this queue's dead letters back to where they died").by_permission().query("vhost").takes("Redrive").gives("Redriven"));
+    api.add(POST, "/queue/{name}/take", claims::take,
+        about("Claim messages, until they are settled or the claim lapses").by_permission().query("vhost").takes("Take").gives("MessagePage"));
+    api.add(POST, "/queue/{name}/settle", claims::settle,
+        about("Settle claimed messages").by_permission().query("vhost").takes("Settle").gives("Settled"));
     api.add(POST, "/publish", publish::one,
         about("Publish a message").by_permission().query("vhost").takes("Publish").gives("Published").statuses(&[200, 202]));
     api.add(POST, "/publish/bulk", publish::bulk,
@@ -161,6 +167,14 @@ pub(crate) fn api() -> Api {
     api.add(POST, "/banned", bans::create, about("Ban a client id, a user or an address").takes("Ban").gives("Ban"));
     api.add(DELETE, "/banned", bans::clear, about("Lift every ban"));
     api.add(DELETE, "/banned/{as}/{who}", bans::delete, about("Lift a ban"));
+
+    api.section("Trace");
+    api.add(GET, "/trace", trace::follow,
+        about("Start or renew a trace, and take what it has seen").query("vhost trace topic exchange queue client").gives("TracePage"));
+    api.add(GET, "/trace/losses", trace::losses,
+        about("List the latest unrouted, refused and dropped messages").query("vhost topic exchange queue client").gives("TracePage"));
+    api.add(POST, "/trace/route", trace::route,
+        about("Explain where a message would go, sending nothing").for_viewers().query("vhost").takes("Addressed").gives("Route"));
 
     api.section("Backup");
     api.add(GET, "/backup", backup::download, about("Download all that the node stores").for_administrators().gives("bytes"));
