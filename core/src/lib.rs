@@ -47,6 +47,8 @@ pub use access::Door;
 pub use access::{Credentials, Denied, ListenerInfo, Right, Role, SignInError};
 pub use admin::delayed::{DelayedId, DelayedMessage, DelayedMessages, DelayedPage};
 pub use admin::explain::{Candidate, NearMiss, RouteExplanation};
+pub use admin::losses::Loss;
+pub use admin::preview::{Preview, Proposal};
 pub use admin::queues::{Declared, DeleteIf, Queues};
 pub use admin::streams::{DeleteMode, Deletion, GroupInfo, StreamInfo, Streams, UNNAMED_GROUP};
 pub use admin::topology::Topology;
@@ -55,7 +57,7 @@ pub use admin::usage::UsageError;
 pub use admin::users::Users;
 pub use catalog::definitions::{
     ApplyTo, Binding, DefineError, Definitions, Exchange, ExchangeKind, Import, ImportExtras, Matching, NodeRecord,
-    Policy, QueueInfo, RouteError, Target, TooManyConnections, VhostOptions,
+    Policy, PolicyMatch, QueueInfo, RouteError, Target, TooManyConnections, VhostOptions,
 };
 pub use client::reports::{ReportSubject, Reporter};
 pub use client::{
@@ -75,8 +77,12 @@ pub use model::key_expression::{KeyExpression, KeyExpressionError};
 pub use model::marks::{DELAY_HEADER, DELAY_MS_MAX, DELIVERY_TIME_HEADER, Marks, WANTED_ID_MAX, WantedId};
 pub use model::message::{Address, Header, Message, Parts, Protocol, TOPIC_AS_QUEUE_PREFIX, TOPIC_EXCHANGE};
 pub use model::near_miss::Miss;
-pub use model::options::{DEDUP_HEADER, DEDUP_IDS_MAX, DEDUP_WINDOW_MS_MAX, ExtendedRules};
-pub use model::rules::{DeadLetterTarget, GroupRules, Rules, dead_letter_queue_name, is_storage_tuning};
+pub use model::options::{DECLARED_ARGUMENTS, DEDUP_HEADER, DEDUP_IDS_MAX, DEDUP_WINDOW_MS_MAX, ExtendedRules};
+pub use model::plain_words::in_plain_words;
+pub use model::rule_sources::{RuleSource, RuleSources};
+pub use model::rules::{
+    DeadLetterTarget, GroupRules, Rules, dead_letter_queue_name, is_dead_letter_queue_name, is_storage_tuning,
+};
 pub use model::sender_headers::{SENDER_HEADERS, is_sender_header};
 pub use model::settings::{
     AmqpSettings, AutoCreate, AutoSubscribe, AutoSubscription, BackoffFields, DelayedSettings, ExtendedMqSettings,

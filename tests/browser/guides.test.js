@@ -33,6 +33,7 @@ story(
     await operator.pressInDialog("Create");
     await eventually(async () => /is not a size/.test(await operator.errorOf("Max Shard Message Bytes")), true);
     await operator.page.getByText("Length limits, retries and dead letters").click();
+    await triq.createQueue("failed");
     await operator.finish("Create", {
       "Dispatch Strategy": "Least Inflight Subscriber",
       "Data Retention Period": "36",
@@ -54,6 +55,7 @@ story(
       "Send Dead Letters to an Exchange": true,
       "Dead-Letter Routing Key": "failed",
     });
+    await triq.api("DELETE", "v5/queue/failed");
     const stored = async () => ({ ...(await triq.api("GET", "v5/queue/my_queue")), stats: null });
     const created = {
       name: "my_queue",

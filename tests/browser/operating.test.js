@@ -15,7 +15,7 @@ story("a message is published, traced to its dead letter, redriven and purged", 
   await eventually(() => operator.rows([3], "Messages"), [["resize"]]);
   await triq.api("POST", "queues/%2F/jobs/get", { ackmode: "reject_requeue_true" });
   const outcomes = () => operator.rows([0, 2], "Where Messages Went").then(Object.fromEntries);
-  await eventually(outcomes, { Acknowledged: "0", "Still here": "0", "Out of attempts": "1" });
+  await eventually(outcomes, { Acknowledged: "0", "Still here": "0", "Delivery limit": "1" });
   await eventually(async () => (await triq.api("GET", "v5/queues?like_name=dlq")).data[0]?.depth, 1);
 
   await operator.follow("jobs::mq:dlq");
@@ -32,7 +32,7 @@ story("a message is published, traced to its dead letter, redriven and purged", 
   await eventually(() => operator.rows([3, 5], "Messages"), [["resize", "0"]]);
   await operator.press("Purge");
   await operator.finish("Purge");
-  await eventually(outcomes, { Acknowledged: "0", "Still here": "0", "Out of attempts": "1", Purged: "1" });
+  await eventually(outcomes, { Acknowledged: "0", "Still here": "0", "Delivery limit": "1", Purged: "1" });
 });
 
 story(
@@ -88,7 +88,8 @@ story("a policy bounds the queues of its own virtual host", { refusals: [400] },
   await operator.go("Queues");
   await eventually(() => operator.rows([0]), [["orders"]]);
   await operator.follow("orders");
-  await operator.see("7 messages. When full: drop the oldest");
+  const rules = operator.page.getByRole("region", { name: "Rules" });
+  await eventually(async () => /7 messages[^]*When full\s+Drop the oldest/.test(await rules.innerText()), true);
   await operator.follow("bounded");
   await operator.press("Delete bounded");
   await operator.finish("Delete");

@@ -49,10 +49,14 @@ tests:
       - { series: 'triq_dead_letters_total{job="triq", reason="rejected"}', values: 0+1x30 }
       - { series: 'triq_dead_letters_total{job="triq", reason="expired"}', values: 0 5+0x5 9+0x23 }
       - { series: 'triq_dead_letters_dropped_total{job="triq", reason="cycle"}', values: 0 1+0x29 }
+      - { series: 'triq_dead_letters_dropped_total{job="triq", reason="refused"}', values: 0 1+0x29 }
+      - { series: 'triq_dead_letters_dropped_total{job="triq", reason="expired"}', values: 0+1x30 }
     promql_expr_test:
       - expr: &dead count by (alertname, reason) (ALERTS{alertname=~"TriqDead.*", alertstate="firing"})
         eval_time: 2m
-        exp_samples: [{ labels: '{alertname="TriqDeadLettersDropped", reason="cycle"}', value: 1 }]
+        exp_samples:
+          - { labels: '{alertname="TriqDeadLettersDropped", reason="cycle"}', value: 1 }
+          - { labels: '{alertname="TriqDeadLettersDropped", reason="refused"}', value: 1 }
       - expr: *dead
         eval_time: 17m
         exp_samples: [{ labels: '{alertname="TriqDeadLettersGrowing", reason="rejected"}', value: 1 }]

@@ -1,14 +1,10 @@
 //! Looking into a queue and changing what is in it, other than by consuming: for operators, and for views of a queue.
 
-use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 use super::queues::Queues;
-use crate::catalog::definitions::QueueInfo;
 use crate::model::command::{Claim, ClaimFilter, Delivery, Op, QueueError, REPLY_BYTES, Reclaim, Reply, TAKE_MAX};
 use crate::model::ids::{MessageId, QueueId};
-use crate::model::rights::Right;
-use crate::model::stats::Tally;
 
 impl Queues<'_> {
     /// The first messages with ids in `ids`, held ones included. It spends no attempt.
@@ -110,52 +106,6 @@ impl Queues<'_> {
     /// Deletes the oldest messages while the queue has more than `keep` or their ids are under `below`.
     pub async fn trim(self, queue: QueueId, keep: u64, below: MessageId) -> Result<u64, QueueError> {
         Ok(self.ask_to_read(queue, Op::Trim { keep, below }).await?.count())
-    }
-
-    /// Moves up to `max` ready dead letters back to the queues that they last died in, each in one commit and with fresh
-    /// attempts. Those whose queue is gone or full stay. Returns how many were moved.
-    pub async fn redrive(self, queue: &QueueInfo, max: u64) -> Result<u64, QueueError> {
-        // What dies again meanwhile is not moved again.
-        let last = self.inspect(queue.id).await?.last_id;
-        let (mut from, mut moved) = (MessageId::MIN, 0);
-        while moved < max {
-            let peek = Op::Peek { ids: from..=last, max: (max - moved).min(TAKE_MAX.into()) as u32, only_ready: true };
-            let Reply::Messages(found, _) = self.ask_to_read(queue.id, peek).await? else { break };
-            let Some(newest) = found.last() else { break };
-            from = newest.id.next();
-            let mut by_origin: BTreeMap<QueueId, Vec<(MessageId, Tally)>> = BTreeMap::new();
-            for letter in &found {
-                let death = letter.history.as_ref().and_then(|history| history.deaths.first());
-                // One that was redriven keeps its history, and is where it belongs.
-                let death = death.filter(|death| death.queue != queue.name);
-                if let Some(origin) = death.and_then(|death| self.get(&queue.vhost, &death.queue)) {
-                    by_origin.entry(origin.id).or_default().push((letter.id, Tally::one(letter.message.body_bytes())));
-                }
-            }
-            by_origin.keys().try_for_each(|origin| self.check(Right::Write, *origin))?;
-            for (to, letters) in by_origin {
-                let ids = self.as_many_as_fit(to, &letters).await;
-                if !ids.is_empty() {
-                    moved += self.services.ports.ask(queue.id, Op::Move { ids, to }).await?.count();
-                    // The next page is checked against a queue that has taken these in.
-                    self.services.ports.ask(to, Op::AbsorbWaiting).await?;
-                }
-            }
-        }
-        Ok(moved)
-    }
-
-    async fn as_many_as_fit(self, queue: QueueId, letters: &[(MessageId, Tally)]) -> Vec<MessageId> {
-        let (mut fit, mut too_many, mut tried) = (0, letters.len() + 1, letters.len());
-        while tried > fit {
-            let tally = letters[..tried].iter().fold(Tally::default(), |sum, (_, one)| sum.plus(*one));
-            match self.services.ports.ask(queue, Op::Fits(tally, Vec::new())).await {
-                Ok(_) => fit = tried,
-                Err(_) => too_many = tried,
-            }
-            tried = fit.midpoint(too_many);
-        }
-        letters[..fit].iter().map(|(id, _)| *id).collect()
     }
 
     async fn messages(self, queue: QueueId, op: Op) -> Result<Vec<Delivery>, QueueError> {

@@ -129,13 +129,7 @@ impl<'a> Queues<'a> {
             if spec != queue.spec || !access.may_see(&queue.vhost, queue.name.as_bytes()) {
                 access.check_spec(draft.current, (&queue.vhost, &queue.name), Some(&queue.spec), &spec)?;
             }
-            // The rules for the consumers of a queue that has become a stream are its first group's.
-            if let Some(group) = draft.current.first_group_of(queue)
-                && spec.for_its_first_group() != queue.spec.for_its_first_group()
-            {
-                draft.update_queue(group, &spec.passed_on_to(group.spec.clone()))?;
-            }
-            draft.update_queue(queue, &spec)
+            draft.edit_queue(queue, spec)
         });
         updated.await?;
         self.by_id(id).ok_or(missing)

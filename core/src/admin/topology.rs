@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::administer;
+use super::preview::{Preview, Proposal};
 use crate::catalog::access::{Access, User};
 use crate::catalog::definitions::{
     Binding, DefineError, Draft, Exchange, Import, ImportExtras, Policy, RouteError, VhostOptions, to_json,
@@ -122,6 +123,11 @@ impl<'a> Topology<'a> {
     /// Overrides settings, all or none, by dotted key such as `mq.gc_interval`. `None` resets one.
     pub async fn set_settings(self, settings: Vec<(String, Option<Value>)>) -> Result<(), DefineError> {
         administer(self.services, self.access, move |draft| draft.set_settings(&settings)).await
+    }
+
+    /// What a change would do now. It fails as the change would, and changes nothing.
+    pub async fn preview(self, proposal: Proposal) -> Result<Preview, DefineError> {
+        Preview::of(self.services, self.access, proposal).await
     }
 
     /// For an import that has no [`Import::problems`]. If the store fails half-way, importing again completes it.

@@ -92,6 +92,12 @@ pub(crate) enum Op {
     AbsorbWaiting,
     /// Asks whether the queue would now accept messages of this number and size, with these last-value keys.
     Fits(Tally, Vec<KeyHash>),
+    /// Asks which of these dead letters the queue could take back now.
+    WouldTakeBack(Vec<Returning>),
+    /// Tells the queue that this many of its dead letters were lost.
+    CountLost(u64),
+    /// Counts some of the oldest messages, and changes nothing.
+    CountExcess(Excess),
     /// As [`Op::Peek`], for the last messages in `ids`. They come oldest first too.
     PeekNewest {
         ids: RangeInclusive<MessageId>,
@@ -128,6 +134,26 @@ pub(crate) enum Op {
     Scheduled(MessageId, u32),
     CancelScheduled(Vec<MessageId>),
     SendScheduled(Vec<MessageId>),
+}
+
+/// A dead letter, as the queue that it died in would see it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Returning {
+    /// Its id among the dead letters.
+    pub id: MessageId,
+    pub bytes: u32,
+    pub key: Option<KeyHash>,
+    pub shard: u8,
+}
+
+/// The waiting messages that lower limits would remove: the oldest, until both conditions are met.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Excess {
+    /// Those before this id have been counted.
+    pub from: MessageId,
+    pub ttl_ms: Option<u64>,
+    /// How many bytes still have to go.
+    pub bytes: u64,
 }
 
 impl Op {
@@ -258,6 +284,12 @@ pub(crate) enum Reply {
     Page(Box<LogPage>),
     Position(Box<(GroupPosition, LogBounds)>),
     Ids(Vec<MessageId>),
+    /// `rest` is the request that counts on.
+    Excess {
+        count: u64,
+        rest: Box<Excess>,
+        is_done: bool,
+    },
     /// Each with when it is due.
     Scheduled(Vec<(Delivery<Content>, Timestamp)>),
     /// The queue has become a stream, and the request is for its first group.

@@ -294,6 +294,12 @@ impl History {
         Self { exchange: exchange.into(), key: key[..key.len().min(DEATH_KEYS_BYTES_MAX)].into(), deaths, first }
     }
 
+    /// The same deaths, with the address that the message had when it last died.
+    pub(crate) fn before_last_death(&self) -> Self {
+        let death = self.deaths.first().unwrap_or(&self.first);
+        Self { exchange: death.exchange.clone(), key: death.keys.first().cloned().unwrap_or_default(), ..self.clone() }
+    }
+
     /// Whether going to `queue` would close a loop that no consumer's rejection is part of, and that nothing would end.
     pub(crate) fn would_cycle(&self, queue: &str) -> bool {
         let automatic = self.deaths.iter().take_while(|death| death.reason != Reason::Rejected);

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::key_expression::KeyExpression;
 use super::rules::PolicyRules;
-use super::spec::{QueueSpec, SpecError, first_broken};
+use super::spec::{QueueSpec, SpecError, WEEK_MS, first_broken};
 use super::time::lowest;
 
 /// The longest window of de-duplication: a week.
@@ -27,6 +27,8 @@ const BY_HEADER: &str = "x-message-deduplication";
 const CACHE_TTL: &str = "x-cache-ttl";
 const CACHE_SIZE: &str = "x-cache-size";
 const CACHE_SIZE_DEFAULT: u64 = 128;
+/// For each option that an edit has changed, the value that it was declared with.
+pub const DECLARED_ARGUMENTS: &str = "x-as-declared";
 const RETRY_TYPE: &str = "x-delayed-retry-type";
 const RETRY_MIN: &str = "x-delayed-retry-min";
 const RETRY_MAX: &str = "x-delayed-retry-max";
@@ -82,6 +84,24 @@ impl QueueSpec {
 
     pub fn set_dedup_key(&mut self, expression: Option<&str>) {
         self.set(DEDUP_KEY, expression);
+    }
+
+    /// An argument as the queue was declared with it, whatever an edit has made of it since.
+    pub fn declared_argument(&self, name: &str) -> Option<&Value> {
+        self.arguments.get(DECLARED_ARGUMENTS).and_then(|declared| declared.get(name)).or(self.arguments.get(name))
+    }
+
+    /// An edit of these options overwrites their arguments, and the client that declared them will do so again.
+    pub(crate) fn keep_declared_options(&mut self, before: &Self) {
+        for name in [STREAM_KEY, DEDUP_WINDOW, DEDUP_KEY, BY_HEADER] {
+            if self.arguments.get(name) != before.arguments.get(name)
+                && let Some(declared) = before.declared_argument(name)
+                && let Value::Object(kept) =
+                    self.arguments.entry(DECLARED_ARGUMENTS.into()).or_insert_with(|| serde_json::Map::new().into())
+            {
+                kept.insert(name.into(), declared.clone());
+            }
+        }
     }
 
     fn goes_by_header(&self) -> bool {
@@ -176,6 +196,8 @@ pub struct ExtendedRules {
     pub(crate) stream_key: Option<KeyExpression>,
     pub(crate) dedup: Option<DedupRules>,
     pub(crate) retry: Option<LinearBackoff>,
+    /// Whether it has a dead-letter exchange and a TTL that someone chose, as a delay queue does.
+    pub(crate) forwards_after_ttl: bool,
 }
 
 impl ExtendedRules {
@@ -190,6 +212,11 @@ impl ExtendedRules {
         Some(self.dedup.as_ref()?.window_ms)
     }
 
+    /// What each attempt adds to the wait before a retry, and the longest wait, if retries are delayed in that way.
+    pub fn delayed_retry_ms(&self) -> Option<(u64, u64)> {
+        self.retry.map(|retry| (retry.step_ms, retry.max_ms))
+    }
+
     /// As in [`super::rules::Rules::resolve`], the lower number wins, and otherwise the declaration.
     pub(crate) fn resolve(spec: &QueueSpec, policy: &PolicyRules) -> Self {
         let expression = |text: Option<&str>| KeyExpression::parse(text?).ok();
@@ -198,7 +225,10 @@ impl ExtendedRules {
         let is_retry_on = spec.arguments.get(RETRY_TYPE).and_then(retries_are_delayed).or(policy.delays_retries);
         let step_ms = spec.number(RETRY_MIN).or(policy.retry_min_ms).filter(|_| is_retry_on == Some(true));
         let max_ms = spec.number(RETRY_MAX).or(policy.retry_max_ms);
+        let has_exchange = spec.dead_letter_exchange.is_some() || policy.dead_letter_exchange.is_some();
+        let ttl_ms = spec.message_ttl_ms.or(policy.message_ttl_ms).or(spec.retention_ms.filter(|ms| *ms < WEEK_MS));
         Self {
+            forwards_after_ttl: has_exchange && ttl_ms.is_some() && !is_stream && !is_group,
             is_stream,
             has_first_group: is_stream && spec.group().is_some(),
             is_group,

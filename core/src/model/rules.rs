@@ -12,10 +12,16 @@ use super::stream::{AGE_PROBLEM, age_in_ms};
 use super::time::lowest;
 
 const TRIGGER_WINDOW_MS: u64 = 1000;
+const DEAD_LETTER_SUFFIX: &str = "::mq:dlq";
 
 /// The name of the queue that takes `queue`'s dead letters when it has a delivery maximum and no dead-letter exchange.
 pub fn dead_letter_queue_name(queue: &str) -> String {
-    format!("{queue}::mq:dlq")
+    format!("{queue}{DEAD_LETTER_SUFFIX}")
+}
+
+/// Whether the name is one that [`dead_letter_queue_name`] gives.
+pub fn is_dead_letter_queue_name(name: &str) -> bool {
+    name.ends_with(DEAD_LETTER_SUFFIX)
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -14,7 +14,8 @@ pub const NAME_BYTES_MAX: usize = 255;
 pub(crate) const GROUP_QUEUE_PREFIX: &str = "$share/";
 pub(crate) const SESSION_QUEUE_PREFIX: &str = "$session/";
 const SHARDS_MAX: u16 = 256;
-const WEEK_MS: u64 = 7 * 24 * 3_600_000;
+/// The retention of a queue that collects a topic filter and states none.
+pub(super) const WEEK_MS: u64 = 7 * 24 * 3_600_000;
 
 /// Which of the consumers that have room gets the next message.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -132,9 +132,12 @@ pub struct Counters {
     pub arrived: u64,
     pub delivered: u64,
     pub acknowledged: u64,
-    /// By `Removal`, as far as the last one that has occurred.
+    /// By `Removal`, and then [`LOST_DEAD_LETTERS`], as far as the last one that has occurred.
     removed: Vec<u64>,
 }
+
+/// The place of that count in [`Counters::removed`]. A new [`Removal`] goes after it.
+const LOST_DEAD_LETTERS: usize = Reason::ALL.len() + 2;
 
 impl Counters {
     pub fn removed(&self, reason: Reason) -> u64 {
@@ -151,6 +154,11 @@ impl Counters {
         self.of(Removal::Overtaken)
     }
 
+    /// How many of this queue's dead letters had nowhere to go, or were refused or dropped by the queue that they went to.
+    pub fn lost_dead_letters(&self) -> u64 {
+        self.removed.get(LOST_DEAD_LETTERS).copied().unwrap_or(0)
+    }
+
     /// The count for every reason, by its name: those of [`Reason`], `duplicate` and `overtaken`.
     pub fn removals(&self) -> impl Iterator<Item = (&'static str, u64)> {
         Removal::all().map(|removal| (removal.name(), self.of(removal)))
@@ -161,7 +169,14 @@ impl Counters {
     }
 
     pub(crate) fn count_removed(&mut self, removal: impl Into<Removal>, count: u64) {
-        let index = removal.into().index();
+        self.add_at(removal.into().index(), count);
+    }
+
+    pub(crate) fn count_lost_dead_letters(&mut self, count: u64) {
+        self.add_at(LOST_DEAD_LETTERS, count);
+    }
+
+    fn add_at(&mut self, index: usize, count: u64) {
         if self.removed.len() <= index {
             self.removed.resize(index + 1, 0);
         }

@@ -1,6 +1,7 @@
 //! [`Commits`]: the next commit and its budget. One commit is in flight at a time, and the next takes all that happens
 //! meanwhile.
 
+use std::collections::BTreeMap;
 use std::ops::Deref;
 
 use triq_storage::Batch;
@@ -8,7 +9,7 @@ use triq_storage::Batch;
 use super::blocked::{Blocked, Step};
 use super::drops::Drops;
 use super::limits::QueueLimits;
-use crate::model::entry::Entry;
+use crate::model::entry::{Entry, History};
 use crate::model::ids::{MessageId, QueueId, UniqueId};
 use crate::model::message::Message;
 use crate::model::rules::DeadLetterTarget;
@@ -40,6 +41,16 @@ pub(crate) struct DeadLetter {
     pub time: Timestamp,
 }
 
+/// How many dead letters were lost, by the name of the queue that they died in and by why.
+#[derive(Debug, Default)]
+pub(crate) struct LostLetters(pub BTreeMap<(String, &'static str), u64>);
+
+impl LostLetters {
+    pub(crate) fn add(&mut self, source: &str, reason: &'static str) {
+        *self.0.entry((source.into(), reason)).or_default() += 1;
+    }
+}
+
 /// Changes that must be stored together.
 #[derive(Debug, Default)]
 pub(crate) struct Commit {
@@ -49,6 +60,8 @@ pub(crate) struct Commit {
     pub shared: Batch,
     pub dead_letters: Vec<DeadLetter>,
     pub dead_letter_target: Option<DeadLetterTarget>,
+    /// Messages that came as dead letters, and that this commit refuses or drops for good.
+    pub lost: LostLetters,
     /// Dead letters on their way back to the queues that they died in.
     pub moves: Vec<(QueueId, Entry)>,
     /// What the queue's trigger publishes, if it fires with this commit.
@@ -272,6 +285,13 @@ impl Commits {
 
     pub(super) fn note_drop(&mut self, kind: TraceKind, reason: &'static str, id: Option<MessageId>, entry: &Entry) {
         self.next.drops.note(kind, reason, id, entry, self.limits.traced_drops);
+    }
+
+    /// Notes that a message is gone for good, if it came as a dead letter.
+    pub(super) fn note_if_dead_letter(&mut self, history: Option<&History>, reason: Reason) {
+        if let Some(death) = history.and_then(|history| history.deaths.first()) {
+            self.next.lost.add(&death.queue, reason.name());
+        }
     }
 
     pub(super) fn add_move(&mut self, to: QueueId, entry: Reserved<Entry>) {

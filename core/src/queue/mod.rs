@@ -43,7 +43,7 @@ use std::sync::Arc;
 
 pub(crate) use backlog::{LOG_PAGE_BYTES, LoadedPack};
 pub(crate) use blocked::{Extent, PackPage, PackRead, Read, ReadResult};
-pub(crate) use commit::{Commit, CommitNeed, DeadLetter};
+pub(crate) use commit::{Commit, CommitNeed, DeadLetter, LostLetters};
 #[cfg(feature = "testing")]
 pub(crate) use dedup::DedupRecord;
 pub(crate) use drops::DroppedMessage;
@@ -67,7 +67,7 @@ use self::inbox::InboxReader;
 use self::jobs::JobQueue;
 use self::notices::{PendingNotices, SessionNotices};
 use self::rules::lifetime::{self, Lifetime};
-use self::rules::stalls::StallDetector;
+use self::rules::stalls::{self, StallDetector};
 use self::rules::trigger::TriggerTimer;
 use self::rules::trimming::Trimmer;
 use self::rules::{dispatch, expiry, groups, scheduling, streams};
@@ -191,7 +191,7 @@ impl Queue {
         };
         state.backlog.evict(read.is_some(), &mut state.commits);
         state.schedule.evict(read.is_some(), &mut state.commits);
-        state.stalls.observe(state.backlog.counts(), state.now.time);
+        stalls::observe(state);
         if let Some(last_id) = state.committed_log.as_ref().map(|committed| committed.last_id) {
             streams::wake_readers(state, last_id);
         }
@@ -351,6 +351,11 @@ impl Queue {
 
     pub(crate) fn stats(&self) -> QueueStats {
         self.state.stats()
+    }
+
+    /// Whether what expires here is only passed on, and so is no sign of trouble.
+    pub(crate) fn is_delay_queue(&self) -> bool {
+        stalls::is_delay_queue(&self.state)
     }
 
     /// The memory that counts against [`QueueLimits::cache_bytes`].

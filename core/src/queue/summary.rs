@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::callers::CallerSession;
 use super::records::QueueHead;
 use super::rules::lifetime::{self, Lifetime, Retirement};
-use super::rules::stalls::StallDetector;
+use super::rules::stalls::{self, StallDetector};
 use super::rules::{expiry, trimming::Trimmer};
 use super::time::{ClockReading, QueueTime};
 use super::{CommitNeed, Queue, QueueLimits};
@@ -138,7 +138,7 @@ impl QueueSummary {
         let mut queue = Queue::open(queue, rules, head, None, clock, QueueLimits::for_store(usize::MAX), 0);
         let state = &mut queue.state;
         state.backlog.skip_recovery();
-        state.stalls.observe(state.backlog.counts(), state.now.time);
+        stalls::observe(state);
         // Only the loaded queue can tell how much space the values that were replaced still take.
         let counts = state.backlog.counts();
         let may_have_garbage = counts.all().count > 0 && counts.counters().removed(Reason::Superseded) > 0;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use triq_storage::StoreError;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::inbox::InboxWrites;
 use super::route_cache::RouteCache;
@@ -18,11 +19,12 @@ use crate::model::message::{Address, Arena, Header, Message, Parts};
 use crate::model::rules::{DeadLetterTarget, dead_letter_queue_name};
 use crate::model::spec::QueueSpec;
 use crate::model::throttle::Throttle;
-use crate::queue::{Admission, DeadLetter};
+use crate::queue::{Admission, DeadLetter, LostLetters};
 use crate::store::staging::Blobs;
 use crate::system::local::LocalNode;
 
 const DECLARE_RETRY_PAUSE: Duration = Duration::from_millis(100);
+const DROP_LOGS: usize = 64;
 
 pub(crate) struct Forwarder {
     local: Arc<LocalNode>,
@@ -30,7 +32,8 @@ pub(crate) struct Forwarder {
     blobs: Arc<Blobs>,
     router: Arc<Router>,
     tracer: Arc<Tracer>,
-    drop_log: Throttle,
+    /// By a hash of the queue's name, so that one queue's losses seldom keep another's out of the log.
+    drop_logs: [Throttle; DROP_LOGS],
 }
 
 impl Forwarder {
@@ -41,7 +44,7 @@ impl Forwarder {
         router: Arc<Router>,
         tracer: Arc<Tracer>,
     ) -> Self {
-        Self { local, catalog, blobs, router, tracer, drop_log: Throttle::new() }
+        Self { local, catalog, blobs, router, tracer, drop_logs: [const { Throttle::new() }; DROP_LOGS] }
     }
 
     pub(crate) async fn dead_letters(
@@ -49,6 +52,7 @@ impl Forwarder {
         from: &QueueInfo,
         target: &DeadLetterTarget,
         letters: Vec<DeadLetter>,
+        lost: &mut LostLetters,
         writes: &mut InboxWrites<'_>,
     ) -> Result<(), StoreError> {
         let (exchange, fixed_key) = match target {
@@ -58,7 +62,7 @@ impl Forwarder {
         let mut cache = RouteCache::default();
         for DeadLetter { entry, reason, time } in letters {
             let Some(message) = self.blobs.fetch(&entry.content).await? else {
-                self.count_dropped(from, "missing_body");
+                lost.add(&from.name, "missing_body");
                 continue;
             };
             let marks = entry.marks();
@@ -90,7 +94,7 @@ impl Forwarder {
             (parts.address, parts.ttl_ms) = (Address::Exchange { exchange, key, also }, None);
             let sender = Sender::DeadLetter(&from.vhost, &history);
             if let Some(reason) = self.forward(&mut cache, sender, &parts, &blind_keys, (&content, marks), writes) {
-                self.count_dropped(from, reason);
+                lost.add(&from.name, reason);
             }
         }
         Ok(())
@@ -109,13 +113,20 @@ impl Forwarder {
             metrics::counter!("triq_messages_deleted_with_queue_total").increment(1);
             return Ok(());
         };
-        let death = history.deaths.first().unwrap_or(&history.first);
-        let key = death.keys.first().cloned().unwrap_or_default();
-        let history = Arc::new(History { exchange: death.exchange.clone(), key, ..History::clone(&history) });
-        let parts = Parts { address: history.address(), ttl_ms: None, ..message.parts() };
+        let history = Arc::new(history.before_last_death());
+        let parts = redriven(&message, &history);
         let sender = Sender::Redrive(&queue, &history);
         self.forward(&mut RouteCache::default(), sender, &parts, &[], (&entry.content, marks), writes);
         Ok(())
+    }
+
+    /// The copy that [`Self::redrive`] would give the queue, without a body. `None` if the queue would refuse it for what
+    /// it is.
+    pub(crate) fn redriven_entry(&self, queue: &Arc<QueueInfo>, message: &Message, history: &History) -> Option<Entry> {
+        let (history, mut cache) = (Arc::new(history.before_last_death()), RouteCache::default());
+        let parts = redriven(message, &history);
+        let plan = self.router.plan(&mut cache, Sender::Redrive(queue, &history), &parts, &[]).ok()?;
+        Some(plan.entry(queue, Content::Unloaded)).filter(|entry| plan.objection(queue, entry).is_none())
     }
 
     /// Publishes one message of a queue's trigger. Nobody need be listening.
@@ -157,11 +168,33 @@ impl Forwarder {
         None
     }
 
-    fn count_dropped(&self, from: &QueueInfo, reason: &'static str) {
-        metrics::counter!("triq_dead_letters_dropped_total", "reason" => reason).increment(1);
-        if let Some(held_back) = self.drop_log.allow(self.local.now()) {
-            tracing::warn!(queue = ?from.name, reason, held_back, "mq_dead_letter_dropped: a dead letter had nowhere to go");
+    /// Logs and counts the dead letters that a commit of the queue `at` has lost. Returns the queues that they died in,
+    /// each with a count for it to keep.
+    pub(crate) fn report_lost(&self, at: &QueueInfo, lost: LostLetters) -> Vec<(QueueId, u64)> {
+        let mut sources = Vec::new();
+        for ((queue, reason), count) in lost.0 {
+            let is_on_its_way = matches!(reason, "no_route" | "cycle" | "missing_body");
+            // One that was redriven is an ordinary message again, and so is one in a queue that stands for subscribers.
+            if !is_on_its_way && (queue == at.name || at.spec.internal) {
+                continue;
+            }
+            metrics::counter!("triq_dead_letters_dropped_total", "reason" => reason).increment(count);
+            let log = &self.drop_logs[xxh3_64(queue.as_bytes()) as usize % DROP_LOGS];
+            if let Some(held_back) = log.allow(self.local.now()) {
+                let (vhost, target) = (&at.vhost, (!is_on_its_way).then_some(at.name.as_str()));
+                tracing::warn!(
+                    ?vhost,
+                    ?queue,
+                    reason,
+                    count,
+                    to = target,
+                    held_back,
+                    "mq_dead_letter_dropped: dead letters were lost"
+                );
+            }
+            sources.extend(self.catalog.read().queue(&at.vhost, &queue).map(|source| (source.id, count)));
         }
+        sources
     }
 
     /// The new queue may pass `mq.max_queue_count`, since the other choice is to lose the message.
@@ -184,6 +217,10 @@ impl Forwarder {
         }
         name
     }
+}
+
+fn redriven<'a>(message: &'a Message, history: &'a History) -> Parts<'a> {
+    Parts { address: history.address(), ttl_ms: None, ..message.parts() }
 }
 
 /// A dead letter with the headers that tell of its deaths, which a headers exchange may be bound on.

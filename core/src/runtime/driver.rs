@@ -381,7 +381,12 @@ impl Driver {
             let queue = &self.lease.queue.name;
             tracing::warn!(?queue, total = keyless, "mq_key_missing: discarded a message without a last-value key");
         }
-        self.lease.services.meters.count_progress(&self.info, &self.counters_seen, &stats.counters);
+        self.lease.services.meters.count_progress(
+            &self.info,
+            self.queue.is_delay_queue(),
+            &self.counters_seen,
+            &stats.counters,
+        );
         self.counters_seen.clone_from(&stats.counters);
         *shared.lock() = Some(stats);
     }

@@ -98,11 +98,11 @@ impl QueueLease {
     }
 
     pub(super) async fn commit(&self, commit: Commit) -> Result<Committed, LeaseLost> {
-        let Commit { mut own, mut shared, dead_letters, dead_letter_target, moves, fired, .. } = commit;
+        let Commit { mut own, mut shared, dead_letters, dead_letter_target, mut lost, moves, fired, .. } = commit;
         let Services { local, blobs, catalog, forwarder, subscribers, ports, .. } = &*self.services;
         let mut inbox_writes = InboxWrites::new(local, blobs);
         if let Some(target) = dead_letter_target {
-            forwarder.dead_letters(&self.queue, &target, dead_letters, &mut inbox_writes).await?;
+            forwarder.dead_letters(&self.queue, &target, dead_letters, &mut lost, &mut inbox_writes).await?;
         }
         for (to, entry) in moves {
             forwarder.redrive(to, entry, &mut inbox_writes).await?;
@@ -125,6 +125,9 @@ impl QueueLease {
         }
         for (shard, record) in inbox_writes.take_shard_records() {
             self.services.shard_ports.submit(shard, ShardRequest::Absorb(record), Caller::Nobody, Vec::new());
+        }
+        for (source, count) in forwarder.report_lost(&self.queue, lost) {
+            ports.submit(source, [Order::request(Op::CountLost(count), ReplyTo::Nobody)]);
         }
         let fan_out = inbox_writes.most_copies();
         let announce = |((queue, record), bytes)| {

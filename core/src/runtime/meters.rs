@@ -119,7 +119,7 @@ impl Meters {
     }
 
     /// Adds what a queue has done between two looks at it. These outlive the queue, and its own series.
-    pub(crate) fn count_progress(&self, queue: &QueueInfo, before: &Counters, now: &Counters) {
+    pub(crate) fn count_progress(&self, queue: &QueueInfo, is_delay_queue: bool, before: &Counters, now: &Counters) {
         let added = |reason| now.of(reason).saturating_sub(before.of(reason));
         // The broker's own queues stand for subscribers, and their sessions count what they drop for other reasons.
         if queue.spec.internal {
@@ -136,7 +136,8 @@ impl Meters {
         for (reason, (removed, dead_letters)) in Removal::all().zip(&self.removed) {
             if let more @ 1.. = added(reason) {
                 removed.increment(more);
-                dead_letters.increment(if queue.rules.dead_letter.is_some() { more } else { 0 });
+                let is_hop = is_delay_queue && reason == Reason::Expired.into();
+                dead_letters.increment(if queue.rules.dead_letter.is_some() && !is_hop { more } else { 0 });
             }
         }
     }

@@ -57,7 +57,7 @@ impl Session {
                 let is_missing = self.manager.queues().get(self.presence.vhost(), name).is_none();
                 let start = start.map(|it| if is_missing && it == StreamStart::Next { StreamStart::First } else { it });
                 start.inspect(|start| self.subscriptions.set_start(key, *start));
-                let queue = self.find_queue(&text, name, filter.as_deref(), start.is_some()).await;
+                let queue = self.find_queue(key, &text, name, filter.as_deref(), start.is_some()).await;
                 let queue = queue.filter(|queue| streams::check_prefix(queue, start.is_some()).is_ok());
                 if let Some(queue) = queue.as_ref().filter(|_| consumer.is_none()) {
                     consumer = match start {
@@ -100,18 +100,21 @@ impl Session {
 
     async fn find_queue(
         &mut self,
+        key: u64,
         text: &str,
         name: &str,
         filter: Option<&str>,
         is_stream: bool,
     ) -> Option<Arc<QueueInfo>> {
         let vhost = self.presence.vhost();
+        let has_failed = self.subscriptions.get(key).is_some_and(|it| it.awaits_creation);
+        self.subscriptions.set_awaits_creation(key, false);
         if let Some(queue) = self.manager.queues().get(vhost, name) {
             return Some(queue).filter(|queue| !queue.is_locked_against(None));
         }
         // A queue that is deleted under its subscribers stays deleted.
         let is_first_try = self.presence.state_of(text) != Some(SubscriptionState::Waiting);
-        let filter = filter.filter(|_| is_first_try && is_plain_queue_name(name))?;
+        let filter = filter.filter(|_| (is_first_try || has_failed) && is_plain_queue_name(name))?;
         let as_user = Queues::new(self.manager.services(), &self.client.mailbox().access);
         match as_user.declare(vhost, name, self.auto_created(filter, is_stream)?).await {
             Ok(declared) => {
@@ -130,6 +133,7 @@ impl Session {
                 Some(declared.queue)
             }
             Err(error) => {
+                self.subscriptions.set_awaits_creation(key, true);
                 self.warn(text, &format!("mq_auto_create_failed: {error}"));
                 None
             }

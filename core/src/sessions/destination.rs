@@ -26,6 +26,10 @@ impl<'a> Destination<'a> {
         Self { delay_s: None, name: topic.into(), is_queue: false }
     }
 
+    pub fn queue(name: &'a str) -> Self {
+        Self { is_queue: true, ..Self::topic(name) }
+    }
+
     /// Only a topic that starts with `$` can be anything but [`Self::topic`]. `None` if it is not what its prefix needs.
     pub fn parse(topic: &'a str, settings: &Settings, now: impl FnOnce() -> Timestamp) -> Option<Self> {
         let (delay_s, topic) = match topic.strip_prefix("$delayed/").filter(|_| settings.delayed.enable) {

@@ -8,7 +8,7 @@ use super::publishing::{Outcome, Publishing};
 use super::receiving::SessionEvent;
 use super::{SessionError, retained};
 use crate::catalog::access::Access;
-use crate::client::{Client, Event};
+use crate::client::{Client, Confirmation, Event};
 use crate::model::command::{Objection, Refusal};
 use crate::model::entry::History;
 use crate::model::identity::Identity;
@@ -18,13 +18,19 @@ use crate::txn::transaction::{Transaction, TransactionError};
 
 /// Publishes as a session does, for a sender that has none.
 pub struct Publisher {
-    manager: Arc<SessionManager>,
+    pub(super) manager: Arc<SessionManager>,
     pub(super) client: Client,
+    /// That of the last message that was routed.
+    pub(super) last_confirmation: Option<Confirmation>,
 }
 
 impl Publisher {
     pub(crate) fn acting_as(manager: &Arc<SessionManager>, identity: Identity, access: Access) -> Self {
-        Self { manager: manager.clone(), client: Client::new(manager.services().clone(), identity, access) }
+        Self {
+            manager: manager.clone(),
+            client: Client::new(manager.services().clone(), identity, access),
+            last_confirmation: None,
+        }
     }
 
     /// Sends messages in order, each with its delay, and returns what became of them. It waits even at QoS 0.
@@ -44,7 +50,9 @@ impl Publisher {
                     continue;
                 }
                 match self.client.next_event() {
-                    Some(Event::Confirmed(confirmation)) => publishing.confirm(confirmation),
+                    Some(Event::Confirmed(confirmation)) => {
+                        publishing.confirm(*self.last_confirmation.insert(confirmation))
+                    }
                     Some(_) => {}
                     None => tokio::select! {
                         () = self.client.wait() => {}

@@ -35,6 +35,8 @@ pub(super) struct Subscription {
     pub consumer: Option<ConsumerId>,
     /// For a stream: where its next consumer starts.
     pub start: Option<StreamStart>,
+    /// Whether making its queue has failed, as at a limit on queues, and is to be tried again.
+    pub awaits_creation: bool,
     /// For a group, while there is a consumer.
     member: Option<Box<LiveMember>>,
 }
@@ -85,9 +87,11 @@ impl Subscriptions {
         let pattern = source.own_filter().and_then(|filter| Pattern::from_filter(filter).ok());
         let old = self.by_key.remove(&key);
         self.marking -= old.as_deref().map_or(0, marks);
+        let awaits_creation = old.as_ref().is_some_and(|old| old.awaits_creation);
         let (consumer, member, start) = old.map(|old| (old.consumer, old.member, old.start)).unwrap_or_default();
         let start = start.or(streams::is_stream(text, &source).then_some(StreamStart::Next));
-        let subscription = Subscription { text: text.into(), source, options, pattern, consumer, start, member };
+        let subscription =
+            Subscription { text: text.into(), source, options, pattern, consumer, start, awaits_creation, member };
         self.marking += marks(&subscription);
         self.by_key.insert(key, Box::new(subscription));
         let unindexed: Vec<u64> = match &self.by_topic {
@@ -121,6 +125,10 @@ impl Subscriptions {
         old.map(|old| self.by_consumer.remove(&old));
         self.by_consumer.extend(consumer.map(|consumer| (consumer, key)));
         old
+    }
+
+    pub(super) fn set_awaits_creation(&mut self, key: u64, awaits: bool) {
+        self.by_key.get_mut(&key).into_iter().for_each(|subscription| subscription.awaits_creation = awaits);
     }
 
     /// Does nothing to a subscription that is not to a stream.

@@ -118,3 +118,26 @@ async fn a_dead_letters_sender_headers_count_only_if_a_queue_wrote_them() {
     pass(1100).await;
     assert_eq!(user.pop("signing", 1).await[0].parts().header(name), Some(&b""[..]));
 }
+
+#[tokio::test(start_paused = true)]
+async fn every_lost_dead_letter_is_counted_on_the_queue_that_it_died_in() {
+    let targets = [
+        None,
+        Some(spec(|spec| (spec.max_length, spec.overflow) = (Some(0), Some(Overflow::RejectPublish)))),
+        Some(spec(|spec| spec.max_length = Some(0))),
+        Some(spec(|spec| spec.message_ttl_ms = Some(10))),
+        Some(spec(|spec| spec.last_value = Some("message.headers.properties.User-Property.id".into()))),
+    ];
+    for target in targets {
+        let mut world = World::cluster(2).await;
+        world.declare("q", dead_lettering_to("dead", |spec| spec.max_length = Some(1))).await;
+        if let Some(target) = target.clone() {
+            world.declare("dead", target).await;
+        }
+        world.user().send("q", &["a", "b", "c"]).await;
+        pass(1000).await;
+        world.crash().await;
+        pass(30_000).await;
+        assert_eq!(world.stats("q").await.counters.lost_dead_letters(), 2, "{target:?}");
+    }
+}

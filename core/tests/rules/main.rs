@@ -23,6 +23,8 @@ mod memory;
 mod metered;
 mod order;
 mod policies;
+mod previews;
+mod redrive;
 mod removals;
 mod retained;
 mod routes;

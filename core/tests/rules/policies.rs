@@ -8,7 +8,7 @@ use triq_storage::Fault;
 
 use crate::world::*;
 
-fn policy(name: &str, pattern: &str, definition: Value) -> Policy {
+pub(crate) fn policy(name: &str, pattern: &str, definition: Value) -> Policy {
     let (vhost, definition) = (DEFAULT_VHOST.into(), serde_json::from_value(definition).unwrap());
     Policy { vhost, name: name.into(), pattern: pattern.into(), apply_to: ApplyTo::All, priority: 0, definition }
 }

@@ -32,6 +32,26 @@ async fn a_queue_that_nobody_reads_stalls_after_the_threshold_whatever_arrives_o
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_queue_that_only_holds_messages_for_their_ttl_is_not_stalled_unless_it_has_had_a_consumer() {
+    const TTL_MS: Option<u64> = Some(3_600_000);
+    for (queue_ttl_ms, ttl_ms, expected) in
+        [(TTL_MS, None, None), (None, TTL_MS, None), (None, None, Some(StallCause::NoConsumers))]
+    {
+        let mut world = World::with(dead_lettering_to("work", |spec| spec.message_ttl_ms = queue_ttl_ms)).await;
+        world.user().publish(Parts { ttl_ms, ..to_queue("q", "later") }).await.unwrap();
+        pass(2 * THRESHOLD_MS).await;
+        assert_eq!(cause(&world).await, expected);
+        world.crash().await;
+        pass(2 * THRESHOLD_MS).await;
+        assert_eq!(cause(&world).await, expected);
+
+        world.user().consume("q", 1).await;
+        pass(2 * THRESHOLD_MS).await;
+        assert_eq!(cause(&world).await, Some(StallCause::NoConsumers));
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_long_job_is_a_stall_only_once_something_has_waited_behind_it_and_an_ack_ends_that() {
     let world = World::with(QueueSpec::default()).await;
     let mut user = world.user();

@@ -23,6 +23,16 @@ export const token = {
   set: (value) => (value === null ? sessionStorage.removeItem(TOKEN) : sessionStorage.setItem(TOKEN, value)),
 };
 
+let signedIn = Promise.resolve();
+
+/**
+ * Holds back all requests but that of signing in, which would only be refused meanwhile.
+ * @param {Promise<void>} signingIn
+ */
+export function holdRequests(signingIn) {
+  signedIn = signingIn;
+}
+
 /**
  * A tag for paths, which encodes the names in them.
  * @param {TemplateStringsArray} parts
@@ -46,6 +56,7 @@ export function path(parts, ...names) {
  * @returns {Promise<T>}
  */
 export async function request(method, route, { query = {}, body } = {}) {
+  if (route !== "v5/login") await signedIn;
   // Relative, so that a proxy may serve the dashboard under a prefix.
   const url = new URL(`api/${route}`, document.baseURI);
   for (const [name, value] of Object.entries(query)) if (value) url.searchParams.set(name, String(value));
@@ -60,7 +71,8 @@ export async function request(method, route, { query = {}, body } = {}) {
   const answer = response.status === 204 || response.status === 201 ? null : await response.json().catch(() => null);
   if (response.ok) return answer;
   if (response.status === 401 && sent === token.get()) dispatchEvent(new Event("signedout"));
-  const message = answer?.message ?? answer?.reason ?? `The broker answered ${response.status}.`;
+  // A publish has a code for its message.
+  const message = answer?.explanation ?? answer?.message ?? answer?.reason ?? `The broker answered ${response.status}.`;
   throw new ApiError(message, response.status, answer?.code);
 }
 

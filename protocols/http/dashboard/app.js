@@ -16,6 +16,7 @@ import { retainedPage } from "./pages/retained.js";
 import { settingsPage } from "./pages/settings.js";
 import { streamsPage } from "./pages/streams.js";
 import { usersPage } from "./pages/users.js";
+import { signInAgain } from "./sign-in-again.js";
 import { button, empty, notice, toast } from "./widgets.js";
 
 /** @import { Child, Icon } from "./dom.js" */
@@ -44,6 +45,8 @@ const MANAGEMENT = [
 ];
 
 let leaving = new AbortController();
+/** @type {string | null} */
+let username = null;
 
 /** Stops all that the current screen does, and returns the signal of the next. */
 function leave() {
@@ -163,6 +166,7 @@ async function route() {
     setTimeout(() => signal.aborted || route(), RETRY_MS);
     return;
   }
+  username = me.name;
   if (me.role === "client" && !signal.aborted) {
     const refusal = notice(
       "info",
@@ -197,7 +201,7 @@ async function route() {
 }
 
 addEventListener("hashchange", route);
-addEventListener("signedout", showSignIn);
+addEventListener("signedout", () => signInAgain(username, showSignIn));
 addEventListener("keydown", (event) => {
   if (event.key !== "/" || document.querySelector("dialog, :is(input, textarea, select):focus")) return;
   const search = /** @type {HTMLElement | null} */ (document.querySelector("[type=search]"));

@@ -36,6 +36,8 @@ function field(name, label, control, read, { hint, look = "", row = control }) {
 }
 
 /**
+ * Spaces around what is typed are dropped, since nobody would see them later. A value that was there already keeps its
+ * own, and so does what someone signs in with.
  * @param {string} name
  * @param {string} label
  * @param {string} value
@@ -43,7 +45,11 @@ function field(name, label, control, read, { hint, look = "", row = control }) {
  */
 export function text(name, label, value, { hint, attributes } = {}) {
   const input = h("input", { type: "text", value, spellcheck: "false", autocomplete: "off", ...attributes });
-  return field(name, label, input, () => input.value, { hint });
+  const isExact = () => input.value === value || input.type === "password" || input.autocomplete === "username";
+  const read = () => (isExact() ? input.value : input.value.trim());
+  // So that a required field with nothing but spaces counts as empty.
+  input.addEventListener("change", () => (input.value = read()));
+  return field(name, label, input, read, { hint });
 }
 
 /**
@@ -131,16 +137,20 @@ export function duration(name, label, ms, { hint, none } = {}) {
  * @param {string} name
  * @param {string} label
  * @param {number | string} value
- * @param {{ hint?: Child, example: string }} options
+ * @param {{ hint?: Child, example: string, none?: string }} options `none` is shown while it is off.
  */
-export function limit(name, label, value, { hint, example }) {
+export function limit(name, label, value, { hint, example, none = "No limit" }) {
   const checked = value !== "infinity";
   const input = h("input", { type: "text", required: true, autocomplete: "off", value: checked ? value : "" });
-  const follow = () => Object.assign(input, { disabled: !on.checked, placeholder: on.checked ? example : "No limit" });
+  const follow = () => Object.assign(input, { disabled: !on.checked, placeholder: on.checked ? example : none });
   /** @type {HTMLInputElement} */
   const on = h("input", { type: "checkbox", role: "switch", checked, "aria-label": `Set ${label}`, onchange: follow });
   follow();
-  const typed = () => (/^\s*\d+\s*$/.test(input.value) ? Number(input.value) : input.value.trim());
+  function typed() {
+    const written = input.value.trim();
+    // The pages write numbers with commas.
+    return /^(\d+|\d{1,3}(,\d{3})+)$/.test(written) ? Number(written.replaceAll(",", "")) : written;
+  }
   return field(name, label, input, () => (on.checked ? typed() : "infinity"), {
     hint,
     row: h("div", "joined", on, input),

@@ -23,7 +23,7 @@ export const OVERFLOW = {
 /** @type {Record<string, [title: string, meaning: string]>} */
 export const REASONS = {
   rejected: ["Rejected", "A consumer gave it up for good"],
-  delivery_limit: ["Out of attempts", "It failed on every delivery allowed"],
+  delivery_limit: ["Delivery limit", "It failed on every delivery allowed"],
   expired: ["Expired", "Its retention, TTL or own expiry ran out"],
   maxlen: ["Over the length limit", "Dropped to make room"],
   superseded: ["Superseded", "A newer message had its key"],
@@ -36,6 +36,14 @@ export const REASONS = {
   duplicate: ["Duplicate", "Never got in: its ID was stored within the window"],
   overtaken: ["Overtaken", "It left the stream before this group had finished with it"],
 };
+
+/**
+ * The one name of a reason for which messages are removed.
+ * @param {string} reason
+ */
+export function reasonName(reason) {
+  return REASONS[reason]?.[0] ?? words(reason);
+}
 
 /** @type {Record<string, string>} */
 export const ROLES = { client: "Client", viewer: "Read-only", administrator: "Administrator" };

@@ -8,6 +8,9 @@ import { button, notice } from "./widgets.js";
 
 const INVALID = ":is(input, select, textarea):invalid";
 
+/** Thrown when the answer to a question is no. The form stays as it is, and shows no error. */
+class Declined extends Error {}
+
 /**
  * @param {Element} field
  * @param {string} problem
@@ -63,14 +66,18 @@ export function form(content, footer, submit) {
     try {
       if (invalid.length === 0) await submit();
     } catch (error) {
-      if (!blameNamedField(element, error)) update(problem, notice("danger", messageOf(error)));
+      if (!(error instanceof Declined) && !blameNamedField(element, error))
+        update(problem, notice("danger", messageOf(error)));
     }
     element.ariaBusy = null;
     problem.firstElementChild?.scrollIntoView({ block: "nearest" });
     /** @type {HTMLElement | null} */ (element.querySelector("[aria-invalid]"))?.focus();
   }
   /** @param {{ target: Element }} event */
-  const oninput = ({ target }) => forgive(target.closest(".field") ?? target);
+  function oninput({ target }) {
+    element.toggleAttribute("data-edited", true);
+    forgive(target.closest(".field") ?? target);
+  }
   const element = h(
     "form",
     { novalidate: true, onsubmit, oninput },
@@ -79,6 +86,14 @@ export function form(content, footer, submit) {
     h("footer", "", footer),
   );
   return element;
+}
+
+/**
+ * Whether someone has typed into a form there.
+ * @param {ParentNode} within
+ */
+export function hasInput(within) {
+  return within.querySelector("form[data-edited]") !== null;
 }
 
 /**
@@ -107,6 +122,21 @@ export function openDialog(title, content, action) {
   const dialog = h("dialog", { "aria-label": title, onclose: () => dialog.remove() }, h("h2", "", title), body);
   document.body.append(dialog);
   dialog.showModal();
+  return dialog;
+}
+
+/**
+ * Asks in the middle of submitting a form. It resolves on yes, and on no it takes the person back to the form.
+ * @param {string} title
+ * @param {Child} content
+ * @param {string} label
+ * @returns {Promise<void>}
+ */
+export function askFirst(title, content, label) {
+  return new Promise((resolve, reject) => {
+    const dialog = openDialog(title, content, { label, run: async () => resolve(), isDestructive: true });
+    dialog.addEventListener("close", () => reject(new Declined()));
+  });
 }
 
 /**

@@ -30,6 +30,8 @@ export interface QueueStats {
   delivered: number;
   acknowledged: number;
   removed: Record<string, number>;
+  dead_letters_lost: number;
+  ttl_ms: number | null;
   oldest_at: string | null;
   stall: Stall | null;
 }
@@ -54,6 +56,40 @@ export interface Deduplication {
   dedup_key: string | null;
 }
 
+export interface RuleSource {
+  kind: "queue" | "argument" | "policy" | "setting";
+  name: string | null;
+}
+
+export interface Warning {
+  field: string;
+  message: string;
+}
+
+export interface Explained {
+  sources: Record<string, RuleSource | undefined>;
+  warnings: Warning[];
+}
+
+export interface Preview {
+  has_effect: boolean;
+  removed: number;
+  may_dead_letter: number;
+  expiring: number;
+  from_sessions: number;
+  queue_count: number;
+  queues: { vhost: string; name: string; removed: number; expiring: number }[];
+  uncounted: number;
+  warnings: Warning[];
+}
+
+export interface PolicyMatches {
+  count: number;
+  outranked: number;
+  queues: { name: string; outranked_by: string | null }[];
+  problem: string | null;
+}
+
 export interface Queue extends QueueFields, Deduplication {
   name: string;
   topic_filter: string | null;
@@ -76,7 +112,7 @@ export interface Connection {
   peer: string | null;
 }
 
-export interface QueueDetails extends Queue {
+export interface QueueDetails extends Queue, Explained {
   node: string | null;
   durable: boolean;
   auto_delete: boolean;
@@ -90,6 +126,9 @@ export interface QueueDetails extends Queue {
     overflow: string;
     max_deliveries: number | null;
     ack_timeout_ms: number;
+    retry_delay_ms: number | null;
+    retry_delay_max_ms: number | null;
+    consumer_timeout_ms: number | null;
     max_priority: number;
     dedup_window_ms: number | null;
     single_active_consumer: boolean;
@@ -148,7 +187,7 @@ export interface Keys {
 
 type StreamFields = "key_expression" | "data_retention_period" | "limits" | "max_length" | "max_length_bytes";
 
-export interface Stream extends Pick<QueueFields, StreamFields>, Deduplication {
+export interface Stream extends Pick<QueueFields, StreamFields>, Deduplication, Explained {
   name: string;
   topic_filter: string | null;
   is_lastvalue: boolean;

@@ -52,6 +52,8 @@ const FILES: &[(&str, &str)] = embedded![
     "pages/queue.js",
     "pages/queues.js",
     "pages/retained.js",
+    "pages/review.js",
+    "pages/rules.js",
     "pages/settings.js",
     "pages/sign-in-sources.js",
     "pages/stream-form.js",
@@ -61,6 +63,7 @@ const FILES: &[(&str, &str)] = embedded![
     "pages/stream.js",
     "pages/streams.js",
     "pages/users.js",
+    "sign-in-again.js",
     "widgets.js",
 ];
 

@@ -190,7 +190,7 @@ impl Api {
             return Ok(body);
         }
         let answer: Value = serde_json::from_slice(&self.read(body)?).unwrap_or_default();
-        let why = match answer["message"].as_str().or(answer["reason"].as_str()) {
+        let why = match ["explanation", "message", "reason"].into_iter().find_map(|field| answer[field].as_str()) {
             _ if status == StatusCode::UNAUTHORIZED && self.authorization.is_none() => {
                 format!(
                     "the broker asks for a sign-in; give --user, and its password at the prompt or in {PASSWORD_VARIABLE}"

@@ -11,6 +11,7 @@ mod options;
 mod output;
 mod policies;
 mod queues;
+mod rules;
 mod status;
 mod streams;
 mod trace;

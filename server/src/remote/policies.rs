@@ -4,7 +4,8 @@ use clap::Subcommand;
 use serde_json::{Value, json};
 
 use super::api::escaped;
-use super::output::table;
+use super::output::{printable, table};
+use super::rules::{confirm_losses, with_warnings};
 use super::{Api, Run};
 use crate::Failure;
 
@@ -23,11 +24,19 @@ pub(crate) enum PolicyCommand {
         priority: i64,
         #[arg(long, default_value = "all", value_parser = ["all", "queues", "exchanges", "classic_queues", "quorum_queues"])]
         apply_to: String,
+        /// Do not ask first if it removes messages
+        #[arg(long, short)]
+        yes: bool,
     },
     /// List policies
     List,
     /// Delete a policy
-    Delete { name: String },
+    Delete {
+        name: String,
+        /// Do not ask first if it removes messages
+        #[arg(long, short)]
+        yes: bool,
+    },
 }
 
 fn json_object(text: &str) -> Result<Value, String> {
@@ -38,12 +47,19 @@ fn json_object(text: &str) -> Result<Value, String> {
 impl Run for PolicyCommand {
     fn run(self, api: &Api) -> Result<(), Failure> {
         let all = format!("/api/policies/{}", api.vhost());
+        // If it fails, the change itself says why, or the broker is too old to have previews.
+        let preview = |name: &str, rest: &str, body: &Value| {
+            let path = format!("/api/v5/preview/policy/{}{rest}?vhost={}", escaped(name), api.vhost());
+            api.send("POST", &path, body).unwrap_or_default()
+        };
         match self {
-            Self::Set { name, pattern, definition, priority, apply_to } => {
+            Self::Set { name, pattern, definition, priority, apply_to, yes } => {
                 let body =
                     json!({"pattern": pattern, "definition": definition, "priority": priority, "apply-to": apply_to});
+                let preview = preview(&name, "", &body);
+                confirm_losses(&preview, yes)?;
                 api.send("PUT", &format!("{all}/{}", escaped(&name)), &body)?;
-                api.done(format!("Set the policy {name}."))
+                api.show(&json!({}), |_| with_warnings(printable(&format!("Set the policy {name}.")), &preview))
             }
             Self::List => api.show(&api.get(&all)?, |policies| {
                 let columns = [
@@ -55,7 +71,8 @@ impl Run for PolicyCommand {
                 ];
                 table(policies, &columns, "There are no policies.")
             }),
-            Self::Delete { name } => {
+            Self::Delete { name, yes } => {
+                confirm_losses(&preview(&name, "/delete", &json!({})), yes)?;
                 api.delete(&format!("{all}/{}", escaped(&name)))?;
                 api.done(format!("Deleted the policy {name}."))
             }

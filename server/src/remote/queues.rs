@@ -7,6 +7,7 @@ use super::api::escaped;
 use super::messages::follow;
 use super::options::{ConsumerOptions, DedupOptions, stated};
 use super::output::{cell, confirm, facts, picked, prefixed, table};
+use super::rules::{in_force, reason_name, removals, with_warnings};
 use super::{Api, Run};
 use crate::Failure;
 
@@ -131,7 +132,8 @@ impl Run for QueueCommand {
             }
             Self::Create(create) => {
                 let made = api.send("POST", &format!("/api/v5/queues?vhost={}", api.vhost()), &create.body())?;
-                api.show(&made, |made| format!("Created {}.", cell(&made["name"])))
+                let details = || api.get(&path(&create.name, "/details")).unwrap_or_default();
+                api.show(&made, |made| with_warnings(format!("Created {}.", cell(&made["name"])), &details()))
             }
             Self::Delete { name, yes } => {
                 ask_about("Delete", &name, yes)?;
@@ -192,6 +194,9 @@ pub(super) fn with_short_payloads(messages: &Value) -> Value {
     for message in messages.as_array_mut().into_iter().flatten() {
         let encoding = if message["payload_encoding"] == "base64" { "base64:" } else { "" };
         let more = if message["truncated"] == true { "…" } else { "" };
+        if let Some(reason) = message.pointer_mut("/deaths/0/reason") {
+            *reason = reason_name(reason.as_str().unwrap_or_default()).into();
+        }
         message["payload"] = format!("{encoding}{}{more}", message["payload"].as_str().unwrap_or_default()).into();
     }
     messages
@@ -213,17 +218,17 @@ fn peeked(messages: &Value) -> String {
 /// Leaves out what is unset or has never happened.
 fn describe(queue: &Value) -> String {
     let stats = &queue["stats"];
-    let removed = prefixed(&stats["removed"], "removed: ").into_iter().filter(|(_, count)| *count != 0).collect();
+    let lost = picked(stats, "dead_letters_lost").into_iter().filter(|(_, count)| *count != 0).collect();
     let rows = [
         picked(
             queue,
             "name vhost node durable group_of topic_filter key_expression order_key dedup_key dispatch_strategy policy",
         ),
-        prefixed(&queue["rules"], ""),
-        prefixed(&queue["backoff"], "backoff, ms: "),
+        in_force(queue),
         prefixed(&queue["dead_letters"], "dead letters: "),
         picked(stats, "ready unacked delayed bytes oldest_at arrived delivered acknowledged"),
-        removed,
+        removals(stats),
+        lost,
     ];
     let columns = [
         ("CONSUMER", "/name"),
@@ -232,7 +237,7 @@ fn describe(queue: &Value) -> String {
         ("PEER", "/peer"),
         ("UNACKED", "/unacked"),
     ];
-    let mut parts = vec![facts(rows.concat())];
+    let mut parts = vec![with_warnings(facts(rows.concat()), queue)];
     let bindings = [("BOUND TO", "/exchange"), ("KEY", "/key")];
     parts.extend(queue.get("bindings").map(|all| table(all, &bindings, "It has no bindings.")));
     parts.extend(queue.get("consumers").map(|consumers| table(consumers, &columns, "It has no consumers.")));

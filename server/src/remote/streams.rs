@@ -5,8 +5,9 @@ use serde_json::{Value, json};
 
 use super::api::escaped;
 use super::options::{ConsumerOptions, DedupOptions, stated};
-use super::output::{cell, confirm, facts, picked, prefixed, table};
+use super::output::{cell, confirm, facts, picked, table};
 use super::queues::{list, messages, with_short_payloads};
+use super::rules::{in_force, removals, with_warnings};
 use super::{Api, Run};
 use crate::Failure;
 
@@ -141,7 +142,7 @@ impl Run for StreamCommand {
             }
             Self::Create(create) => {
                 let made = api.send("POST", &format!("/api/v5/streams?vhost={}", api.vhost()), &create.body())?;
-                api.show(&made, |made| format!("Created {}.", cell(&made["name"])))
+                api.show(&made, |made| with_warnings(format!("Created {}.", cell(&made["name"])), made))
             }
             Self::Read { name, from, limit } => {
                 let query = format!("from={}&limit={limit}&truncate={}", escaped(&from), api.payload_bytes());
@@ -222,9 +223,9 @@ fn describe(stream: &Value) -> String {
     let stats = &stream["stats"];
     let rows = [
         picked(stream, "name topic_filter is_lastvalue key_expression dedup_key"),
-        prefixed(&stream["rules"], ""),
+        in_force(stream),
         picked(stats, "length bytes first_offset next_offset oldest_at arrived"),
-        prefixed(&stats["removed"], "removed: ").into_iter().filter(|(_, count)| *count != 0).collect(),
+        removals(stats),
     ];
-    format!("{}\n\n{}", facts(rows.concat()), groups_table(&stream["groups"]))
+    format!("{}\n\n{}", with_warnings(facts(rows.concat()), stream), groups_table(&stream["groups"]))
 }

@@ -162,6 +162,24 @@ async fn a_queue_is_made_looked_into_redriven_purged_and_deleted() {
 }
 
 #[test]
+fn a_queue_is_shown_with_where_its_rules_come_from_and_what_is_wrong_with_them() {
+    let triq = triq().start();
+    let shell = Shell::at(triq.http);
+    let warning = "Warning: No message has message.id.x, which a key expression reads.";
+    assert!(shell.run("queue create q --retention 30d --max-deliveries 3 --order-key message.id.x").contains(warning));
+    assert!(shell.run(r#"policy set cap ^q {"max-length":7}"#).contains("Warning: This also limits q::mq:dlq"));
+    let shown = shell.run("queue show q").split_whitespace().collect::<Vec<_>>().join(" ");
+    for expected in [
+        "ttl ms 604800000 (from the setting mq.regular_queue_retention_period)",
+        "max length 7 (from the policy cap)",
+        "max deliveries 3 (its own)",
+        warning,
+    ] {
+        assert!(shown.contains(expected), "{shown}");
+    }
+}
+
+#[test]
 fn policies_and_definitions_load_the_same_however_the_file_was_saved() {
     let triq = triq().start();
     let shell = Shell::at(triq.http);

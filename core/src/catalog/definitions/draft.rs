@@ -163,6 +163,18 @@ impl<'a> Draft<'a> {
         Ok(id)
     }
 
+    /// As [`Self::update_queue`], with all that must follow an operator's edit.
+    pub(crate) fn edit_queue(&mut self, queue: &QueueInfo, mut spec: QueueSpec) -> Result<(), DefineError> {
+        spec.keep_declared_options(&queue.spec);
+        // The rules for the consumers of a queue that has become a stream are its first group's.
+        if let Some(group) = self.current.first_group_of(queue)
+            && spec.for_its_first_group() != queue.spec.for_its_first_group()
+        {
+            self.update_queue(group, &spec.passed_on_to(group.spec.clone()))?;
+        }
+        self.update_queue(queue, &spec)
+    }
+
     pub(crate) fn update_queue(&mut self, queue: &QueueInfo, spec: &QueueSpec) -> Result<(), DefineError> {
         queue.spec.check_change(spec)?;
         if queue.spec != *spec {

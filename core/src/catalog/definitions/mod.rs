@@ -7,10 +7,12 @@ mod import;
 mod policy;
 mod records;
 mod removal;
+mod resolution;
 mod ring;
 mod routing;
 mod streams;
 mod vhost;
+mod warnings;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -23,7 +25,7 @@ pub(crate) use draft::Draft;
 pub(crate) use exchange_types::{DELAY_HEADER, requested_delay_ms};
 pub(crate) use footprint::Footprint;
 pub use import::{Import, ImportExtras};
-pub use policy::{ApplyTo, Policy};
+pub use policy::{ApplyTo, Policy, PolicyMatch};
 pub use records::{Binding, Exchange, ExchangeKind, Matching, NodeRecord, Target};
 pub(crate) use records::{Change, Definition, to_json};
 pub use routing::RouteError;
@@ -33,7 +35,7 @@ use super::access::{Accounts, Ban, Bans, User};
 use crate::model::ids::{ClientId, IdMap, NodeId, QueueId};
 use crate::model::options::ExtendedRules;
 use crate::model::route_stamps::Subject;
-use crate::model::rules::{PolicyRules, Rules};
+use crate::model::rules::Rules;
 use crate::model::settings::{ExtendedSettings, Settings};
 use crate::model::sources::SignInSources;
 use crate::model::spec::QueueSpec;
@@ -374,36 +376,17 @@ impl Definitions {
         }
     }
 
-    /// What a queue of this description is under these definitions.
-    pub(crate) fn queue_info(&self, id: QueueId, vhost: String, name: String, spec: QueueSpec) -> Arc<QueueInfo> {
-        let (policy, rules) = self.resolve(&vhost, &name, &spec);
-        // Where there are very many queues, most have the same rules as one that was made just before.
-        let alike = self.queues.range(..id).rev().take(4).find(|(_, earlier)| *earlier.rules == rules);
-        let rules = alike.map_or_else(|| Arc::new(rules), |(_, earlier)| earlier.rules.clone());
-        Arc::new(QueueInfo { id, vhost, name, spec, policy, rules })
-    }
-
     fn put_queue(&mut self, id: QueueId, vhost: String, name: String, spec: QueueSpec) {
-        let queue = self.queue_info(id, vhost, name, spec);
+        let (queue, extended) = self.resolve_queue(id, vhost, name, spec);
         self.exclusive.extend(queue.spec.exclusive_to.map(|client| (client, id)));
         self.groups.extend(self.stream_of(&queue).map(|stream| (stream.id, id)));
-        self.set_extended_rules(id, self.resolve_extended(&queue));
+        self.set_extended_rules(id, extended);
         let (vhost, visible) = (self.vhosts.entry(queue.vhost.clone()).or_default(), !queue.spec.internal);
         if vhost.queues.insert(queue.name.clone(), queue.clone()).is_none() && visible {
             vhost.visible_queues += 1;
         }
         if self.queues.insert(id, queue).is_none() && visible {
             self.visible_queues += 1;
-        }
-    }
-
-    fn set_extended_rules(&mut self, queue: QueueId, rules: ExtendedRules) {
-        self.stream_count =
-            self.stream_count + u64::from(rules.is_stream) - u64::from(self.extended_rules(queue).is_stream);
-        if rules == ExtendedRules::default() {
-            self.extended_rules.remove(&queue);
-        } else {
-            self.extended_rules.insert(queue, Arc::new(rules));
         }
     }
 
@@ -472,43 +455,6 @@ impl Definitions {
                 self.accounts.remove(&record.user.name);
                 affected.users = true;
             }
-        }
-    }
-
-    /// Returns the queues whose rules or policy have changed.
-    fn resolve_rules(&mut self) -> Vec<QueueId> {
-        match self.base_extended.overridden(&self.base_settings, &self.overrides) {
-            Ok((settings, extended)) => (self.settings, self.extended) = (Arc::new(settings), Arc::new(extended)),
-            Err(error) => tracing::warn!(%error, "a stored setting is not valid for this version, so none is applied"),
-        }
-        for vhost in self.vhosts.values_mut() {
-            vhost.exchanges.keys().cloned().collect::<Vec<_>>().into_iter().for_each(|name| vhost.match_exchange(name));
-        }
-        let is_stale = |queue: &&Arc<QueueInfo>| {
-            let (policy, rules) = self.resolve(&queue.vhost, &queue.name, &queue.spec);
-            policy != queue.policy || rules != *queue.rules
-        };
-        let stale: Vec<_> = self.queues.values().filter(is_stale).cloned().collect();
-        for queue in &stale {
-            self.put_queue(queue.id, queue.vhost.clone(), queue.name.clone(), queue.spec.clone());
-        }
-        stale.iter().map(|queue| queue.id).collect()
-    }
-
-    fn resolve_extended(&self, queue: &QueueInfo) -> ExtendedRules {
-        let policies = self.vhosts.get(&queue.vhost).filter(|_| queue.policy.is_some());
-        match policies.and_then(|vhost| vhost.policies.for_queue(&queue.name, &queue.spec)) {
-            Some(found) => ExtendedRules::resolve(&queue.spec, &found.rules),
-            None => ExtendedRules::resolve(&queue.spec, &PolicyRules::default()),
-        }
-    }
-
-    fn resolve(&self, vhost: &str, name: &str, spec: &QueueSpec) -> (Option<Arc<Policy>>, Rules) {
-        match self.vhosts.get(vhost).and_then(|vhost| vhost.policies.for_queue(name, spec)) {
-            Some(found) => {
-                (Some(found.policy.clone()), Rules::resolve(spec, &found.rules, &self.settings, &self.extended))
-            }
-            None => (None, Rules::resolve(spec, &PolicyRules::default(), &self.settings, &self.extended)),
         }
     }
 }

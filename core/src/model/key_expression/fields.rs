@@ -62,6 +62,12 @@ impl Field {
         }
     }
 
+    /// The path, if no message can have it.
+    pub(super) fn impossible_path(&self) -> Option<&str> {
+        let Self::Branch(prefix) = self else { return None };
+        prefix.strip_suffix('.').filter(|_| !LEAVES.iter().any(|(path, _)| path.starts_with(prefix)))
+    }
+
     pub(super) fn read<'a>(&self, context: &KeyContext<'a>) -> Option<Value<'a>> {
         match self {
             Self::Leaf(read) => read(context),

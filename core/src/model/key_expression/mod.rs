@@ -58,6 +58,11 @@ impl KeyExpression {
         Ok(Self(Arc::new((text.into(), parse::parse(text)?))))
     }
 
+    /// The first path that it reads and no message can have.
+    pub(crate) fn impossible_path(&self) -> Option<&str> {
+        self.0.1.impossible_path()
+    }
+
     /// `None` if the message has no key.
     pub(crate) fn evaluate<'a>(&'a self, context: &KeyContext<'a>) -> Option<Cow<'a, [u8]>> {
         match self.0.1.evaluate(context).ok()? {
@@ -81,6 +86,14 @@ impl std::fmt::Debug for KeyExpression {
 }
 
 impl Expression {
+    fn impossible_path(&self) -> Option<&str> {
+        match self {
+            Self::Field(field) => field.impossible_path(),
+            Self::Literal(_) | Self::Regex(_) => None,
+            Self::List(items) | Self::Call(_, items) => items.iter().find_map(Self::impossible_path),
+        }
+    }
+
     fn evaluate<'a>(&'a self, context: &KeyContext<'a>) -> Outcome<'a> {
         let all = |items: &'a [Self]| items.iter().map(|item| item.evaluate(context)).collect::<Result<Vec<_>, _>>();
         match self {

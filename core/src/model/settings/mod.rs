@@ -21,6 +21,7 @@ pub use queue_fields::{BackoffFields, QueueFields, ShardLimits};
 pub use streams::{RespSettings, StreamSettings};
 pub use units::{Limit, Size, Span};
 
+use super::plain_words;
 use super::spec::QueueSpec;
 
 /// A value that is not right, named as its writer would name it: `limits.max_shard_message_count`, `topics[2].qos`.
@@ -49,7 +50,10 @@ impl FieldError {
 
     fn at_path(error: serde_path_to_error::Error<serde_json::Error>) -> Self {
         let is_named = error.path().iter().len() > 0 && error.inner().is_data();
-        Self::new(if is_named { error.path().to_string() } else { "body".into() }, error.inner())
+        Self::new(
+            if is_named { error.path().to_string() } else { "body".into() },
+            plain_words::of_value(&error.inner().to_string()),
+        )
     }
 
     fn unless(holds: bool, field: &str, problem: &str) -> Result<(), Self> {

@@ -121,6 +121,11 @@ impl Backlog {
         commits.note_change();
     }
 
+    pub(crate) fn count_lost_dead_letters(&mut self, count: u64, commits: &mut Commits) {
+        self.counts.counters_mut().count_lost_dead_letters(count);
+        commits.note_change();
+    }
+
     /// Gives a waiting message to a consumer or a claimant, which spends an attempt.
     pub(crate) fn hand_out(&mut self, at: Reserved<Position>, holder: MessageState, commits: &mut Commits) {
         self.set_state(at, holder, commits);

@@ -2,7 +2,7 @@
 
 use super::cache::CacheEntry;
 use crate::model::affinity::Affinity;
-use crate::model::entry::Entry;
+use crate::model::entry::{Entry, History};
 use crate::model::ids::MessageId;
 use crate::model::stats::Tally;
 pub(crate) use crate::model::status::{MessageState, Status};
@@ -59,7 +59,12 @@ impl Slot {
         self.entry.shard.into()
     }
 
-    pub(super) fn size(&self) -> Tally {
+    /// `None` too while the body is not in memory.
+    pub(crate) fn history(&self) -> Option<&History> {
+        self.entry.history.as_deref()
+    }
+
+    pub(crate) fn size(&self) -> Tally {
         Tally::one(self.entry.bytes)
     }
 

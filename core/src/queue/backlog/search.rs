@@ -226,6 +226,11 @@ impl Backlog {
         })
     }
 
+    /// Whether a message in any state has this last-value key.
+    pub(crate) fn has_value_for(&self, key: &KeyHash) -> bool {
+        self.last_values.as_ref().is_some_and(|last_values| last_values.get(key).is_some())
+    }
+
     /// The size of the ready message that a new one with this last-value key would replace.
     pub(crate) fn ready_with_key(&self, key: &KeyHash) -> Option<Tally> {
         let last_values = self.last_values.as_ref()?;

@@ -8,6 +8,7 @@ mod claims;
 mod consuming;
 mod deleting;
 mod details;
+mod excess;
 mod publishing;
 mod requests;
 mod scheduled;

@@ -5,6 +5,7 @@ use super::claims::{self, ExtendJob, ReclaimJob};
 use super::consuming::{self, RepeatTakeJob, SettleJob, TakeJob};
 use super::deleting::{DeleteJob, MoveJob, PurgeJob, TrimJob};
 use super::details::DetailsJob;
+use super::excess::ExcessJob;
 use super::publishing::{AbsorbJob, PublishJob};
 use super::scheduled::{ChangeScheduledJob, ListScheduledJob};
 use super::streams::{self, InheritJob, SeekJob, UnfinishedJob};
@@ -15,7 +16,7 @@ use crate::queue::blocked::{Read, Step};
 use crate::queue::callers::CallerSession;
 use crate::queue::notices::Response;
 use crate::queue::records::Receipt;
-use crate::queue::rules::{admission, lifetime};
+use crate::queue::rules::{admission, lifetime, redrive};
 use crate::queue::state::QueueState;
 
 pub(super) fn carry_out(
@@ -47,6 +48,15 @@ pub(super) fn carry_out(
             queue.lifetime.expect_arrival(queue.now.time);
             Response::now(Reply::Done)
         }
+        Op::WouldTakeBack(letters) => {
+            queue.lifetime.expect_arrival(queue.now.time);
+            Response::now(Reply::Ids(redrive::acceptable(queue, letters)))
+        }
+        Op::CountLost(count) => {
+            queue.backlog.count_lost_dead_letters(*count, &mut queue.commits);
+            queue.counted(*count, false)
+        }
+        Op::CountExcess(excess) => saved.resume(|job: &mut ExcessJob| job.run(queue, *excess))?,
         Op::Absorb(record) => {
             let ids = saved.resume(|job: &mut AbsorbJob| job.run_for_ids(queue, *record))?;
             queue.once_committed(Reply::Absorbed(ids))

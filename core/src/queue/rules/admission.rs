@@ -1,6 +1,6 @@
 //! Letting a message in or refusing it: last-value keys, repeats, delays, and the length limits that refuse.
 
-use super::dispatch;
+use super::{dispatch, redrive};
 use crate::model::command::Objection;
 use crate::model::entry::{Entry, KeyHash};
 use crate::model::ids::MessageId;
@@ -36,21 +36,33 @@ pub(crate) fn admit(queue: &mut QueueState, entry: &Entry, admission: Admission)
         Ok(id) => id,
         Err(objection) => {
             let reason = if objection == Objection::NoKey { Reason::NoKey } else { Reason::Refused };
+            queue.commits.note_if_dead_letter(entry.history.as_deref(), reason);
             queue.backlog.count_passed_over(reason, 1, &mut queue.commits);
             queue.commits.note_drop(TraceKind::Refused, objection.name(), None, *entry);
             return Ok(Err(objection));
         }
     };
+    // Only a redrive sends a dead letter that was checked first. A publish may have come in since that check.
+    let is_redriven = admission == Admission::Admitted && entry.history.is_some();
+    if is_redriven && redrive::is_outdated(queue, entry.key) {
+        queue.backlog.count_passed_over(Reason::Superseded, 1, &mut queue.commits);
+        queue.commits.note_drop(TraceKind::Dropped, Reason::Superseded.name(), None, *entry);
+        return Ok(Ok(id));
+    }
+    let goes_back = is_redriven && redrive::must_go_back(queue, entry.bytes);
     let is_refused = match admission {
         Admission::Offered => would_refuse(queue, Tally::one(entry.bytes), entry.key.as_slice()),
-        decided => decided == Admission::Refused,
+        decided => decided == Admission::Refused || goes_back,
     };
     if is_refused {
         queue.commits.note_drop(TraceKind::Refused, Objection::Full.name(), None, *entry);
-        if let (Overflow::RejectPublishDlx, Some(target)) = (queue.rules.overflow, &queue.rules.dead_letter) {
+        let is_passed_on = goes_back || queue.rules.overflow == Overflow::RejectPublishDlx;
+        if let Some(target) = queue.rules.dead_letter.as_ref().filter(|_| is_passed_on) {
             let time = queue.now.on_wall_clock(queue.now.time);
             let letter = entry.map(|entry| DeadLetter { entry: entry.clone(), reason: Reason::MaxLength, time });
             queue.commits.add_dead_letter(letter, target);
+        } else {
+            queue.commits.note_if_dead_letter(entry.history.as_deref(), Reason::Refused);
         }
         queue.backlog.count_passed_over(Reason::Refused, 1, &mut queue.commits);
         return Ok(Err(Objection::Full));

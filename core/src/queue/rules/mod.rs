@@ -18,6 +18,7 @@ pub(super) mod dispatch;
 pub(super) mod expiry;
 pub(super) mod groups;
 pub(super) mod lifetime;
+pub(super) mod redrive;
 pub(super) mod scheduling;
 pub(super) mod settlement;
 pub(super) mod stalls;

@@ -71,6 +71,11 @@ pub(crate) fn remove(queue: &mut QueueState, at: Position, removal: impl Into<Re
         let loaded = queue.backlog.load(*at)?;
         let (entry, time) = (queue.backlog.entry(loaded).clone(), queue.now.on_wall_clock(queue.now.time));
         queue.commits.add_dead_letter(at.map(|_| DeadLetter { entry, reason, time }), target);
+    } else if let Removal::For(reason @ (Reason::MaxLength | Reason::ShardLimit | Reason::Expired)) = removal
+        // What a stream's retention takes has been kept as long as it was meant to be.
+        && !(queue.extended.is_stream || queue.extended.is_group)
+    {
+        queue.commits.note_if_dead_letter(queue.backlog.message(*at).history(), reason);
     }
     note_for_traces(queue, *at, removal);
     release_from_consumer(queue, *at);

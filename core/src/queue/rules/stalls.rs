@@ -1,9 +1,30 @@
 //! [`StallDetector`]: notices that a queue has work waiting and gets none done, and tells the likely cause.
 
+use crate::model::rules::DeadLetterTarget;
 use crate::model::stats::{Reason, StallCause, Standstill};
 use crate::model::time::Timestamp;
 use crate::queue::backlog::Counts;
+use crate::queue::state::QueueState;
 use crate::queue::time::Now;
+
+/// Whether expiry is the way out that is meant for the queue's messages: it leads to an exchange, and nothing has ever
+/// consumed the queue. Celery and others delay a message so.
+pub(crate) fn is_delay_queue(queue: &QueueState) -> bool {
+    let counters = queue.backlog.counts().counters();
+    matches!(queue.rules.dead_letter, Some(DeadLetterTarget::Exchange { .. }))
+        && !queue.lifetime.had_consumer()
+        && counters.acknowledged + counters.removed(Reason::Rejected) + counters.removed(Reason::DeliveryLimit) == 0
+}
+
+/// Must follow every run of the queue.
+pub(crate) fn observe(queue: &mut QueueState) {
+    let has_ttl = || queue.extended.forwards_after_ttl || queue.backlog.timers().iter().any(Option::is_some);
+    if is_delay_queue(queue) && has_ttl() {
+        queue.stalls = StallDetector::default();
+    } else {
+        queue.stalls.observe(queue.backlog.counts(), queue.now.time);
+    }
+}
 
 /// Nothing here is stored, so a new owner starts the count again.
 #[derive(Clone, Default)]
@@ -21,7 +42,7 @@ impl StallDetector {
         self.saw_repeated_failure = true;
     }
 
-    pub(crate) fn observe(&mut self, counts: &Counts, now: Timestamp) {
+    fn observe(&mut self, counts: &Counts, now: Timestamp) {
         // Expiry and overflow empty a queue too, but are no sign that anything reads it.
         let by_consumers = [Reason::Rejected, Reason::DeliveryLimit, Reason::Deleted, Reason::Redriven];
         let counters = counts.counters();

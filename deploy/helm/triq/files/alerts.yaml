@@ -28,7 +28,7 @@ groups:
           description: "triq_queue_removed_total names the groups, under the reason overtaken."
 
       - alert: TriqDeadLettersGrowing
-        # The window is a third of the wait, so a burst or two does not fire it.
+        # The window is a third of the wait, so a burst or two does not fire it. A delay queue's hops are not counted.
         expr: sum by (namespace, job, reason) (increase(triq_dead_letters_total{job="triq"}[5m])) > 0
         for: 15m
         labels: { severity: warning }
@@ -37,11 +37,12 @@ groups:
           description: "triq_queue_removed_total names the queues. Peek at the dead letters, and redrive them once the cause is gone."
 
       - alert: TriqDeadLettersDropped
-        expr: sum by (namespace, job, reason) (increase(triq_dead_letters_dropped_total{job="triq"}[10m])) > 0
+        # A dead letter that expires has been kept for as long as someone chose.
+        expr: sum by (namespace, job, reason) (increase(triq_dead_letters_dropped_total{job="triq", reason!="expired"}[10m])) > 0
         labels: { severity: warning }
         annotations:
           summary: "Dead letters were dropped: {{ $labels.reason }}"
-          description: "A dead-letter exchange is missing, has no binding for them, or leads in a circle. The log names the queue."
+          description: "They had nowhere to go, or their queue refused or dropped them. The log and triq_queue_dead_letters_lost_total name the queue that they died in."
 
       - alert: TriqStoreUnreachable
         expr: triq_store_reachable{job="triq"} == 0

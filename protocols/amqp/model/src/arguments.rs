@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde_json::Value;
-use triq_core::{Backoff, Dispatch, Overflow, QueueSpec, is_storage_tuning};
+use triq_core::{Backoff, DECLARED_ARGUMENTS, Dispatch, Overflow, QueueSpec, is_storage_tuning};
 
 use crate::{Exception, Named, streams};
 
@@ -239,13 +239,22 @@ pub fn to_spec(
     Ok(spec)
 }
 
+/// The queue as its arguments alone describe it, without later edits. Also the arguments that could not be read.
+fn as_declared(spec: &QueueSpec) -> (QueueSpec, Vec<&'static str>) {
+    let mut declared = QueueSpec { arguments: spec.arguments.clone(), ..QueueSpec::default() };
+    let fails =
+        |it: &&Argument| spec.arguments.get(it.name).is_some_and(|value| (it.set)(&mut declared, value).is_err());
+    let unreadable = ARGUMENTS.iter().filter(fails).map(|argument| argument.name).collect();
+    (declared, unreadable)
+}
+
 /// The arguments that would declare this queue as it is now, whoever made or changed it. Those that it was declared
 /// with stay as they were written, or a tool that compares the two would delete the queue to put that right.
 pub fn of(spec: &QueueSpec) -> Arguments {
-    let mut arguments = spec.arguments.clone();
-    let mut declared = QueueSpec { arguments: arguments.clone(), ..QueueSpec::default() };
+    let (mut arguments, (declared, unreadable)) = (spec.arguments.clone(), as_declared(spec));
+    arguments.remove(DECLARED_ARGUMENTS);
     for argument in ARGUMENTS {
-        let is_readable = arguments.get(argument.name).is_none_or(|value| (argument.set)(&mut declared, value).is_ok());
+        let is_readable = !unreadable.contains(&argument.name);
         match (argument.get)(spec) {
             now if is_readable && now == (argument.get)(&declared) => continue,
             Some(value) => arguments.insert(argument.name.into(), value),
@@ -256,7 +265,8 @@ pub fn of(spec: &QueueSpec) -> Arguments {
 }
 
 /// An argument is compared if either declaration stated it. What only another protocol has set is no difference, and
-/// RabbitMQ never compares `x-consumer-timeout`.
+/// RabbitMQ never compares `x-consumer-timeout`. A value may be the declared one or the one that an edit has given the
+/// queue since, so that an operator's edit locks out neither the old client nor one that follows the edit.
 pub fn check_equivalent(queue: Named<'_>, received: &QueueSpec, current: &QueueSpec) -> Result<(), Exception> {
     check_flag(queue, "durable", received.durable, current.durable)?;
     check_flag(queue, "auto_delete", received.auto_delete, current.auto_delete)?;
@@ -267,13 +277,20 @@ pub fn check_equivalent(queue: Named<'_>, received: &QueueSpec, current: &QueueS
     }
     // Any protocol may have set these, so only those that this declaration states are compared.
     for name in READ_BY_CORE.into_iter().filter(|name| received.arguments.contains_key(*name)) {
-        check_value(queue, name, received.arguments.get(name), current.arguments.get(name))?;
+        if received.arguments.get(name) != current.declared_argument(name) {
+            check_value(queue, name, received.arguments.get(name), current.arguments.get(name))?;
+        }
     }
+    let (declared, _) = as_declared(current);
     let stated =
         |argument: &&Argument| [received, current].iter().any(|spec| spec.arguments.contains_key(argument.name));
-    ARGUMENTS.iter().filter(|argument| argument.name != "x-consumer-timeout").filter(stated).try_for_each(|argument| {
-        check_value(queue, argument.name, (argument.get)(received).as_ref(), (argument.get)(current).as_ref())
-    })
+    for argument in ARGUMENTS.iter().filter(|argument| argument.name != "x-consumer-timeout").filter(stated) {
+        let value = (argument.get)(received);
+        if value != (argument.get)(&declared) || !current.arguments.contains_key(argument.name) {
+            check_value(queue, argument.name, value.as_ref(), (argument.get)(current).as_ref())?;
+        }
+    }
+    Ok(())
 }
 
 pub(crate) fn check_flag(named: Named<'_>, name: &str, received: bool, current: bool) -> Result<(), Exception> {

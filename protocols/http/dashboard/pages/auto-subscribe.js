@@ -6,6 +6,8 @@ import { choice, nodesOf, text, toggle } from "../fields.js";
 import { confirmThen, openDialog } from "../forms.js";
 import { button, empty, heading, live, rowAction, table, toast } from "../widgets.js";
 import { QOS } from "./publish.js";
+import { review } from "./review.js";
+import { settingsWarnings } from "./rules.js";
 
 /** @import { SubscriptionRule, View } from "../types.js" */
 
@@ -24,7 +26,9 @@ async function replaceRule(old, next) {
   if (next && next.topic !== old?.topic && rules.some((rule) => rule.topic === next.topic))
     throw new Error("topic: it has a rule already");
   const at = rules.findIndex((rule) => rule.topic === old?.topic);
-  await request("PUT", ROUTE, { body: rules.toSpliced(at < 0 ? rules.length : at, 1, ...(next ? [next] : [])) });
+  const topics = rules.toSpliced(at < 0 ? rules.length : at, 1, ...(next ? [next] : []));
+  if (next) await review(old ? "Save" : "Add", "settings", { body: { auto_subscribe: { topics } } });
+  await request("PUT", ROUTE, { body: topics });
 }
 
 /**
@@ -44,6 +48,7 @@ function openRule(rule, done) {
   openDialog(rule ? "Edit Rule" : "Add Rule", h("div", "fields", nodesOf(topic, qos, rh, nl, rap)), {
     label: rule ? "Save Changes" : "Add",
     async run() {
+      if (![topic, qos, rh, nl, rap].some((field) => field.isChanged())) return toast("Nothing was changed");
       await replaceRule(rule, {
         topic: topic.read(),
         qos: Number(qos.read()),
@@ -51,7 +56,7 @@ function openRule(rule, done) {
         nl: Number(nl.read()),
         rap: Number(rap.read()),
       });
-      toast("Saved the rule");
+      toast("Saved the rule. Clients get it as they next connect");
       done();
     },
   });
@@ -70,23 +75,25 @@ export function autoSubscribePage({ signal, mayChange }) {
     return [rowAction("Edit", rule.topic, () => openRule(rule, list.refresh)), rowAction("Delete", rule.topic, remove)];
   }
   /** @type {ReturnType<typeof live>} */
-  const list = live(signal, async () =>
-    table(
-      /** @type {SubscriptionRule[]} */ (await get(ROUTE)),
-      [
-        ["Topic", ({ topic }) => h("span", { class: "name", title: topic }, topic)],
-        ["QoS", ({ qos }) => qos],
-        ["No Local", ({ nl }) => (nl ? "Yes" : "No")],
-        ["Retain as Published", ({ rap }) => (rap ? "Yes" : "No")],
-        ["Retain Handling", ({ rh }) => RETAIN_HANDLING[rh]],
-        mayChange && ["Actions", actions, "actions"],
-      ],
-      empty("rules", "No rules", "Add one, and every MQTT client is subscribed to its topic as it connects."),
+  const list = live(signal, async () => [
+    h("div", "stack", await settingsWarnings("auto_subscribe.")),
+    h(
+      "section",
+      "card",
+      table(
+        /** @type {SubscriptionRule[]} */ (await get(ROUTE)),
+        [
+          ["Topic", ({ topic }) => h("span", { class: "name", title: topic }, topic)],
+          ["QoS", ({ qos }) => qos],
+          ["No Local", ({ nl }) => (nl ? "Yes" : "No")],
+          ["Retain as Published", ({ rap }) => (rap ? "Yes" : "No")],
+          ["Retain Handling", ({ rh }) => RETAIN_HANDLING[rh]],
+          mayChange && ["Actions", actions, "actions"],
+        ],
+        empty("rules", "No rules", "Add one, and every MQTT client is subscribed to its topic as it connects."),
+      ),
     ),
-  );
+  ]);
   const add = mayChange && button("Add", () => openRule(null, list.refresh), "primary", "plus");
-  return [
-    heading("Auto Subscribe", "Automatic subscriptions for every MQTT client.", add),
-    h("section", "card", list.node),
-  ];
+  return [heading("Auto Subscribe", "Automatic subscriptions for every MQTT client.", add), list.node];
 }

@@ -2,7 +2,7 @@
 
 import { get, href, path } from "../api.js";
 import { h, update } from "../dom.js";
-import { count, moment, plural, since, size, words } from "../format.js";
+import { count, moment, plural, reasonName, since, size } from "../format.js";
 import { openDialog } from "../forms.js";
 import { Pager, badge, button, card, code, empty, facts, live, protocolBadge, rowAction, table } from "../widgets.js";
 import { openRedrive } from "./queue-actions.js";
@@ -34,7 +34,7 @@ export function openMessage(vhost, message) {
     h(
       "div",
       "",
-      `${words(reason)} in `,
+      `${reasonName(reason)} in `,
       h("a", { href: href(vhost, "queues", queue) }, queue),
       `, ${plural(count, "time")}, from ${moment(time)}`,
     ),
@@ -105,7 +105,7 @@ export function messagesCard({ vhost, signal, mayChange }, name, changed) {
             ["Via", (message) => protocolBadge(message.protocol)],
             ["Topic", (message) => code(message.topic)],
             ["Payload", preview],
-            hasDead && ["Died of", ({ deaths }) => deaths[0] && badge(words(deaths[0].reason), "danger")],
+            hasDead && ["Died of", ({ deaths }) => deaths[0] && badge(reasonName(deaths[0].reason), "danger")],
             ["Size", (message) => size(message.payload_bytes), "number"],
             !hasDead && ["Attempts", (message) => count(message.attempts), "number"],
             ["", (message) => rowAction("View", message.id, () => openMessage(vhost, message)), "actions"],

@@ -1,12 +1,15 @@
 // Policies: limits laid on every queue whose name matches.
 
-import { get, path, request } from "../api.js";
-import { h } from "../dom.js";
+import { get, messageOf, path, request } from "../api.js";
+import { h, update } from "../dom.js";
 import { choice, longText, nodesOf, number, text, valuesOf } from "../fields.js";
+import { count, plural } from "../format.js";
 import { confirmThen, openDialog } from "../forms.js";
 import { button, code, empty, heading, live, rowAction, table, toast } from "../widgets.js";
+import { review } from "./review.js";
 
-/** @import { Policy, View } from "../types.js" */
+/** @import { Field } from "../fields.js" */
+/** @import { Policy, PolicyMatches, View } from "../types.js" */
 
 /** @type {Record<string, string>} */
 const APPLY_TO = {
@@ -17,6 +20,7 @@ const APPLY_TO = {
   quorum_queues: "Quorum queues",
   streams: "Streams",
 };
+const TYPING_PAUSE_MS = 250;
 const KEYS =
   "max-length, max-length-bytes, overflow, message-ttl, expires, delivery-limit, consumer-timeout, dead-letter-exchange, dead-letter-routing-key, alternate-exchange, max-age, dedup-window, delayed-retry-type, delayed-retry-min, delayed-retry-max";
 
@@ -29,6 +33,42 @@ function readDefinition(json) {
     // It is reported below, with what is JSON but no object.
   }
   throw new Error('definition: must be a JSON object, such as {"max-length": 1000}');
+}
+
+/** @param {PolicyMatches} matches */
+function describeMatches({ count: total, outranked, queues, problem }) {
+  if (problem) return h("p", "hint", "The pattern is not a regular expression yet.");
+  const names = queues.map(({ name, outranked_by }) => code(outranked_by ? `${name} (keeps ${outranked_by})` : name));
+  const others = outranked > 0 ? `, of which ${count(outranked)} keep a policy that ranks higher` : "";
+  return [
+    h("p", "hint", total > 0 ? `It matches ${plural(total, "queue")}${others}.` : "It matches no queue yet."),
+    h("div", "chips", names, total > names.length && h("span", "hint", `and ${count(total - names.length)} more`)),
+  ];
+}
+
+/**
+ * The queues that the fields match, as they are typed.
+ * @param {string} vhost
+ * @param {Field<unknown>[]} fields
+ */
+function matchesView(vhost, fields) {
+  const node = h("div", { class: "field wide", role: "status", "aria-label": "Matching queues" });
+  let [latest, timer] = [0, 0];
+  async function draw() {
+    const [mine, values] = [++latest, valuesOf(fields)];
+    const body = { ...values, priority: Math.trunc(Number(values.priority)) };
+    const asked = values.pattern ? request("POST", "v5/preview/matches", { query: { vhost }, body }) : null;
+    const drawn = await asked?.then(describeMatches, (error) => h("p", "hint", messageOf(error)));
+    if (mine === latest) update(node, drawn);
+  }
+  for (const field of fields) {
+    field.node.addEventListener("input", () => {
+      clearTimeout(timer);
+      timer = setTimeout(draw, TYPING_PAUSE_MS);
+    });
+  }
+  draw();
+  return node;
 }
 
 /**
@@ -50,18 +90,24 @@ function openPolicy(vhost, policy, done) {
     }),
   ];
   const definition = longText("definition", "Definition", policy ? JSON.stringify(policy.definition, null, 2) : "", {
-    hint: `JSON, with any of ${KEYS}. A lower limit trims queues at once.`,
+    hint: `JSON, with any of ${KEYS}.`,
     attributes: { required: true, placeholder: '{"max-length": 1000, "overflow": "reject-publish"}' },
   });
-  openDialog(policy ? "Edit Policy" : "Create Policy", h("div", "fields", nodesOf(name, ...fields, definition)), {
+  const content = h("div", "fields", nodesOf(name, ...fields), matchesView(vhost, [name, ...fields]), definition.node);
+  openDialog(policy ? "Edit Policy" : "Create Policy", content, {
     label: policy ? "Save Changes" : "Create",
     async run() {
+      if (![...fields, definition].some((field) => field.isChanged())) return toast("Nothing was changed");
       const body = { ...valuesOf(fields), definition: readDefinition(definition.read()) };
       /** @type {Policy[]} */
       const others = policy ? [] : await get(path`policies/${vhost}`);
       if (others.some((other) => other.name === name.read())) throw new Error("name: a policy has this name already");
+      const change = { query: { vhost }, body };
+      const { has_effect } = await review(policy ? "Save" : "Create", path`policy/${name.read()}`, change);
       await request("PUT", path`policies/${vhost}/${name.read()}`, { body });
-      toast(`Saved ${name.read()}`);
+      toast(
+        has_effect ? `Saved ${name.read()}` : `No effect yet: ${name.read()} is stored, and changes no queue's rules`,
+      );
       done();
     },
   });
@@ -77,9 +123,10 @@ export function policiesPage({ signal, vhost, mayChange }) {
       "? Its queues lose its limits, or get those of the next policy that matches.",
     ];
     const remove = () =>
-      confirmThen("Delete", "Policy", question, () =>
-        request("DELETE", path`policies/${vhost}/${policy.name}`).then(list.refresh),
-      );
+      confirmThen("Delete", "Policy", question, async () => {
+        await review("Delete", path`policy/${policy.name}/delete`, { query: { vhost } });
+        await request("DELETE", path`policies/${vhost}/${policy.name}`).then(list.refresh);
+      });
     return [
       rowAction("Edit", policy.name, () => openPolicy(vhost, policy, list.refresh)),
       rowAction("Delete", policy.name, remove),

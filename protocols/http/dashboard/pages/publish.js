@@ -1,6 +1,6 @@
 // The dialogs that publish one message, to a queue or to a topic.
 
-import { path, request } from "../api.js";
+import { request } from "../api.js";
 import { h } from "../dom.js";
 import { choice, longText, nodesOf, text, toggle } from "../fields.js";
 import { openDialog } from "../forms.js";
@@ -28,16 +28,26 @@ function contentFields() {
       });
     return {
       payload: payload.read(),
-      isBase64: encoding.read() === "base64",
-      content_type: type.read() || undefined,
-      headers: Object.fromEntries(pairs),
+      payload_encoding: encoding.read(),
+      properties: { content_type: type.read() || undefined, user_properties: Object.fromEntries(pairs) },
     };
   }
   return { nodes: nodesOf(payload, encoding, type, headers), read };
 }
 
 /**
- * By the default exchange, which reaches a queue whatever `$queue/` is set to mean.
+ * Says what the message did. If that is nothing, the dialog stays open.
+ * @param {string} vhost
+ * @param {Record<string, unknown>} message
+ */
+async function publish(vhost, message) {
+  /** @type {{ explanation: string, has_effect: boolean }} */
+  const answer = await request("POST", "v5/publish", { query: { vhost }, body: { ...message, explain: true } });
+  if (!answer.has_effect) throw new Error(answer.explanation);
+  toast(answer.explanation);
+}
+
+/**
  * @param {string} vhost
  * @param {string} name
  * @param {() => unknown} done
@@ -47,17 +57,7 @@ export function openPublishToQueue(vhost, name, done) {
   openDialog("Publish to Queue", h("div", "fields", content.nodes), {
     label: "Publish",
     async run() {
-      const { payload, isBase64, content_type, headers } = content.read();
-      const body = {
-        routing_key: name,
-        payload,
-        payload_encoding: isBase64 ? "base64" : "string",
-        properties: { content_type, headers, delivery_mode: 2 },
-      };
-      /** @type {{ routed: boolean }} */
-      const { routed } = await request("POST", path`exchanges/${vhost}/amq.default/publish`, { body });
-      if (!routed) throw new Error("The queue no longer exists.");
-      toast(`Published to ${name}`);
+      await publish(vhost, { queue: name, qos: 1, ...content.read() });
       done();
     },
   });
@@ -71,23 +71,14 @@ export function openPublishToQueue(vhost, name, done) {
 export function openPublishToTopic(vhost, done, isRetained = false) {
   const topic = text("topic", "Topic", "", { attributes: { required: true, class: "mono", placeholder: "t/1" } });
   const qos = choice("qos", "QoS", QOS, "1");
-  const retain = toggle("retain", "Retain", isRetained, { hint: "Later subscribers get it too." });
+  const retain = toggle("retain", "Retain", isRetained, {
+    hint: "Later subscribers get it too. An empty payload clears the topic's retained message.",
+  });
   const content = contentFields();
   openDialog("Publish to Topic", h("div", "fields", nodesOf(topic, qos), content.nodes, retain.node), {
     label: "Publish",
     async run() {
-      const { payload, isBase64, content_type, headers } = content.read();
-      const body = {
-        topic: topic.read(),
-        qos: Number(qos.read()),
-        retain: retain.read(),
-        payload,
-        payload_encoding: isBase64 ? "base64" : "plain",
-        properties: { content_type, user_properties: headers },
-      };
-      /** @type {{ id?: string }} */
-      const { id } = await request("POST", "v5/publish", { query: { vhost }, body });
-      toast(id || body.retain ? `Published to ${body.topic}` : `No queue and no subscriber matches ${body.topic}`);
+      await publish(vhost, { topic: topic.read(), qos: Number(qos.read()), retain: retain.read(), ...content.read() });
       done();
     },
   });

@@ -76,7 +76,7 @@ export function openRedrive(vhost, name, done) {
     "question",
     "Each dead letter in ",
     h("strong", "", name),
-    " goes back to the queue that it died in, with fresh attempts. One whose queue is gone or full stays here.",
+    " goes back to the queue that it died in, with fresh attempts. One stays here if its queue is gone or full, or if its last-value key has a newer message.",
   );
   openDialog("Redrive Dead Letters", h("div", "stack", about, limit.node), {
     label: "Redrive",

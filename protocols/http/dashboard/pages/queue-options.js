@@ -1,8 +1,10 @@
 // The fields of order by key and de-duplication, which the forms of queues, streams and groups share.
 
 import { duration, nodesOf, text, toggle, when } from "../fields.js";
+import { span } from "../format.js";
+import { decidedBy } from "./rules.js";
 
-/** @import { Deduplication } from "../types.js" */
+/** @import { QueueDetails, Stream } from "../types.js" */
 
 /**
  * @param {string | null} expression
@@ -15,10 +17,11 @@ export function orderKeyField(expression, isNew) {
   });
 }
 
-/** @param {Deduplication | null} now `null` for something new. */
+/** @param {QueueDetails | Stream | null} now `null` for something new. */
 export function dedupFields(now) {
   const isOn = toggle("dedup", "Drop Duplicates", Boolean(now?.dedup_window), {
     hint: "A message whose ID was stored within the window is confirmed and dropped.",
+    ...decidedBy(`within ${span(now?.rules.dedup_window_ms ?? 0)}`, now?.sources.dedup_window_ms),
   });
   const period = duration("dedup_window", "De-duplication Window", now?.dedup_window ?? 300_000);
   const key = text("dedup_key", "De-duplication Key", now?.dedup_key ?? "", {

@@ -3,7 +3,7 @@
 import { get, href, path } from "../api.js";
 import { Chart, Rates } from "../chart.js";
 import { h, update } from "../dom.js";
-import { DISPATCH, OVERFLOW, REASONS, bounds, count, plural, since, size, span, words } from "../format.js";
+import { DISPATCH, OVERFLOW, REASONS, bounds, count, plural, reasonName, since, size, span, words } from "../format.js";
 import {
   PROTOCOLS,
   bar,
@@ -25,6 +25,7 @@ import { openPublishToQueue } from "./publish.js";
 import { confirmDelete, confirmPurge, holdsDeadLetters } from "./queue-actions.js";
 import { openQueueForm } from "./queue-form.js";
 import { keysView } from "./queue-keys.js";
+import { dedupWindow, warningNotices, withSource } from "./rules.js";
 
 /** @import { QueueDetails, QueueStats, View } from "../types.js" */
 
@@ -48,14 +49,19 @@ function warning({ name, stats, depth }) {
   );
 }
 
+/** @param {QueueStats | null} stats */
+function lostLetters(stats) {
+  const why = "They had nowhere to go, or the queue that they went to refused or dropped them. The log says which.";
+  return stats?.dead_letters_lost
+    ? notice("info", `${plural(stats.dead_letters_lost, "dead letter")} lost so far`, why)
+    : null;
+}
+
 /** @param {QueueStats} stats */
 function outcomesCard(stats) {
   const removed = Object.entries(stats.removed)
     .filter(([, total]) => total > 0)
-    .map(([reason, total]) => {
-      const [title, meaning] = REASONS[reason] ?? [words(reason), ""];
-      return { title, meaning, total, tone: "warning" };
-    });
+    .map(([reason, total]) => ({ title: reasonName(reason), meaning: REASONS[reason]?.[1], total, tone: "warning" }));
   const rows = [
     { title: "Acknowledged", meaning: "A consumer finished with it", total: stats.acknowledged, tone: "good" },
     {
@@ -74,7 +80,7 @@ function outcomesCard(stats) {
     "Where Messages Went",
     h("span", "muted", `${count(stats.arrived)} arrived`),
     table(rows, [
-      ["Outcome", ({ title, meaning }) => [title, h("p", "hint", meaning)]],
+      ["Outcome", ({ title, meaning }) => [title, h("p", "hint", meaning)], "wrap"],
       ["Share", ({ total, tone }) => bar(total / all, tone)],
       ["Messages", ({ total }) => count(total), "number"],
     ]),
@@ -117,9 +123,14 @@ function consumersCard({ consumers, consumers_by_protocol: counts, name }) {
  * @param {QueueDetails} queue
  */
 function rulesCard(vhost, queue) {
-  const { rules, dead_letters: dead, backoff, limits } = queue;
+  const { rules, sources, dead_letters: dead, limits } = queue;
   const bindings = queue.bindings.filter(({ exchange, key }) => exchange !== "amq.topic" || key !== queue.topic_filter);
-  const length = bounds(rules.max_length, rules.max_length_bytes);
+  const isBounded = rules.max_length !== null || rules.max_length_bytes !== null;
+  const retry =
+    rules.retry_delay_ms !== null &&
+    `${span(rules.retry_delay_ms)}, ${queue.backoff ? "doubling" : "growing"} up to ${span(rules.retry_delay_max_ms ?? 0)}`;
+  const deliveries = rules.max_deliveries === null ? "No limit" : `At most ${count(rules.max_deliveries)}`;
+  const timeout = rules.consumer_timeout_ms !== null && span(rules.consumer_timeout_ms);
   const deadLetters = dead?.queue
     ? h("a", { href: href(vhost, "queues", dead.queue) }, dead.queue)
     : dead && [
@@ -148,18 +159,24 @@ function rulesCard(vhost, queue) {
       ],
       ["Last value by", queue.key_expression && code(queue.key_expression)],
       ["In order by", queue.order_key && code(queue.order_key)],
-      ["De-duplication", rules.dedup_window_ms !== null && `Within ${span(rules.dedup_window_ms)}`],
+      ["De-duplication", dedupWindow(vhost, queue)],
       ["Duplicates known by", queue.dedup_key && code(queue.dedup_key)],
       ["Sender headers", queue.sender_headers && "Yes"],
       ["Dispatch", DISPATCH[queue.dispatch_strategy]],
       ["Priorities", rules.max_priority > 0 && `0 to ${rules.max_priority}`],
-      ["Messages live", rules.ttl_ms === null ? unlimited : span(rules.ttl_ms)],
-      ["Length limit", length && `${length}. When full: ${OVERFLOW[rules.overflow].toLowerCase()}`],
+      ["Messages live", withSource(vhost, rules.ttl_ms === null ? unlimited : span(rules.ttl_ms), sources.ttl_ms)],
+      ["Length limit", withSource(vhost, bounds(rules.max_length, null), sources.max_length)],
+      ["Size limit", withSource(vhost, bounds(null, rules.max_length_bytes), sources.max_length_bytes)],
+      ["When full", withSource(vhost, isBounded && OVERFLOW[rules.overflow], sources.overflow)],
       ["Shard limit", bounds(limits.max_shard_message_count, limits.max_shard_message_bytes)],
-      ["Deliveries", rules.max_deliveries === null ? "No limit" : `At most ${count(rules.max_deliveries)}`],
-      ["Back-off", backoff && `${span(backoff.first_delay)}, doubling up to ${span(backoff.max_delay)}`],
-      ["Dead letters", deadLetters ?? "Not kept"],
-      ["Expires", rules.expires_ms !== null && `After ${span(rules.expires_ms)} unused`],
+      ["Deliveries", withSource(vhost, deliveries, sources.max_deliveries)],
+      ["Back-off", withSource(vhost, retry, sources.retry_delay_ms)],
+      ["Ack time-out", withSource(vhost, timeout, sources.consumer_timeout_ms)],
+      ["Dead letters", withSource(vhost, deadLetters ?? "Not kept", sources.dead_letters)],
+      [
+        "Expires",
+        withSource(vhost, rules.expires_ms !== null && `After ${span(rules.expires_ms)} unused`, sources.expires_ms),
+      ],
       ["Policy", queue.policy && h("a", { href: href(vhost, "policies") }, queue.policy)],
       ["Node", code(queue.node)],
     ]),
@@ -210,7 +227,7 @@ export function queuePage(view, name) {
       h("div", "columns", stats && outcomesCard(stats), rulesCard(vhost, queue)),
     );
     return [
-      h("div", "stack", warning(queue)),
+      h("div", "stack", warning(queue), lostLetters(stats), warningNotices(queue.warnings)),
       tiles([
         ["Ready", count(stats?.ready)],
         ["Unacked", count(stats?.unacked)],

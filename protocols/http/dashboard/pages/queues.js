@@ -39,7 +39,10 @@ export function queuesPage(view) {
       ["Topic Filter", (queue) => code(queue.topic_filter)],
       ["Dispatch", (queue) => DISPATCH[queue.dispatch_strategy].replace(" Subscriber", "")],
       ["Last Value", (queue) => (queue.is_lastvalue ? "Yes" : h("span", "muted", "No"))],
-      ["Retention", ({ data_retention_period: ms }) => (ms === "infinity" ? h("span", "muted", "Forever") : span(ms))],
+      [
+        "Retention",
+        ({ stats }) => (stats?.ttl_ms === null ? h("span", "muted", "Forever") : stats && span(stats.ttl_ms)),
+      ],
       ["Ready", (queue) => count(queue.stats?.ready), "number"],
       ["Unacked", (queue) => count(queue.stats?.unacked), "number"],
       ["Consumers", (queue) => count(queue.stats?.consumers), "number"],

@@ -4,13 +4,21 @@ import { get, href, messageOf, request } from "../api.js";
 import { h } from "../dom.js";
 import { changesOf, choice, duration, limit, nodesOf, number, toggle, valuesOf, when } from "../fields.js";
 import { exactSize, spanMs } from "../format.js";
-import { form, submitButton } from "../forms.js";
-import { heading, notice, tabs, toast } from "../widgets.js";
+import { form, hasInput, submitButton } from "../forms.js";
+import { button, heading, notice, tabs } from "../widgets.js";
 import { DEFAULT_FIELDS, basicFields } from "./queue-form.js";
+import { review, saveChanges } from "./review.js";
+import { settingsWarnings } from "./rules.js";
 
 /** @import { Child } from "../dom.js" */
 /** @import { QueueSettings, View } from "../types.js" */
 /** @typedef {{ groups: Node[], changes: () => Record<string, unknown> }} Panel */
+
+/**
+ * Each tab as it was left, by user and section, so that what was typed and not saved is there on coming back.
+ * @type {Map<string, HTMLElement>}
+ */
+const drafts = new Map();
 
 const PICKS = {
   random: "Random",
@@ -184,27 +192,43 @@ function queuePanel(now) {
   };
 }
 
-/** @param {View} view */
-export function settingsPage({ path, vhost, mayChange }) {
-  const isQueues = path[0] === "queues";
-  const route = isQueues ? "v5/queues/config" : "v5/configs/mqtt";
-  const host = h("section", "card settings", h("p", "loading", "Loading…"));
+/**
+ * @param {"mq" | "mqtt"} section
+ * @param {boolean} mayChange
+ */
+function settingsForm(section, mayChange) {
+  const route = section === "mq" ? "v5/queues/config" : "v5/configs/mqtt";
+  const host = h("div", "stack", h("section", "card", h("p", "loading", "Loading…")));
   async function load() {
-    const panel = isQueues ? queuePanel(await get(route)) : mqttPanel(await get(route));
+    const panel = section === "mq" ? queuePanel(await get(route)) : mqttPanel(await get(route));
     const footer = mayChange && [
       h("span", "muted", "A change holds on every node at once, and overrides the configuration file."),
-      submitButton("Save Changes"),
+      h("div", "actions", button("Reset", load), submitButton("Save Changes")),
     ];
-    host.replaceChildren(
-      form(h("fieldset", { disabled: !mayChange }, panel.groups), footer, async () => {
-        await request("PUT", route, { body: panel.changes() });
-        await load();
-        host.querySelector("button")?.focus();
-        toast("Saved the settings");
-      }),
-    );
+    const fields = form(h("fieldset", { disabled: !mayChange }, panel.groups), footer, async () => {
+      const body = panel.changes();
+      const reviewed = () => review("Save", "settings", { body: { [section]: body } });
+      await saveChanges("the settings", body, reviewed, () => request("PUT", route, { body }));
+      await load();
+      /** @type {HTMLElement | null} */ (host.querySelector("[type=submit]"))?.focus();
+    });
+    host.replaceChildren(...(await settingsWarnings(`${section}.`)), h("section", "card settings", fields));
   }
-  load().catch((error) => host.replaceChildren(h("div", "problem", notice("danger", messageOf(error)))));
+  load().catch((error) => host.replaceChildren(notice("danger", messageOf(error))));
+  return host;
+}
+
+/** @param {View} view */
+export function settingsPage({ path, vhost, me, mayChange }) {
+  const isQueues = path[0] === "queues";
+  const section = isQueues ? "mq" : "mqtt";
+  const key = JSON.stringify([me.name, me.role, section]);
+  const left = drafts.get(key);
+  const host = left && hasInput(left) ? left : settingsForm(section, mayChange);
+  drafts.set(key, host);
+  if (host === left && !host.querySelector(":scope > .info")) {
+    host.prepend(notice("info", "These changes are not saved yet", "Reset shows the settings that are in force."));
+  }
   return [
     heading("MQTT Settings", "No restart is needed."),
     tabs([

@@ -2,12 +2,14 @@
 
 import { path, request } from "../api.js";
 import { h } from "../dom.js";
-import { changesOf, duration, limit, nodesOf, text, toggle } from "../fields.js";
-import { plural } from "../format.js";
+import { changesOf, duration, nodesOf, text, toggle } from "../fields.js";
+import { plural, span } from "../format.js";
 import { confirmThen, openDialog } from "../forms.js";
 import { toast } from "../widgets.js";
-import { sizeLimit } from "./queue-form.js";
+import { lengthFields } from "./queue-form.js";
 import { dedupFields } from "./queue-options.js";
+import { createOrSave } from "./review.js";
+import { decidedBy } from "./rules.js";
 
 /** @import { Stream } from "../types.js" */
 
@@ -34,15 +36,13 @@ export function openStreamForm(vhost, stream, done) {
     duration("data_retention_period", "Data Retention Period", stream?.data_retention_period ?? "infinity", {
       none: "not set",
       hint: "A stream with no limit at all gets the default of the settings.",
+      ...decidedBy(span(stream?.rules.max_age_ms ?? 0), stream?.sources.max_age_ms),
     }),
     text("key_expression", "Key Expression", stream ? (stream.key_expression ?? "") : "message.from", {
       hint: "A Variform expression, whose value is kept with each message.",
       attributes: { required: !stream || stream.key_expression !== undefined, class: "mono" },
     }),
-    limit("max_length", "Max Length", stream?.max_length ?? "infinity", { example: "1000000" }),
-    limit("max_length_bytes", "Max Length in Bytes", sizeLimit(stream?.max_length_bytes ?? "infinity"), {
-      example: "10GB",
-    }),
+    ...lengthFields(stream, { example: "1000000" }, "10GB"),
   ];
   const dedup = dedupFields(stream);
   const content = h("div", "fields", nodesOf(name, filter, ...plain, lastValue), dedup.nodes);
@@ -55,11 +55,7 @@ export function openStreamForm(vhost, stream, done) {
         ...(!stream && { is_lastvalue: lastValue.read() }),
         ...dedup.changes(),
       };
-      await request(stream ? "PUT" : "POST", stream ? path`v5/stream/${stream.name}` : "v5/streams", {
-        query: { vhost },
-        body,
-      });
-      toast(`${stream ? "Saved" : "Created"} ${name.read()}`);
+      await createOrSave("stream", vhost, { name: name.read(), isNew: !stream }, body);
       done();
     },
   });

@@ -7,6 +7,7 @@ import { count, plural, since } from "../format.js";
 import { confirmThen, openDialog } from "../forms.js";
 import { badge, bar, button, card, code, empty, notice, rowAction, table, toast } from "../widgets.js";
 import { orderKeyField } from "./queue-options.js";
+import { review } from "./review.js";
 import { startFields } from "./stream-start.js";
 
 /** @import { Group, View } from "../types.js" */
@@ -51,6 +52,9 @@ function openGroupForm(vhost, stream, done) {
     label: "Create",
     async run() {
       const body = { ...changesOf([name, order, deliveries]), from: start.read() };
+      // To a review, a group is a queue with the same order key.
+      const asQueue = { ...changesOf([name, order]), topic_filter: null };
+      if (order.isChanged()) await review("Create", "queues", { query: { vhost }, body: asQueue });
       await request("POST", path`v5/stream/${stream}/groups`, { query: { vhost }, body });
       toast(`Created ${name.read()}`);
       done();

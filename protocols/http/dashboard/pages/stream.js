@@ -2,9 +2,10 @@
 
 import { get, href, path } from "../api.js";
 import { h, update } from "../dom.js";
-import { REASONS, bounds, count, since, size, span, words } from "../format.js";
+import { bounds, count, reasonName, since, size, span } from "../format.js";
 import { button, card, code, facts, heading, live, notice, tiles } from "../widgets.js";
 import { openPublishToQueue } from "./publish.js";
+import { dedupWindow, warningNotices, withSource } from "./rules.js";
 import { confirmDeleteStream, openStreamForm } from "./stream-form.js";
 import { groupsCard, retentionWarning } from "./stream-groups.js";
 import { logCard } from "./stream-log.js";
@@ -25,7 +26,12 @@ export function retentionOf({ rules }) {
  * @param {Stream} stream
  */
 function rulesCard(vhost, stream) {
-  const { rules, limits } = stream;
+  const { rules, sources, limits } = stream;
+  const retention = [
+    withSource(vhost, rules.max_age_ms !== null && span(rules.max_age_ms), sources.max_age_ms),
+    withSource(vhost, bounds(rules.max_length, null), sources.max_length),
+    withSource(vhost, bounds(null, rules.max_length_bytes), sources.max_length_bytes),
+  ].filter(Boolean);
   const removed = Object.entries(stream.stats?.removed ?? {}).filter(([, total]) => total > 0);
   return card(
     "Rules",
@@ -34,14 +40,13 @@ function rulesCard(vhost, stream) {
       ["Topic filter", stream.topic_filter && code(stream.topic_filter)],
       [stream.is_lastvalue ? "Last value by" : "Key", stream.key_expression && code(stream.key_expression)],
       ["Sender headers", stream.sender_headers && "Yes"],
-      ["Retention", retentionOf(stream)],
+      ["Retention", retention.length > 0 ? retention.map((limit) => h("div", "", limit)) : retentionOf(stream)],
       ["Shard limit", bounds(limits.max_shard_message_count, limits.max_shard_message_bytes)],
-      ["De-duplication", rules.dedup_window_ms !== null && `Within ${span(rules.dedup_window_ms)}`],
+      ["De-duplication", dedupWindow(vhost, stream)],
       ["Duplicates known by", stream.dedup_key && code(stream.dedup_key)],
       [
         "Removed",
-        removed.length > 0 &&
-          removed.map(([why, total]) => h("div", "", `${REASONS[why]?.[0] ?? words(why)}: ${count(total)}`)),
+        removed.length > 0 && removed.map(([why, total]) => h("div", "", `${reasonName(why)}: ${count(total)}`)),
       ],
       ["Policy", rules.policy && h("a", { href: href(vhost, "policies") }, rules.policy)],
       ["Node", code(rules.node)],
@@ -76,7 +81,7 @@ export function streamPage(view, name) {
     update(below, rulesCard(vhost, stream));
     const silence = notice("danger", "The stream does not answer", "Its node or the store is unreachable. See Nodes.");
     return [
-      h("div", "stack", stats ? retentionWarning(groups) : silence),
+      h("div", "stack", stats ? retentionWarning(groups) : silence, warningNotices(stream.warnings)),
       tiles([
         ["Messages", count(stats?.length)],
         ["Size", size(stats?.bytes)],

@@ -30,9 +30,7 @@ pub(super) async fn publish(call: &Call, vhost: &str, exchange: &str) -> CallRes
     let (key, payload) = (fields.required("routing_key")?.as_bytes(), fields.required("payload")?);
     let decoded = match fields.text("payload_encoding")?.unwrap_or("string") {
         "string" => None,
-        "base64" => {
-            Some(BASE64_STANDARD.decode(payload).map_err(|error| Failure::bad(format_args!("payload: {error}")))?)
-        }
+        "base64" => Some(BASE64_STANDARD.decode(payload).map_err(|_| Failure::bad("payload: is not Base64"))?),
         _ => return Err(Failure::bad("'payload_encoding' must be string or base64")),
     };
     let properties = properties::from_json(&fields.object("properties")?);

@@ -1,7 +1,7 @@
 //! `/api/policies`
 
 use serde_json::{Value, json};
-use triq_core::Policy;
+use triq_core::{Policy, in_plain_words};
 
 use super::listing;
 use super::request::{Call, CallResult, Failure, Fields, created};
@@ -40,7 +40,9 @@ pub(super) fn read(vhost: &str, name: &str, fields: Fields<'_>) -> Result<Policy
         vhost: vhost.into(),
         name: name.into(),
         pattern: fields.required("pattern")?.into(),
-        apply_to: apply_to.map_err(|error| Failure::bad(format_args!("apply-to: {error}")))?.unwrap_or_default(),
+        apply_to: apply_to
+            .map_err(|error| Failure::bad(in_plain_words(&format!("apply-to: {error}"))))?
+            .unwrap_or_default(),
         priority: fields.integer("priority")?.unwrap_or(0),
         definition: fields.object("definition")?.into_iter().collect(),
     })

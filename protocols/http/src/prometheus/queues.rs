@@ -55,10 +55,11 @@ const GAUGES: [Gauge; 7] = [
 type ReadCounter = fn(&Counters) -> u64;
 
 /// A sum of these would fall when a queue goes, so the rest have none. The node's own counters include them.
-const COUNTERS: [(&str, &str, ReadCounter); 3] = [
+const COUNTERS: [(&str, &str, ReadCounter); 4] = [
     ("triq_queue_arrived_total", "Messages that the queue took in.", |counters| counters.arrived),
     ("triq_queue_delivered_total", "Deliveries, with repeated ones.", |counters| counters.delivered),
     ("triq_queue_acknowledged_total", "Messages that were acknowledged.", |counters| counters.acknowledged),
+    ("triq_queue_dead_letters_lost_total", "Dead letters of this queue that were lost.", Counters::lost_dead_letters),
 ];
 
 pub(super) fn write(page: &mut Page, broker: &Broker) {

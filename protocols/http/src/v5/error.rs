@@ -5,7 +5,7 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde_json::json;
 use triq_core::session::SessionError;
-use triq_core::{DefineError, Denied, FieldError, QueueError, TransactionError, UsageError};
+use triq_core::{DefineError, Denied, FieldError, QueueError, TransactionError, UsageError, in_plain_words};
 
 #[derive(Debug)]
 pub(crate) struct Error {
@@ -20,7 +20,7 @@ impl Error {
     }
 
     pub(super) fn bad_request(message: impl ToString) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, "BAD_REQUEST", message)
+        Self::new(StatusCode::BAD_REQUEST, "BAD_REQUEST", in_plain_words(&message.to_string()))
     }
 
     pub(super) fn field(field: &str, problem: impl ToString) -> Self {

@@ -14,10 +14,13 @@ mod groups;
 mod keys;
 mod messages;
 mod paging;
+mod preview;
 mod publish;
+mod publish_words;
 mod queue_request;
 mod queues;
 mod retained;
+mod rules;
 mod scheduled;
 mod settings;
 mod sign_in;
@@ -153,6 +156,21 @@ pub(crate) fn api() -> Api {
     api.add(GET, "/configs/global_zone", settings::show_zone, about("Show the MQTT settings, under `mqtt`").gives("Object"));
     api.add(PUT, "/configs/global_zone", settings::update_zone,
         about("Change the MQTT settings, under `mqtt`").takes("Object").gives("Object"));
+    api.add(GET, "/configs/warnings", settings::show_warnings,
+        about("List what in the settings cannot work").gives("[Warning]"));
+
+    api.section("Previews");
+    let would = |summary, body| about(summary).query("vhost").takes(body).gives("Preview");
+    api.add(POST, "/preview/queues", preview::new_queue, would("What is wrong with a new queue", "NewQueue"));
+    api.add(POST, "/preview/streams", preview::new_stream, would("What is wrong with a new stream", "NewStream"));
+    api.add(POST, "/preview/queue/{name}", preview::edit, would("What changing a queue or a stream would do", "QueueFields"));
+    api.add(POST, "/preview/policy/{name}", preview::set_policy, would("What setting a policy would do", "Policy"));
+    api.add(POST, "/preview/policy/{name}/delete", preview::delete_policy,
+        about("What deleting a policy would do").query("vhost").gives("Preview"));
+    api.add(POST, "/preview/matches", preview::matches,
+        about("The queues that a policy's pattern matches").query("vhost").takes("PolicyPattern").gives("PolicyMatches"));
+    api.add(POST, "/preview/settings", preview::set_settings,
+        about("What changing settings would do. They are given by section, such as `mq`").takes("Object").gives("Preview"));
 
     api.section("Signing in");
     api.add(POST, "/login", sign_in::login, about("Trade a password for a token").open().takes("Login").gives("Token"));

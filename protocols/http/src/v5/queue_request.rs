@@ -10,7 +10,8 @@ use triq_core::{Broker, FieldError, QueueFields, QueueInfo, QueueSpec, Span};
 use super::Error;
 
 /// Fields that only replies have, so that a reply can be sent back.
-const OF_REPLIES: [&str; 6] = ["depth", "stats", "is_stream", "group_of", "group_count", "rules"];
+const OF_REPLIES: [&str; 8] =
+    ["depth", "stats", "is_stream", "group_of", "group_count", "rules", "sources", "warnings"];
 /// EMQX's own tuning, which has no meaning here.
 const OF_EMQX: [&str; 9] = [
     "consumer_max_inactive",
@@ -81,8 +82,8 @@ impl Request {
         self.applied_to(QueueSpec::default())
     }
 
-    /// Changes only the fields that are sent.
-    pub(super) async fn update(self, broker: &Broker, queue: &QueueInfo) -> Result<Arc<QueueInfo>, Error> {
+    /// The queue with only those fields changed that are sent.
+    pub(super) fn edited(&self, queue: &QueueInfo) -> Result<QueueSpec, Error> {
         let fixed = "cannot be changed once the queue exists";
         if self.name.as_ref().is_some_and(|sent| *sent != queue.name) {
             return Err(Error::field("name", fixed));
@@ -90,7 +91,11 @@ impl Request {
         if self.is_lastvalue.is_some_and(|sent| sent != queue.spec.last_value.is_some()) {
             return Err(Error::field("is_lastvalue", fixed));
         }
-        self.apply(&mut queue.spec.clone())?;
+        Ok(self.applied_to(queue.spec.clone())?)
+    }
+
+    pub(super) async fn update(self, broker: &Broker, queue: &QueueInfo) -> Result<Arc<QueueInfo>, Error> {
+        self.edited(queue)?;
         // The broker checks the outcome again, in case the queue has changed meanwhile.
         Ok(broker.queues().update(queue, move |spec| drop(self.apply(spec))).await?)
     }

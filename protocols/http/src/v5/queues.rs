@@ -44,7 +44,7 @@ pub(super) async fn describe(broker: &Broker, queue: Arc<QueueInfo>) -> Value {
     shown["is_stream"] = json!(queue.spec.is_stream());
     shown["group_of"] = json!(queue.spec.group_of());
     shown["depth"] = json!(stats.as_ref().map(|stats| stats.total().count));
-    shown["stats"] = json!(stats.as_ref().map(|stats| figures(broker, stats)));
+    shown["stats"] = json!(stats.as_ref().map(|stats| figures(broker, &queue, stats)));
     shown
 }
 
@@ -56,7 +56,7 @@ pub(super) fn removals(counters: &Counters) -> Value {
     counters.removals().collect()
 }
 
-fn figures(broker: &Broker, stats: &QueueStats) -> Value {
+fn figures(broker: &Broker, queue: &QueueInfo, stats: &QueueStats) -> Value {
     let counters = &stats.counters;
     json!({
         "ready": stats.ready.count,
@@ -68,7 +68,9 @@ fn figures(broker: &Broker, stats: &QueueStats) -> Value {
         "delivered": counters.delivered,
         "acknowledged": counters.acknowledged,
         "removed": removals(counters),
+        "dead_letters_lost": counters.lost_dead_letters(),
         "oldest_at": stats.oldest.map(time),
+        "ttl_ms": queue.rules.ttl_ms,
         "stall": stats.stall(broker.now(), &broker.settings()).map(describe_stall),
     })
 }

@@ -4,17 +4,22 @@ use axum::Json;
 use axum::http::StatusCode;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use triq_core::{AutoSubscribe, Broker};
+use triq_core::{AutoSubscribe, Broker, Definitions, FieldError};
 
 use super::Error;
 use super::extract::{Body, Running};
+use super::rules::describe_warnings;
 
 fn section(broker: &Broker, name: &str) -> Value {
     broker.extended_settings().join_tree(&broker.settings())[name].take()
 }
 
-/// Replaces the keys that are sent. `null` gives one back to the configuration file.
-async fn update(broker: &Broker, name: &str, sent: Map<String, Value>) -> Result<(), Error> {
+/// What the keys that are sent would replace in one section. `null` gives one back to the configuration file.
+pub(super) fn changes(
+    broker: &Broker,
+    name: &str,
+    sent: Map<String, Value>,
+) -> Result<Vec<(String, Option<Value>)>, Error> {
     let current = section(broker, name);
     if let Some(unknown) = sent.keys().find(|key| current.get(key).is_none()) {
         return Err(Error::field(unknown, "no such setting"));
@@ -22,7 +27,34 @@ async fn update(broker: &Broker, name: &str, sent: Map<String, Value>) -> Result
     // A form sends back all that it was shown, and what it has not changed must not start to override the file.
     let changed = sent.into_iter().filter(|(key, value)| current[key] != *value);
     let changes = changed.map(|(key, value)| (format!("{name}.{key}"), Some(value).filter(|value| !value.is_null())));
-    Ok(broker.topology().set_settings(changes.collect()).await?)
+    Ok(changes.collect())
+}
+
+async fn update(broker: &Broker, name: &str, sent: Map<String, Value>) -> Result<(), Error> {
+    Ok(broker.topology().set_settings(changes(broker, name, sent)?).await?)
+}
+
+/// What is accepted in the settings and cannot do what it says.
+pub(super) fn warnings(definitions: &Definitions) -> Vec<FieldError> {
+    let (settings, streams) = (definitions.settings(), &definitions.extended_settings().streams);
+    let rules = settings.auto_subscribe.topics.iter().filter_map(|rule| {
+        let problem = format!("The auto-subscribe rule {} cannot work: {}.", rule.topic, rule.problem(definitions)?);
+        Some(FieldError::new("auto_subscribe.topics", problem))
+    });
+    let templates =
+        [("mq.auto_create", settings.mq.auto_create.spec("#")), ("streams.auto_create", streams.auto_created("#"))];
+    let of_templates = templates.into_iter().flat_map(|(key, spec)| {
+        // A template is for every virtual host, so no one's policies and exchanges count.
+        let found = spec.into_iter().flat_map(|spec| definitions.warnings_for_new("", "", &spec));
+        found
+            .filter(|it| it.field != "dead_letter_exchange")
+            .map(move |it| FieldError::new(key, format!("Auto-creation: {}", it.problem)))
+    });
+    rules.chain(of_templates).collect()
+}
+
+pub(super) async fn show_warnings(Running(broker): Running) -> Json<Value> {
+    Json(describe_warnings(&warnings(&broker.definitions())))
 }
 
 pub(super) async fn show_mq(Running(broker): Running) -> Json<Value> {

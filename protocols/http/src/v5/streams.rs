@@ -59,7 +59,7 @@ async fn outline(broker: &Broker, stream: Arc<QueueInfo>) -> Value {
         },
         "stats": stats.as_ref().map(figures),
     });
-    merged(shown, more)
+    merged(merged(shown, more), super::rules::of_stream(&definitions, &stream))
 }
 
 async fn describe(broker: &Broker, stream: Arc<QueueInfo>) -> Json<Value> {

@@ -3,6 +3,7 @@
 mod monitoring;
 mod scheduling;
 mod streams;
+mod surprises;
 
 use serde_json::{Value, json};
 use triq_tests::{Cluster, Endpoints, eventually};
