@@ -69,7 +69,7 @@ pub use model::command::{
     CLAIMANT_BYTES_MAX, Claim, ClaimFilter, Delivery, Hold, Objection, QueueError, Reclaim, Refusal, Settlement,
     TAKE_MAX, Take,
 };
-pub use model::details::{KeyBacklog, QueueDetails, ScheduledMessage};
+pub use model::details::{KeyBacklog, MessageDetails, Progress, QueueDetails, ScheduledMessage};
 pub use model::entry::{Death, History};
 pub use model::identity::{DEFAULT_VHOST, Identity};
 pub use model::ids::{ClientId, ConsumerId, MessageId, NodeId, QueueId};
@@ -83,6 +83,7 @@ pub use model::rule_sources::{RuleSource, RuleSources};
 pub use model::rules::{
     DeadLetterTarget, GroupRules, Rules, dead_letter_queue_name, is_dead_letter_queue_name, is_storage_tuning,
 };
+pub use model::search::Search;
 pub use model::sender_headers::{SENDER_HEADERS, is_sender_header};
 pub use model::settings::{
     AmqpSettings, AutoCreate, AutoSubscribe, AutoSubscription, BackoffFields, DelayedSettings, ExtendedMqSettings,
@@ -101,7 +102,8 @@ pub use model::usage::ListEnd;
 pub use node::broker::Broker;
 pub use node::lifecycle::{BrokerOptions, StartError};
 pub use node::monitor::{Monitor, NodeStatus, QueueTotals, Reach};
-pub use routing::connections::{ConnectionFilter, ConnectionInfo};
+pub use node::ranking::{QueueCondition, QueueOrder, QueueQuery, QueueRank, QueueRanking, VhostTotals};
+pub use routing::connections::{ConnectionFilter, ConnectionInfo, ConnectionOrder};
 pub use routing::mailbox::{Closing, Ticket, TopicMessage};
 pub use routing::subscribers::{SubscribeOptions, TopicFilter};
 pub use runtime::alarms::{Alarm, Resources};

@@ -1,13 +1,16 @@
 // The real binary on loopback, a page of headless Chromium on it, and MQTT clients.
 //
-// TRIQ_BIN names the binary, and CHROMIUM the browser if it is not on PATH.
+// TRIQ_BIN names the binary, and CHROMIUM the browser if it is not on PATH. With TRIQ_LIVE=1 the dashboard's files come
+// from the source folder, so that a change to them needs no build.
 
 import assert from "node:assert/strict";
 import { spawn } from "node:child_process";
 import { once } from "node:events";
 import { existsSync, mkdtempSync, rmSync } from "node:fs";
+import { connect } from "node:net";
 import { tmpdir } from "node:os";
 import { delimiter, join, resolve } from "node:path";
+import { createInterface } from "node:readline";
 import { setTimeout as sleep } from "node:timers/promises";
 import { isDeepStrictEqual } from "node:util";
 
@@ -17,7 +20,8 @@ import { chromium } from "playwright-core";
 import { Contract } from "./contract.js";
 
 const PATIENCE_MS = 30_000;
-const BINARY = resolve(process.env.TRIQ_BIN ?? join(import.meta.dirname, "../../target/debug/triq"));
+const BINARY = resolve(process.env.TRIQ_BIN ?? join(import.meta.dirname, "../../target/debug/triq-under-test"));
+const DASHBOARD = join(import.meta.dirname, "../../protocols/http/dashboard");
 
 /** Asks until the answer is `expected`. */
 export async function eventually(ask, expected) {
@@ -40,19 +44,38 @@ export function launchBrowser() {
 
 export class Triq {
   #clients = [];
+  #sockets = [];
+
+  #spawn(args, env) {
+    this.folder = mkdtempSync(join(tmpdir(), "triq-"));
+    this.process = spawn(BINARY, args, { cwd: this.folder, env });
+    this.ended = once(this.process, "exit");
+    this.log = "";
+    this.process.stderr.on("data", (text) => (this.log += text));
+  }
+
+  /** Three nodes in one process, on a store in memory. All that follows talks to the first. */
+  static async startCluster() {
+    const triq = new Triq();
+    triq.#spawn(["cluster-under-test"], {});
+    const { value: line } = await createInterface(triq.process.stdout)[Symbol.asyncIterator]().next();
+    assert.ok(line, `only triq-under-test runs a cluster: ${triq.log}`);
+    triq.nodes = JSON.parse(line);
+    triq.url = `http://${triq.address("http")}`;
+    triq.headers = { "content-type": "application/json" };
+    return triq;
+  }
+
+  /** `isolate` takes a node's links and leaves it a member. After `crash`, the others evict it. */
+  harm(how, node) {
+    this.process.stdin.write(`${how} ${node}\n`);
+  }
 
   static async start(env = {}) {
     const triq = new Triq();
-    triq.folder = mkdtempSync(join(tmpdir(), "triq-"));
     const listeners = ["mqtt", "resp", "amqp", "http"].flatMap((name) => [`--${name}`, "127.0.0.1:0"]);
-    triq.process = spawn(BINARY, ["serve", ...listeners], {
-      cwd: triq.folder,
-      env,
-      stdio: ["ignore", "ignore", "pipe"],
-    });
-    triq.ended = once(triq.process, "exit");
-    triq.log = "";
-    triq.process.stderr.on("data", (text) => (triq.log += text));
+    triq.#spawn(["serve", ...listeners], env);
+    triq.process.stdout.resume();
     await eventually(() => triq.log.includes(" ready ") || triq.log, true);
     triq.url = `http://${triq.address("http")}`;
     await eventually(async () => (await fetch(`${triq.url}/readyz`)).status, 200);
@@ -65,7 +88,7 @@ export class Triq {
   }
 
   address(listener) {
-    return this.log.match(new RegExp(`listening for ${listener} on (\\S+)`))[1];
+    return this.nodes?.[0][listener] ?? this.log.match(new RegExp(`listening for ${listener} on (\\S+)`))[1];
   }
 
   /** `route` follows `/api/`. It must succeed. */
@@ -108,7 +131,24 @@ export class Triq {
     return client;
   }
 
+  /** A RESP connection. `send` takes commands as arrays of words, and waits for as many lines as there are commands. */
+  async resp() {
+    const socket = connect(...this.address("resp").split(":").reverse());
+    const lines = createInterface(socket)[Symbol.asyncIterator]();
+    this.#sockets.push(socket);
+    const encode = (words) =>
+      `*${words.length}\r\n${words.map((it) => `$${Buffer.byteLength(it)}\r\n${it}\r\n`).join("")}`;
+    const write = (...commands) => socket.write(commands.map(encode).join(""));
+    async function send(...commands) {
+      write(...commands);
+      for (const [name] of commands) assert.doesNotMatch((await lines.next()).value, /^-/, name);
+    }
+    await once(socket, "connect");
+    return { write, send };
+  }
+
   async stop() {
+    this.#sockets.forEach((socket) => socket.destroy());
     // A client that is cut off reports it, and an error that nobody listens for is thrown.
     this.#clients.forEach((client) => client.on("error", () => {}).end(true));
     this.process.kill("SIGKILL");
@@ -140,6 +180,11 @@ export async function openDashboard(browser, triq, options = {}) {
     // The body is gone if the page has been left.
     if (path.startsWith("/api/")) checks.push(response.text().then(check, () => {}));
   });
+  if (process.env.TRIQ_LIVE) {
+    await context.route("**/assets/**", (route) =>
+      route.fulfill({ path: join(DASHBOARD, route.request().url().split("/assets/")[1]) }),
+    );
+  }
   await page.goto(triq.url);
   async function close() {
     await context.close();

@@ -28,6 +28,21 @@ class Operator {
     await left.waitForElementState("hidden");
   }
 
+  /** Chooses a list's filter, or sorts it by a column. */
+  choose(name) {
+    return this.page.getByRole("main").getByRole("link", { name, exact: true }).first().click();
+  }
+
+  search(text) {
+    return this.page.getByRole("searchbox").first().fill(text);
+  }
+
+  async signIn(name, password) {
+    await this.page.getByRole("heading", { name: "Sign in" }).waitFor();
+    await this.fill({ Username: name, Password: password });
+    await this.press("Sign In");
+  }
+
   button(name) {
     return this.page.getByRole("button", { name, exact: true });
   }
@@ -98,9 +113,9 @@ const statusOf = (fault) => Number(fault.match(/^Failed to load resource: .* sta
  * A test that fails on any fault in the page. Chromium reports each refused request in the console, so a story lists the
  * statuses of those that it causes on purpose.
  */
-export function story(title, { env, refusals = [] }, steps) {
+export function story(title, { env, refusals = [], isCluster = false }, steps) {
   test(title, async (t) => {
-    const triq = await Triq.start(env);
+    const triq = await (isCluster ? Triq.startCluster() : Triq.start(env));
     t.after(() => triq.stop());
     const { page, close } = await openDashboard(browser, triq);
     let faults;

@@ -7,11 +7,7 @@ import { story } from "./story.js";
 
 const PASSWORD = "a <b>long</b> pässword";
 
-async function signIn(operator, name, password = PASSWORD) {
-  await operator.page.getByRole("heading", { name: "Sign in" }).waitFor();
-  await operator.fill({ Username: name, Password: password });
-  await operator.press("Sign In");
-}
+const signIn = (operator, name, password = PASSWORD) => operator.signIn(name, password);
 
 story(
   "the first user closes the dashboard, and signing out revokes the token",
@@ -45,6 +41,7 @@ story("a client's permissions and key are made and revoked", SIGNED_IN, async (o
   await operator.press("Create");
   await operator.finish("Create", { Name: "device", Password: PASSWORD });
   await operator.button("Edit device").waitFor();
+  await operator.follow("Permissions");
   await operator.press("Set Permissions");
   await operator.fill({ User: "device", Write: "(" });
   await operator.pressInDialog("Save Changes");
@@ -56,6 +53,7 @@ story("a client's permissions and key are made and revoked", SIGNED_IN, async (o
   await device.publishAsync("up/d1", "m", { qos: 1 });
   await assert.rejects(device.publishAsync("up/d2", "m", { qos: 1 }), { code: 0x87 });
 
+  await operator.follow("API Keys");
   await operator.press("Create Key");
   await operator.fill({ Name: "fleet", "Acts As": "device", "Expires After Days": "1" });
   await operator.pressInDialog("Create");
@@ -68,8 +66,10 @@ story("a client's permissions and key are made and revoked", SIGNED_IN, async (o
   await operator.finish("Delete");
   await assert.rejects(triq.mqtt("d3", { username, password }));
 
+  await operator.follow("Permissions");
   await operator.press("Revoke the permissions of device in /");
   await operator.finish("Revoke");
+  await operator.follow("Users");
   await operator.press("Edit device");
   await operator.finish("Save Changes", { Role: "Read-only" });
   await eventually(
@@ -109,6 +109,8 @@ story(
       ["Clients", "worker"],
       ["Overview", "Queue Depth"],
       ["Nodes", "Running"],
+      ["Exchanges", "amq.direct"],
+      ["Virtual Hosts", "1 virtual host"],
       ["MQTT Settings", "Exclusive Subscription"],
       ["Auto Subscribe", "a/1"],
       ["Policies", "bounded"],
@@ -121,7 +123,7 @@ story(
     await operator.follow("jobs");
     await operator.see("Where Messages Went");
     await operator.page.getByRole("region", { name: "Messages", exact: true }).getByRole("alert").waitFor();
-    assert.deepEqual(await offered(), ["Peek Again"]);
+    assert.deepEqual(await offered(), ["Browse From…", "Peek Again"]);
     assert.equal(await operator.page.getByRole("link", { name: "Users" }).count(), 0);
     assert.doesNotMatch(await operator.page.content(), /secret/);
   },
@@ -138,7 +140,7 @@ story(
     const account = { username: "admin", password: PASSWORD };
     await assert.rejects(triq.mqtt("d1", { username: "device", password: "not.a.token" }));
     await signIn(operator, "admin");
-    await operator.go("Users");
+    await operator.go("Users", "Sign-Ins");
     await eventually(
       () => operator.rows([1, 2], "Sources of Sign-Ins"),
       [
@@ -149,6 +151,7 @@ story(
     await eventually(() => operator.rows([0, 1], "Their Answers on This Node"), [["bad token", "1"]]);
     await eventually(() => operator.rows([0, 1], "Refused on This Node"), [["bad token", "1"]]);
 
+    await operator.follow("Bans");
     await operator.press("Add Ban");
     await operator.finish("Ban", { Who: "<b>a/b</b>" });
     await eventually(() => operator.rows([0, 1], "Bans"), [["Client ID", "<b>a/b</b>"]]);

@@ -17,6 +17,7 @@ use crate::Endpoints;
 
 pub struct Cluster {
     pub store: Arc<MemoryStore>,
+    pub network: Arc<MemoryNetwork>,
     options: BrokerOptions,
     extended: ExtendedSettings,
     nodes: Vec<(Broker, Endpoints)>,
@@ -45,11 +46,12 @@ impl Cluster {
     pub async fn start_from(nodes: usize, options: impl FnOnce(Arc<MemoryStore>) -> BrokerOptions) -> Self {
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().ok();
         let store: Arc<MemoryStore> = Arc::default();
-        let cluster = Some(Arc::<MemoryNetwork>::default().options());
+        let network = Arc::<MemoryNetwork>::default();
         let mut cluster = Self {
-            options: BrokerOptions { cluster, ..options(store.clone()) },
+            options: BrokerOptions { cluster: Some(network.options()), ..options(store.clone()) },
             extended: ExtendedSettings::default(),
             store,
+            network,
             nodes: Vec::new(),
             runtime,
         };

@@ -3,6 +3,7 @@
 //! Everything listens on loopback, on ports that the system picks.
 
 mod cluster;
+mod cluster_command;
 mod endpoints;
 mod fdb;
 mod process;
@@ -11,6 +12,7 @@ mod proxy;
 use std::time::{Duration, Instant};
 
 pub use cluster::Cluster;
+pub use cluster_command::serve_cluster;
 pub use endpoints::Endpoints;
 pub use fdb::FdbServer;
 pub use process::{Launch, Triq, wait_for_exit};

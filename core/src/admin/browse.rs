@@ -49,9 +49,9 @@ impl Queues<'_> {
         op: impl Fn(RangeInclusive<MessageId>, u32) -> Op,
     ) -> Result<Vec<Delivery>, QueueError> {
         let Some((_, stream)) = self.services.catalog.stream_of_group(queue) else {
-            return self.messages(queue, op(ids, max)).await;
+            return self.messages(self.ask_to_peek(queue, op(ids, max)).await?).await;
         };
-        let Reply::Position(position) = self.ask_to_read(queue, Op::Position).await? else {
+        let Reply::Position(position) = self.ask_to_peek(queue, Op::Position).await? else {
             return Err(QueueError::Unavailable);
         };
         let ((first, last), after) = (ids.into_inner(), position.0.after);
@@ -64,8 +64,7 @@ impl Queues<'_> {
             // An answer that is large may have been cut short, and nothing may be left out between the two.
             if found.iter().map(|delivery| delivery.message.size() as u64).sum::<u64>() < REPLY_BYTES / 2 {
                 let reply = self.services.ports.ask(queue, op(ids, max.min(TAKE_MAX) - found.len() as u32)).await?;
-                let Reply::Messages(more, _) = reply else { return Err(QueueError::Unavailable) };
-                found.extend(self.services.blobs.fetch_all(more).await?);
+                found.extend(self.messages(reply).await?);
             }
         }
         found.sort_by_key(|delivery| delivery.id);
@@ -73,7 +72,7 @@ impl Queues<'_> {
     }
 
     pub async fn claims(self, queue: QueueId, filter: ClaimFilter) -> Result<Vec<Claim>, QueueError> {
-        let Reply::Claims(claims) = self.ask_to_read(queue, Op::Claims(filter)).await? else {
+        let Reply::Claims(claims) = self.ask_to_peek(queue, Op::Claims(filter)).await? else {
             return Err(QueueError::Unavailable);
         };
         Ok(claims)
@@ -90,7 +89,7 @@ impl Queues<'_> {
     }
 
     pub async fn reclaim(self, queue: QueueId, reclaim: Reclaim) -> Result<Vec<Delivery>, QueueError> {
-        self.messages(queue, Op::Reclaim(reclaim)).await
+        self.messages(self.ask_to_read(queue, Op::Reclaim(reclaim)).await?).await
     }
 
     /// Deletes messages, held or not, and returns how many were found.
@@ -108,8 +107,8 @@ impl Queues<'_> {
         Ok(self.ask_to_read(queue, Op::Trim { keep, below }).await?.count())
     }
 
-    async fn messages(self, queue: QueueId, op: Op) -> Result<Vec<Delivery>, QueueError> {
-        let Reply::Messages(found, _) = self.ask_to_read(queue, op).await? else { return Err(QueueError::Unavailable) };
+    async fn messages(self, reply: Reply) -> Result<Vec<Delivery>, QueueError> {
+        let Reply::Messages(found, _) = reply else { return Err(QueueError::Unavailable) };
         self.services.blobs.fetch_all(found).await
     }
 }

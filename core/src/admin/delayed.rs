@@ -107,9 +107,13 @@ impl<'a> DelayedMessages<'a> {
         Ok(page)
     }
 
-    /// Needs `read`.
+    /// Needs `read` or `peek`.
     pub async fn get(self, vhost: &str, id: DelayedId) -> Result<Option<DelayedMessage>, TransactionError> {
-        Ok(self.find(vhost, id).await?.map(|(_, delayed)| describe(id, delayed)))
+        let Some((_, delayed)) = self.find_unchecked(vhost, id).await? else { return Ok(None) };
+        if !self.access.has_peek_at(vhost, &delayed.message.parts().address) {
+            self.check(Right::Read, &delayed)?;
+        }
+        Ok(Some(describe(id, delayed)))
     }
 
     /// Needs `read`, as purging a queue does. `false` if it does not wait any more.
@@ -136,14 +140,16 @@ impl<'a> DelayedMessages<'a> {
     }
 
     async fn find(self, vhost: &str, id: DelayedId) -> Result<Option<(Record, Delayed)>, TransactionError> {
+        let found = self.find_unchecked(vhost, id).await?;
+        found.iter().try_for_each(|(_, delayed)| self.check(Right::Read, delayed))?;
+        Ok(found)
+    }
+
+    async fn find_unchecked(self, vhost: &str, id: DelayedId) -> Result<Option<(Record, Delayed)>, TransactionError> {
         let records = &self.services.records;
         let timer = records.get(RecordKind::Timers, &id.0).await?;
         let Some(timer) = timer.filter(|timer| DelayedId::of_key(&timer.key).is_some()) else { return Ok(None) };
-        let Some(delayed) = Some(Delayed::read(records, &timer)?).filter(|it| it.vhost == vhost) else {
-            return Ok(None);
-        };
-        self.check(Right::Read, &delayed)?;
-        Ok(Some((timer, delayed)))
+        Ok(Some(Delayed::read(records, &timer)?).filter(|it| it.vhost == vhost).map(|delayed| (timer, delayed)))
     }
 
     fn check(self, right: Right, Delayed { vhost, message, .. }: &Delayed) -> Result<(), Denied> {

@@ -2,6 +2,7 @@
 
 mod browse;
 pub(crate) mod delayed;
+mod examine;
 pub(crate) mod explain;
 mod idle_lists;
 pub(crate) mod losses;

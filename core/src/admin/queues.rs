@@ -185,6 +185,14 @@ impl<'a> Queues<'a> {
         self.access.check_queue(right, &self.services.catalog, queue)
     }
 
+    /// For a request that only looks at messages.
+    pub(super) async fn ask_to_peek(self, queue: QueueId, op: Op) -> Result<Reply, QueueError> {
+        match self.access.has_peek_on(&self.services.catalog, queue) {
+            true => self.services.ports.ask(queue, op).await,
+            false => self.ask_to_read(queue, op).await,
+        }
+    }
+
     pub(super) async fn ask_to_read(self, queue: QueueId, op: Op) -> Result<Reply, QueueError> {
         self.access.prepare(|| self.check(Right::Read, queue)).await;
         self.check(Right::Read, queue)?;

@@ -6,9 +6,9 @@ use crate::model::details::{QueueDetails, ScheduledMessage};
 use crate::model::ids::{MessageId, QueueId};
 
 impl Queues<'_> {
-    /// Keys are taken from messages, so this needs the right to read them.
+    /// Keys are taken from messages, so this needs the right to peek at them.
     pub async fn details(self, queue: QueueId) -> Result<QueueDetails, QueueError> {
-        let Reply::Details(details) = self.ask_to_read(queue, Op::Details).await? else {
+        let Reply::Details(details) = self.ask_to_peek(queue, Op::Details).await? else {
             return Err(QueueError::Unavailable);
         };
         Ok(*details)
@@ -21,7 +21,7 @@ impl Queues<'_> {
         from: MessageId,
         max: u32,
     ) -> Result<Vec<ScheduledMessage>, QueueError> {
-        let Reply::Scheduled(found) = self.ask_to_read(queue, Op::Scheduled(from, max)).await? else {
+        let Reply::Scheduled(found) = self.ask_to_peek(queue, Op::Scheduled(from, max)).await? else {
             return Err(QueueError::Unavailable);
         };
         let mut messages = Vec::with_capacity(found.len());

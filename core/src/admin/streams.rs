@@ -72,6 +72,15 @@ pub struct Streams<'a>(pub(crate) Queues<'a>);
 impl<'a> Streams<'a> {
     fn log(self, stream: QueueId) -> Result<LogReader<'a>, QueueError> {
         self.0.check(Right::Read, stream)?;
+        self.reader(stream)
+    }
+
+    /// As [`Self::log`], for what changes nothing.
+    fn log_to_peek(self, stream: QueueId) -> Result<LogReader<'a>, QueueError> {
+        if self.0.access.has_peek_on(&self.0.services.catalog, stream) { self.reader(stream) } else { self.log(stream) }
+    }
+
+    fn reader(self, stream: QueueId) -> Result<LogReader<'a>, QueueError> {
         self.0.by_id(stream).filter(|queue| queue.spec.is_stream()).ok_or(QueueError::Gone)?;
         Ok(LogReader(self.0.services, stream))
     }
@@ -79,7 +88,7 @@ impl<'a> Streams<'a> {
     /// The first messages with an id of at least `from`. Fewer than `max` may come before the end of the log, but only
     /// there do none.
     pub async fn read(self, stream: QueueId, from: MessageId, max: u32) -> Result<Vec<StreamMessage>, QueueError> {
-        let (log, mut after) = (self.log(stream)?, from.previous());
+        let (log, mut after) = (self.log_to_peek(stream)?, from.previous());
         loop {
             let mut page = log.page(after, max.max(1)).await?;
             let (through, has_more) = (page.through, page.has_more());
@@ -94,7 +103,7 @@ impl<'a> Streams<'a> {
 
     /// The id after which a reader begins.
     pub async fn seek(self, stream: QueueId, start: StreamStart) -> Result<MessageId, QueueError> {
-        self.log(stream)?.seek(start).await
+        self.log_to_peek(stream)?.seek(start).await
     }
 
     pub async fn info(self, stream: QueueId) -> Result<StreamInfo, QueueError> {

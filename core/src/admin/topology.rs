@@ -161,10 +161,14 @@ impl<'a> Topology<'a> {
         }
         // Whichever change is the last to be made, an administrator can sign in.
         import.users.sort_by_key(|user| !user.can_administer());
-        let users = import.users.into_iter().map(|user| (extras.user_tags.remove(&user.name), user)).collect();
-        self.add_each(users, |draft, (tags, user)| {
+        let with_extras =
+            |user: User| (extras.user_tags.remove(&user.name), extras.user_peeks.remove(&user.name), user);
+        self.add_each(import.users.into_iter().map(with_extras).collect(), |draft, (tags, peek, user)| {
             let keys = draft.current.user(&user.name).map(|old| old.keys.clone()).unwrap_or_default();
-            draft.put_tagged_user(User { keys, ..user.clone() }, tags.as_deref())
+            let mut record = draft.record_with(User { keys, ..user.clone() });
+            tags.iter().for_each(|tags| record.tags.clone_from(tags));
+            peek.iter().for_each(|peek| record.peek.clone_from(peek));
+            draft.put_user_record(record)
         })
         .await
     }

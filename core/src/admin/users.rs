@@ -1,7 +1,7 @@
 //! [`Users`]: making, changing and deleting users, their keys, and bans.
 
 use super::administer;
-use crate::catalog::access::{Access, Ban, NewKey, PasswordHash, Secret, User};
+use crate::catalog::access::{Access, Ban, NewKey, PasswordHash, Secret, User, UserRecord};
 use crate::catalog::definitions::{Change, DefineError, Definition};
 use crate::model::rights::{Denied, Role};
 use crate::model::spec::{SpecError, check_name};
@@ -36,13 +36,28 @@ impl<'a> Users<'a> {
         tags: Option<Vec<String>>,
         edit: impl Fn(&mut User) + Send + Sync + 'static,
     ) -> Result<bool, DefineError> {
+        let edit = move |record: &mut UserRecord, _| {
+            edit(&mut record.user);
+            tags.iter().for_each(|tags| record.tags.clone_from(tags));
+            Ok(())
+        };
+        self.set_record(name, edit).await
+    }
+
+    /// As [`Self::set`], on all that is stored of the user. `edit` is told whether the user is new, and may refuse: it
+    /// sees the record that the change would replace, so it can tell that someone else has changed it meanwhile.
+    pub async fn set_record(
+        self,
+        name: &str,
+        edit: impl Fn(&mut UserRecord, bool) -> Result<(), DefineError> + Send + Sync + 'static,
+    ) -> Result<bool, DefineError> {
         let name = name.to_owned();
         administer(self.services, self.access, move |draft| {
-            let old = draft.current.user(&name);
-            let mut user = old.cloned().unwrap_or_else(|| User::new(&name, Role::Client));
-            edit(&mut user);
-            draft.put_tagged_user(user, tags.as_deref())?;
-            draft.check_an_administrator_remains().map(|()| old.is_none())
+            let old = draft.current.user_record(&name);
+            let (is_new, mut record) = (old.is_none(), old.unwrap_or_else(|| User::new(&name, Role::Client).into()));
+            edit(&mut record, is_new)?;
+            draft.put_user_record(record)?;
+            draft.check_an_administrator_remains().map(|()| is_new)
         })
         .await
     }
@@ -71,9 +86,21 @@ impl<'a> Users<'a> {
 
     /// `false` if there was none.
     pub async fn delete(self, name: &str) -> Result<bool, DefineError> {
+        self.remove(name, true).await
+    }
+
+    /// As [`Self::delete`], and refuses if everyone could then get in without signing in.
+    pub async fn delete_unless_last(self, name: &str) -> Result<bool, DefineError> {
+        self.remove(name, false).await
+    }
+
+    async fn remove(self, name: &str, may_open: bool) -> Result<bool, DefineError> {
         let name = name.to_owned();
         administer(self.services, self.access, move |draft| {
             let Some(user) = draft.current.user(&name) else { return Ok(false) };
+            if !may_open && draft.current.has_one_way_in() {
+                return Err(SpecError::new("user", "is the last one, without which nobody has to sign in").into());
+            }
             draft.changes.push(Change::Remove(Definition::User(Box::new(User::new(&user.name, user.role).into()))));
             draft.check_an_administrator_remains().map(|()| true)
         })

@@ -14,9 +14,10 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Client;
 use crate::cluster::calls::Calls;
+use crate::model::ids::ClientId;
 use crate::model::message::Protocol;
 
-/// The request is a subject's name, and the answer a JSON array.
+/// The request is a subject's name, with a space and a client's serial if only that is asked. The answer is a JSON array.
 const CALL: &str = "amqp.report";
 /// A connection that is waiting for the store for longer is left out.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
@@ -32,14 +33,22 @@ pub enum ReportSubject {
     RespConnections,
     /// The patterns that a RESP connection subscribes to.
     RespPatterns,
+    /// The channels and patterns that a RESP connection subscribes to, and the keys of its last `XREAD`.
+    RespSources,
 }
 
 impl ReportSubject {
-    const ALL: [Self; 5] =
-        [Self::Connections, Self::Channels, Self::Consumers, Self::RespConnections, Self::RespPatterns];
+    const ALL: [Self; 6] = [
+        Self::Connections,
+        Self::Channels,
+        Self::Consumers,
+        Self::RespConnections,
+        Self::RespPatterns,
+        Self::RespSources,
+    ];
 
     fn is_for_resp(self) -> bool {
-        matches!(self, Self::RespConnections | Self::RespPatterns)
+        matches!(self, Self::RespConnections | Self::RespPatterns | Self::RespSources)
     }
 
     fn name(self) -> &'static str {
@@ -49,6 +58,7 @@ impl ReportSubject {
             Self::Consumers => "consumers",
             Self::RespConnections => "resp-connections",
             Self::RespPatterns => "resp-patterns",
+            Self::RespSources => "resp-sources",
         }
     }
 }
@@ -67,13 +77,18 @@ pub(crate) struct Reports(Mutex<HashMap<u64, Arc<Questions>>>);
 impl Reports {
     pub(crate) fn serve(self: &Arc<Self>, calls: &Calls) {
         let reports = self.clone();
-        calls.serve(CALL, move |subject| reports.clone().answer(subject));
+        calls.serve(CALL, move |request| reports.clone().answer(request));
     }
 
     /// The rows of every connection on every node.
     pub(crate) async fn collect(calls: &Calls, subject: ReportSubject) -> Vec<Value> {
         let answers = calls.call_all(CALL, subject.name().into()).await;
         answers.iter().flat_map(|(_, rows)| serde_json::from_slice::<Vec<Value>>(rows).unwrap_or_default()).collect()
+    }
+
+    pub(crate) async fn collect_one(calls: &Calls, client: ClientId, subject: ReportSubject) -> Vec<Value> {
+        let rows = calls.call(client.node, CALL, format!("{} {}", subject.name(), client.serial).into()).await;
+        rows.and_then(|rows| serde_json::from_slice(&rows).ok()).unwrap_or_default()
     }
 
     pub(crate) fn register(self: &Arc<Self>, client: &Client) -> Reporter {
@@ -83,8 +98,13 @@ impl Reports {
         Reporter { reports: self.clone(), serial, questions }
     }
 
-    async fn answer(self: Arc<Self>, subject: Bytes) -> Option<Bytes> {
+    async fn answer(self: Arc<Self>, request: Bytes) -> Option<Bytes> {
+        let mut words = str::from_utf8(&request).ok()?.split(' ');
+        let (subject, only) = (words.next()?, words.next().and_then(|serial| serial.parse::<u64>().ok()));
         let subject = ReportSubject::ALL.into_iter().find(|known| known.name() == subject)?;
+        let is_asked = |(serial, questions): &(&u64, &Arc<Questions>)| {
+            questions.is_resp == subject.is_for_resp() && only.is_none_or(|only| only == **serial)
+        };
         let ask = |questions: &Arc<Questions>| {
             let (asker, answer) = oneshot::channel();
             let mut waiting = questions.waiting.lock();
@@ -93,8 +113,7 @@ impl Reports {
             questions.arrived.notify_one();
             answer
         };
-        let answers: Vec<_> =
-            self.0.lock().values().filter(|it| it.is_resp == subject.is_for_resp()).map(ask).collect();
+        let answers: Vec<_> = self.0.lock().iter().filter(is_asked).map(|(_, questions)| ask(questions)).collect();
         let (deadline, mut rows) = (Instant::now() + ANSWER_TIMEOUT, Vec::new());
         for answer in answers {
             rows.extend(timeout_at(deadline, answer).await.into_iter().flatten().flatten());

@@ -43,6 +43,10 @@ impl Drop for OpenCall<'_> {
     }
 }
 
+fn decode_all<A: DeserializeOwned>(answers: Vec<(NodeId, Bytes)>) -> Vec<(NodeId, A)> {
+    answers.into_iter().filter_map(|(node, answer)| Some((node, postcard::from_bytes(&answer).ok()?))).collect()
+}
+
 impl Calls {
     pub(crate) fn new(local: Arc<LocalNode>, catalog: Arc<Catalog>, links: Arc<Links>) -> Self {
         Self { local, catalog, links, handlers: Mutex::default(), waiting: Mutex::default() }
@@ -86,15 +90,29 @@ impl Calls {
 
     /// The answers of all nodes that gave one, this one included.
     pub(crate) async fn call_all(&self, name: &str, request: Bytes) -> Vec<(NodeId, Bytes)> {
+        self.call_each(self.catalog.members(), name, request).await
+    }
+
+    async fn call_each(&self, nodes: Vec<NodeId>, name: &str, request: Bytes) -> Vec<(NodeId, Bytes)> {
         let request = &request;
         let call = |node| async move { Some((node, self.call(node, name, request.clone()).await?)) };
-        join_all(self.catalog.members().into_iter().map(call)).await.into_iter().flatten().collect()
+        join_all(nodes.into_iter().map(call)).await.into_iter().flatten().collect()
     }
 
     /// As [`Self::call_all`], for a handler that takes and gives values in the stored encoding.
     pub(crate) async fn ask_all<A: DeserializeOwned>(&self, name: &str, question: &impl Serialize) -> Vec<(NodeId, A)> {
-        let answers = self.call_all(name, layout::encode(question)).await;
-        answers.into_iter().filter_map(|(node, answer)| Some((node, postcard::from_bytes(&answer).ok()?))).collect()
+        decode_all(self.call_all(name, layout::encode(question)).await)
+    }
+
+    /// As [`Self::ask_all`], without waiting for the nodes that this one has no link to, which cannot hear it.
+    pub(crate) async fn ask_linked<A: DeserializeOwned>(
+        &self,
+        name: &str,
+        question: &impl Serialize,
+    ) -> Vec<(NodeId, A)> {
+        let mut nodes = self.catalog.members();
+        nodes.retain(|node| *node == self.local.id() || self.links.is_linked(*node));
+        decode_all(self.call_each(nodes, name, layout::encode(question)).await)
     }
 
     /// Answers a call that has come over a link.

@@ -81,6 +81,10 @@ impl Links {
         }
     }
 
+    pub(crate) fn is_linked(&self, node: NodeId) -> bool {
+        self.peers.lock().get(&node).is_some_and(|peer| peer.link.is_some())
+    }
+
     pub(crate) fn linked(&self) -> usize {
         self.peers.lock().values().filter(|peer| peer.link.is_some()).count()
     }

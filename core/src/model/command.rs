@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::details::QueueDetails;
+use super::details::{Examined, QueueDetails};
 use super::entry::{Content, Entry, History, KeyHash};
 use super::ids::{ConsumerId, MessageId, NodeId, QueueId, UniqueId};
 use super::message::{Message, Parts};
@@ -134,6 +134,8 @@ pub(crate) enum Op {
     Scheduled(MessageId, u32),
     CancelScheduled(Vec<MessageId>),
     SendScheduled(Vec<MessageId>),
+    /// Asks for the state and the key of each of these messages.
+    Examine(Vec<MessageId>),
 }
 
 /// A dead letter, as the queue that it died in would see it.
@@ -294,6 +296,8 @@ pub(crate) enum Reply {
     Scheduled(Vec<(Delivery<Content>, Timestamp)>),
     /// The queue has become a stream, and the request is for its first group.
     Redirected,
+    /// `None` for a message that the queue does not have.
+    Examined(Vec<Option<Examined>>),
 }
 
 impl Reply {

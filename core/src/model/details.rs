@@ -1,9 +1,12 @@
 //! What a queue can tell of its delayed messages, its keys and its window, beyond [`super::stats::QueueStats`].
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::command::Delivery;
+use super::entry::KeyHash;
 use super::stats::Tally;
 use super::time::Timestamp;
 
@@ -37,4 +40,35 @@ pub struct KeyBacklog {
 pub struct ScheduledMessage {
     pub delivery: Delivery,
     pub due: Timestamp,
+}
+
+/// How far a message has got in its queue, and the key that it has there.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct MessageDetails {
+    pub progress: Progress,
+    /// The start of its order key or last-value key. A last-value key that came from the sender's connection is not kept.
+    pub key: Option<Bytes>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Progress {
+    #[default]
+    Ready,
+    /// By a consumer, whose connection [`crate::Monitor::holders`] finds.
+    Held,
+    Claimed {
+        claimant: Option<Arc<str>>,
+    },
+    BackingOff {
+        until: Timestamp,
+    },
+}
+
+/// What a queue itself knows of a message. Of a last-value key that is only the hash.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Examined {
+    pub details: MessageDetails,
+    pub key_hash: Option<KeyHash>,
 }

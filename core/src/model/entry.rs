@@ -22,7 +22,7 @@ pub(crate) const INLINE_BYTES_MAX: usize = 32 << 10;
 /// These bound a [`History`], which is stored in the pack beside its message.
 const DEATHS_MAX: usize = 16;
 const DEATH_KEYS_BYTES_MAX: usize = 1024;
-const KEY_TEXT_BYTES_MAX: usize = 255;
+pub(crate) const KEY_TEXT_BYTES_MAX: usize = 255;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Content {

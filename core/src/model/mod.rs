@@ -20,6 +20,7 @@ pub(crate) mod rights;
 pub(crate) mod route_stamps;
 pub(crate) mod rule_sources;
 pub(crate) mod rules;
+pub(crate) mod search;
 pub(crate) mod sender_headers;
 pub(crate) mod settings;
 pub(crate) mod shard;

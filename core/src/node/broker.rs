@@ -126,6 +126,11 @@ impl Broker {
         self.node.reports.register(client)
     }
 
+    /// Shows operators the name that a client has taken since it connected.
+    pub fn name_client(&self, client: &Client, name: Option<&str>) {
+        client.mailbox().set_name(name);
+    }
+
     /// Has client events tell of a connection. A [`Session`] does this itself.
     pub fn announce(&self, client: &Client) -> Attendance {
         Attendance::begin(&self.node.sessions, client.mailbox())
@@ -314,7 +319,7 @@ impl Broker {
 
     /// For protocols that name no virtual host.
     pub fn default_vhost(&self) -> &str {
-        self.user().and_then(|user| user.default_vhost.as_deref()).unwrap_or(DEFAULT_VHOST)
+        self.user().map_or(DEFAULT_VHOST, User::home_vhost)
     }
 
     pub fn check_role(&self, role: Role) -> Result<(), Denied> {

@@ -4,4 +4,5 @@ pub(crate) mod broker;
 pub(crate) mod deprecated;
 pub(crate) mod lifecycle;
 pub(crate) mod monitor;
+pub(crate) mod ranking;
 mod wiring;

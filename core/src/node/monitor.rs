@@ -1,6 +1,6 @@
 //! [`Monitor`]: what an operator asks of every node at once: how it is doing, who is connected, and who consumes.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -8,14 +8,17 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::ranking::QueueQuery;
 use crate::admin::queues::Queues;
 use crate::catalog::access::Access;
+use crate::catalog::definitions::QueueInfo;
 use crate::client::reports::{ReportSubject, Reports};
-use crate::model::ids::{NodeId, QueueId};
+use crate::model::ids::{ClientId, MessageId, NodeId, QueueId};
 use crate::model::message::Protocol;
-use crate::model::stats::StallCause;
+use crate::model::settings::Settings;
+use crate::model::stats::{QueueStats, StallCause};
 use crate::model::time::Timestamp;
-use crate::routing::connections::{ConnectionFilter, ConnectionInfo};
+use crate::routing::connections::{ConnectionFilter, ConnectionInfo, ConnectionOrder};
 use crate::runtime::alarms::Resources;
 use crate::runtime::ledger::ConsumerInfo;
 use crate::runtime::meters::Traffic;
@@ -27,6 +30,8 @@ const CALL: &str = "survey";
 const PROCESS_CALL: &str = "survey.process";
 /// How many of its stalled queues a node names.
 const STALLED_NAMED_MAX: usize = 20;
+/// How many of one connection's consumers it names.
+const CONSUMED_NAMED_MAX: usize = 1000;
 
 /// Over the queues that one node owns, without the internal ones.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,6 +43,30 @@ pub struct QueueTotals {
     pub bytes: u64,
     pub consumers: u64,
     pub stalled: u64,
+}
+
+impl QueueTotals {
+    /// Of one queue.
+    pub(super) fn of(stats: &QueueStats, now: Timestamp, settings: &Settings) -> Self {
+        Self {
+            queues: 1,
+            ready: stats.ready.count,
+            unacked: stats.unacked.count,
+            delayed: stats.delayed.count,
+            bytes: stats.total().bytes,
+            consumers: stats.consumers.into(),
+            stalled: stats.stall(now, settings).is_some().into(),
+        }
+    }
+
+    /// What a stream keeps waits for nobody. Its groups count what they have still to read.
+    pub(super) fn unless_kept_by(self, queue: &QueueInfo) -> Self {
+        Self { ready: if queue.spec.is_stream() { 0 } else { self.ready }, ..self }
+    }
+
+    pub(super) fn add(&mut self, other: Self) {
+        *self = [*self, other].into_iter().sum();
+    }
 }
 
 impl std::iter::Sum for QueueTotals {
@@ -80,19 +109,23 @@ pub struct Reach {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Question {
+pub(super) enum Question {
     Status,
-    Connections(ConnectionFilter),
+    Connections(ConnectionFilter, ConnectionOrder, bool),
     Consumers(QueueId),
     SubscriberCounts { vhost: String, topics: Vec<Vec<u8>> },
     SubscribedTopics { vhost: String, prefix: Vec<u8>, max: usize },
     ConnectionCount(String),
+    Queues(QueueQuery),
+    VhostTotals,
+    Holders(QueueId, Vec<MessageId>),
+    ConsumedBy(ClientId),
 }
 
 /// Asks the nodes about themselves. It checks no rights, so the caller must check its own holder's role.
 #[derive(Clone, Copy)]
 pub struct Monitor<'a> {
-    services: &'a Services,
+    pub(super) services: &'a Services,
 }
 
 impl<'a> Monitor<'a> {
@@ -119,10 +152,34 @@ impl<'a> Monitor<'a> {
 
     /// The first that match, by node and then oldest first, and how many match in all.
     pub async fn connections(self, filter: ConnectionFilter) -> (Vec<ConnectionInfo>, usize) {
-        let max = filter.max;
-        let answers = self.survey::<(Vec<ConnectionInfo>, usize)>(&Question::Connections(filter)).await;
+        self.connections_by(filter, ConnectionOrder::Id, false).await
+    }
+
+    /// As [`Self::connections`], in another order.
+    pub async fn connections_by(
+        self,
+        filter: ConnectionFilter,
+        order: ConnectionOrder,
+        is_reversed: bool,
+    ) -> (Vec<ConnectionInfo>, usize) {
+        let (max, question) = (filter.max, Question::Connections(filter, order, is_reversed));
+        let answers = self.survey::<(Vec<ConnectionInfo>, usize)>(&question).await;
         let count = answers.iter().map(|(_, (_, count))| count).sum();
-        (answers.into_iter().flat_map(|(_, (found, _))| found).take(max).collect(), count)
+        let mut found = answers.into_iter().flat_map(|(_, (found, _))| found).collect();
+        order.keep_first(&mut found, max, is_reversed);
+        (found, count)
+    }
+
+    /// The connections that hold these messages of a queue, on all nodes.
+    pub async fn holders(self, queue: QueueId, ids: Vec<MessageId>) -> BTreeMap<MessageId, ConnectionInfo> {
+        let answers = self.survey::<Vec<(MessageId, ConnectionInfo)>>(&Question::Holders(queue, ids)).await;
+        answers.into_iter().flat_map(|(_, held)| held).collect()
+    }
+
+    /// The queues that a connection consumes or waits for, and, without a consumer, the last few that it has taken from.
+    pub async fn consumed_by(self, client: ClientId) -> Vec<(QueueId, Option<ConsumerInfo>)> {
+        let answer = self.services.calls.call(client.node, CALL, layout::encode(&Question::ConsumedBy(client))).await;
+        answer.and_then(|answer| postcard::from_bytes(&answer).ok()).unwrap_or_default()
     }
 
     /// On all nodes. Claims belong to no connection, so their makers are not among them.
@@ -153,6 +210,13 @@ impl<'a> Monitor<'a> {
         Some(all.into_iter().collect())
     }
 
+    /// The other members that this node has no link to, and so cannot ask.
+    pub fn unlinked(self) -> Vec<NodeId> {
+        let mut nodes = self.services.catalog.members();
+        nodes.retain(|node| *node != self.services.local.id() && !self.services.links.is_linked(*node));
+        nodes
+    }
+
     pub fn reach(self) -> Reach {
         let members = self.services.catalog.read().nodes().count();
         let store = self.services.storage.trouble().is_none();
@@ -164,14 +228,25 @@ impl<'a> Monitor<'a> {
         Reports::collect(&self.services.calls, subject).await
     }
 
-    async fn survey<T: DeserializeOwned>(self, question: &Question) -> Vec<(NodeId, T)> {
-        self.services.calls.ask_all(CALL, question).await
+    /// As [`Self::reports`], of one connection.
+    pub async fn report_of(self, client: ClientId, subject: ReportSubject) -> Vec<Value> {
+        Reports::collect_one(&self.services.calls, client, subject).await
+    }
+
+    pub(super) async fn survey<T: DeserializeOwned>(self, question: &Question) -> Vec<(NodeId, T)> {
+        self.services.calls.ask_linked(CALL, question).await
     }
 
     fn answer(self, question: &[u8]) -> Option<Bytes> {
         Some(match postcard::from_bytes(question).ok()? {
             Question::Status => layout::encode(&self.status()),
-            Question::Connections(filter) => layout::encode(&self.services.connections.find(&filter)),
+            Question::Connections(filter, order, is_reversed) => {
+                layout::encode(&self.services.connections.find(&filter, order, is_reversed))
+            }
+            Question::Queues(query) => layout::encode(&self.rank_own_queues(&query)),
+            Question::VhostTotals => layout::encode(&self.own_vhost_totals()),
+            Question::Holders(queue, ids) => layout::encode(&self.services.ports.holders(queue, &ids)),
+            Question::ConsumedBy(client) => layout::encode(&self.consumed_here_by(client)),
             Question::ConnectionCount(vhost) => layout::encode(&self.services.connections.count_in(&vhost)),
             Question::Consumers(queue) => layout::encode(&self.services.ports.consumers(queue)),
             Question::SubscriberCounts { vhost, topics } => {
@@ -183,23 +258,25 @@ impl<'a> Monitor<'a> {
         })
     }
 
+    fn consumed_here_by(self, client: ClientId) -> Vec<(QueueId, Option<ConsumerInfo>)> {
+        let consumers = self.services.ports.consumers_of(client).take(CONSUMED_NAMED_MAX);
+        let mut all: Vec<_> = consumers.map(|(queue, consumer)| (queue, Some(consumer))).collect();
+        let mut polled = self.services.connections.polled_by(client);
+        polled.retain(|queue| all.iter().all(|(consumed, _)| consumed != queue));
+        all.extend(polled.into_iter().map(|queue| (queue, None)));
+        all
+    }
+
     fn status(self) -> NodeStatus {
         let (now, settings) = (self.services.local.now(), self.services.catalog.settings());
         let (mut queues, mut stalled) = (QueueTotals::default(), Vec::new());
         for (queue, stats) in
             Queues::new(self.services, &Access::Own).owned().iter().filter(|(queue, _)| !queue.spec.internal)
         {
-            queues.queues += 1;
-            // What a stream keeps waits for nobody. Its groups count what they have still to read.
-            queues.ready += if queue.spec.is_stream() { 0 } else { stats.ready.count };
-            queues.unacked += stats.unacked.count;
-            queues.delayed += stats.delayed.count;
-            queues.bytes += stats.total().bytes;
-            queues.consumers += u64::from(stats.consumers);
+            queues.add(QueueTotals::of(stats, now, &settings).unless_kept_by(queue));
             let stall = stats.stall(now, &settings);
             stalled.extend(stall.map(|stall| (stall.since, queue.id, stall.cause, stats.total().count)));
         }
-        queues.stalled = stalled.len() as u64;
         stalled.sort_unstable_by_key(|(since, queue, ..)| (*since, *queue));
         stalled.truncate(STALLED_NAMED_MAX);
         NodeStatus {

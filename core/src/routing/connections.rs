@@ -1,5 +1,6 @@
 //! [`Connections`]: the clients that are open on this node.
 
+use std::cmp::Ordering;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -14,8 +15,9 @@ use crate::catalog::definitions::{Affected, Definitions};
 use crate::cluster::Payload;
 use crate::cluster::links::Links;
 use crate::model::identity::Identity;
-use crate::model::ids::{ClientId, IdMap};
+use crate::model::ids::{ClientId, IdMap, QueueId};
 use crate::model::message::Protocol;
+use crate::model::search::Search;
 use crate::system::local::LocalNode;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,7 +37,7 @@ impl ConnectionInfo {
             id: mailbox.client,
             protocol: identity.protocol,
             vhost: identity.vhost.clone(),
-            name: identity.name.clone(),
+            name: mailbox.name(),
             username: identity.username.clone(),
             peer: identity.peer,
         }
@@ -47,23 +49,50 @@ pub struct ConnectionFilter {
     pub id: Option<ClientId>,
     pub vhost: Option<String>,
     pub protocol: Option<Protocol>,
-    /// Part of the name, the user's name or the address.
+    /// Part of the name, the user's name or the address, in any case.
     pub search: Option<String>,
     /// How many to describe. The rest are only counted.
     pub max: usize,
 }
 
 impl ConnectionFilter {
-    fn lets_through(&self, mailbox: &Mailbox) -> bool {
+    fn lets_through(&self, mailbox: &Mailbox, search: &Search) -> bool {
         let identity = &mailbox.identity;
-        let is_found = |part: &str| {
-            [&identity.name, &identity.username].into_iter().flatten().any(|text| text.contains(part))
-                || identity.peer.is_some_and(|peer| peer.to_string().contains(part))
-        };
+        let texts = || [mailbox.name(), identity.username.clone(), identity.peer.map(|peer| peer.to_string())];
         self.id.is_none_or(|id| id == mailbox.client)
             && self.vhost.as_ref().is_none_or(|vhost| *vhost == identity.vhost)
             && self.protocol.is_none_or(|protocol| protocol == identity.protocol)
-            && self.search.as_deref().is_none_or(is_found)
+            && (search.is_empty() || search.is_in_any(texts().into_iter().flatten()))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ConnectionOrder {
+    /// By node, and then oldest first.
+    #[default]
+    Id,
+    Protocol,
+    Name,
+    Username,
+    Peer,
+}
+
+impl ConnectionOrder {
+    pub(crate) fn keep_first(self, found: &mut Vec<ConnectionInfo>, max: usize, is_reversed: bool) {
+        found.sort_unstable_by(|a, b| {
+            let first = match self {
+                Self::Id => Ordering::Equal,
+                Self::Protocol => a.protocol.name().cmp(b.protocol.name()),
+                Self::Name => a.name.cmp(&b.name),
+                Self::Username => a.username.cmp(&b.username),
+                Self::Peer => a.peer.cmp(&b.peer),
+            };
+            let order = first.then(a.id.cmp(&b.id));
+            if is_reversed { order.reverse() } else { order }
+        });
+        found.truncate(max);
     }
 }
 
@@ -171,12 +200,27 @@ impl Connections {
         }
     }
 
-    /// The oldest that match, and how many match in all.
-    pub(crate) fn find(&self, filter: &ConnectionFilter) -> (Vec<ConnectionInfo>, usize) {
+    /// The last few queues that a client of this node has taken from.
+    pub(crate) fn polled_by(&self, client: ClientId) -> Vec<QueueId> {
+        self.open.lock().get(&client.serial).map(|mailbox| mailbox.polled()).unwrap_or_default()
+    }
+
+    /// The first that match, and how many match in all.
+    pub(crate) fn find(
+        &self,
+        filter: &ConnectionFilter,
+        order: ConnectionOrder,
+        is_reversed: bool,
+    ) -> (Vec<ConnectionInfo>, usize) {
+        const DESCRIBED_AT_ONCE: usize = 4096;
         // Connecting needs this lock, so the search comes after it.
         let mut found: Vec<_> = self.open.lock().values().cloned().collect();
-        found.retain(|mailbox| filter.lets_through(mailbox));
-        found.sort_unstable_by_key(|mailbox| mailbox.client);
-        (found.iter().take(filter.max).map(|mailbox| ConnectionInfo::of(mailbox)).collect(), found.len())
+        let (search, mut first) = (Search::new(filter.search.as_deref().unwrap_or_default()), Vec::new());
+        found.retain(|mailbox| filter.lets_through(mailbox, &search));
+        for some in found.chunks(DESCRIBED_AT_ONCE.max(filter.max)) {
+            first.extend(some.iter().map(|mailbox| ConnectionInfo::of(mailbox)));
+            order.keep_first(&mut first, filter.max, is_reversed);
+        }
+        (first, found.len())
     }
 }

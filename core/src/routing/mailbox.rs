@@ -20,6 +20,9 @@ use crate::model::time::{Timestamp, lowest};
 const AT_MOST_ONCE: Bound = Bound { messages: usize::MAX, bytes: 8 << 20, reason: "slow_subscriber" };
 const AT_LEAST_ONCE: Bound = Bound { messages: 100_000, bytes: 256 << 20, reason: "session_full" };
 
+/// How many of the queues that a client has taken from are remembered.
+const POLLED_MAX: usize = 16;
+
 struct Bound {
     messages: usize,
     bytes: usize,
@@ -121,6 +124,7 @@ struct TopicBuffer {
     runs: VecDeque<(u64, Timestamp, TopicRun)>,
     messages: usize,
     bytes: usize,
+    dropped: u64,
 }
 
 impl TopicBuffer {
@@ -135,6 +139,7 @@ impl TopicBuffer {
         }
         if self.messages < before {
             let dropped = (before - self.messages) as u64;
+            self.dropped += dropped;
             metrics::counter!("triq_topic_messages_dropped_total", "reason" => bound.reason).increment(dropped);
         }
         last_dropped.map(|dropped| dropped.message)
@@ -160,7 +165,30 @@ struct Contents {
     runs_posted: u64,
     /// In place of the count in [`AT_LEAST_ONCE`].
     waiting_max: Option<usize>,
+    notes: Option<Box<Notes>>,
     closed: bool,
+}
+
+/// What only an operator looks at, and most clients have none of.
+#[derive(Default)]
+struct Notes {
+    /// A name that the client has taken since it connected.
+    name: Option<String>,
+    /// The messages that its session has given up, after they had left the buffers.
+    dropped: u64,
+    /// The queues that it has taken from. A new one pushes out the first.
+    polled: VecDeque<QueueId>,
+}
+
+impl Notes {
+    fn note_take(&mut self, queue: QueueId) {
+        if !self.polled.contains(&queue) {
+            if self.polled.len() == POLLED_MAX {
+                self.polled.pop_front();
+            }
+            self.polled.push_back(queue);
+        }
+    }
 }
 
 pub(crate) struct Mailbox {
@@ -192,10 +220,38 @@ impl Mailbox {
         if contents.closed {
             return Some(mail);
         }
+        if let Mail::Reply { queue, op, .. } = &mail
+            && matches!(**op, Op::Take(_))
+        {
+            contents.notes.get_or_insert_default().note_take(*queue);
+        }
         contents.mail.push_back(mail);
         drop(contents);
         self.arrived.notify_one();
         None
+    }
+
+    pub(crate) fn name(&self) -> Option<String> {
+        self.identity.name.clone().or_else(|| self.contents.lock().notes.as_ref()?.name.clone())
+    }
+
+    pub(crate) fn set_name(&self, name: Option<&str>) {
+        self.contents.lock().notes.get_or_insert_default().name = name.map(String::from);
+    }
+
+    pub(crate) fn polled(&self) -> Vec<QueueId> {
+        self.contents.lock().notes.iter().flat_map(|notes| &notes.polled).copied().collect()
+    }
+
+    pub(crate) fn count_dropped(&self) {
+        self.contents.lock().notes.get_or_insert_default().dropped += 1;
+    }
+
+    /// How many topic messages wait, and how many have been dropped.
+    pub(crate) fn backlog(&self) -> (u64, u64) {
+        let Contents { buffers: [first, second], notes, .. } = &*self.contents.lock();
+        let given_up = notes.as_ref().map_or(0, |notes| notes.dropped);
+        ((first.messages + second.messages) as u64, first.dropped + second.dropped + given_up)
     }
 
     pub(crate) fn limit_waiting(&self, messages: usize) {

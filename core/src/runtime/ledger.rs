@@ -96,6 +96,13 @@ impl Ledger {
         })
     }
 
+    /// The connection of each of these messages that a consumer here holds.
+    pub(super) fn holders(&self, ids: &[MessageId]) -> Vec<(MessageId, ConnectionInfo)> {
+        let accounts = self.0.values().filter(|account| !account.held.is_empty());
+        let held = accounts.flat_map(|it| ids.iter().filter(|id| it.held.contains_key(id)).map(move |id| (*id, it)));
+        held.map(|(id, account)| (id, ConnectionInfo::of(&account.mailbox))).collect()
+    }
+
     /// Takes over the accounts of another ledger.
     pub(super) fn append(&mut self, other: Self) {
         self.0.extend(other.0);

@@ -235,6 +235,10 @@ impl Port {
         state.ledger.consumers().chain(waiting).collect()
     }
 
+    pub(super) fn holders(&self, ids: &[MessageId]) -> Vec<(MessageId, ConnectionInfo)> {
+        self.state.lock().ledger.holders(ids)
+    }
+
     /// Fails all that is unanswered, ends every consumer, and does the same to whatever comes later.
     pub(super) fn close(&self, why: QueueError) {
         let mut state = self.state.lock();

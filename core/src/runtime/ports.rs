@@ -16,7 +16,8 @@ use crate::catalog::Catalog;
 use crate::cluster::Payload;
 use crate::cluster::links::Links;
 use crate::model::command::{Commands, Notice, Op, QueueError, Reply};
-use crate::model::ids::{IdMap, NodeId, QueueId};
+use crate::model::ids::{ClientId, IdMap, MessageId, NodeId, QueueId};
+use crate::routing::connections::ConnectionInfo;
 use crate::system::local::LocalNode;
 
 /// How long an unused port is kept, unless queues themselves are unloaded sooner.
@@ -100,6 +101,18 @@ impl Ports {
     /// This node's consumers of a queue, and the takes that wait for it.
     pub(crate) fn consumers(&self, queue: QueueId) -> Vec<ConsumerInfo> {
         self.find(queue).map(|port| port.consumers()).unwrap_or_default()
+    }
+
+    /// Those of [`Self::consumers`] that are one client's, over all queues.
+    pub(crate) fn consumers_of(&self, client: ClientId) -> impl Iterator<Item = (QueueId, ConsumerInfo)> {
+        let ports: Vec<_> = self.by_queue.read().iter().map(|(queue, port)| (*queue, port.clone())).collect();
+        let all = ports.into_iter().flat_map(|(queue, port)| port.consumers().into_iter().map(move |it| (queue, it)));
+        all.filter(move |(_, consumer)| consumer.connection.id == client)
+    }
+
+    /// This node's connections that hold any of these messages.
+    pub(crate) fn holders(&self, queue: QueueId, ids: &[MessageId]) -> Vec<(MessageId, ConnectionInfo)> {
+        self.find(queue).map(|port| port.holders(ids)).unwrap_or_default()
     }
 
     /// Whether every request has been answered.

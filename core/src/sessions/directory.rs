@@ -104,6 +104,8 @@ pub(super) enum SessionCall {
     TakeOver(Vec<u8>, ClientId, bool),
     Kick(Vec<u8>),
     Change(Vec<u8>, String, Option<SubscriptionOptions>),
+    /// For each of these keys, the messages that wait for its connection, and those that it has dropped.
+    Backlogs(Vec<Vec<u8>>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -113,6 +115,7 @@ pub(super) enum SessionReply {
     Found(Vec<SessionInfo>),
     Done,
     Refused(String),
+    Backlogs(Vec<(u64, u64)>),
 }
 
 pub(super) fn serve(manager: &Arc<SessionManager>) {
@@ -131,6 +134,10 @@ async fn answer(manager: &Arc<SessionManager>, call: SessionCall) -> SessionRepl
             return SessionReply::Found(page.iter().filter_map(|presence| presence.info()).collect());
         }
         SessionCall::CountClean(vhost) => return SessionReply::Count(registry.count_clean(vhost)),
+        SessionCall::Backlogs(keys) => {
+            let backlog = |key: &Vec<u8>| registry.get(key).map(|it| it.mailbox.backlog()).unwrap_or_default();
+            return SessionReply::Backlogs(keys.iter().map(backlog).collect());
+        }
         SessionCall::Describe(key)
         | SessionCall::TakeOver(key, ..)
         | SessionCall::Kick(key)
@@ -139,7 +146,7 @@ async fn answer(manager: &Arc<SessionManager>, call: SessionCall) -> SessionRepl
     let Some(presence) = presence else { return SessionReply::NotHere };
     let is_opening = presence.shared.lock().session.is_none();
     match call {
-        SessionCall::Page { .. } | SessionCall::CountClean(_) | SessionCall::Describe(_) => {
+        SessionCall::Page { .. } | SessionCall::CountClean(_) | SessionCall::Backlogs(_) | SessionCall::Describe(_) => {
             return SessionReply::Found(presence.info().into_iter().collect());
         }
         // On its own node, a connection has taken over already.

@@ -47,6 +47,10 @@ impl Group {
         [&self.prefix()[..], &encode(&member)].concat()
     }
 
+    pub(super) fn queue_id(&self, manager: &SessionManager) -> Option<QueueId> {
+        manager.definitions().queue(&self.vhost, &self.queue).map(|queue| queue.id)
+    }
+
     pub(super) async fn declare(&self, manager: &Arc<SessionManager>) -> Result<QueueId, DefineError> {
         let spec = QueueSpec {
             internal: true,
@@ -93,8 +97,7 @@ impl Group {
     }
 
     async fn remove_if_deserted(&self, manager: &Arc<SessionManager>) -> Result<(), SessionError> {
-        let queue = manager.definitions().queue(&self.vhost, &self.queue).map(|queue| queue.id);
-        if let Some(queue) = queue
+        if let Some(queue) = self.queue_id(manager)
             && !self.has_persistent_members(manager).await?
             && manager.queues().delete(queue, DeleteIf { unused: true, empty: false }).await.is_ok()
             // One may have joined and gone away again since the first look.

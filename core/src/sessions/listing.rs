@@ -7,7 +7,9 @@ use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::directory::{SessionCall, SessionInfo, SessionReply, SubscriptionInfo, call_all, found};
+use super::groups::Group;
 use super::manager::SessionManager;
+use super::source::Source;
 use super::subscriptions::SubscriptionState;
 use super::{SessionError, key_prefix, record_key, stored};
 use crate::catalog::access::Access;
@@ -38,7 +40,7 @@ pub struct SessionPage {
 #[non_exhaustive]
 pub struct SessionDetails {
     pub info: SessionInfo,
-    /// How many messages wait in a persistent session, and how many it has dropped for being full.
+    /// How many messages wait for it alone, and how many it has lost. Those of its connection count while that lasts.
     pub waiting: u64,
     pub dropped: u64,
 }
@@ -104,8 +106,11 @@ impl<'a> Sessions<'a> {
     }
 
     /// Completes a session of a page. `None` if it has ended since.
-    pub async fn describe(self, vhost: &str, mut info: SessionInfo) -> Result<Option<SessionDetails>, SessionError> {
-        self.access.check_role(Role::Viewer)?;
+    pub async fn describe(self, vhost: &str, info: SessionInfo) -> Result<Option<SessionDetails>, SessionError> {
+        Ok(self.describe_all(vhost, vec![info]).await?.pop())
+    }
+
+    async fn add_stored(self, vhost: &str, mut info: SessionInfo) -> Result<Option<SessionDetails>, SessionError> {
         let name = record_key(vhost, info.client_id.as_bytes());
         let state = if info.is_persistent { self.manager.inspect(&name).await? } else { None };
         let Some(state) = state.filter(|state| state.id == info.id) else {
@@ -124,8 +129,32 @@ impl<'a> Sessions<'a> {
 
     /// As [`Self::describe`], for several at once, in their order.
     pub async fn describe_all(self, vhost: &str, all: Vec<SessionInfo>) -> Result<Vec<SessionDetails>, SessionError> {
-        let described = stream::iter(all).map(|info| self.describe(vhost, info)).buffered(DESCRIBED_AT_ONCE);
-        Ok(described.try_collect::<Vec<_>>().await?.into_iter().flatten().collect())
+        self.access.check_role(Role::Viewer)?;
+        let described = stream::iter(all).map(|info| self.add_stored(vhost, info)).buffered(DESCRIBED_AT_ONCE);
+        let mut all: Vec<_> = described.try_collect::<Vec<_>>().await?.into_iter().flatten().collect();
+        let mut connected: Vec<_> = all.iter_mut().filter(|details| details.info.node.is_some()).collect();
+        for some in connected.chunks_mut(PAGE_SESSIONS_MAX) {
+            let keys = some.iter().map(|details| record_key(vhost, details.info.client_id.as_bytes())).collect();
+            for reply in call_all(self.manager, SessionCall::Backlogs(keys)).await {
+                let SessionReply::Backlogs(backlogs) = reply else { continue };
+                for (details, (waiting, dropped)) in some.iter_mut().zip(backlogs) {
+                    (details.waiting, details.dropped) = (details.waiting + waiting, details.dropped + dropped);
+                }
+            }
+        }
+        Ok(all)
+    }
+
+    /// The queue in which a subscription's messages wait for any of its members: a group's own, or one that it names.
+    pub fn shared_queue(self, vhost: &str, source: &Source) -> Option<QueueId> {
+        match source {
+            Source::Group { group, filter } => Group::new(vhost, group, filter).queue_id(self.manager),
+            Source::Queue { name, .. } => {
+                let queues = self.manager.queues();
+                Some(queues.as_queue(queues.get(vhost, name)?)).filter(|it| !it.spec.is_stream()).map(|it| it.id)
+            }
+            Source::Topics(_) | Source::Exclusive(_) => None,
+        }
     }
 
     /// The session of one client id, as a page would have it.
@@ -178,7 +207,7 @@ impl<'a> Sessions<'a> {
         call_all(self.manager, call).await.find_map(|reply| match reply {
             SessionReply::Done => Some(Ok(())),
             SessionReply::Refused(problem) => Some(Err(problem)),
-            SessionReply::NotHere | SessionReply::Found(_) | SessionReply::Count(_) => None,
+            SessionReply::NotHere | SessionReply::Found(_) | SessionReply::Count(_) | SessionReply::Backlogs(_) => None,
         })
     }
 }

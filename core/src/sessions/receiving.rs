@@ -105,6 +105,7 @@ impl Session {
     /// For a message that was meant for this session's client.
     fn note_dropped(&self, reason: &'static str, parts: Option<&Parts<'_>>) {
         count_dropped(reason);
+        self.client.mailbox().count_dropped();
         self.client.trace(TraceKind::Dropped, Some(reason), parts);
     }
 

@@ -1,13 +1,15 @@
 // The dashboard's entry: signing in, the frame around the pages, and finding the page for an address.
 
+import { noteScroll, readAddress, restoreScroll, resumeList } from "./address.js";
 import { ApiError, get, href, messageOf, request, token } from "./api.js";
 import { h, icon } from "./dom.js";
 import { menu, nodesOf, text, valuesOf } from "./fields.js";
-import { ROLES } from "./format.js";
+import { roleTitle } from "./format.js";
 import { form, submitButton } from "./forms.js";
 import { autoSubscribePage } from "./pages/auto-subscribe.js";
 import { clientsPage } from "./pages/clients.js";
 import { delayedPage } from "./pages/delayed.js";
+import { exchangesPage } from "./pages/exchanges.js";
 import { nodesPage } from "./pages/nodes.js";
 import { overviewPage } from "./pages/overview.js";
 import { policiesPage } from "./pages/policies.js";
@@ -17,10 +19,11 @@ import { settingsPage } from "./pages/settings.js";
 import { streamsPage } from "./pages/streams.js";
 import { usersPage } from "./pages/users.js";
 import { signInAgain } from "./sign-in-again.js";
+import { vhostsPage } from "./pages/vhosts.js";
 import { button, empty, notice, toast } from "./widgets.js";
 
 /** @import { Child, Icon } from "./dom.js" */
-/** @import { Me, Overview, View } from "./types.js" */
+/** @import { Me, View } from "./types.js" */
 /** @typedef {[path: string, title: string, icon: Icon, page: (view: View) => Child]} Entry */
 
 const THEME = "triq-theme";
@@ -31,6 +34,7 @@ const BROKER = [
   ["", "Overview", "overview", overviewPage],
   ["queues", "Queues", "queues", queuesPage],
   ["streams", "Streams", "streams", streamsPage],
+  ["exchanges", "Exchanges", "exchanges", exchangesPage],
   ["clients", "Clients", "clients", clientsPage],
   ["retained", "Retained Messages", "retained", retainedPage],
   ["delayed", "Delayed Messages", "delayed", delayedPage],
@@ -41,6 +45,7 @@ const MANAGEMENT = [
   ["settings", "MQTT Settings", "settings", settingsPage],
   ["auto-subscribe", "Auto Subscribe", "rules", autoSubscribePage],
   ["policies", "Policies", "policies", policiesPage],
+  ["vhosts", "Virtual Hosts", "vhosts", vhostsPage],
   ["users", "Users", "users", usersPage],
 ];
 
@@ -107,9 +112,8 @@ async function signOut() {
 /**
  * @param {View} view
  * @param {string} section
- * @param {string | undefined} version
  */
-function sidebar({ me, vhost, vhosts, mayChange }, section, version) {
+function sidebar({ me, vhost, vhosts, mayChange }, section) {
   /** @param {Entry} entry */
   const link = ([path, title, symbol]) =>
     h("a", { href: href(vhost, path), "aria-current": path === section && "page" }, icon(symbol), title);
@@ -121,11 +125,11 @@ function sidebar({ me, vhost, vhosts, mayChange }, section, version) {
     "aria-label": "Virtual host",
     onchange: () => (location.hash = href(picker.value, section)),
   });
-  const who = me.open ? [h("strong", "", "No sign-in"), "No user exists"] : [h("strong", "", me.name), ROLES[me.role]];
+  const who = me.open ? [h("strong", "", "No sign-in"), "No user exists"] : [h("strong", "", me.name), roleTitle(me)];
   return h(
     "aside",
     "sidebar",
-    h("header", "", brand(), h("span", "muted", version)),
+    h("header", "", brand(), h("span", "muted", me.version)),
     picker.length > 1 && h("div", "vhost", h("span", "caption", "Virtual host"), picker),
     h(
       "nav",
@@ -144,22 +148,12 @@ function sidebar({ me, vhost, vhosts, mayChange }, section, version) {
   );
 }
 
-function readAddress() {
-  const [path, query] = location.hash.replace(/^#\/?/, "").split("?");
-  const vhost = new URLSearchParams(query).get("vhost") ?? "/";
-  try {
-    return { vhost, segments: path.split("/").map(decodeURIComponent) };
-  } catch {
-    return { vhost, segments: [path] };
-  }
-}
-
 async function route() {
   const [signal, isFirst] = [leave(), !document.querySelector(".sidebar")];
   /** @type {Me} */
   let me;
   try {
-    me = await get("whoami");
+    me = await get("v5/me");
   } catch (error) {
     if (signal.aborted || (error instanceof ApiError && error.status === 401)) return;
     show("Waiting", h("main", "gate", brand(), notice("warning", messageOf(error), "Trying again.")));
@@ -175,14 +169,12 @@ async function route() {
     );
     return show("No access", h("main", "gate", brand(), refusal, button("Sign Out", signOut)));
   }
-  // Each page reports its own failures, and the frame can do without this.
-  const overview = await /** @type {Promise<Overview>} */ (get("v5/overview")).catch(() => undefined);
   if (signal.aborted) return;
   const {
     vhost,
     segments: [section, ...path],
   } = readAddress();
-  const view = { path, vhost, vhosts: overview?.vhosts ?? [vhost], me, mayChange: me.role === "administrator", signal };
+  const view = { path, vhost, vhosts: me.vhosts, me, mayChange: me.role === "administrator", signal, reopen: route };
   const entry = [...BROKER, ...MANAGEMENT].find(([known]) => known === section);
   const main = h("main", "page", entry?.[3](view) ?? empty("inbox", "No such page", "Choose one from the menu."));
   const skip = h(
@@ -191,16 +183,21 @@ async function route() {
     "Skip to content",
   );
   show(
-    ["queues", "streams"].includes(section) && path[0] ? path[0] : (entry?.[1] ?? "Not found"),
+    ["queues", "streams", "exchanges"].includes(section) && path[0] ? path[0] : (entry?.[1] ?? "Not found"),
     skip,
-    sidebar(view, section, overview?.version),
+    sidebar(view, section),
     main,
   );
-  scrollTo(0, 0);
-  if (!isFirst) main.querySelector("h1")?.focus();
+  restoreScroll(main, signal);
+  if (!isFirst) main.querySelector("h1")?.focus({ preventScroll: true });
 }
 
-addEventListener("hashchange", route);
+history.scrollRestoration = "manual";
+addEventListener("click", ({ target }) => target instanceof Element && target.closest("a") && noteScroll(), true);
+addEventListener("hashchange", ({ oldURL }) => {
+  resumeList(new URL(oldURL).hash);
+  route();
+});
 addEventListener("signedout", () => signInAgain(username, showSignIn));
 addEventListener("keydown", (event) => {
   if (event.key !== "/" || document.querySelector("dialog, :is(input, textarea, select):focus")) return;

@@ -81,6 +81,8 @@ const ICONS = {
   overview: "M3 12h4l3-8 4 16 3-8h4",
   queues: "M4 6h16M4 12h16M4 18h10",
   streams: "M3 8c3-3 6 3 9 0s6 3 9 0M3 16c3-3 6 3 9 0s6 3 9 0",
+  exchanges: "M3 12h6M9 12c4 0 3-6 7-6h5M9 12c4 0 3 6 7 6h5M9 12h12",
+  vhosts: "M12 3 3 8l9 5 9-5zM3 12.5l9 5 9-5M3 17l9 5 9-5",
   delayed: "M12 3a9 9 0 1 0 0 18 9 9 0 0 0 0-18M12 7v5l3 2",
   clients: "M9 3v5M15 3v5M6 8h12v4a6 6 0 0 1-12 0zM12 18v3",
   retained: "M6 4h12v17l-6-4-6 4z",

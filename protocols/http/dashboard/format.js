@@ -48,6 +48,18 @@ export function reasonName(reason) {
 /** @type {Record<string, string>} */
 export const ROLES = { client: "Client", viewer: "Read-only", administrator: "Administrator" };
 
+/** @type {Record<string, string>} */
+const RIGHTS = { configure: "delete", write: "send", read: "consume, purge" };
+
+/**
+ * A viewer is only read-only while its permissions let it change nothing.
+ * @param {{ role: string, rights: string[] }} holder
+ */
+export function roleTitle({ role, rights }) {
+  const changes = role === "viewer" ? rights.map((right) => RIGHTS[right]) : [];
+  return changes.length > 0 ? `Viewer, can ${changes.join(", ")}` : ROLES[role];
+}
+
 /** @param {number | null | undefined} value */
 export function count(value) {
   return value?.toLocaleString("en") ?? "–";

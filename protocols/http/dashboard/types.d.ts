@@ -5,13 +5,26 @@ export type Limit = number | "infinity";
 
 export interface Paged<T> {
   data: T[];
-  meta: { hasnext: boolean; count?: number; cursor?: string };
+  meta: Meta;
+}
+
+export interface Meta {
+  hasnext: boolean;
+  count?: number;
+  cursor?: string;
+  totals?: Totals;
+  searched?: number;
+  sorted?: number;
+  unreachable?: string[];
 }
 
 export interface Me {
   name: string | null;
   role: string;
+  rights: string[];
   open: boolean;
+  version: string;
+  vhosts: string[];
 }
 
 export interface Stall {
@@ -98,6 +111,7 @@ export interface Queue extends QueueFields, Deduplication {
   order_key: string | null;
   is_stream: boolean;
   group_of: string | null;
+  holds_dead_letters?: boolean;
   depth: number | null;
   stats: QueueStats | null;
 }
@@ -110,6 +124,17 @@ export interface Connection {
   name: string | null;
   username: string | null;
   peer: string | null;
+}
+
+export interface Source {
+  kind: "queue" | "stream" | "topic" | "channel" | "pattern";
+  name: string;
+  state: string;
+  unacked: number | null;
+}
+
+export interface ConnectionDetails extends Connection {
+  sources: Source[];
 }
 
 export interface QueueDetails extends Queue, Explained {
@@ -157,6 +182,14 @@ export interface Message {
   payload_bytes: number;
   truncated: boolean;
   deaths: { queue: string; reason: string; count: number; time: string }[];
+}
+
+export interface QueueMessage extends Message {
+  key: string | null;
+  state: string;
+  holder: Connection | null;
+  claimant: string | null;
+  retry_at: string | null;
 }
 
 export interface Scheduled extends Message {
@@ -256,6 +289,11 @@ export interface ClusterNode {
   totals?: Totals;
 }
 
+export interface Deepest {
+  first: { vhost: string; name: string; depth: number }[];
+  totals: Totals;
+}
+
 export interface Overview {
   version: string;
   vhosts: string[];
@@ -263,9 +301,49 @@ export interface Overview {
   totals: Totals;
   nodes: ClusterNode[];
   stalled: { vhost: string; name: string; depth: number; stall: Stall }[];
+  deepest: Deepest;
+  dead_letters: Deepest;
 }
 
-export interface Session {
+export interface Exchange {
+  name: string;
+  type: string;
+  durable: boolean;
+  auto_delete: boolean;
+  internal: boolean;
+  arguments: Record<string, unknown>;
+  policy: string | null;
+  alternate: string | null;
+  bindings_from: number;
+  bindings_to: number;
+}
+
+export interface Binding {
+  source: string;
+  destination: string;
+  destination_type: "queue" | "exchange";
+  routing_key: string;
+  arguments: Record<string, unknown>;
+  properties_key: string;
+  is_topic_filter: boolean;
+  depth: number | null;
+}
+
+export interface Vhost {
+  name: string;
+  description: string;
+  max_queues: number | null;
+  max_connections: number | null;
+  totals: Totals;
+  connections: number;
+}
+
+export interface Shared {
+  shared_len: number | null;
+  shared_dropped: number | null;
+}
+
+export interface Session extends Shared {
   clientid: string;
   username: string | null;
   connected: boolean;
@@ -273,8 +351,8 @@ export interface Session {
   is_persistent: boolean;
   subscriptions_cnt: number;
   inflight_cnt: number;
-  mqueue_len: number | null;
-  mqueue_dropped: number | null;
+  mqueue_len: number;
+  mqueue_dropped: number;
 }
 
 export interface SubscriptionRule {
@@ -316,7 +394,13 @@ export interface QueueSettings {
 export interface User {
   name: string;
   role: string;
+  rights: string[];
   tags: string[];
+  default_vhost: string | null;
+  vhosts: string[];
+  connects_to: string | null;
+  is_last: boolean;
+  revision: string;
 }
 
 export interface Permission {
@@ -325,6 +409,8 @@ export interface Permission {
   configure: string;
   write: string;
   read: string;
+  peek: string;
+  revision: string;
   topics?: { write: string[]; read: string[] } | null;
 }
 
@@ -347,16 +433,12 @@ export interface Ban {
   until: string;
 }
 
-export interface BanPage {
-  data: Ban[];
-  meta: { count: number };
-}
-
 export interface ApiKey {
   name: string;
   api_key: string;
   user: string;
   role: string;
+  rights: string[];
   expired_at: string;
   expired: boolean;
 }
@@ -371,4 +453,6 @@ export interface View {
   mayChange: boolean;
   /** Aborted when the page is left. */
   signal: AbortSignal;
+  /** Draws the frame and the page afresh. */
+  reopen: () => unknown;
 }

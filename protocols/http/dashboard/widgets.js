@@ -2,14 +2,15 @@
 
 import { ApiError, messageOf } from "./api.js";
 import { h, icon, svg, update } from "./dom.js";
-import { count } from "./format.js";
+import { ROLES, roleTitle } from "./format.js";
 
 /** @import { Child, Icon } from "./dom.js" */
-/** @import { Paged, Protocol } from "./types.js" */
+/** @import { Protocol } from "./types.js" */
 
 const REFRESH_MS = 2000;
 const TOAST_MS = 5000;
-const TYPING_PAUSE_MS = 200;
+/** Every name fits in this. A topic may have 65,535 bytes. */
+const SHOWN_CHARACTERS = 256;
 
 /** @type {Protocol[]} */
 export const PROTOCOLS = ["mqtt", "amqp", "resp", "http"];
@@ -69,14 +70,38 @@ export function badge(text, tone = "") {
   return h("span", `badge ${tone}`, text);
 }
 
+/** @param {{ role: string, rights: string[] }} holder */
+export function roleBadge(holder) {
+  const title = roleTitle(holder);
+  return badge(title, holder.role === "administrator" ? "info" : title === ROLES[holder.role] ? "" : "warning");
+}
+
 /** @param {Protocol} protocol */
 export function protocolBadge(protocol) {
   return h("span", `protocol ${protocol}`, protocol.toUpperCase());
 }
 
+/**
+ * Long texts mostly differ near an end, so it is the middle that goes.
+ * @param {string} text
+ */
+function shortened(text) {
+  const half = SHOWN_CHARACTERS / 2;
+  return text.length > SHOWN_CHARACTERS ? `${text.slice(0, half)} … ${text.slice(-half)}` : text;
+}
+
 /** @param {string | null | undefined} text */
 export function code(text) {
-  return text ? h("code", { title: text }, text) : h("span", "muted", "–");
+  return text ? h("code", { title: text }, shortened(text)) : h("span", "muted", "–");
+}
+
+/**
+ * A name in a table, which wraps if it is long.
+ * @param {string | null} name
+ * @param {string} [href]
+ */
+export function named(name, href) {
+  return name ? h(href ? "a" : "span", { class: "name", href, title: name }, shortened(name)) : code(null);
 }
 
 /** @param {[label: string, value: string, note?: Child][]} figures */
@@ -129,9 +154,16 @@ export function empty(symbol, title, text) {
   return h("div", "empty", icon(symbol), h("strong", "", title), h("p", "", text));
 }
 
+/** @typedef {"" | "number" | "actions" | "wrap"} Look */
+/** @typedef {(title: string, look: Look, sort?: string) => Node} Header */
+
+/** @type {Header} */
+export const plainHeader = (title, look) => h("th", { scope: "col", class: look || null }, title);
+
 /**
+ * `sort` is what the API calls the column, if it can sort by it.
  * @template T
- * @typedef {[title: string, cell: (row: T) => Child, look?: "number" | "actions" | "wrap"] | false} Column
+ * @typedef {[title: string, cell: (row: T) => Child, look?: Look, sort?: string] | false} Column
  */
 
 /**
@@ -139,14 +171,15 @@ export function empty(symbol, title, text) {
  * @param {T[]} rows
  * @param {Column<T>[]} columns
  * @param {Node} [whenEmpty]
+ * @param {Header} [header]
  */
-export function table(rows, columns, whenEmpty) {
+export function table(rows, columns, whenEmpty, header = plainHeader) {
   if (rows.length === 0 && whenEmpty) return whenEmpty;
   const shown = columns.filter((column) => column !== false);
   const head = h(
     "tr",
     "",
-    shown.map(([title, , look]) => h("th", { scope: "col", class: look }, title)),
+    shown.map(([title, , look, sort]) => header(title, look ?? "", sort)),
   );
   const body = rows.map((row) =>
     h(
@@ -156,66 +189,6 @@ export function table(rows, columns, whenEmpty) {
     ),
   );
   return h("div", "table", h("table", "", h("thead", "", head), h("tbody", "", body)));
-}
-
-/** Where a list has got to. It serves routes that go by page and those that go by cursor. */
-export class Pager {
-  /** @type {(string | undefined)[]} The cursor of each page after the first. */
-  #cursors = [];
-
-  /** @param {number} limit */
-  constructor(limit) {
-    this.limit = limit;
-  }
-
-  get query() {
-    const cursor = this.#cursors.at(-1);
-    return cursor ? { limit: this.limit, cursor } : { limit: this.limit, page: this.#cursors.length + 1 };
-  }
-
-  reset() {
-    this.#cursors = [];
-  }
-
-  /**
-   * @param {Paged<unknown>} page
-   * @param {() => unknown} refresh
-   */
-  controls({ meta }, refresh) {
-    if (!meta.hasnext && this.#cursors.length === 0) return null;
-    const shown = [...this.#cursors];
-    /** @type {(label: string, cursors: typeof shown, isPossible: boolean) => Node} */
-    const turn = (label, cursors, isPossible) => {
-      const element = button(label, () => {
-        this.#cursors = cursors;
-        return refresh();
-      });
-      element.disabled = !isPossible;
-      return element;
-    };
-    const total = meta.count === undefined ? "" : ` · ${count(meta.count)} in all`;
-    return h(
-      "nav",
-      { class: "pager", "aria-label": "Pages" },
-      h("span", "muted", `Page ${shown.length + 1}${total}`),
-      turn("Previous", shown.slice(0, -1), shown.length > 0),
-      turn("Next", [...shown, meta.cursor], meta.hasnext),
-    );
-  }
-}
-
-/**
- * `/` moves the focus to it.
- * @param {string} label
- * @param {() => void} changed
- */
-export function searchBox(label, changed) {
-  let timer = 0;
-  const oninput = () => {
-    clearTimeout(timer);
-    timer = setTimeout(changed, TYPING_PAUSE_MS);
-  };
-  return h("input", { type: "search", placeholder: label, "aria-label": label, "aria-keyshortcuts": "/", oninput });
 }
 
 /** @param {[label: string, href: string, isCurrent: boolean][]} links */
@@ -279,33 +252,4 @@ export function live(signal, draw, { repeats = true } = {}) {
   }
   queueMicrotask(refresh);
   return { node: h("div", "live", problem, content), refresh };
-}
-
-/**
- * A live list of a route that has pages and a search.
- * @template T
- * @param {AbortSignal} signal
- * @param {string} searchLabel
- * @param {(search: string, page: Pager["query"]) => Promise<Paged<T>>} load
- * @param {Column<T>[]} columns
- * @param {() => Node} whenEmpty
- * @param {{ repeats?: boolean }} [options]
- */
-export function searchableList(signal, searchLabel, load, columns, whenEmpty, options) {
-  const pager = new Pager(50);
-  const search = searchBox(searchLabel, () => {
-    pager.reset();
-    list.refresh();
-  });
-  /** @type {ReturnType<typeof live>} */
-  const list = live(
-    signal,
-    async () => {
-      const page = await load(search.value, pager.query);
-      const nothing = search.value ? empty("inbox", "No match", "Nothing here matches the search.") : whenEmpty();
-      return h("div", "", table(page.data, columns, nothing), pager.controls(page, list.refresh));
-    },
-    options,
-  );
-  return { node: h("section", "card", h("header", "", search), list.node), refresh: list.refresh };
 }

@@ -22,6 +22,7 @@ macro_rules! embedded {
 }
 
 const FILES: &[(&str, &str)] = embedded![
+    "address.js",
     "api.js",
     "app.js",
     "chart.js",
@@ -33,12 +34,17 @@ const FILES: &[(&str, &str)] = embedded![
     "forms.js",
     "index.html",
     "layout.css",
+    "list.js",
     "logo.svg",
+    "name-fields.js",
     "pages/api-keys.js",
     "pages/bans.js",
     "pages/auto-subscribe.js",
+    "pages/bindings.js",
     "pages/clients.js",
+    "pages/connections.js",
     "pages/delayed.js",
+    "pages/exchanges.js",
     "pages/messages.js",
     "pages/nodes.js",
     "pages/overview.js",
@@ -63,6 +69,7 @@ const FILES: &[(&str, &str)] = embedded![
     "pages/stream.js",
     "pages/streams.js",
     "pages/users.js",
+    "pages/vhosts.js",
     "sign-in-again.js",
     "widgets.js",
 ];

@@ -103,6 +103,8 @@ pub(crate) struct ConnectionState {
     pub library_name: String,
     pub library_version: String,
     pub subscriptions: Subscriptions,
+    /// What its last `XREAD` named, for an operator to see.
+    pub streams_read: Vec<QueueId>,
     pub multi: Multi,
     pub txn: Option<Box<Txn>>,
     pub unsaved: Unsaved,
@@ -152,6 +154,7 @@ impl ConnectionState {
             library_name: String::new(),
             library_version: String::new(),
             subscriptions: Subscriptions::default(),
+            streams_read: Vec::new(),
             multi: Multi::default(),
             txn: None,
             unsaved: Unsaved::default(),
@@ -171,15 +174,16 @@ impl ConnectionState {
         (self.user, self.database) = (user, database);
         self.closing = Box::pin(self.client.closing());
         self.pipeline.forget_ignored();
-        if !self.is_named {
-            self.set_name("");
-        }
+        self.streams_read.clear();
+        let name = if self.is_named { std::mem::take(&mut self.from) } else { String::new() };
+        self.set_name(&name);
     }
 
     /// An empty name removes the connection's name.
     pub(crate) fn set_name(&mut self, name: &str) {
         self.is_named = !name.is_empty();
         self.from = if self.is_named { name.into() } else { self.client.id().to_string() };
+        self.broker.name_client(&self.client, self.is_named.then_some(name));
     }
 
     pub(crate) fn vhost(&self) -> &str {

@@ -100,9 +100,12 @@ pub(crate) struct Grant {
     /// Queues and exchanges that it may send to
     #[arg(long, value_name = "REGEX", default_value = "")]
     write: String,
-    /// Queues that it may consume, and exchanges that it may bind from
+    /// Queues that it may consume and purge, and exchanges that it may bind from
     #[arg(long, value_name = "REGEX", default_value = "")]
     read: String,
+    /// Queues whose messages it may look at, without taking or removing any
+    #[arg(long, value_name = "REGEX", default_value = "")]
+    peek: String,
     /// Topics that it may publish to, such as 'devices/${username}/#'; may repeat
     #[arg(long, value_name = "FILTER")]
     write_topic: Vec<String>,
@@ -198,7 +201,7 @@ impl Run for UserCommand {
                 api.delete(&user(&name))?;
                 api.done(format!("Deleted the user {name}.{consequence}"))
             }
-            Self::Grant(Grant { name, configure, write, read, mut write_topic, mut read_topic, deny_topic }) => {
+            Self::Grant(Grant { name, configure, write, read, peek, mut write_topic, mut read_topic, deny_topic }) => {
                 let denials = || deny_topic.iter().map(|filter| format!("{}{filter}", TopicPermission::DENY));
                 write_topic.extend(denials());
                 read_topic.extend(denials());
@@ -207,7 +210,7 @@ impl Run for UserCommand {
                 api.send(
                     "PUT",
                     &permission(&name),
-                    &json!({"configure": configure, "write": write, "read": read, "topics": topics}),
+                    &json!({"configure": configure, "write": write, "read": read, "peek": peek, "topics": topics}),
                 )?;
                 api.done(format!("Set the permissions of {name}."))
             }
@@ -235,8 +238,10 @@ fn permissions(rows: &Value) -> String {
         ("READ", "/read"),
         ("WRITE TOPICS", "/topics/write"),
         ("READ TOPICS", "/topics/read"),
+        ("PEEK", "/peek"),
     ];
-    table(rows, &columns, "There are no permissions.")
+    let shows_peek = rows.as_array().is_some_and(|rows| rows.iter().any(|row| row["peek"].is_string()));
+    table(rows, &columns[..columns.len() - usize::from(!shows_peek)], "There are no permissions.")
 }
 
 impl Run for KeyCommand {

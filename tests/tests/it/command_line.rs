@@ -225,6 +225,8 @@ fn users_are_managed_over_https() {
     let root = signed_in("root", "second");
     root.run("user add app --no-password");
     assert_eq!(root.failure("user add app --no-password"), "triq: the user app exists");
+    root.run("user grant app --peek ^audit");
+    assert!(root.run("user permissions app").ends_with("  ^audit"));
     root.run("user grant app --configure ^app --write-topic a/${clientid} --write-topic b");
     assert!(root.failure("user grant app --read ${client}").contains("placeholder"));
     assert!(root.run("user permissions app").ends_with("app   /      ^app       \"\"     \"\"    a/${clientid}, b  -"));

@@ -99,7 +99,7 @@ impl Access {
         let any = |rights: &Standing<'_>| {
             [Right::Read, Right::Write, Right::Configure].iter().any(|it| rights.on_queue(*it, name))
         };
-        self.role() >= Some(Role::Viewer) || self.has(vhost, any)
+        self.role() >= Some(Role::Viewer) || self.has(vhost, any) || self.has_peek(vhost, name)
     }
 
     /// Whether the holder may see a message that is in any of these queues, or on this topic. It counts no refusal.
@@ -196,7 +196,7 @@ impl Access {
         pattern.map_or(Ok(()), |pattern| self.check_subscription(vhost, &pattern))
     }
 
-    fn narrows_topics(&self, vhost: &str) -> bool {
+    pub(super) fn narrows_topics(&self, vhost: &str) -> bool {
         !self.has(vhost, |rights| !rights.narrows_topics())
     }
 

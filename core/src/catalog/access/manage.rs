@@ -4,7 +4,7 @@ use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 
 use super::password::{PasswordHash, random};
-use super::user::{ApiKey, User, UserRecord, check_tags};
+use super::user::{ApiKey, User, UserRecord};
 use crate::catalog::definitions::{Change, DefineError, Definition, Draft};
 use crate::model::spec::SpecError;
 use crate::model::time::Timestamp;
@@ -45,25 +45,32 @@ impl Secret {
 }
 
 impl Draft<'_> {
-    /// Its tags stay as they are.
+    /// The rest of its record stays as it is.
     pub(crate) fn put_user(&mut self, user: User) -> Result<(), DefineError> {
-        self.put_tagged_user(user, None)
+        self.put_user_record(self.record_with(user))
     }
 
-    pub(crate) fn put_tagged_user(&mut self, mut user: User, tags: Option<&[String]>) -> Result<(), DefineError> {
-        let (old, old_tags) = (self.current.user(&user.name), self.current.user_tags(&user.name));
-        let tags = tags.unwrap_or(old_tags);
-        if old == Some(&user) && old_tags == tags {
+    /// The record that the user has, or would get, with these fields.
+    pub(crate) fn record_with(&self, user: User) -> UserRecord {
+        match self.current.user_record(&user.name) {
+            Some(record) => UserRecord { user, ..record },
+            None => user.into(),
+        }
+    }
+
+    pub(crate) fn put_user_record(&mut self, mut record: UserRecord) -> Result<(), DefineError> {
+        record.peek.retain(|vhost, text| !text.is_empty() && record.user.permissions.contains_key(vhost));
+        let old = self.current.user_record(&record.user.name);
+        if old.as_ref() == Some(&record) {
             return Ok(());
         }
-        user.check()?;
-        check_tags(tags)?;
-        let vhosts = user.permissions.keys().chain(&user.default_vhost);
-        vhosts.into_iter().try_for_each(|vhost| self.check_vhost(vhost))?;
-        if old.is_some_and(|old| old.password != user.password) {
+        record.check()?;
+        let user = &mut record.user;
+        user.permissions.keys().chain(&user.default_vhost).try_for_each(|vhost| self.check_vhost(vhost))?;
+        if old.is_some_and(|old| old.user.password != user.password) {
             user.keys.retain(|key| key.name.is_some());
         }
-        self.changes.push(Change::Put(Definition::User(Box::new(UserRecord { user, tags: tags.into() }))));
+        self.changes.push(Change::Put(Definition::User(Box::new(record))));
         Ok(())
     }
 

@@ -17,6 +17,7 @@ mod inquiry;
 mod manage;
 mod outside;
 mod password;
+mod peek;
 mod rights;
 mod sign_in;
 mod standing;
@@ -34,8 +35,7 @@ pub use manage::{NewKey, Secret};
 pub use password::PasswordHash;
 pub(crate) use sign_in::Authenticator;
 pub use sign_in::{Anonymous, Credentials, ListenerInfo, SignInError, SignInRefusal, is_local_host};
-pub(crate) use user::UserRecord;
-pub use user::{ApiKey, KeyPermission, Permission, TopicPermission, User, check_tags};
+pub use user::{ApiKey, KeyPermission, Permission, TopicPermission, User, UserRecord, check_tags};
 
 use super::definitions::Definitions;
 use crate::model::identity::Identity;
@@ -212,9 +212,14 @@ impl Access {
             return definitions.user(&then.name).is_none();
         }
         let Some(now) = definitions.user(&then.name) else { return false };
+        let peek = |vhost: &str| definitions.peek_pattern(&then.name, vhost);
+        let is_same_in = |vhost: &String| {
+            now.permissions.get(vhost) == then.permissions.get(vhost)
+                && peek(vhost) == principal.account.peek.get(vhost).map(String::as_str)
+        };
         let same_rights = || match &principal.entered {
-            Some((vhost, _)) => now.permissions.get(vhost) == then.permissions.get(vhost),
-            None => now.permissions == then.permissions,
+            Some((vhost, _)) => is_same_in(vhost),
+            None => now.permissions.keys().chain(then.permissions.keys()).all(is_same_in),
         };
         let has_key = principal.key.as_ref().is_none_or(|id| now.keys.iter().any(|key| key.id == *id));
         let keeps_tag = !self.has_management_tag() || user::has_management_tag(definitions.user_tags(&then.name));

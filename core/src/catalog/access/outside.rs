@@ -76,7 +76,16 @@ pub(super) fn account(
     };
     let (username, client_id) = (username.into(), attempt.client_id.into());
     let pass = Pass { expires_at: Mutex::new(expires_at), username, client_id, peer: attempt.peer, grant };
-    Ok(Account { user: User::new(&name, role), tags, rights, verified: Mutex::default(), pass: Some(Box::new(pass)) })
+    let (peek, peek_patterns) = Default::default();
+    Ok(Account {
+        user: User::new(&name, role),
+        tags,
+        peek,
+        peek_patterns,
+        rights,
+        verified: Mutex::default(),
+        pass: Some(Box::new(pass)),
+    })
 }
 
 impl Pass {

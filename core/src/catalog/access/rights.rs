@@ -68,7 +68,7 @@ impl Values<'_> {
 }
 
 /// Compiled when it is first needed, since most of a fleet's connections never name a queue.
-struct Expression {
+pub(super) struct Expression {
     text: String,
     compiled: OnceLock<Option<Box<Regex>>>,
 }
@@ -82,7 +82,7 @@ fn compile(text: &str) -> Result<Regex, String> {
 }
 
 impl Expression {
-    fn new(text: &str, values: Values<'_>) -> Self {
+    pub(super) fn new(text: &str, values: Values<'_>) -> Self {
         Self { text: values.expression(text), compiled: OnceLock::new() }
     }
 
@@ -90,7 +90,7 @@ impl Expression {
         matches!(self.text.as_str(), ".*" | "^.*" | "^.*$" | ".*$")
     }
 
-    fn matches(&self, name: &[u8]) -> bool {
+    pub(super) fn matches(&self, name: &[u8]) -> bool {
         if self.text.is_empty() || self.matches_all() {
             return !self.text.is_empty();
         }
@@ -296,20 +296,26 @@ impl Permission {
     }
 }
 
-pub(super) fn check(permission: &Permission) -> Result<(), SpecError> {
-    let values = Values { username: "u", vhost: "v", client_id: Some("c") };
-    let misspelt = |field, text: &str| {
-        SpecError::new(field, format_args!("{text:?} has a placeholder other than ${{clientid}} and ${{username}}"))
-    };
-    for (field, text) in permission.expressions().filter(|(_, text)| !matches!(text.as_str(), "" | ".*")) {
-        match values.expression(text) {
-            filled if filled.contains("${") => return Err(misspelt(field, text)),
-            filled => drop(compile(&filled).map_err(|error| SpecError::new(field, format_args!("{text:?}: {error}")))?),
-        }
+/// Any values will do for finding out whether a text is valid.
+const SAMPLE: Values<'static> = Values { username: "u", vhost: "v", client_id: Some("c") };
+
+fn misspelt(field: &'static str, text: &str) -> SpecError {
+    SpecError::new(field, format_args!("{text:?} has a placeholder other than ${{clientid}} and ${{username}}"))
+}
+
+pub(super) fn check_expression(field: &'static str, text: &str) -> Result<(), SpecError> {
+    match SAMPLE.expression(text) {
+        _ if matches!(text, "" | ".*") => Ok(()),
+        filled if filled.contains("${") => Err(misspelt(field, text)),
+        filled => compile(&filled).map(drop).map_err(|error| SpecError::new(field, format_args!("{text:?}: {error}"))),
     }
+}
+
+pub(super) fn check(permission: &Permission) -> Result<(), SpecError> {
+    permission.expressions().try_for_each(|(field, text)| check_expression(field, text))?;
     permission.filters().try_for_each(|text| {
         let filter = text.strip_prefix(TopicPermission::DENY).unwrap_or(text);
-        match values.fill(filter, |value| value.map(String::from)).unwrap_or_default() {
+        match SAMPLE.fill(filter, |value| value.map(String::from)).unwrap_or_default() {
             filled if filled.contains("${") => Err(misspelt("topics", text)),
             filled => Pattern::from_filter(&filled)
                 .map(drop)

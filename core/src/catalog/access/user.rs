@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::password::PasswordHash;
 use super::rights;
+use crate::model::identity::DEFAULT_VHOST;
 use crate::model::rights::Role;
 use crate::model::spec::{SpecError, check_name};
 use crate::model::time::Timestamp;
@@ -30,17 +31,35 @@ const MANAGEMENT_TAGS: [&str; 2] = ["management", "policymaker"];
 const TAGS_MAX: usize = 64;
 
 /// A user as it is stored, with what [`User`] has no field for.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct UserRecord {
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct UserRecord {
     #[serde(flatten)]
     pub user: User,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tags: Vec<String>,
+    /// By virtual host, the names whose messages it may look at but not take, as a [`Permission`] has them. An entry
+    /// counts only beside a permission there.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub peek: BTreeMap<String, String>,
+}
+
+impl UserRecord {
+    pub(crate) fn check(&self) -> Result<(), SpecError> {
+        self.user.check()?;
+        check_tags(&self.tags)?;
+        self.check_peek()
+    }
+
+    /// Whether its patterns for peeking are valid.
+    pub fn check_peek(&self) -> Result<(), SpecError> {
+        self.peek.values().try_for_each(|text| rights::check_expression("peek", text))
+    }
 }
 
 impl From<User> for UserRecord {
     fn from(user: User) -> Self {
-        Self { user, tags: Vec::new() }
+        Self { user, tags: Vec::new(), peek: BTreeMap::new() }
     }
 }
 
@@ -110,6 +129,13 @@ impl ApiKey {
 impl User {
     pub fn new(name: &str, role: Role) -> Self {
         Self { name: name.into(), role, ..Self::default() }
+    }
+
+    /// The virtual host for protocols that name none: the user's own default, or else `/`. A client that has a
+    /// permission in only one gets that one, since it could connect to no other.
+    pub fn home_vhost(&self) -> &str {
+        let only = self.permissions.keys().next().filter(|_| self.role == Role::Client && self.permissions.len() == 1);
+        self.default_vhost.as_ref().or(only).map_or(DEFAULT_VHOST, String::as_str)
     }
 
     /// Whether the user is an administrator with a password, who could let the others back in.

@@ -36,6 +36,8 @@ pub struct ImportExtras {
     pub vhost_options: BTreeMap<String, VhostOptions>,
     /// By name. A user who is not among them keeps the same tags.
     pub user_tags: BTreeMap<String, Vec<String>>,
+    /// By name, what each may peek at in each virtual host. A user who is not among them keeps the same.
+    pub user_peeks: BTreeMap<String, BTreeMap<String, String>>,
 }
 
 fn check_size(definition: &impl serde::Serialize) -> Result<(), DefineError> {

@@ -1,5 +1,6 @@
 //! [`Definitions`]: a node's copy of all that is defined in the cluster, at one version of the stored log.
 
+mod dead_ends;
 mod draft;
 mod exchange_types;
 mod footprint;
@@ -20,6 +21,7 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+pub(crate) use dead_ends::DeadEnds;
 pub use draft::DefineError;
 pub(crate) use draft::Draft;
 pub(crate) use exchange_types::{DELAY_HEADER, requested_delay_ms};
@@ -31,7 +33,7 @@ pub(crate) use records::{Change, Definition, to_json};
 pub use routing::RouteError;
 pub use vhost::{TooManyConnections, VhostOptions};
 
-use super::access::{Accounts, Ban, Bans, User};
+use super::access::{Accounts, Ban, Bans, User, UserRecord};
 use crate::model::ids::{ClientId, IdMap, NodeId, QueueId};
 use crate::model::options::ExtendedRules;
 use crate::model::route_stamps::Subject;
@@ -192,6 +194,20 @@ impl Definitions {
     /// The tags that a user was last given. Those that stand for a role may be out of date.
     pub fn user_tags(&self, name: &str) -> &[String] {
         self.accounts.named(name).map_or(&[], |account| &account.tags)
+    }
+
+    pub fn user_record(&self, name: &str) -> Option<UserRecord> {
+        self.accounts.named(name).map(|account| account.record())
+    }
+
+    /// What a user may peek at in a virtual host, besides what it may read.
+    pub fn peek_pattern(&self, user: &str, vhost: &str) -> Option<&str> {
+        self.accounts.named(user)?.peek.get(vhost).map(String::as_str)
+    }
+
+    /// Whether deleting a user would let everyone in without signing in.
+    pub fn has_one_way_in(&self) -> bool {
+        self.has_users() && self.users().nth(1).is_none() && self.sign_in_sources().is_empty()
     }
 
     pub fn has_users(&self) -> bool {

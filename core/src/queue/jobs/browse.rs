@@ -2,6 +2,8 @@
 
 use std::ops::RangeInclusive;
 
+use crate::model::command::Reply;
+use crate::model::details::{Examined, MessageDetails, Progress};
 use crate::model::ids::MessageId;
 use crate::queue::backlog::{MessageState, Position};
 use crate::queue::blocked::Step;
@@ -87,4 +89,31 @@ impl PeekNewestJob {
         let reply = self.found.take_reply(queue);
         Ok(queue.once_committed(reply))
     }
+}
+
+#[derive(Default)]
+pub(super) struct ExamineJob {
+    found: Vec<Option<Examined>>,
+}
+
+impl ExamineJob {
+    pub(super) fn run(&mut self, queue: &mut QueueState, ids: &[MessageId]) -> Step<Response> {
+        while let Some(&id) = ids.get(self.found.len()) {
+            let at = queue.backlog.find(id)?;
+            self.found.push(at.map(|at| examine(queue, at)).transpose()?);
+        }
+        Ok(queue.once_committed(Reply::Examined(std::mem::take(&mut self.found))))
+    }
+}
+
+fn examine(queue: &mut QueueState, at: Position) -> Step<Examined> {
+    let progress = match queue.backlog.message(at).state() {
+        MessageState::Ready | MessageState::Settled => Progress::Ready,
+        MessageState::Held(..) => Progress::Held,
+        MessageState::Claimed { claimant, .. } => Progress::Claimed { claimant: claimant.clone() },
+        MessageState::Delayed(until) => Progress::BackingOff { until: queue.now.on_wall_clock(*until) },
+    };
+    let loaded = queue.backlog.load(at)?;
+    let entry = queue.backlog.entry(loaded);
+    Ok(Examined { details: MessageDetails { progress, key: entry.key_text().cloned() }, key_hash: entry.key })
 }

@@ -1,6 +1,6 @@
 //! Which job each request is, and the requests that are too small to need one.
 
-use super::browse::{PeekJob, PeekNewestJob};
+use super::browse::{ExamineJob, PeekJob, PeekNewestJob};
 use super::claims::{self, ExtendJob, ReclaimJob};
 use super::consuming::{self, RepeatTakeJob, SettleJob, TakeJob};
 use super::deleting::{DeleteJob, MoveJob, PurgeJob, TrimJob};
@@ -90,6 +90,7 @@ pub(super) fn carry_out(
         Op::PeekNewest { ids, max, only_ready } => {
             saved.resume(|job: &mut PeekNewestJob| job.run(queue, ids, *max, *only_ready))?
         }
+        Op::Examine(ids) => saved.resume(|job: &mut ExamineJob| job.run(queue, ids))?,
         Op::Inspect { as_use } => {
             if *as_use {
                 queue.lifetime.note_use(queue.now.time);

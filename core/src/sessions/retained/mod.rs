@@ -90,7 +90,9 @@ impl<'a> RetainedMessages<'a> {
     }
 
     pub async fn get(self, vhost: &str, topic: &str) -> Result<Option<Retained>, TransactionError> {
-        self.access.check_topic(Right::Read, vhost, topic.as_bytes())?;
+        if !self.access.has_peek_at(vhost, &Address::Topic(topic.as_bytes())) {
+            self.access.check_topic(Right::Read, vhost, topic.as_bytes())?;
+        }
         let record = self.manager.record(RecordKind::Retained, &record_key(vhost, topic.as_bytes())).await?;
         Ok(self.unexpired(vhost, record.as_slice())?.pop())
     }

@@ -2,20 +2,20 @@
 
 import { path, request } from "../api.js";
 import { h } from "../dom.js";
-import { choice, nodesOf, number, text, toggle } from "../fields.js";
-import { ROLES, moment } from "../format.js";
+import { nodesOf, number, text, toggle } from "../fields.js";
+import { moment } from "../format.js";
 import { confirmThen, openDialog } from "../forms.js";
-import { badge, button, card, code, empty, facts, notice, rowAction, table } from "../widgets.js";
+import { pagedList } from "../list.js";
+import { nameField } from "../name-fields.js";
+import { badge, button, code, empty, facts, named, notice, roleBadge, rowAction } from "../widgets.js";
 
-/** @import { ApiKey } from "../types.js" */
+/** @import { List } from "../list.js" */
+/** @import { ApiKey, View } from "../types.js" */
 
-/**
- * @param {string[]} users
- * @param {() => unknown} done
- */
-function openKey(users, done) {
+/** @param {() => unknown} done */
+function openKey(done) {
   const name = text("name", "Name", "", { attributes: { required: true } });
-  const user = choice("user", "Acts As", Object.fromEntries(users.map((each) => [each, each])), users[0]);
+  const user = nameField("user", "Acts As", "v5/users");
   const days = number("expired_at", "Expires After Days", null, {
     attributes: { required: false, min: 1, max: 36_500, placeholder: "Never" },
   });
@@ -50,36 +50,32 @@ function openKey(users, done) {
   });
 }
 
-/**
- * @param {ApiKey[]} keys
- * @param {string[]} users
- * @param {() => unknown} changed
- */
-export function keysCard(keys, users, changed) {
+/** @param {View} view */
+export function keysList({ signal }) {
   /** @param {ApiKey} key */
   function remove({ name }) {
     const question = ["Delete ", h("strong", "", name), "? Connections that use it are closed."];
     return rowAction("Delete", `the key ${name}`, () =>
-      confirmThen("Delete", "API Key", question, () => request("DELETE", path`v5/api_key/${name}`).then(changed)),
+      confirmThen("Delete", "API Key", question, () => request("DELETE", path`v5/api_key/${name}`).then(list.refresh)),
     );
   }
-  return card(
-    "API Keys",
-    button("Create Key", () => openKey(users, changed)),
-    table(
-      keys,
-      [
-        ["Name", ({ name }) => h("span", { class: "name", title: name }, name)],
-        ["Key", (key) => code(key.api_key)],
-        ["Acts as", ({ user, role }) => [user, " ", badge(ROLES[role])]],
-        [
-          "Expires",
-          ({ expired, expired_at: at }) =>
-            expired ? badge("Expired", "danger") : at === "infinity" ? "Never" : moment(at),
-        ],
-        ["Actions", remove, "actions"],
-      ],
-      empty("rules", "No API keys", "A key lets a program act as a user without that user's password."),
-    ),
-  );
+  /** @param {ApiKey} key */
+  const expiry = ({ expired, expired_at: at }) =>
+    expired ? badge("Expired", "danger") : at === "infinity" ? "Never" : moment(at);
+  /** @type {List} */
+  const list = pagedList(signal, {
+    route: "v5/api_keys",
+    noun: "key",
+    search: "Search by name, key or user",
+    columns: [
+      ["Name", (/** @type {ApiKey} */ key) => named(key.name), "", "name"],
+      ["Key", (key) => code(key.api_key)],
+      ["Acts as", (key) => h("div", "titled", named(key.user), roleBadge(key)), "", "user"],
+      ["Expires", expiry, "", "expired_at"],
+      ["Actions", remove, "actions"],
+    ],
+    whenEmpty: () => empty("rules", "No API keys", "A key lets a program act as a user without that user's password."),
+    card: ["API Keys", button("Create Key", () => openKey(list.refresh), "primary")],
+  });
+  return list.node;
 }

@@ -5,9 +5,11 @@ import { h } from "../dom.js";
 import { choice, nodesOf, text } from "../fields.js";
 import { moment } from "../format.js";
 import { confirmThen, openDialog } from "../forms.js";
-import { button, card, empty, rowAction, table } from "../widgets.js";
+import { pagedList } from "../list.js";
+import { button, empty, named, rowAction } from "../widgets.js";
 
-/** @import { Ban, BanPage } from "../types.js" */
+/** @import { List } from "../list.js" */
+/** @import { Ban, View } from "../types.js" */
 
 /** @type {Record<string, string>} */
 const KINDS = { clientid: "Client ID", username: "User", peerhost: "Address" };
@@ -26,31 +28,30 @@ function openBan(done) {
   });
 }
 
-/**
- * @param {BanPage} bans
- * @param {() => unknown} changed
- */
-export function bansCard({ data, meta }, changed) {
+/** @param {View} view */
+export function bansList({ signal }) {
   /** @param {Ban} ban */
   function lift({ as, who }) {
     const question = ["Let ", h("strong", "", who), " in again?"];
     return rowAction("Lift", `the ban of ${who}`, () =>
-      confirmThen("Lift", "Ban", question, () => request("DELETE", path`v5/banned/${as}/${who}`).then(changed)),
+      confirmThen("Lift", "Ban", question, () => request("DELETE", path`v5/banned/${as}/${who}`).then(list.refresh)),
     );
   }
-  return card(
-    meta.count > data.length ? `Bans (${data.length} of ${meta.count})` : "Bans",
-    button("Add Ban", () => openBan(changed)),
-    table(
-      data,
-      [
-        ["Kind", ({ as }) => KINDS[as]],
-        ["Who", ({ who }) => h("span", { class: "name", title: who }, who)],
-        ["Reason", ({ reason }) => reason],
-        ["Until", ({ until }) => (until === "infinity" ? "No end" : moment(until))],
-        ["Actions", lift, "actions"],
-      ],
+  /** @type {List} */
+  const list = pagedList(signal, {
+    route: "v5/banned",
+    noun: "ban",
+    search: "Search by who or why",
+    columns: [
+      ["Kind", (/** @type {Ban} */ ban) => KINDS[ban.as]],
+      ["Who", ({ who }) => named(who), "", "who"],
+      ["Reason", ({ reason }) => reason, "wrap"],
+      ["Until", ({ until }) => (until === "infinity" ? "No end" : moment(until)), "", "until"],
+      ["Actions", lift, "actions"],
+    ],
+    whenEmpty: () =>
       empty("rules", "No bans", "A ban keeps out a client id, a user or an address, whatever its credentials."),
-    ),
-  );
+    card: ["Bans", button("Add Ban", () => openBan(list.refresh), "primary")],
+  });
+  return list.node;
 }

@@ -1,61 +1,29 @@
-// Who is connected over any protocol, and the MQTT sessions, which may outlive their connections.
+// The page of clients, and its MQTT sessions, which may outlive their connections.
 
 import { get, href, path, request } from "../api.js";
 import { h } from "../dom.js";
 import { count, words } from "../format.js";
 import { confirmThen, openDialog } from "../forms.js";
-import {
-  badge,
-  code,
-  empty,
-  heading,
-  protocolBadge,
-  rowAction,
-  searchableList,
-  table,
-  tabs,
-  toast,
-} from "../widgets.js";
+import { pagedList } from "../list.js";
+import { badge, code, empty, heading, named, rowAction, table, tabs, toast } from "../widgets.js";
+import { connectionPage, connectionsList } from "./connections.js";
 
-/** @import { Connection, Paged, Session, SubscriptionRule, View } from "../types.js" */
+/** @import { List } from "../list.js" */
+/** @import { Session, Shared, SubscriptionRule, View } from "../types.js" */
 
 /** @type {Record<number, string>} */
 const VERSIONS = { 3: "3.1", 4: "3.1.1", 5: "5.0" };
 
-/** @param {View} view */
-function connections({ signal, vhost, mayChange }) {
-  /** @param {Connection} connection */
-  function close({ id, name, peer }) {
-    const label = name ?? peer ?? id;
-    const question = [
-      "Close the connection of ",
-      h("strong", "", label),
-      "? What it has not acknowledged goes back to its queues, and it may connect again.",
-    ];
-    return rowAction("Disconnect", label, () =>
-      confirmThen("Disconnect", "Client", question, async () => {
-        await request("DELETE", path`v5/connections/${id}`);
-        toast(`Disconnected ${label}`);
-        list.refresh();
-      }),
-    );
-  }
-  /** @type {ReturnType<typeof searchableList>} */
-  const list = searchableList(
-    signal,
-    "Search by name, user or address",
-    (search, page) => /** @type {Promise<Paged<Connection>>} */ (get("v5/connections", { vhost, search, ...page })),
-    [
-      ["Protocol", (connection) => protocolBadge(connection.protocol)],
-      ["Name", ({ name }) => (name ? h("span", { class: "name", title: name }, name) : code(null))],
-      ["User", ({ username }) => username ?? code(null)],
-      ["Address", (connection) => code(connection.peer)],
-      ["Node", (connection) => code(connection.node)],
-      mayChange && ["Actions", close, "actions"],
-    ],
-    () => empty("clients", "Nobody is connected", "MQTT, AMQP and RESP clients of every node appear here."),
-  );
-  return list.node;
+/**
+ * A session's own messages, together with those of the groups and queues that it shares.
+ * @param {number} own
+ * @param {number | null} shared `null` if one of those does not answer.
+ */
+function withShared(own, shared) {
+  return [
+    count(own + (shared ?? 0)),
+    shared !== 0 && h("p", "hint", `${shared === null ? "Unknown" : count(shared)} shared`),
+  ];
 }
 
 /**
@@ -63,7 +31,7 @@ function connections({ signal, vhost, mayChange }) {
  * @param {string} id
  */
 async function openSubscriptions(vhost, id) {
-  /** @type {(SubscriptionRule & { state: string })[]} */
+  /** @type {(SubscriptionRule & Shared & { state: string })[]} */
   const subscriptions = await get(path`v5/clients/${id}/subscriptions`, { vhost });
   openDialog(
     "Subscriptions",
@@ -73,6 +41,7 @@ async function openSubscriptions(vhost, id) {
         ["Topic", ({ topic }) => code(topic)],
         ["QoS", ({ qos }) => qos, "number"],
         ["State", ({ state }) => words(state)],
+        ["Shared, waiting", ({ shared_len }) => count(shared_len), "number"],
       ],
       empty("inbox", "No subscriptions", "This session has subscribed to nothing."),
     ),
@@ -99,32 +68,34 @@ function sessions({ signal, vhost, mayChange }) {
       mayChange && rowAction("End", clientid, end),
     ];
   }
-  /** @type {ReturnType<typeof searchableList>} */
-  const list = searchableList(
-    signal,
-    "Search by client ID",
-    (like_clientid, page) =>
-      /** @type {Promise<Paged<Session>>} */ (get("v5/clients", { vhost, like_clientid, ...page })),
-    [
-      ["Client ID", ({ clientid }) => h("span", { class: "name", title: clientid }, clientid)],
+  /** @type {List} */
+  const list = pagedList(signal, {
+    route: "v5/clients",
+    query: { vhost },
+    noun: "session",
+    search: "Search by client ID, user or address",
+    filters: { conn_state: { "": "All", connected: "Connected", disconnected: "Offline" } },
+    columns: [
+      ["Client ID", (/** @type {Session} */ session) => named(session.clientid), "", "clientid"],
       ["State", ({ connected }) => (connected ? badge("Connected", "good") : badge("Offline"))],
       [
         "Session",
         (session) => `${session.is_persistent ? "Persistent" : "Clean"}, MQTT ${VERSIONS[session.proto_ver]}`,
       ],
       ["Subscriptions", (session) => count(session.subscriptions_cnt), "number"],
-      ["In flight", (session) => count(session.inflight_cnt), "number"],
-      ["Waiting", (session) => count(session.mqueue_len), "number"],
-      ["Dropped", (session) => count(session.mqueue_dropped), "number"],
+      ["In flight", (session) => count(session.inflight_cnt), "number", "inflight"],
+      ["Waiting", (session) => withShared(session.mqueue_len, session.shared_len), "number", "waiting"],
+      ["Dropped", (session) => withShared(session.mqueue_dropped, session.shared_dropped), "number", "dropped"],
       ["Actions", actions, "actions"],
     ],
-    () => empty("clients", "No MQTT sessions", "A persistent session stays here while its client is away."),
-  );
+    whenEmpty: () => empty("clients", "No MQTT sessions", "A persistent session stays here while its client is away."),
+  });
   return list.node;
 }
 
 /** @param {View} view */
 export function clientsPage(view) {
+  if (view.path[0] === "connections" && view.path[1]) return connectionPage(view, view.path[1]);
   const isSessions = view.path[0] === "sessions";
   return [
     heading("Clients", "On every node."),
@@ -132,6 +103,6 @@ export function clientsPage(view) {
       ["Connections", href(view.vhost, "clients"), !isSessions],
       ["MQTT Sessions", href(view.vhost, "clients", "sessions"), isSessions],
     ]),
-    isSessions ? sessions(view) : connections(view),
+    isSessions ? sessions(view) : connectionsList(view),
   ];
 }

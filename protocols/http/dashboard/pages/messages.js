@@ -1,14 +1,19 @@
 // Peeking at a queue's messages.
 
-import { get, href, path } from "../api.js";
-import { h, update } from "../dom.js";
-import { count, moment, plural, reasonName, since, size } from "../format.js";
+import { href, path } from "../api.js";
+import { h } from "../dom.js";
+import { count, moment, plural, reasonName, roughSpan, since, size, words } from "../format.js";
 import { openDialog } from "../forms.js";
-import { Pager, badge, button, card, code, empty, facts, live, protocolBadge, rowAction, table } from "../widgets.js";
+import { pagedList } from "../list.js";
+import { badge, button, code, empty, facts, named, protocolBadge, rowAction } from "../widgets.js";
 import { openRedrive } from "./queue-actions.js";
+import { startFields } from "./stream-start.js";
 
-/** @import { Message, Paged, View } from "../types.js" */
+/** @import { List, ListOptions } from "../list.js" */
+/** @import { Message, QueueMessage, View } from "../types.js" */
+/** @import { Column } from "../widgets.js" */
 
+export const SEARCH_LABEL = "Search 10,000 messages at a time";
 const PREVIEW_CHARACTERS = 120;
 
 /**
@@ -26,8 +31,20 @@ export function preview({ payload, payload_encoding }) {
 }
 
 /**
+ * Who has the message, or what it waits for.
  * @param {string} vhost
- * @param {Message} message
+ * @param {Partial<QueueMessage>} message
+ */
+function progress(vhost, { state, holder, claimant, retry_at }) {
+  if (holder) return ["Held by ", named(holder.name ?? holder.peer, href(vhost, "clients", "connections", holder.id))];
+  if (claimant) return ["Claimed by ", named(claimant)];
+  if (retry_at) return `Retry in ${roughSpan(Date.parse(retry_at) - Date.now())}`;
+  return state && h("span", state === "ready" ? "muted" : "", words(state));
+}
+
+/**
+ * @param {string} vhost
+ * @param {Message & Partial<QueueMessage>} message
  */
 export function openMessage(vhost, message) {
   const deaths = message.deaths.map(({ queue, reason, count, time }) =>
@@ -56,7 +73,9 @@ export function openMessage(vhost, message) {
         ["Expires", message.expires_at && moment(message.expires_at)],
         ["Published over", protocolBadge(message.protocol)],
         ["By", code(message.from)],
-        ["Topic", code(message.topic)],
+        ["Topic", h("code", "", message.topic)],
+        ["Key", message.key && code(message.key)],
+        ["State", progress(vhost, message)],
         ["Priority", message.priority],
         ["Failed attempts", message.attempts],
         ["Content type", message.content_type],
@@ -74,52 +93,80 @@ export function openMessage(vhost, message) {
 }
 
 /**
- * It does not refresh itself: messages would move while they are being read, and a peek may read much from the store.
+ * The messages of a queue or a stream, from any place. It does not refresh itself: messages would move while they are
+ * being read, and a peek may read much from the store.
+ * @template T
+ * @param {View} view
+ * @param {"Queue" | "Stream"} kind
+ * @param {Pick<ListOptions<T>, "route" | "columns" | "whenEmpty"> & { actions: (Node | false)[] }} options
+ */
+export function messageList({ vhost, signal }, kind, { actions, ...options }) {
+  function openStart() {
+    const start = startFields("Start At", kind === "Queue" ? ["next", "offset"] : ["next"]);
+    openDialog(`Browse ${kind}`, h("div", "fields", start.nodes), {
+      label: "Browse",
+      run() {
+        const from = start.read();
+        const isAnEnd = from === "first" || from === "last";
+        return list.restart({ from: isAnEnd ? "" : from, newest_first: from === "last" ? "true" : "" });
+      },
+    });
+  }
+  function start() {
+    const from = list.place.get("from");
+    return [from && `From ${from.includes("T") ? moment(from) : from}`];
+  }
+  /** @type {List} */
+  const list = pagedList(signal, {
+    ...options,
+    query: { vhost },
+    noun: "message",
+    search: SEARCH_LABEL,
+    filters: { newest_first: { "": "Oldest first", true: "Newest first" } },
+    resets: { from: "" },
+    summary: start,
+    card: ["Messages", [button("Browse From…", openStart), ...actions]],
+    limit: 10,
+    repeats: false,
+  });
+  return list;
+}
+
+/**
  * @param {View} view
  * @param {string} name
  * @param {() => unknown} changed
  */
-export function messagesCard({ vhost, signal, mayChange }, name, changed) {
-  const [pager, actions] = [new Pager(10), h("div", "actions")];
-  function refresh() {
-    pager.reset();
-    return list.refresh();
-  }
+export function messagesCard(view, name, changed) {
+  const { vhost, mayChange } = view;
+  const refresh = () => list.restart();
   const redrive = () => openRedrive(vhost, name, () => Promise.all([refresh(), changed()]));
-  /** @type {ReturnType<typeof live>} */
-  const list = live(
-    signal,
-    async () => {
-      /** @type {Paged<Message>} */
-      const page = await get(path`v5/queue/${name}/messages`, { vhost, ...pager.query });
-      // One that was redriven keeps its history, and is back where it died.
-      const hasDead = page.data.some(({ deaths }) => deaths.length > 0 && deaths[0].queue !== name);
-      update(actions, mayChange && hasDead && button("Redrive", redrive, "primary"));
-      return h(
-        "div",
-        "",
-        table(
-          page.data,
-          [
-            ["Age", (message) => h("span", { title: moment(message.arrived_at) }, since(message.arrived_at))],
-            ["Via", (message) => protocolBadge(message.protocol)],
-            ["Topic", (message) => code(message.topic)],
-            ["Payload", preview],
-            hasDead && ["Died of", ({ deaths }) => deaths[0] && badge(reasonName(deaths[0].reason), "danger")],
-            ["Size", (message) => size(message.payload_bytes), "number"],
-            !hasDead && ["Attempts", (message) => count(message.attempts), "number"],
-            ["", (message) => rowAction("View", message.id, () => openMessage(vhost, message)), "actions"],
-          ],
-          empty(
-            "inbox",
-            "No messages",
-            "The queue was empty at the last look. Looking takes nothing, and spends no attempt.",
-          ),
-        ),
-        pager.controls(page, list.refresh),
-      );
-    },
-    { repeats: false },
-  );
-  return { node: card("Messages", [button("Peek Again", refresh), actions], list.node), refresh };
+  /**
+   * One that was redriven keeps its history, and is back where it died.
+   * @param {Message} message
+   */
+  const isDead = ({ deaths }) => deaths.length > 0 && deaths[0].queue !== name;
+  /** @type {(rows: QueueMessage[]) => Column<QueueMessage>[]} */
+  const columns = (rows) => [
+    ["Age", ({ id, arrived_at: at }) => [h("span", { title: moment(at) }, since(at)), h("p", "hint", id)]],
+    ["Via", (message) => protocolBadge(message.protocol)],
+    ["Topic", (message) => code(message.topic)],
+    ["Payload", preview],
+    ["Size", (message) => size(message.payload_bytes), "number"],
+    ["Attempts", (message) => count(message.attempts), "number"],
+    ["State", (message) => progress(vhost, message)],
+    rows.some(({ key }) => key !== null) && ["Key", (message) => code(message.key)],
+    rows.some(isDead) && ["Died of", (row) => isDead(row) && badge(reasonName(row.deaths[0].reason), "danger")],
+    ["", (message) => rowAction("View", message.id, () => openMessage(vhost, message)), "actions"],
+  ];
+  /** @type {List} */
+  const list = messageList(view, "Queue", {
+    route: path`v5/queue/${name}/messages`,
+    columns,
+    whenEmpty: () =>
+      empty("inbox", "No messages", "There was none at the last look. Looking takes nothing, and spends no attempt."),
+    // Any queue may have dead letters, wherever in it they are.
+    actions: [button("Peek Again", refresh), mayChange && button("Redrive", redrive)],
+  });
+  return { node: list.node, refresh };
 }

@@ -1,5 +1,6 @@
 // The whole broker at a glance: what is wrong, how much is waiting, and how fast it moves.
 
+import { withQuery } from "../address.js";
 import { get, href } from "../api.js";
 import { Chart, Rates } from "../chart.js";
 import { h } from "../dom.js";
@@ -12,6 +13,7 @@ import {
   empty,
   heading,
   live,
+  named,
   notice,
   protocolBadge,
   table,
@@ -20,7 +22,9 @@ import {
 import { openPublishToTopic } from "./publish.js";
 import { holdsDeadLetters } from "./queue-actions.js";
 
-/** @import { ClusterNode, Overview, View } from "../types.js" */
+/** @import { ClusterNode, Deepest, Overview, View } from "../types.js" */
+
+const STALLED_SHOWN = 10;
 
 // These outlive the page, so that coming back to it keeps the history.
 const rates = new Rates();
@@ -81,20 +85,55 @@ function protocolsCard({ protocols }) {
   );
 }
 
-/** @param {Overview} overview */
-function stalledCard({ stalled, totals }) {
-  const more = totals.stalled > stalled.length && h("span", "muted", `${stalled.length} of ${count(totals.stalled)}`);
+/** @param {{ vhost: string, name: string }} queue */
+function queueLink({ vhost, name }) {
+  return [named(name, href(vhost, "queues", name)), vhost !== "/" && h("p", "hint", `In ${vhost}`)];
+}
+
+/**
+ * How many there are, and the way to the list of them.
+ * @param {string} vhost
+ * @param {string} condition
+ * @param {string} total
+ */
+function listLink(vhost, condition, total) {
+  return h("a", { href: withQuery(href(vhost, "queues"), { condition, sort: "depth", sort_reverse: "true" }) }, total);
+}
+
+/**
+ * @param {string} title
+ * @param {Deepest} deepest
+ * @param {[vhost: string, condition: string]} list
+ * @param {Node} whenEmpty
+ */
+function deepestCard(title, { first, totals }, list, whenEmpty) {
+  const messages = totals.ready + totals.unacked + totals.delayed;
+  return card(
+    title,
+    messages > 0 && listLink(...list, `${count(messages)} in ${plural(totals.queues, "queue")}`),
+    table(
+      first,
+      [
+        ["Queue", queueLink],
+        ["Messages", (queue) => count(queue.depth), "number"],
+      ],
+      whenEmpty,
+    ),
+  );
+}
+
+/**
+ * @param {string} vhost
+ * @param {Overview} overview
+ */
+function stalledCard(vhost, { stalled, totals }) {
   return card(
     "Needs Attention",
-    more,
+    totals.stalled > 0 && listLink(vhost, "stalled", `${plural(totals.stalled, "queue")} stalled`),
     table(
-      stalled,
+      stalled.toSorted((a, b) => a.stall.since.localeCompare(b.stall.since)).slice(0, STALLED_SHOWN),
       [
-        [
-          "Queue",
-          ({ vhost, name }) =>
-            h("a", { class: "name", href: href(vhost, "queues", name), title: `${name} in ${vhost}` }, name),
-        ],
+        ["Queue", queueLink],
         [
           "Likely cause",
           ({ name, stall }) =>
@@ -133,7 +172,23 @@ export function overviewPage(view) {
         ["Nodes", count(nodes.length), `${nodes.filter((node) => node.node_status === "running").length} running`],
       ]),
       h("div", "columns", flow.draw(), depth.draw()),
-      h("div", "columns", protocolsCard(overview), stalledCard(overview)),
+      h("div", "columns", protocolsCard(overview), stalledCard(view.vhost, overview)),
+      h(
+        "div",
+        "columns",
+        deepestCard(
+          "Deepest Queues",
+          overview.deepest,
+          [view.vhost, "not_empty"],
+          empty("inbox", "Every queue is empty", "Those with most messages appear here."),
+        ),
+        deepestCard(
+          "Dead Letters",
+          overview.dead_letters,
+          [view.vhost, "dead_letters"],
+          empty("inbox", "No dead letters", "Queues appear here while failed messages wait in them."),
+        ),
+      ),
     ];
   });
   const publish = view.mayChange && button("Publish", () => openPublishToTopic(view.vhost, figures.refresh));

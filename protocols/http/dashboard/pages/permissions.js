@@ -2,12 +2,14 @@
 
 import { path, request } from "../api.js";
 import { h } from "../dom.js";
-import { choice, longText, nodesOf, text, toggle, valuesOf, when } from "../fields.js";
+import { changesOf, choice, longText, nodesOf, text, toggle, when } from "../fields.js";
 import { confirmThen, openDialog } from "../forms.js";
-import { button, card, code, empty, rowAction, table, toast } from "../widgets.js";
+import { pagedList } from "../list.js";
+import { nameField } from "../name-fields.js";
+import { button, code, empty, named, rowAction, toast } from "../widgets.js";
 
-/** @import { Permission } from "../types.js" */
-/** @typedef {{ permissions: Permission[], users: string[], vhosts: string[] }} Known */
+/** @import { List } from "../list.js" */
+/** @import { Permission, View } from "../types.js" */
 
 /** @param {Permission["topics"]} topics */
 function topicFields(topics) {
@@ -24,31 +26,39 @@ function topicFields(topics) {
   };
   const lists = [filters("write", "Write Topics"), filters("read", "Read Topics")];
   function read() {
-    const [write, read] = lists.map((list) => list.read().split("\n").filter(Boolean));
+    const [write, read] = lists.map((list) =>
+      list
+        .read()
+        .split("\n")
+        .map((line) => line.trim())
+        .filter(Boolean),
+    );
     return listed.read() ? { write, read } : null;
   }
-  return { nodes: [listed.node, when(listed, listed.read, nodesOf(...lists))], read };
+  const isChanged = () => [listed, ...lists].some((field) => field.isChanged());
+  return { nodes: [listed.node, when(listed, listed.read, nodesOf(...lists))], read, isChanged };
 }
 
 /**
+ * @param {View} view
  * @param {Permission | null} permission `null` for a new one.
- * @param {Known} known
  * @param {() => unknown} done
  */
-function openPermission(permission, { permissions, users, vhosts }, done) {
-  /** @type {(name: "user" | "vhost", label: string, names: string[]) => ReturnType<typeof choice>} */
-  const pick = (name, label, names) => {
-    const choices = Object.fromEntries((permission ? [permission[name]] : names).map((each) => [each, each]));
-    return choice(name, label, choices, "", { attributes: { disabled: permission !== null } });
-  };
-  /** @type {(name: "configure" | "write" | "read", label: string, hint: string) => ReturnType<typeof text>} */
+function openPermission(view, permission, done) {
+  const attributes = { disabled: permission !== null };
+  const user = permission
+    ? text("user", "User", permission.user, { attributes })
+    : nameField("user", "User", "v5/users");
+  const vhosts = Object.fromEntries((permission ? [permission.vhost] : view.vhosts).map((each) => [each, each]));
+  const vhost = choice("vhost", "Virtual Host", vhosts, view.vhost, { attributes });
+  /** @type {(name: "configure" | "write" | "read" | "peek", label: string, hint: string) => ReturnType<typeof text>} */
   const pattern = (name, label, hint) =>
     text(name, label, permission?.[name] ?? "", { hint, attributes: { class: "mono", placeholder: "Nothing" } });
-  const [user, vhost] = [pick("user", "User", users), pick("vhost", "Virtual Host", vhosts)];
   const patterns = [
     pattern("configure", "Configure", "Create, change and delete."),
     pattern("write", "Write", "Send to."),
-    pattern("read", "Read", "Consume, peek at and purge."),
+    pattern("read", "Read", "Consume and purge, and peek at."),
+    pattern("peek", "Peek", "See payloads, and change nothing."),
   ];
   const topics = topicFields(permission?.topics);
   const about =
@@ -64,28 +74,26 @@ function openPermission(permission, { permissions, users, vhosts }, done) {
   openDialog("Set Permissions", content, {
     label: "Save Changes",
     async run() {
-      const exists = permissions.some((other) => other.user === user.read() && other.vhost === vhost.read());
-      if (exists && !permission) throw new Error("user: it has permissions in this virtual host already");
-      const body = { ...valuesOf(patterns), topics: topics.read() };
-      await request("PUT", path`permissions/${vhost.read()}/${user.read()}`, { body });
+      const changes = { ...changesOf(patterns), topics: topics.isChanged() ? topics.read() : undefined };
+      const [route, body] = [
+        path`v5/permissions/${permission?.user ?? user.read()}`,
+        { ...changes, revision: permission?.revision },
+      ];
+      await request("PUT", route, { query: { vhost: vhost.read() }, body }).finally(done);
       toast(`Saved the permissions of ${user.read()}`);
-      done();
     },
   });
 }
 
-/**
- * @param {Known} known
- * @param {() => unknown} changed
- */
-export function permissionsCard(known, changed) {
+/** @param {View} view */
+export function permissionsList(view) {
   /** @param {Permission} permission */
   function actions(permission) {
     const subject = `the permissions of ${permission.user} in ${permission.vhost}`;
-    const revoke = () => request("DELETE", path`permissions/${permission.vhost}/${permission.user}`).then(changed);
+    const revoke = () => request("DELETE", path`permissions/${permission.vhost}/${permission.user}`).then(list.refresh);
     const question = `Revoke ${subject}? Its connections there are closed.`;
     return [
-      rowAction("Edit", subject, () => openPermission(permission, known, changed)),
+      rowAction("Edit", subject, () => openPermission(view, permission, list.refresh)),
       rowAction("Revoke", subject, () => confirmThen("Revoke", "Permissions", question, revoke)),
     ];
   }
@@ -96,20 +104,27 @@ export function permissionsCard(known, changed) {
     );
     return h("div", "chips", (permission[right] || !topics?.length) && code(permission[right]), topics);
   };
-  /** @type {import("../widgets.js").Column<Permission>[]} */
-  const columns = [
-    ["User", ({ user }) => h("span", { class: "name", title: user }, user)],
-    ["Virtual host", ({ vhost }) => code(vhost)],
-    ["Configure", ({ configure }) => code(configure)],
-    ["Write", (permission) => rights(permission, "write")],
-    ["Read", (permission) => rights(permission, "read")],
-    ["Actions", actions, "actions"],
-  ];
-  const none = empty(
-    "policies",
-    "No permissions",
-    "Administrators need none. Others need them in each virtual host that they use.",
-  );
-  const add = button("Set Permissions", () => openPermission(null, known, changed));
-  return card("Permissions", add, table(known.permissions, columns, none));
+  /** @type {List} */
+  const list = pagedList(view.signal, {
+    route: "v5/permissions",
+    noun: "permission",
+    search: "Search by user or virtual host",
+    columns: [
+      ["User", (/** @type {Permission} */ { user }) => named(user), "", "user"],
+      ["Virtual host", ({ vhost }) => code(vhost), "", "vhost"],
+      ["Configure", ({ configure }) => code(configure)],
+      ["Write", (permission) => rights(permission, "write")],
+      ["Read", (permission) => rights(permission, "read")],
+      ["Peek", ({ peek }) => code(peek)],
+      ["Actions", actions, "actions"],
+    ],
+    whenEmpty: () =>
+      empty(
+        "policies",
+        "No permissions",
+        "Administrators need none. Others need them in each virtual host that they use.",
+      ),
+    card: ["Permissions", button("Set Permissions", () => openPermission(view, null, list.refresh), "primary")],
+  });
+  return list.node;
 }

@@ -4,11 +4,13 @@ import { get, path, request } from "../api.js";
 import { h } from "../dom.js";
 import { moment, size } from "../format.js";
 import { confirmThen, openDialog } from "../forms.js";
-import { button, code, empty, facts, heading, rowAction, searchableList, toast } from "../widgets.js";
+import { pagedList } from "../list.js";
+import { button, code, empty, facts, heading, named, rowAction, toast } from "../widgets.js";
 import { payloadBlock } from "./messages.js";
 import { openPublishToTopic } from "./publish.js";
 
-/** @import { Paged, Retained, View } from "../types.js" */
+/** @import { List } from "../list.js" */
+/** @import { Retained, View } from "../types.js" */
 
 const SHOWN_CHARACTERS = 64 << 10;
 
@@ -42,7 +44,7 @@ async function openRetained(vhost, topic) {
     whole.length > SHOWN_CHARACTERS && "only its start",
   ];
   const about = facts([
-    ["Topic", code(topic)],
+    ["Topic", h("code", "", topic)],
     ["Published", moment(message.publish_at)],
     ["By", code(message.from_clientid)],
     ["QoS", String(message.qos)],
@@ -74,28 +76,29 @@ export function retainedPage({ signal, vhost, mayChange }) {
     ];
   }
   // Counting them reads them all, which is too much to do every few seconds.
-  /** @type {ReturnType<typeof searchableList>} */
-  const list = searchableList(
-    signal,
-    "Topic filter, such as sensors/#",
-    (topic, page) =>
-      /** @type {Promise<Paged<Retained>>} */ (get("v5/mqtt/retainer/messages", { vhost, topic, ...page })),
-    [
-      ["Topic", ({ topic }) => h("span", { class: "name", title: topic }, topic)],
+  /** @type {List} */
+  const list = pagedList(signal, {
+    route: "v5/mqtt/retainer/messages",
+    query: { vhost },
+    adapt: ({ search, ...rest }) => ({ ...rest, [/[+#]/.test(String(search)) ? "topic" : "search"]: search }),
+    noun: "message",
+    search: "Search, or give a filter such as sensors/#",
+    columns: [
+      ["Topic", (/** @type {Retained} */ message) => named(message.topic), "", "topic"],
       ["Publisher", (message) => code(message.from_clientid)],
-      ["Published", (message) => moment(message.publish_at)],
+      ["Published", (message) => moment(message.publish_at), "", "publish_at"],
       ["QoS", (message) => message.qos, "number"],
-      ["Size", (message) => size(message.size), "number"],
+      ["Size", (message) => size(message.size), "number", "size"],
       ["Actions", actions, "actions"],
     ],
-    () =>
+    whenEmpty: () =>
       empty(
         "retained",
         "No retained messages",
         "Publish with the retain flag, and later subscribers of the topic get that message.",
       ),
-    { repeats: false },
-  );
+    repeats: false,
+  });
   const publish = mayChange && button("Publish", () => openPublishToTopic(vhost, list.refresh, true), "primary");
   return [
     heading("Retained Messages", "The last retained message of each topic.", button("Refresh", list.refresh), publish),

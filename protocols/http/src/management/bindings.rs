@@ -5,7 +5,7 @@ use axum::response::IntoResponse;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 use triq_amqp_model::{Named, define};
-use triq_core::{Binding, Broker, ExchangeKind, Matching, NAME_BYTES_MAX, Target, topic};
+use triq_core::{Binding, Broker, Definitions, ExchangeKind, Matching, NAME_BYTES_MAX, Target, topic};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::listing::{self, merged};
@@ -15,7 +15,7 @@ use super::{exchanges, queues};
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
 
 /// A queue's topic filter is shown as the key that would match the same.
-fn routing_key(binding: &Binding) -> String {
+pub(crate) fn routing_key(binding: &Binding) -> String {
     match binding.matching {
         Matching::Filter => String::from_utf8_lossy(&topic::swap_separators(binding.key.as_bytes())).replace('+', "*"),
         Matching::Key(_) => binding.key.clone(),
@@ -47,7 +47,7 @@ pub(super) fn definition(binding: &Binding) -> Value {
     })
 }
 
-fn row(binding: &Binding) -> Value {
+pub(crate) fn row(binding: &Binding) -> Value {
     merged(definition(binding), json!({ "properties_key": properties_key(binding) }))
 }
 
@@ -66,16 +66,24 @@ fn implicit(vhost: &str, queue: &str) -> Binding {
 }
 
 /// The bindings from one exchange, but for any to the broker's own queues.
-pub(super) fn from(broker: &Broker, vhost: &str, source: &str) -> Vec<Binding> {
+pub(crate) fn from(broker: &Broker, vhost: &str, source: &str) -> Vec<Binding> {
     if source.is_empty() {
         return queues::all(broker, Some(vhost)).iter().map(|queue| implicit(vhost, &queue.name)).collect();
     }
     let definitions = broker.definitions();
-    let is_visible = |binding: &&Binding| match &binding.target {
-        Target::Queue(name) => definitions.queue(vhost, name).is_some_and(|queue| !queue.spec.internal),
+    let all = definitions.bindings_from(vhost, source).map(AsRef::as_ref);
+    sorted(all.filter(|binding| is_visible(&definitions, binding)).cloned().collect())
+}
+
+pub(crate) fn is_visible(definitions: &Definitions, binding: &Binding) -> bool {
+    match &binding.target {
+        Target::Queue(name) => definitions.queue(&binding.vhost, name).is_some_and(|queue| !queue.spec.internal),
         Target::Exchange(_) => true,
-    };
-    sorted(definitions.bindings_from(vhost, source).map(AsRef::as_ref).filter(is_visible).cloned().collect())
+    }
+}
+
+pub(crate) fn to_exchange(broker: &Broker, vhost: &str, name: String) -> Vec<Binding> {
+    sorted(broker.definitions().bindings_to(vhost, &Target::Exchange(name)).map(|it| Binding::clone(it)).collect())
 }
 
 pub(super) fn all(broker: &Broker, vhost: &str) -> Vec<Binding> {

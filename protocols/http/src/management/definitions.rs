@@ -268,7 +268,10 @@ pub(super) async fn import(call: &Call, only: Option<&str>) -> CallResult {
     let mut users_left_out = Vec::new();
     if with_users {
         let imported = users::Imported::read(call).await?;
-        import.users = imported.users.into_values().collect();
+        for (name, record) in imported.users {
+            import.users.push(record.user);
+            extras.user_peeks.insert(name, record.peek);
+        }
         extras.user_tags = imported.tags;
         problems.extend(imported.problems);
         users_left_out = imported.skipped;

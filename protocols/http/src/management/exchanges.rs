@@ -9,17 +9,21 @@ use super::policies;
 use super::request::{Call, CallResult, Failure, Fields, created, deleted};
 
 /// An exchange's name, from how a path spells it.
-pub(super) fn from_path(name: &str) -> &str {
+pub(crate) fn from_path(name: &str) -> &str {
     if name == "amq.default" { "" } else { name }
 }
 
+pub(crate) fn default(vhost: &str) -> Exchange {
+    Exchange::new(vhost, "", ExchangeKind::Direct)
+}
+
 /// The exchanges of a virtual host, the default exchange included.
-pub(super) fn all(definitions: &Definitions, vhost: &str) -> Vec<Exchange> {
-    [Exchange::new(vhost, "", ExchangeKind::Direct)].into_iter().chain(definitions.exchanges(vhost).cloned()).collect()
+pub(crate) fn all(definitions: &Definitions, vhost: &str) -> Vec<Exchange> {
+    [default(vhost)].into_iter().chain(definitions.exchanges(vhost).cloned()).collect()
 }
 
 /// What an export holds of an exchange.
-pub(super) fn definition(exchange: &Exchange) -> Value {
+pub(crate) fn definition(exchange: &Exchange) -> Value {
     json!({
         "name": exchange.name, "vhost": exchange.vhost, "type": exchange.type_name(), "durable": exchange.durable,
         "auto_delete": exchange.auto_delete, "internal": exchange.internal,

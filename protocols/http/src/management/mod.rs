@@ -1,9 +1,9 @@
 //! The management API under `/api`, in RabbitMQ's shape, for `rabbitmqadmin`, KEDA and their like.
 
-mod bindings;
+pub(crate) mod bindings;
 mod clients;
 mod definitions;
-mod exchanges;
+pub(crate) mod exchanges;
 mod health;
 mod listing;
 mod messages;
@@ -26,6 +26,7 @@ use triq_core::{Denied, Role};
 
 pub(crate) use self::rates::Rates;
 use self::request::{Call, CallResult, Failure};
+pub(crate) use self::users::row as describe_user;
 use crate::openapi::Api;
 use crate::{Shared, guard};
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
-use triq_core::access::{KeyPermission, PasswordHash, Permission, TopicPermission, User, check_tags};
+use triq_core::access::{KeyPermission, PasswordHash, Permission, TopicPermission, User, UserRecord, check_tags};
 use triq_core::{DefineError, Definitions, FieldError, Role};
 
 use super::listing;
@@ -39,7 +39,7 @@ pub(super) fn tags_not_honoured(user: Fields<'_>) -> impl Iterator<Item = String
         .filter(move |tag| NOT_HONOURED.contains(&tag.as_str()) && !(is_administrator && tag == "policymaker"))
 }
 
-fn row(definitions: &Definitions, user: &User) -> Value {
+pub(crate) fn row(definitions: &Definitions, user: &User) -> Value {
     json!({
         "name": user.name, "role": user.role, "tags": tags(definitions, &user.name, user.role),
         "has_password": user.password.is_some(), "password_hash": if user.password.is_some() { WITHHELD } else { "" },
@@ -120,41 +120,51 @@ pub(super) async fn set(call: &Call, name: &str) -> CallResult {
     Ok(created(call.broker.users().set_with_tags(name, fields.tags.clone(), move |user| fields.apply(user)).await?))
 }
 
+/// Is given a permission, and its `peek`.
+type RowsOf = fn(&Permission, Option<&str>) -> Vec<Value>;
+
 /// The permissions of one virtual host or one user, if given, each with the fields that name it.
-fn rows(call: &Call, vhost: Option<&str>, name: Option<&str>, of: fn(&Permission) -> Vec<Value>) -> Vec<Value> {
+fn rows(call: &Call, vhost: Option<&str>, name: Option<&str>, of: RowsOf) -> Vec<Value> {
     let definitions = call.broker.definitions();
     let users = definitions.users().filter(|user| name.is_none_or(|name| name == user.name));
     let all = users.flat_map(|user| user.permissions.iter().map(move |(vhost, permission)| (user, vhost, permission)));
     all.filter(|(_, within, _)| vhost.is_none_or(|vhost| vhost == *within))
         .flat_map(|(user, vhost, it)| {
-            of(it).into_iter().map(move |row| merged(json!({"user": user.name, "vhost": vhost}), row))
+            of(it, definitions.peek_pattern(&user.name, vhost))
+                .into_iter()
+                .map(move |row| merged(json!({"user": user.name, "vhost": vhost}), row))
         })
         .collect()
 }
 
 pub(super) fn permissions(call: &Call, vhost: Option<&str>, name: Option<&str>) -> Vec<Value> {
-    rows(call, vhost, name, |it| {
+    rows(call, vhost, name, |it, peek| {
         let topics = it.topics.as_ref().map_or(json!({}), |topics| json!({"topics": topics}));
-        vec![merged(json!({"configure": it.configure, "write": it.write, "read": it.read}), topics)]
+        let peek = peek.map_or(json!({}), |peek| json!({"peek": peek}));
+        vec![merged(merged(json!({"configure": it.configure, "write": it.write, "read": it.read}), topics), peek)]
     })
 }
 
 pub(super) fn topic_permissions(call: &Call, vhost: Option<&str>, name: Option<&str>) -> Vec<Value> {
-    rows(call, vhost, name, |permission| {
+    rows(call, vhost, name, |permission, _| {
         let keys = permission.routing_keys.iter();
         keys.map(|(exchange, keys)| json!({"exchange": exchange, "write": keys.write, "read": keys.read})).collect()
     })
 }
 
-type Edit = Box<dyn Fn(&mut Permission) + Send + Sync>;
+/// Changes what a user may do in a virtual host.
+type Edit = Box<dyn Fn(&mut UserRecord, &str) + Send + Sync>;
 
-/// A tool that knows only RabbitMQ's three fields must not widen a user's topics by leaving them out.
+/// A tool that knows only RabbitMQ's three fields must not widen a user's topics by leaving them out. Nor must it
+/// leave a right to peek behind when it narrows the rest.
 fn read_permission(fields: Fields<'_>) -> Result<Edit, Failure> {
     let text = |key| Ok::<_, Failure>(fields.text(key)?.unwrap_or_default().to_owned());
-    let (configure, write, read) = (text("configure")?, text("write")?, text("read")?);
+    let (configure, write, read, peek) = (text("configure")?, text("write")?, text("read")?, text("peek")?);
     let topics = fields.0.get("topics").map(FieldError::read::<Option<TopicPermission>>).transpose();
     let topics = topics.map_err(|error| Failure::bad(format_args!("'topics': {}", error.problem)))?;
-    Ok(Box::new(move |permission| {
+    Ok(Box::new(move |record, vhost| {
+        record.peek.insert(vhost.into(), peek.clone());
+        let permission = record.user.permissions.entry(vhost.into()).or_default();
         (permission.configure, permission.write, permission.read) = (configure.clone(), write.clone(), read.clone());
         topics.iter().for_each(|topics| permission.topics.clone_from(topics));
     }))
@@ -163,12 +173,18 @@ fn read_permission(fields: Fields<'_>) -> Result<Edit, Failure> {
 fn read_topic_permission(fields: Fields<'_>) -> Result<Edit, Failure> {
     let exchange = fields.required("exchange")?.to_owned();
     let keys = KeyPermission { write: fields.required("write")?.into(), read: fields.required("read")?.into() };
-    Ok(Box::new(move |permission| drop(permission.routing_keys.insert(exchange.clone(), keys.clone()))))
+    Ok(Box::new(move |record, vhost| {
+        record.user.permissions.entry(vhost.into()).or_default().routing_keys.insert(exchange.clone(), keys.clone());
+    }))
 }
 
 async fn grant(call: &Call, vhost: &str, name: &str, edit: Edit) -> CallResult {
     let (vhost, is_new) = (vhost.to_owned(), permissions(call, Some(vhost), Some(name)).is_empty());
-    call.broker.users().edit(name, move |user| edit(user.permissions.entry(vhost.clone()).or_default())).await?;
+    let edit = move |record: &mut UserRecord, is_missing: bool| {
+        edit(record, &vhost);
+        if is_missing { Err(DefineError::NoUser(record.user.name.clone())) } else { Ok(()) }
+    };
+    call.broker.users().set_record(name, edit).await?;
     Ok(created(is_new))
 }
 
@@ -197,7 +213,7 @@ pub(super) async fn delete_topic_permissions(call: &Call, vhost: &str, name: &st
 /// The users of a definitions file, laid over those that exist.
 #[derive(Default)]
 pub(super) struct Imported {
-    pub users: BTreeMap<String, User>,
+    pub users: BTreeMap<String, UserRecord>,
     pub tags: BTreeMap<String, Vec<String>>,
     pub problems: Vec<String>,
     pub skipped: Vec<String>,
@@ -206,26 +222,26 @@ pub(super) struct Imported {
 impl Imported {
     pub(super) async fn read(call: &Call) -> Result<Self, Failure> {
         let (mut imported, file) = (Self::default(), call.body());
-        let existing = |name: &str| call.broker.definitions().user(name).cloned();
+        let existing = |name: &str| call.broker.definitions().user_record(name);
         let mut left_out = Vec::new();
         for entry in file.objects("users")? {
             let name = entry.required("name")?;
-            let mut user = existing(name).unwrap_or_else(|| User::new(name, Role::Client));
+            let mut record = existing(name).unwrap_or_else(|| User::new(name, Role::Client).into());
             match UserFields::read(entry).await {
                 Ok(fields) => {
-                    fields.apply(&mut user);
+                    fields.apply(&mut record.user);
                     imported.tags.extend(fields.tags.map(|tags| (name.into(), tags)));
                 }
                 Err(failure) => imported.problems.push(format!("'{name}' in users: {}", failure.reason)),
             }
             // RabbitMQ ships with this one, and lets it in only from its own machine.
-            if let Some(password) = user.password.as_ref().filter(|_| name == "guest")
+            if let Some(password) = record.user.password.as_ref().filter(|_| name == "guest")
                 && password.is_of("guest").await
             {
                 imported.skipped.push("user 'guest', whose password everyone knows".into());
                 left_out.push(name);
             } else {
-                imported.users.insert(name.into(), user);
+                imported.users.insert(name.into(), record);
             }
         }
         let sections: [(_, fn(Fields<'_>) -> _); 2] =
@@ -235,14 +251,17 @@ impl Imported {
                 let (name, vhost) = (entry.required("user")?, entry.required("vhost")?);
                 match (imported.users.remove(name).or_else(|| existing(name)), read(entry)) {
                     _ if left_out.contains(&name) => {}
-                    (Some(mut user), Ok(edit)) => {
-                        edit(user.permissions.entry(vhost.into()).or_default());
-                        imported.users.insert(name.into(), user);
+                    (Some(mut record), Ok(edit)) => {
+                        edit(&mut record, vhost);
+                        imported.users.insert(name.into(), record);
                     }
                     (None, _) => imported.problems.push(format!("{section}: {}", DefineError::NoUser(name.into()))),
                     (_, Err(failure)) => imported.problems.push(format!("'{name}' in {section}: {}", failure.reason)),
                 }
             }
+        }
+        for (name, record) in &imported.users {
+            imported.problems.extend(record.check_peek().err().map(|error| format!("user '{name}': {error}")));
         }
         Ok(imported)
     }

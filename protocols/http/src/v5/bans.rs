@@ -10,6 +10,7 @@ use triq_core::{DefineError, FieldError, Timestamp};
 
 use super::Error;
 use super::extract::{Body, Query, Running};
+use super::listing::{Key, Listing};
 use super::paging::{Paging, time};
 
 fn describe(ban: &Ban) -> Value {
@@ -17,10 +18,25 @@ fn describe(ban: &Ban) -> Value {
     json!({"as": ban.kind, "who": ban.who, "by": ban.by, "reason": ban.reason, "at": time(ban.at), "until": until})
 }
 
-pub(super) async fn list(Running(broker): Running, Query(paging): Query<Paging>) -> Result<Json<Value>, Error> {
-    let (definitions, range, now) = (broker.definitions(), paging.range()?, broker.now());
-    let all = || definitions.bans().filter(|ban| ban.holds(now));
-    Ok(paging.reply(all().skip(range.start).take(range.len()).map(describe).collect(), all().count()))
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Column {
+    Who,
+    Until,
+}
+
+pub(super) async fn list(
+    Running(broker): Running,
+    Query(paging): Query<Paging>,
+    Query(listing): Query<Listing<Column>>,
+) -> Result<Json<Value>, Error> {
+    let (definitions, now) = (broker.definitions(), broker.now());
+    let found = definitions.bans().filter(|ban| ban.holds(now) && listing.search.is_in_any([&ban.who, &ban.reason]));
+    let key = |ban: &Ban, column| match column {
+        Column::Who => Key::text(&ban.who),
+        Column::Until => Key::Number(ban.until.map_or(u64::MAX, |until| until.0)),
+    };
+    listing.reply(paging, found, key, describe)
 }
 
 #[derive(Deserialize)]

@@ -9,7 +9,7 @@ use triq_core::{Answer, Broker, Client, Event, Hold, Identity, Protocol, QueueIn
 
 use super::Error;
 use super::extract::{Body, Queue, Running};
-use super::messages::{describe, message_page, read_id, unless_stream};
+use super::messages::{describe, read_id, unless_stream};
 use crate::client::wait_for;
 
 /// Below the time after which proxies usually give a request up.
@@ -60,7 +60,8 @@ pub(super) async fn take(
         }
     };
     let found = if let Answer::Messages(found, _) = answered? { found } else { Vec::new() };
-    Ok(message_page(found.iter().map(|delivery| describe(delivery, usize::MAX)), None))
+    let data = Value::from_iter(found.iter().map(|delivery| describe(delivery, usize::MAX)));
+    Ok(Json(json!({"data": data, "meta": {"hasnext": false}})))
 }
 
 #[derive(Deserialize)]

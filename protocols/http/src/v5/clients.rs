@@ -9,14 +9,19 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use triq_core::session::{SessionDetails, SessionInfo, Source, SubscriptionInfo, SubscriptionOptions};
 use triq_core::topic::Pattern;
-use triq_core::{AutoSubscription, Broker};
+use triq_core::{AutoSubscription, Broker, Search};
 
 use super::Error;
 use super::extract::{Body, Name, Query, Running, Vhost};
-use super::paging::{Moment, Paging, time};
+use super::listing::{Key, Listing};
+use super::paging::{Moment, Paging, note_unreachable, time};
+use super::shared_queues::SharedQueues;
 use super::status::node_name;
+use crate::merged;
 
 const KICKED_AT_ONCE: usize = 64;
+/// Sorting by a count asks each session's shard, so it takes in only the first that match.
+const WEIGHED_MAX: usize = 10_000;
 
 fn no_client() -> Error {
     Error::new(StatusCode::NOT_FOUND, "CLIENTID_NOT_FOUND", "Client ID not found")
@@ -27,7 +32,13 @@ fn passes<T>(filter: &Option<T>, test: impl FnOnce(&T) -> bool) -> bool {
     filter.as_ref().is_none_or(test)
 }
 
-fn describe(SessionDetails { info: session, waiting, dropped, .. }: SessionDetails) -> Value {
+async fn describe_all(broker: &Broker, vhost: &str, sessions: Vec<SessionInfo>) -> Result<Vec<Value>, Error> {
+    let all = broker.mqtt_sessions().describe_all(vhost, sessions).await?;
+    let shared = SharedQueues::of(broker, vhost, all.iter().map(|it| &it.info).collect()).await;
+    Ok(all.iter().map(|it| merged(describe(it), shared.figures(it.info.subscriptions.values()))).collect())
+}
+
+fn describe(SessionDetails { info: session, waiting, dropped, .. }: &SessionDetails) -> Value {
     json!({
         "clientid": session.client_id,
         "username": session.username,
@@ -117,32 +128,87 @@ impl<'a> Scan<'a> {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Column {
+    Clientid,
+    Username,
+    ConnectedAt,
+    Inflight,
+    /// For it alone and in what it shares, together.
+    Waiting,
+    Dropped,
+}
+
+fn key(session: &SessionInfo, column: Column) -> Key {
+    match column {
+        Column::Username => Key::text(session.username.as_deref().unwrap_or_default()),
+        Column::ConnectedAt => Key::Number(session.connected_at.0),
+        Column::Inflight => Key::Number(session.in_flight.into()),
+        _ => Key::text(&session.client_id),
+    }
+}
+
+/// Each session with the count that it is sorted by.
+async fn weigh(
+    broker: &Broker,
+    vhost: &str,
+    all: Vec<SessionInfo>,
+    by: Column,
+) -> Result<Vec<(u64, SessionInfo)>, Error> {
+    let all = broker.mqtt_sessions().describe_all(vhost, all).await?;
+    if by == Column::Dropped {
+        return Ok(all.into_iter().map(|it| (it.dropped, it.info)).collect());
+    }
+    let shared = SharedQueues::of(broker, vhost, all.iter().map(|it| &it.info).collect()).await;
+    Ok(all.into_iter().map(|it| (it.waiting + shared.waiting(it.info.subscriptions.values()), it.info)).collect())
+}
+
+fn mentions(session: &SessionInfo, search: &Search) -> bool {
+    search.is_in_any([&session.client_id].into_iter().chain(&session.username))
+        || session.peer.is_some_and(|peer| search.is_in(&peer.to_string()))
+}
+
 pub(super) async fn list(
     Running(broker): Running,
     Vhost(vhost): Vhost,
     Query(paging): Query<Paging>,
     Query(filter): Query<ClientFilter>,
+    Query(listing): Query<Listing<Column>>,
 ) -> Result<Json<Value>, Error> {
-    let (range, sessions) = (paging.range()?, broker.mqtt_sessions());
-    // Only a filter makes the count take a look at every session.
-    let known_count = if filter == ClientFilter::default() { Some(sessions.count(&vhost).await?) } else { None };
-    let end = known_count.map_or(usize::MAX, |_| range.end);
-    let (mut scan, mut shown, mut count) = (Scan::new(&broker, &vhost, filter.clientid.as_deref()), Vec::new(), 0);
+    let (mut selection, sessions) = (listing.selection(paging)?, broker.mqtt_sessions());
+    let by_count = listing.sort.filter(|column| matches!(column, Column::Waiting | Column::Dropped));
+    // Only a filter or an order makes it look at every session.
+    let is_all = filter == ClientFilter::default() && listing.search.is_empty();
+    let is_plain = is_all && listing.sort.is_none() && !listing.sort_reverse;
+    let known_count = if is_plain { Some(sessions.count(&vhost).await? as usize) } else { None };
+    let end = if is_plain { paging.range()?.end } else { usize::MAX };
+    let (mut scan, mut count) = (Scan::new(&broker, &vhost, filter.clientid.as_deref()), 0);
     while count < end
-        && let Some(some) = scan.next(end - count).await?
+        && let Some(mut some) = scan.next(end - count).await?
     {
-        for session in some.into_iter().filter(|session| filter.lets_through(session)) {
-            shown.extend(range.contains(&count).then_some(session));
-            count += 1;
+        some.retain(|session| filter.lets_through(session) && mentions(session, &listing.search));
+        count += some.len();
+        let Some(column) = by_count else {
+            some.iter().for_each(|session| selection.offer(|column| key(session, column), || session.clone()));
+            continue;
+        };
+        some.truncate(WEIGHED_MAX - selection.count());
+        for (weight, session) in weigh(&broker, &vhost, some, column).await? {
+            selection.offer(|_| Key::Number(weight), || session);
         }
     }
-    let shown = sessions.describe_all(&vhost, shown).await?.into_iter().map(describe).collect();
-    Ok(paging.reply(shown, known_count.map_or(count, |known| known as usize)))
+    let (shown, sorted) = selection.finish();
+    let mut reply = paging.reply(describe_all(&broker, &vhost, shown).await?, known_count.unwrap_or(count));
+    if by_count.is_some() && count > WEIGHED_MAX {
+        reply["meta"]["sorted"] = sorted.into();
+    }
+    Ok(note_unreachable(reply, &broker))
 }
 
 pub(super) async fn show(Running(broker): Running, Vhost(vhost): Vhost, Name(id): Name) -> Result<Json<Value>, Error> {
     let session = broker.mqtt_sessions().find(&vhost, &id).await?.ok_or_else(no_client)?;
-    Ok(Json(describe(broker.mqtt_sessions().describe(&vhost, session).await?.ok_or_else(no_client)?)))
+    describe_all(&broker, &vhost, vec![session]).await?.pop().map(Json).ok_or_else(no_client)
 }
 
 pub(super) async fn kick(Running(broker): Running, Vhost(vhost): Vhost, Name(id): Name) -> Result<StatusCode, Error> {
@@ -182,7 +248,9 @@ pub(super) async fn subscriptions_of(
     Name(id): Name,
 ) -> Result<Json<Vec<Value>>, Error> {
     let session = broker.mqtt_sessions().get(&vhost, &id).await?.ok_or_else(no_client)?;
-    Ok(Json(session.subscriptions.iter().map(|(text, it)| describe_subscription(&session, text, it)).collect()))
+    let shared = SharedQueues::of(&broker, &vhost, vec![&session]).await;
+    let all = session.subscriptions.iter();
+    Ok(Json(all.map(|(text, it)| merged(describe_subscription(&session, text, it), shared.figures([it]))).collect()))
 }
 
 #[derive(Deserialize)]

@@ -8,9 +8,10 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use triq_core::{Address, DelayedId, DelayedMessage, Timestamp};
+use triq_core::{Address, DelayedId, DelayedMessage, Search, Timestamp};
 
 use super::Error;
+use super::browsing::SEARCHED_MAX;
 use super::extract::{Name, Query, Running, Vhost};
 use super::paging::{Paging, time};
 use super::status::node_name;
@@ -51,6 +52,8 @@ fn describe(delayed: &DelayedMessage, now: Timestamp) -> Value {
 pub(super) struct Filter {
     cursor: Option<String>,
     exchange: Option<String>,
+    #[serde(default)]
+    search: Search,
 }
 
 /// It reads no further than the page asked for, so only the last page tells the count.
@@ -58,16 +61,20 @@ pub(super) async fn list(
     Running(broker): Running,
     Vhost(vhost): Vhost,
     Query(paging): Query<Paging>,
-    Query(Filter { cursor, exchange }): Query<Filter>,
+    Query(Filter { cursor, exchange, search }): Query<Filter>,
 ) -> Result<Json<Value>, Error> {
     let read_cursor = |text: &str| DelayedId::parse(text).ok_or_else(|| Error::field("cursor", "is not valid"));
     let (range, mut after) = (paging.range()?, cursor.as_deref().map(read_cursor).transpose()?);
     let is_wanted = |delayed: &&DelayedMessage| {
-        exchange.as_deref().is_none_or(|wanted| delayed.message.parts().address.exchange_and_key().0 == wanted)
+        let parts = delayed.message.parts();
+        let (topic, sent_to) = (parts.address.topic(), parts.address.exchange_and_key().0);
+        exchange.as_deref().is_none_or(|wanted| sent_to == wanted)
+            && search.is_in_any([&String::from_utf8_lossy(&topic), sent_to, parts.from])
     };
-    let (mut data, mut count) = (Vec::new(), 0);
-    while count <= range.end {
+    let (mut data, mut count, mut searched) = (Vec::new(), 0, 0);
+    while count <= range.end && (search.is_empty() || searched < SEARCHED_MAX) {
         let page = broker.delayed_messages().page(&vhost, after).await?;
+        searched += page.messages.len();
         for delayed in page.messages.iter().filter(is_wanted) {
             data.extend(range.contains(&count).then(|| describe(delayed, broker.now())));
             count += 1;
@@ -78,9 +85,13 @@ pub(super) async fn list(
         }
     }
     let last = data.last().map(|last| last["msgid"].clone()).filter(|_| count > range.end);
+    // A search that has reached its bound goes on from where it stopped.
+    let last = last.or(after.map(|id| id.to_string().into()));
     let mut reply = paging.reply(data, count);
+    reply["meta"]["hasnext"] = (last.is_some() || count > range.end).into();
     if let Some(meta) = reply["meta"].as_object_mut() {
         meta.extend(last.map(|id| ("cursor".into(), id)));
+        meta.extend((!search.is_empty()).then(|| ("searched".into(), searched.into())));
         meta.retain(|name, _| name != "count" || after.is_none() && cursor.is_none());
     }
     Ok(reply)

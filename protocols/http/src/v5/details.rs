@@ -4,7 +4,8 @@ use axum::Json;
 use serde_json::{Value, json};
 use triq_core::{ConsumerInfo, Protocol, Target};
 
-use super::cluster::{by_protocol, describe_connection};
+use super::cluster::by_protocol;
+use super::connections::describe_connection;
 use super::extract::{Queue, Running};
 use super::queues::describe;
 use super::rules;

@@ -8,49 +8,16 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use triq_core::{Delivery, MessageId, QueueInfo, TAKE_MAX};
+use triq_core::{
+    Broker, ConnectionInfo, Delivery, MessageDetails, MessageId, Progress, QueueId, QueueInfo, Role, StreamStart,
+};
 
 use super::Error;
+use super::browsing::Peek;
+use super::connections::describe_connection;
 use super::extract::{Body, Query, Queue, Running};
 use super::paging::time;
-
-#[derive(Deserialize)]
-#[serde(default)]
-pub(super) struct Peek {
-    /// Only the first can be asked for by its number.
-    page: u32,
-    pub limit: u32,
-    /// The id after which to start.
-    cursor: Option<String>,
-    ready: bool,
-    pub truncate: usize,
-}
-
-impl Default for Peek {
-    fn default() -> Self {
-        Self { page: 1, limit: 20, cursor: None, ready: false, truncate: 64 << 10 }
-    }
-}
-
-impl Peek {
-    /// The id that the cursor gives, if there is one.
-    pub(super) fn after(&self) -> Result<Option<MessageId>, Error> {
-        if !(1..=TAKE_MAX).contains(&self.limit) {
-            return Err(Error::field("limit", format_args!("must be from 1 to {TAKE_MAX}")));
-        }
-        if self.page != 1 && self.cursor.is_none() {
-            return Err(Error::field("page", "a later page of messages needs the cursor that the one before gave"));
-        }
-        let read = |cursor| read_id(cursor).ok_or_else(|| Error::field("cursor", "must be a message's id"));
-        self.cursor.as_deref().map(read).transpose()
-    }
-}
-
-/// `cursor` is the id of the last message, if more follow it.
-pub(super) fn message_page(data: impl Iterator<Item = Value>, cursor: Option<MessageId>) -> Json<Value> {
-    let meta = cursor.map_or(json!({"hasnext": false}), |id| json!({"hasnext": true, "cursor": id.to_string()}));
-    Json(json!({"data": Value::from_iter(data), "meta": meta}))
-}
+use crate::merged;
 
 pub(super) fn read_id(text: &str) -> Option<MessageId> {
     let (ms, sequence) = text.split_once('-')?;
@@ -97,23 +64,66 @@ pub(super) fn describe(delivery: &Delivery, bytes_max: usize) -> Value {
     })
 }
 
-/// In the order of arrival. A page of large messages may be short though more follow.
+/// The id of the first message to be shown, or a nearer one that no message has.
+async fn first_id(broker: &Broker, queue: QueueId, start: StreamStart) -> Result<MessageId, Error> {
+    Ok(match start {
+        StreamStart::First => MessageId::MIN,
+        StreamStart::After(id) => id.next(),
+        StreamStart::Time(time) => MessageId::new(time.0, 0).unwrap_or(MessageId::MAX),
+        StreamStart::Last => {
+            let newest = broker.queues().peek_newest(queue, MessageId::MIN..=MessageId::MAX, 1, false).await?;
+            newest.first().map_or(MessageId::MAX, |newest| newest.id)
+        }
+        StreamStart::Next => MessageId::MAX,
+        _ => return Err(Error::field("from", "only a stream has offsets; give a message's id or a time")),
+    })
+}
+
+fn describe_details(details: &MessageDetails, holder: Option<&ConnectionInfo>) -> Value {
+    let (state, claimant, retry_at) = match &details.progress {
+        Progress::Held => ("held", None, None),
+        Progress::Claimed { claimant } => ("claimed", claimant.as_deref(), None),
+        Progress::BackingOff { until } => ("backing_off", None, Some(time(*until))),
+        _ => ("ready", None, None),
+    };
+    json!({
+        "key": details.key.as_deref().map(String::from_utf8_lossy),
+        "state": state,
+        "holder": holder.map(describe_connection),
+        "claimant": claimant,
+        "retry_at": retry_at,
+    })
+}
+
+/// In the order of arrival, or the reverse. A page of large messages may be short though more follow.
 pub(super) async fn peek(
     Running(broker): Running,
     Queue(queue): Queue,
     Query(asked): Query<Peek>,
 ) -> Result<Json<Value>, Error> {
-    let (queue, after) = (broker.queues().as_queue(queue), asked.after()?.unwrap_or(MessageId::MIN));
-    let page = async |after: MessageId, max| match asked.ready {
-        true => broker.queues().peek_ready(queue.id, after.next()..=MessageId::MAX, max).await,
-        false => broker.queues().peek(queue.id, after.next()..=MessageId::MAX, max).await,
+    let (queues, queue) = (broker.queues(), broker.queues().as_queue(queue));
+    let start = match asked.start(broker.now())? {
+        Some(start) => Some(first_id(&broker, queue.id, start).await?),
+        None => None,
     };
-    let found = page(after, asked.limit).await?;
-    let cursor = match found.last() {
-        Some(last) if !page(last.id, 1).await?.is_empty() => Some(last.id),
-        _ => None,
+    let (id, is_backwards, only_ready) = (queue.id, asked.newest_first, asked.ready);
+    let read = |from, max| async move {
+        Ok(match (is_backwards, only_ready) {
+            (true, _) => queues.peek_newest(id, MessageId::MIN..=from, max, only_ready).await?,
+            (false, true) => queues.peek_ready(id, from..=MessageId::MAX, max).await?,
+            (false, false) => queues.peek(id, from..=MessageId::MAX, max).await?,
+        })
     };
-    Ok(message_page(found.iter().map(|delivery| describe(delivery, asked.truncate)), cursor))
+    let found = asked.browse(start, |delivery: &Delivery| delivery, read).await?;
+    let details = queues.examine(&queue, &found.messages).await?;
+    let rows = || found.messages.iter().zip(&details);
+    let held: Vec<_> = rows().filter(|(_, it)| it.progress == Progress::Held).map(|(it, _)| it.id).collect();
+    // Who is connected is for viewers to know.
+    let is_asked = !held.is_empty() && broker.role() >= Some(Role::Viewer);
+    let holders = if is_asked { broker.monitor().holders(id, held).await } else { Default::default() };
+    Ok(found.reply(rows().map(|(delivery, details)| {
+        merged(describe(delivery, asked.truncate), describe_details(details, holders.get(&delivery.id)))
+    })))
 }
 
 pub(super) fn unless_stream(queue: Arc<QueueInfo>, done: &str) -> Result<Arc<QueueInfo>, Error> {

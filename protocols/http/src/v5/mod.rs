@@ -2,33 +2,42 @@
 
 mod backup;
 mod bans;
+mod browsing;
 mod claims;
 mod clients;
 mod cluster;
+mod connections;
 mod delayed;
 mod details;
 mod error;
+mod exchanges;
 mod extract;
 mod figures;
 mod groups;
 mod keys;
+mod listing;
 mod messages;
 mod paging;
+mod permissions;
 mod preview;
 mod publish;
 mod publish_words;
 mod queue_request;
 mod queues;
+mod ranking;
 mod retained;
 mod rules;
 mod scheduled;
 mod settings;
+mod shared_queues;
 mod sign_in;
 mod start;
 mod status;
 mod streams;
 mod topics;
 mod trace;
+mod users;
+mod vhosts;
 
 use axum::http::{Method, StatusCode};
 
@@ -44,6 +53,8 @@ const POST: Method = Method::POST;
 const PUT: Method = Method::PUT;
 const DELETE: Method = Method::DELETE;
 
+const LISTING: &str = "search sort sort_reverse page limit";
+
 #[rustfmt::skip]
 pub(crate) fn api() -> Api {
     let mut api = Api::default();
@@ -52,7 +63,8 @@ pub(crate) fn api() -> Api {
     // The paths of EMQX today, of its earlier versions, and of its guide.
     let all = "/queues /message_queues/queues /message_queues";
     let one = "/queue/{name} /message_queues/queues/{name} /message_queues/{name}";
-    api.add(GET, all, queues::list, about("List queues").query("vhost like_name page limit cursor").gives("QueuePage"));
+    api.add(GET, all, queues::list, about("List queues")
+        .query("vhost like_name search condition sort sort_reverse page limit cursor").gives("QueuePage"));
     api.add(POST, all, queues::create, about("Create a queue").by_permission().query("vhost").takes("NewQueue").gives("Queue"));
     api.add(GET, one, queues::show, about("Show a queue").by_permission().query("vhost").gives("Queue"));
     api.add(PUT, one, queues::update, about("Change a queue").by_permission().query("vhost").takes("QueueFields").gives("Queue"));
@@ -64,13 +76,14 @@ pub(crate) fn api() -> Api {
 
     api.section("Streams");
     let (all, one) = ("/streams /message_streams/streams", "/stream/{name} /message_streams/streams/{name}");
-    api.add(GET, all, streams::list, about("List streams").query("vhost like_name page limit cursor").gives("StreamPage"));
+    api.add(GET, all, streams::list, about("List streams")
+        .query("vhost like_name search condition sort sort_reverse page limit cursor").gives("StreamPage"));
     api.add(POST, all, streams::create, about("Create a stream").by_permission().query("vhost").takes("NewStream").gives("Stream"));
     api.add(GET, one, streams::show, about("Show a stream").by_permission().query("vhost").gives("Stream"));
     api.add(PUT, one, streams::update, about("Change a stream").by_permission().query("vhost").takes("StreamFields").gives("Stream"));
     api.add(DELETE, one, streams::delete, about("Delete a stream with its messages and groups").by_permission().query("vhost"));
     api.add(GET, "/stream/{name}/messages", streams::read,
-        about("Read from a time or an offset").by_permission().query("vhost from page limit cursor truncate").gives("StreamMessagePage"));
+        about("Read from a time or an offset").by_permission().query("vhost from newest_first search page limit cursor truncate").gives("StreamMessagePage"));
     let (all, one) = ("/stream/{name}/groups", "/stream/{name}/groups/{group}");
     api.add(GET, all, groups::list, about("List a stream's groups").by_permission().query("vhost").gives("[Group]"));
     api.add(POST, all, groups::create, about("Create a group").by_permission().query("vhost").takes("NewGroup").gives("Group"));
@@ -81,7 +94,7 @@ pub(crate) fn api() -> Api {
 
     api.section("Messages");
     api.add(GET, "/queue/{name}/messages", messages::peek,
-        about("Peek at messages, changing nothing").by_permission().query("vhost page limit cursor ready truncate").gives("MessagePage"));
+        about("Peek at messages, changing nothing").by_permission().query("vhost from newest_first search page limit cursor ready truncate").gives("QueueMessagePage"));
     api.add(DELETE, "/queue/{name}/messages", messages::purge,
         about("Purge all that no consumer holds").by_permission().query("vhost").gives("Purged"));
     api.add(POST, "/queue/{name}/redrive", messages::redrive,
@@ -95,13 +108,23 @@ pub(crate) fn api() -> Api {
     api.add(POST, "/publish/bulk", publish::bulk,
         about("Publish messages").by_permission().query("vhost").takes("[Publish]").gives("[Published]").statuses(&[200, 202]));
 
+    api.section("Exchanges and virtual hosts");
+    api.add(GET, "/exchanges", exchanges::list,
+        about("List exchanges with their counts").query("vhost search sort sort_reverse page limit").gives("ExchangePage"));
+    api.add(GET, "/exchange/{name}", exchanges::show, about("Show an exchange").query("vhost").gives("Exchange"));
+    api.add(GET, "/exchange/{name}/bindings", exchanges::list_bindings,
+        about("List an exchange's bindings").query("vhost incoming search sort sort_reverse page limit").gives("BindingPage"));
+    api.add(GET, "/vhosts", vhosts::list, about("List virtual hosts with their counts").query(LISTING).gives("VhostPage"));
+    api.add(POST, "/vhosts", vhosts::create, about("Add a virtual host, unless it exists").takes("NewVhost"));
+
     api.section("Clients");
-    api.add(GET, "/connections", cluster::connections,
-        about("List the connections of all protocols").query("vhost protocol search page limit").gives("ConnectionPage"));
-    api.add(DELETE, "/connections/{id}", cluster::close_connection, about("Close a connection"));
+    api.add(GET, "/connections", connections::list,
+        about("List the connections of all protocols").query("vhost protocol search sort sort_reverse page limit").gives("ConnectionPage"));
+    api.add(GET, "/connections/{id}", connections::show, about("Show a connection with what it consumes").gives("ConnectionDetails"));
+    api.add(DELETE, "/connections/{id}", connections::close, about("Close a connection"));
     api.add(GET, "/clients", clients::list, about("List MQTT sessions").gives("ClientPage")
         .query("vhost clientid username like_clientid like_username conn_state node ip_address clean_start proto_ver \
-                gte_connected_at lte_connected_at page limit"));
+                gte_connected_at lte_connected_at search sort sort_reverse page limit"));
     api.add(POST, "/clients/kickout/bulk", clients::kick_all, about("End sessions").query("vhost").takes("ClientIds"));
     api.add(GET, "/clients/{id}", clients::show, about("Show a session").query("vhost").gives("Client"));
     api.add(DELETE, "/clients/{id}", clients::kick, about("End a session").query("vhost"));
@@ -120,7 +143,7 @@ pub(crate) fn api() -> Api {
 
     api.section("Retained messages");
     let (all, one) = ("/mqtt/retainer/messages", "/mqtt/retainer/message/{*topic}");
-    api.add(GET, all, retained::list, about("List them").query("vhost topic page limit").gives("RetainedPage"));
+    api.add(GET, all, retained::list, about("List them").query("vhost topic search sort sort_reverse page limit").gives("RetainedPage"));
     api.add(DELETE, all, retained::delete_all, about("Delete all").query("vhost"));
     api.add(GET, one, retained::show, about("Show one with its payload").by_permission().query("vhost").gives("Retained"));
     api.add(DELETE, one, retained::delete, about("Delete one").by_permission().query("vhost"));
@@ -128,14 +151,14 @@ pub(crate) fn api() -> Api {
     api.section("Delayed messages");
     let one = "/mqtt/delayed/messages/{node}/{msgid}";
     api.add(GET, "/mqtt/delayed/messages", delayed::list,
-        about("List them, the next to be due first").query("vhost exchange page limit cursor").gives("DelayedPage"));
+        about("List them, the next to be due first").query("vhost exchange search page limit cursor").gives("DelayedPage"));
     api.add(DELETE, "/mqtt/delayed/messages/{topic}", delayed::cancel_topic, about("Cancel all for a topic").query("vhost"));
     api.add(GET, one, delayed::show, about("Show one with its payload").by_permission().query("vhost").gives("Delayed"));
     api.add(DELETE, one, delayed::cancel, about("Cancel one").by_permission().query("vhost"));
     api.add(POST, "/mqtt/delayed/messages/{node}/{msgid}/send", delayed::send_now,
         about("Send one now").by_permission().query("vhost"));
     api.add(GET, "/queue/{name}/delayed", scheduled::list,
-        about("List those that wait in a queue, in the order of sending").by_permission().query("vhost page limit cursor truncate").gives("ScheduledPage"));
+        about("List those that wait in a queue, in the order of sending").by_permission().query("vhost search page limit cursor truncate").gives("ScheduledPage"));
     api.add(DELETE, "/queue/{name}/delayed/{id}", scheduled::cancel, about("Cancel one that waits in a queue").by_permission().query("vhost"));
     api.add(POST, "/queue/{name}/delayed/{id}/send", scheduled::send_now,
         about("Make one that waits in a queue due now").by_permission().query("vhost"));
@@ -172,16 +195,28 @@ pub(crate) fn api() -> Api {
     api.add(POST, "/preview/settings", preview::set_settings,
         about("What changing settings would do. They are given by section, such as `mq`").takes("Object").gives("Preview"));
 
+    api.section("Users");
+    api.add(GET, "/me", users::me, about("Show who is signed in, and its virtual hosts").by_permission().gives("Visitor"));
+    api.add(GET, "/users", users::list,
+        about("List users").for_administrators().query("role search sort sort_reverse page limit").gives("UserPage"));
+    api.add(POST, "/users", users::create, about("Add a user, unless it exists").takes("NewUser"));
+    api.add(PUT, "/users/{name}", users::update, about("Change a user, unless someone else has").takes("UserChanges"));
+    api.add(DELETE, "/users/{name}", users::delete, about("Delete a user").query("even_if_last"));
+    api.add(GET, "/permissions", permissions::list, about("List permissions").for_administrators().query(LISTING).gives("PermissionPage"));
+    api.add(PUT, "/permissions/{name}", permissions::set,
+        about("Set a user's permission, unless someone else has").query("vhost").takes("PermissionChanges"));
+
     api.section("Signing in");
     api.add(POST, "/login", sign_in::login, about("Trade a password for a token").open().takes("Login").gives("Token"));
     api.add(POST, "/logout", sign_in::logout, about("End the token that this is sent with").by_permission());
     let sources = about("List this node's sources of sign-ins").for_administrators().gives("SignInSources");
     api.add(GET, "/sign_in_sources", sign_in::list_sources, sources);
     api.add(GET, "/api_key", sign_in::list_keys, about("List API keys").for_administrators().gives("[ApiKey]"));
+    api.add(GET, "/api_keys", sign_in::page_of_keys, about("Search API keys").for_administrators().query(LISTING).gives("ApiKeyPage"));
     api.add(POST, "/api_key", sign_in::create_key, about("Make an API key").takes("NewApiKey").gives("ApiKey"));
     api.add(GET, "/api_key/{name}", sign_in::show_key, about("Show an API key").for_administrators().gives("ApiKey"));
     api.add(DELETE, "/api_key/{name}", sign_in::delete_key, about("Delete an API key"));
-    api.add(GET, "/banned", bans::list, about("List bans").query("page limit").gives("BanPage"));
+    api.add(GET, "/banned", bans::list, about("List bans").query(LISTING).gives("BanPage"));
     api.add(POST, "/banned", bans::create, about("Ban a client id, a user or an address").takes("Ban").gives("Ban"));
     api.add(DELETE, "/banned", bans::clear, about("Lift every ban"));
     api.add(DELETE, "/banned/{as}/{who}", bans::delete, about("Lift a ban"));

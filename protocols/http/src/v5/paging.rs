@@ -3,9 +3,10 @@
 use axum::Json;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use triq_core::Timestamp;
+use triq_core::{Broker, Timestamp};
 
 use super::Error;
+use super::status::node_name;
 
 #[derive(Clone, Copy, Deserialize)]
 #[serde(default)]
@@ -38,6 +39,15 @@ impl Paging {
             json!({"data": data, "meta": {"page": self.page, "limit": self.limit, "count": count, "hasnext": hasnext}}),
         )
     }
+}
+
+/// Has a page that is gathered from all nodes name those whose part is missing.
+pub(super) fn note_unreachable(mut reply: Json<Value>, broker: &Broker) -> Json<Value> {
+    let nodes = broker.monitor().unlinked();
+    if !nodes.is_empty() {
+        reply["meta"]["unreachable"] = nodes.into_iter().map(node_name).collect();
+    }
+    reply
 }
 
 /// RFC 3339, in UTC.

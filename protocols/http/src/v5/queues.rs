@@ -15,6 +15,7 @@ use super::Error;
 use super::extract::{Body, Query, Queue, Running, Vhost};
 use super::paging::{Paging, time};
 use super::queue_request::Request;
+use super::ranking::{self, Ranked};
 
 pub(super) const INSPECTED_AT_ONCE: usize = 64;
 
@@ -40,7 +41,11 @@ pub(super) fn fields(queue: &QueueInfo) -> Value {
 /// A queue whose owner does not answer is shown without its figures. One that has become a stream has its first group's.
 pub(super) async fn describe(broker: &Broker, queue: Arc<QueueInfo>) -> Value {
     let stats = inspect(broker, &broker.queues().as_queue(queue.clone())).await;
-    let mut shown = fields(&queue);
+    describe_with(broker, &queue, stats)
+}
+
+fn describe_with(broker: &Broker, queue: &QueueInfo, stats: Option<QueueStats>) -> Value {
+    let mut shown = fields(queue);
     shown["is_stream"] = json!(queue.spec.is_stream());
     shown["group_of"] = json!(queue.spec.group_of());
     shown["depth"] = json!(stats.as_ref().map(|stats| stats.total().count));
@@ -95,6 +100,12 @@ pub(super) struct Wanted {
 }
 
 impl Wanted {
+    /// For a list that [`ranking`] makes, which would otherwise pass over these in silence.
+    pub(super) fn check_is_unused(&self) -> Result<(), Error> {
+        let given = self.like_name.as_ref().map(|_| "like_name").or(self.cursor.as_ref().map(|_| "cursor"));
+        given.map_or(Ok(()), |field| Err(Error::field(field, "does not go with search, condition or sort")))
+    }
+
     /// One page of the queues that `is_listed` picks, by name, and its `meta`.
     pub(super) fn page(
         self,
@@ -123,7 +134,12 @@ pub(super) async fn list(
     Query(paging): Query<Paging>,
     Vhost(vhost): Vhost,
     Query(wanted): Query<Wanted>,
+    Query(ranked): Query<Ranked>,
 ) -> Result<Json<Value>, Error> {
+    if let Some(query) = ranked.query(&vhost, false) {
+        wanted.check_is_unused()?;
+        return ranking::page(&broker, paging, query, describe_with).await;
+    }
     let (queues, meta) = wanted.page(&broker, paging, |queue| queue.vhost == vhost && !queue.spec.is_stream())?;
     let described: Vec<_> = queues.into_iter().map(|queue| describe(&broker, queue)).collect();
     let data: Vec<Value> = stream::iter(described).buffered(INSPECTED_AT_ONCE).collect().await;

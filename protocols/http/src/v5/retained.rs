@@ -6,11 +6,13 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use triq_core::Search;
 use triq_core::session::Retained;
 use triq_core::topic::Pattern;
 
 use super::Error;
 use super::extract::{Name, Query, Running, Vhost};
+use super::listing::{Key, Listing};
 use super::paging::{Paging, time};
 
 fn no_message() -> Error {
@@ -33,20 +35,44 @@ pub(super) struct Filter {
     topic: Option<String>,
 }
 
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Column {
+    Topic,
+    PublishAt,
+    Size,
+}
+
+fn key(retained: &Retained, column: Column) -> Key {
+    match column {
+        Column::Topic => Key::text(&String::from_utf8_lossy(&retained.message.parts().address.topic())),
+        Column::PublishAt => Key::Number(retained.since.0),
+        Column::Size => Key::Number(retained.message.parts().body.len() as u64),
+    }
+}
+
+fn mentions(retained: &Retained, search: &Search) -> bool {
+    let parts = retained.message.parts();
+    search.is_in(parts.from) || search.is_in(&String::from_utf8_lossy(&parts.address.topic()))
+}
+
 pub(super) async fn list(
     Running(broker): Running,
     Vhost(vhost): Vhost,
     Query(paging): Query<Paging>,
     Query(Filter { topic }): Query<Filter>,
+    Query(listing): Query<Listing<Column>>,
 ) -> Result<Json<Value>, Error> {
-    let range = paging.range()?;
+    let (mut selection, mut after) = (listing.selection(paging)?, None);
     topic.as_deref().map(Pattern::from_filter).transpose().map_err(|error| Error::field("topic", error))?;
-    let (mut data, mut count, mut after) = (Vec::new(), 0, None);
     loop {
         let (found, next) = broker.retained_messages().page(&vhost, topic.as_deref(), after.as_deref()).await?;
-        data.extend(found.iter().zip(count..).filter(|(_, at)| range.contains(at)).map(|(it, _)| describe(it)));
-        (count, after) = (count + found.len(), next);
+        for retained in found.iter().filter(|retained| mentions(retained, &listing.search)) {
+            selection.offer(|column| key(retained, column), || describe(retained));
+        }
+        after = next;
         if after.is_none() {
+            let (data, count) = selection.finish();
             return Ok(paging.reply(data, count));
         }
     }

@@ -3,13 +3,13 @@
 use axum::Json;
 use axum::http::StatusCode;
 use serde_json::{Value, json};
-use triq_core::{MessageId, ScheduledMessage};
+use triq_core::ScheduledMessage;
 
-use super::Error;
+use super::browsing::Peek;
 use super::delayed::no_message;
 use super::extract::{Id, Query, Queue, Running};
-use super::messages::{self, Peek, message_page};
 use super::paging::time;
+use super::{Error, messages};
 use crate::merged;
 
 pub(super) async fn list(
@@ -17,16 +17,13 @@ pub(super) async fn list(
     Queue(queue): Queue,
     Query(asked): Query<Peek>,
 ) -> Result<Json<Value>, Error> {
-    let page = async |after: MessageId, max| broker.queues().scheduled(queue.id, after.next(), max).await;
-    let found = page(asked.after()?.unwrap_or(MessageId::MIN), asked.limit).await?;
-    let cursor = match found.last().map(|last| last.delivery.id) {
-        Some(last) if !page(last, 1).await?.is_empty() => Some(last),
-        _ => None,
-    };
+    let (queues, queue) = (broker.queues(), queue.id);
+    let read = |from, max| async move { Ok(queues.scheduled(queue, from, max).await?) };
+    let found = asked.browse(None, |message: &ScheduledMessage| &message.delivery, read).await?;
     let describe = |ScheduledMessage { delivery, due, .. }: &ScheduledMessage| {
         merged(messages::describe(delivery, asked.truncate), json!({"due_at": time(*due)}))
     };
-    Ok(message_page(found.iter().map(describe), cursor))
+    Ok(found.reply(found.messages.iter().map(describe)))
 }
 
 pub(super) async fn cancel(Running(broker): Running, Queue(queue): Queue, Id(id): Id) -> Result<StatusCode, Error> {

@@ -5,11 +5,13 @@ use axum::{Extension, Json};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use triq_core::access::{ApiKey, NewKey, User};
-use triq_core::{Broker, Credentials, Role, SignInError, Timestamp};
+use triq_core::{Broker, Credentials, Definitions, Role, SignInError, Timestamp};
 
 use super::Error;
-use super::extract::{Body, Name, Running};
-use super::paging::time;
+use super::extract::{Body, Name, Query, Running};
+use super::listing::{Key, Listing};
+use super::paging::{Paging, time};
+use super::users::rights;
 use crate::guard::{Refusal, Visitor};
 
 /// While no user exists any credentials get in, and so does any token.
@@ -52,20 +54,22 @@ fn describe(broker: &Broker, user: &User, key: &ApiKey) -> Value {
         "api_key": key.id,
         "user": user.name,
         "role": if key.read_only { user.role.min(Role::Viewer) } else { user.role },
+        "rights": if key.read_only { Vec::new() } else { rights(user) },
         "created_at": time(key.created_at),
         "expired_at": key.expires_at.map_or("infinity".into(), time),
         "expired": key.has_expired(broker.now()),
     })
 }
 
-fn keys(broker: &Broker) -> Vec<Value> {
-    let definitions = broker.definitions();
-    let all = definitions.users().flat_map(|user| user.keys.iter().map(move |key| (user, key)));
-    all.filter(|(_, key)| key.name.is_some()).map(|(user, key)| describe(broker, user, key)).collect()
+/// Without the tokens of sign-ins.
+fn keys(definitions: &Definitions) -> impl Iterator<Item = (&User, &ApiKey)> {
+    definitions.users().flat_map(|user| user.keys.iter().filter(|key| key.name.is_some()).map(move |key| (user, key)))
 }
 
 fn find_key(broker: &Broker, name: &str) -> Result<Value, Error> {
-    keys(broker).into_iter().find(|key| key["name"] == name).ok_or_else(no_key)
+    let definitions = broker.definitions();
+    let found = keys(&definitions).find(|(_, key)| key.name.as_deref() == Some(name));
+    found.map(|(user, key)| describe(broker, user, key)).ok_or_else(no_key)
 }
 
 fn no_key() -> Error {
@@ -73,7 +77,30 @@ fn no_key() -> Error {
 }
 
 pub(super) async fn list_keys(Running(broker): Running) -> Json<Vec<Value>> {
-    Json(keys(&broker))
+    Json(keys(&broker.definitions()).map(|(user, key)| describe(&broker, user, key)).collect())
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Column {
+    Name,
+    User,
+    ExpiredAt,
+}
+
+pub(super) async fn page_of_keys(
+    Running(broker): Running,
+    Query(paging): Query<Paging>,
+    Query(listing): Query<Listing<Column>>,
+) -> Result<Json<Value>, Error> {
+    let (definitions, search) = (broker.definitions(), &listing.search);
+    let found = keys(&definitions).filter(|(user, key)| search.is_in_any(key.name.iter().chain([&key.id, &user.name])));
+    let sort_key = |(user, key): (&User, &ApiKey), column| match column {
+        Column::Name => Key::text(key.name.as_deref().unwrap_or_default()),
+        Column::User => Key::text(&user.name),
+        Column::ExpiredAt => Key::Number(key.expires_at.map_or(u64::MAX, |at| at.0)),
+    };
+    listing.reply(paging, found, sort_key, |(user, key)| describe(&broker, user, key))
 }
 
 pub(super) async fn show_key(Running(broker): Running, Name(name): Name) -> Result<Json<Value>, Error> {
@@ -98,6 +125,7 @@ pub(super) async fn create_key(Running(broker): Running, Body(asked): Body<KeyRe
     let user = asked.user.or_else(|| broker.user().map(|user| user.name.clone()));
     let user = user.ok_or_else(|| Error::field("user", "a key acts for a user, and none exists yet"))?;
     let own_role = broker.definitions().user(&user).map(|user| user.role);
+    own_role.ok_or_else(|| Error::field("user", "no user has this name"))?;
     let read_only = asked.role == Some(Role::Viewer);
     if asked.role.zip(own_role).is_some_and(|(asked, own)| asked > own || asked < own && !read_only) {
         return Err(Error::field("role", "must be the user's own, or viewer for an administrator's key"));

@@ -5,16 +5,15 @@ use std::sync::Arc;
 use axum::Json;
 use axum::http::StatusCode;
 use futures_util::StreamExt;
-use serde::Deserialize;
 use serde_json::{Value, json};
-use triq_core::{Broker, DeleteIf, QueueInfo, QueueStats, StreamMessage, StreamStart};
+use triq_core::{Broker, DeleteIf, MessageId, QueueId, QueueInfo, QueueStats, StreamMessage};
 
+use super::browsing::Peek;
 use super::extract::{Body, Query, Running, Stream, Vhost};
-use super::messages::{Peek, message_page};
 use super::paging::{Paging, time};
 use super::queue_request::Request;
 use super::queues::{INSPECTED_AT_ONCE, Wanted, fields, inspect, removals};
-use super::start::Start;
+use super::ranking::{self, Ranked};
 use super::status::node_name;
 use super::{Error, messages};
 use crate::merged;
@@ -42,7 +41,11 @@ fn figures(stats: &QueueStats) -> Value {
 
 /// It does not load a stream that is unused, so it has no offsets.
 async fn outline(broker: &Broker, stream: Arc<QueueInfo>) -> Value {
-    let (stats, mut shown) = (inspect(broker, &stream).await, fields(&stream));
+    outline_with(broker, &stream, inspect(broker, &stream).await)
+}
+
+fn outline_with(broker: &Broker, stream: &QueueInfo, stats: Option<QueueStats>) -> Value {
+    let mut shown = fields(stream);
     shown.as_object_mut().into_iter().for_each(|all| all.retain(|name, _| !NOT_SHOWN.contains(&name.as_str())));
     let (definitions, rules) = (broker.definitions(), &stream.rules);
     let more = json!({
@@ -55,7 +58,7 @@ async fn outline(broker: &Broker, stream: Arc<QueueInfo>) -> Value {
             "max_length_bytes": rules.max_length_bytes,
             "dedup_window_ms": definitions.extended_rules(stream.id).dedup_window_ms(),
             "policy": stream.policy.as_ref().map(|policy| &policy.name),
-            "node": definitions.owner_of(&stream).map(node_name),
+            "node": definitions.owner_of(stream).map(node_name),
         },
         "stats": stats.as_ref().map(figures),
     });
@@ -90,7 +93,12 @@ pub(super) async fn list(
     Query(paging): Query<Paging>,
     Vhost(vhost): Vhost,
     Query(wanted): Query<Wanted>,
+    Query(ranked): Query<Ranked>,
 ) -> Result<Json<Value>, Error> {
+    if let Some(query) = ranked.query(&vhost, true) {
+        wanted.check_is_unused()?;
+        return ranking::page(&broker, paging, query, outline_with).await;
+    }
     let (streams, meta) = wanted.page(&broker, paging, |queue| queue.vhost == vhost && queue.spec.is_stream())?;
     let outlines: Vec<_> = streams.into_iter().map(|stream| outline(&broker, stream)).collect();
     let data: Vec<Value> = futures_util::stream::iter(outlines).buffered(INSPECTED_AT_ONCE).collect().await;
@@ -115,9 +123,25 @@ pub(super) async fn delete(Running(broker): Running, Stream(stream): Stream) -> 
     Ok(StatusCode::NO_CONTENT)
 }
 
-#[derive(Deserialize)]
-pub(super) struct Reading {
-    from: Option<Start>,
+/// The last messages up to an id, oldest first. Only reading forwards gives their offsets.
+async fn read_back(
+    broker: &Broker,
+    stream: QueueId,
+    through: MessageId,
+    max: u32,
+) -> Result<Vec<StreamMessage>, Error> {
+    let newest = broker.queues().peek_newest(stream, MessageId::MIN..=through, max, false).await?;
+    let Some((mut from, last)) = newest.first().zip(newest.last()).map(|(first, last)| (first.id, last.id)) else {
+        return Ok(Vec::new());
+    };
+    let (mut found, count) = (Vec::new(), newest.len() as u32);
+    drop(newest);
+    while from <= last {
+        let page = broker.streams().read(stream, from, count).await?;
+        from = page.last().map_or(last, |message| message.delivery.id).next();
+        found.extend(page.into_iter().filter(|message| message.delivery.id <= last));
+    }
+    Ok(found)
 }
 
 /// A cursor takes the place of `from`. A page of large messages may be short though more follow.
@@ -125,21 +149,27 @@ pub(super) async fn read(
     Running(broker): Running,
     Stream(stream): Stream,
     Query(asked): Query<Peek>,
-    Query(Reading { from }): Query<Reading>,
 ) -> Result<Json<Value>, Error> {
-    let (streams, start) = (broker.streams(), from.map_or(Ok(StreamStart::First), |from| from.at(broker.now()))?);
-    let after = match asked.after()? {
-        Some(cursor) => cursor,
-        None => streams.seek(stream.id, start).await?,
+    let (broker, stream, is_backwards) = (&broker, stream.id, asked.newest_first);
+    let start = match asked.start(broker.now())? {
+        Some(start) => Some(broker.streams().seek(stream, start).await?.next()),
+        None => None,
     };
-    let found = streams.read(stream.id, after.next(), asked.limit).await?;
-    let cursor = match found.last().map(|last| last.delivery.id) {
-        Some(last) if !streams.read(stream.id, last.next(), 1).await?.is_empty() => Some(last),
-        _ => None,
+    // Backwards, the first message to be shown is the one that reading forwards would start with.
+    let start = match start.filter(|_| is_backwards) {
+        Some(start) => broker.streams().read(stream, start, 1).await?.first().map(|first| first.delivery.id),
+        None => start,
     };
+    let read = |from, max| async move {
+        match is_backwards {
+            true => read_back(broker, stream, from, max).await,
+            false => Ok(broker.streams().read(stream, from, max).await?),
+        }
+    };
+    let found = asked.browse(start, |message: &StreamMessage| &message.delivery, read).await?;
     let describe = |StreamMessage { delivery, place, .. }: &StreamMessage| {
         let place = json!({"offset": place.offset, "key": place.key.as_deref().map(String::from_utf8_lossy)});
         merged(messages::describe(delivery, asked.truncate), place)
     };
-    Ok(message_page(found.iter().map(describe), cursor))
+    Ok(found.reply(found.messages.iter().map(describe)))
 }

@@ -12,6 +12,9 @@ use crate::request::{Args, number};
 use crate::state::ConnectionState;
 
 const NAME_BYTES_MAX: usize = 255;
+/// How many of a connection's subscriptions an operator is shown, and how much of each.
+const SOURCES_NAMED_MAX: usize = 1000;
+const SOURCE_BYTES_MAX: usize = 1024;
 
 pub(super) const COMMANDS: &[Command] = &[Command::group(
     "client",
@@ -99,8 +102,18 @@ pub(crate) fn answer_questions(state: &ConnectionState) {
             let hashes: Vec<u64> = state.subscriptions.patterns().map(string_position).collect();
             Vec::from_iter((!hashes.is_empty()).then(|| json!({ "vhost": state.vhost(), "hashes": hashes })))
         }
+        ReportSubject::RespSources => sources(state).take(SOURCES_NAMED_MAX).collect(),
         _ => Vec::new(),
     });
+}
+
+fn sources(state: &ConnectionState) -> impl Iterator<Item = Value> {
+    let streams = state.streams_read.iter().filter_map(|stream| state.broker.queues().by_id(*stream));
+    let subscriptions = state.subscriptions.all().map(|(name, is_pattern)| {
+        let name = String::from_utf8_lossy(&name[..name.len().min(SOURCE_BYTES_MAX)]);
+        json!({"kind": if is_pattern { "pattern" } else { "channel" }, "name": name})
+    });
+    streams.map(|stream| json!({"kind": "stream", "name": stream.name})).chain(subscriptions)
 }
 
 /// The answers of the RESP connections on all nodes, this one included.

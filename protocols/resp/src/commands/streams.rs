@@ -214,8 +214,10 @@ impl<'a> Reading<'a> {
 async fn read(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let reading = Reading::parse(args, "xread", '$')?;
     let (mut starts, mut logs) = (Vec::new(), Vec::new());
+    state.streams_read.clear();
     for (key, after) in &reading.streams {
         let queue = keys::queue_to_read(state, key).await?;
+        state.streams_read.extend(queue.as_ref().map(|queue| queue.id));
         logs.extend(queue.as_ref().filter(|queue| queue.spec.is_stream()).map(|stream| stream.id));
         let last = match (queue, *after) {
             (Some(queue), b"$") => taking::last_id(state, &queue).await?,

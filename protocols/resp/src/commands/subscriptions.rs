@@ -69,6 +69,11 @@ impl Subscriptions {
         from_first.take_while(|(kind, _)| *kind == Kind::Pattern).map(|(_, pattern)| &pattern[..])
     }
 
+    /// Each channel and pattern, with whether it is a pattern.
+    pub(super) fn all(&self) -> impl Iterator<Item = (&[u8], bool)> {
+        self.keys.keys().map(|(kind, name)| (&name[..], *kind == Kind::Pattern))
+    }
+
     /// Of channels, of patterns and of shard channels.
     pub(super) fn counts(&self) -> [usize; 3] {
         let patterns = self.patterns().count();

@@ -6,6 +6,7 @@ mod detours;
 mod importing;
 mod lifecycle;
 pub(crate) mod outside;
+mod peeking;
 mod presence;
 mod sender_headers;
 mod sources;

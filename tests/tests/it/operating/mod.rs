@@ -1,5 +1,6 @@
 //! The routes by which an operator looks into queues and nodes.
 
+mod finding;
 mod monitoring;
 mod scheduling;
 mod streams;

@@ -1,0 +1,37 @@
+//! The right to look at messages without taking or removing any. `read` includes it.
+//!
+//! These only say whether `peek` allows something. If it does not, the caller checks `read`, which reports the refusal.
+
+use super::Access;
+use crate::catalog::Catalog;
+use crate::model::client_events;
+use crate::model::ids::QueueId;
+use crate::model::message::{Address, TOPIC_EXCHANGE};
+use crate::model::rules::dead_letter_queue_name;
+
+impl Access {
+    /// On a queue or an exchange. A queue's own dead-letter queue goes with it.
+    pub(super) fn has_peek(&self, vhost: &str, name: &[u8]) -> bool {
+        let Self::User(principal) = self else { return false };
+        let pattern = principal.account.peek_patterns.get(vhost).filter(|_| principal.rights(vhost).is_some());
+        let origin = || name.strip_suffix(dead_letter_queue_name("").as_bytes());
+        pattern.is_some_and(|it| it.matches(name) || origin().is_some_and(|origin| it.matches(origin)))
+    }
+
+    pub(crate) fn has_peek_on(&self, catalog: &Catalog, queue: QueueId) -> bool {
+        let has_any = matches!(self, Self::User(principal) if !principal.account.peek.is_empty());
+        has_any.then(|| catalog.queue(queue)).flatten().is_some_and(|queue| {
+            [&queue.name, queue.familiar_name()].iter().any(|name| self.has_peek(&queue.vhost, name.as_bytes()))
+        })
+    }
+
+    /// On a message that waits outside any queue. As with `read`, the right on `amq.topic` is that on every topic but
+    /// the client events, unless the permission tells topics apart.
+    pub(crate) fn has_peek_at(&self, vhost: &str, address: &Address<'_>) -> bool {
+        match address.exchange_and_key() {
+            ("", name) => self.has_peek(vhost, &name),
+            (TOPIC_EXCHANGE, _) if self.narrows_topics(vhost) || client_events::is_event(&address.topic()) => false,
+            (exchange, _) => self.has_peek(vhost, exchange.as_bytes()),
+        }
+    }
+}
