@@ -71,6 +71,7 @@ pub use model::command::{
 };
 pub use model::details::{KeyBacklog, MessageDetails, Progress, QueueDetails, ScheduledMessage};
 pub use model::entry::{Death, History};
+pub use model::exchange_traffic::ExchangeTraffic;
 pub use model::identity::{DEFAULT_VHOST, Identity};
 pub use model::ids::{ClientId, ConsumerId, MessageId, NodeId, QueueId};
 pub use model::key_expression::{KeyExpression, KeyExpressionError};

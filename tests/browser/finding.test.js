@@ -117,6 +117,15 @@ story("long names and topics are told apart, and leave the buttons in view", {},
   }
   await operator.search("plant/+/1");
   await operator.see("1 message");
+
+  for (const [priority, name] of ["other", ...names].entries()) {
+    await triq.api("PUT", `policies/%2F/${name}`, { pattern: "x", priority, definition: { "max-length": 9 } });
+  }
+  await operator.go("Policies");
+  await operator.choose("Priority");
+  await operator.search(" QQQ");
+  await eventually(() => operator.rows([0]), [[names[1]], [names[0]]]);
+  await operator.see("2 policies");
 });
 
 story("an exchange is created, bound, unbound and deleted", { refusals: [404] }, async (operator, triq) => {
@@ -154,7 +163,7 @@ story("an exchange is created, bound, unbound and deleted", { refusals: [404] },
   assert.deepEqual(binding.arguments, { "x-match": "any", at: "10:30" });
   await operator.go("Exchanges");
   await operator.search("SHOP");
-  await eventually(() => operator.rows([0, 1, 4]), [["shop/events", "Topic", "1"]]);
+  await eventually(() => operator.rows([0, 1, 4, 5, 6]), [["shop/events", "Topic", "1", "2", "1"]]);
   await operator.press("Delete shop/events");
   await operator.see("and its 1 binding?");
   await operator.finish("Delete");

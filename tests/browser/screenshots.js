@@ -37,6 +37,13 @@ async function furnish(triq) {
     read: "",
     topics: { write: ["devices/${username}/#"], read: ["devices/${username}/commands"] },
   });
+  await triq.api("POST", "v5/users", { name: "support", password, role: "viewer" });
+  await triq.api("PUT", "v5/permissions/support", { read: "^emails$", peek: ".*" });
+  await triq.api("POST", "v5/vhosts", { name: "staging", description: "Reset every night", max_queues: 100 });
+  await triq.api("PUT", "exchanges/%2F/shop", { type: "topic", durable: true });
+  await triq.api("POST", "bindings/%2F/e/shop/q/invoices", { routing_key: "invoice.#" });
+  await triq.api("POST", "bindings/%2F/e/amq.topic/e/shop", { routing_key: "legacy.#" });
+  await triq.createQueue(`reports.${"quarterly-".repeat(9)}eu`, { topic_filter: `reports/${"region/".repeat(12)}#` });
   await triq.api("POST", "v5/api_key", { name: "autoscaler", role: "viewer" });
 }
 
@@ -54,7 +61,7 @@ async function startTraffic(triq) {
   const shop = await triq.mqtt("storefront", account);
   const resp = connect(...triq.address("resp").split(":").reverse()).resume();
   await once(resp, "connect");
-  resp.write(`AUTH admin "${password}"\r\n`);
+  resp.write(`AUTH admin "${password}"\r\nCLIENT SETNAME mailer\r\n`);
   let tick = 0;
   const timer = setInterval(() => {
     const wave = Math.sin(++tick / 40);
@@ -124,7 +131,9 @@ try {
   await sleep(seconds * 1000);
   await save("overview");
   const pages = "clients clients/sessions retained nodes settings settings/queues auto-subscribe policies users queues";
-  for (const address of pages.split(" ")) await visit(address);
+  const more =
+    "users/permissions users/keys users/bans users/sign-ins vhosts exchanges exchanges/shop exchanges/amq.topic";
+  for (const address of `${more} ${pages}`.split(" ")) await visit(address);
   await page.getByRole("button", { name: "Create" }).click();
   await page.keyboard.press("Enter");
   await save("create-queue");
@@ -134,6 +143,19 @@ try {
   await visit("queues/orders::mq:dlq");
   await page.getByRole("button", { name: "View" }).first().click();
   await save("message");
+  const [mailer] = (await triq.api("GET", "v5/connections?search=mailer")).data;
+  await visit(`clients/connections/${mailer.id}`, "connection");
+  for (const [address, label, name] of [
+    ["exchanges", "Create", "create-exchange"],
+    ["exchanges/shop", "Bind", "bind"],
+    ["vhosts", "Delete staging", "delete-vhost"],
+    ["users", "Edit support", "edit-user"],
+    ["users/permissions", "Set Permissions", "set-permissions"],
+  ]) {
+    await visit(address);
+    await page.getByRole("button", { name: label, exact: true }).click();
+    await save(name);
+  }
   await furnishStreams(triq);
   for (const address of "streams streams/events queues/events::billing queues/payouts delayed".split(" ")) {
     await visit(address);

@@ -162,6 +162,7 @@ impl Client {
         meter.published.take_from(&mut self.published);
         meter.unrouted.take_from(&mut self.unrouted);
         meter.delivered.take_from(&mut self.delivered);
+        self.publishing.by_exchange.flush();
     }
 
     /// As dropping it, but returns only when its exclusive queues, and auto-delete queues that it ends, are gone.

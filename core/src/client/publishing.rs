@@ -13,6 +13,7 @@ use super::shard_outbox::ShardOutbox;
 use crate::catalog::definitions::{QueueInfo, RouteError};
 use crate::model::command::{Objection, QueueError, Reply};
 use crate::model::entry::{Content, INLINE_BYTES_MAX};
+use crate::model::exchange_traffic::ExchangeTally;
 use crate::model::ids::{MessageId, UniqueId};
 use crate::model::marks::Marks;
 use crate::model::message::{Arena, Message, Parts};
@@ -56,6 +57,7 @@ pub(super) struct Publishing {
     bytes: usize,
     /// Boxed, as is `for_subscribers`, so that a connection that only receives has neither.
     route: Option<Box<RouteCache>>,
+    pub by_exchange: ExchangeTally,
     /// For the messages of one flush that go to the same queues and subscribers.
     pub arena: Arena,
     /// Whether the last publish came during an alarm.
@@ -93,6 +95,7 @@ impl Client {
         services.tracer.keep(services.tracer.consider_plan(&plan));
         let ticket = Ticket(publishing.first + publishing.pending.len() as u64);
         let (subscribers, refusal, matched) = (plan.subscribers(), plan.refusal(), plan.is_matched());
+        publishing.by_exchange.count(plan.meter, !matched && refusal.is_none());
         let mut pending = Pending {
             confirmation: Confirmation { ticket, stored: 0, id: None, subscribers, discarded: false, refusal },
             wanted: options.confirm,

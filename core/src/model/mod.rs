@@ -6,6 +6,7 @@ pub(crate) mod client_events;
 pub(crate) mod command;
 pub(crate) mod details;
 pub(crate) mod entry;
+pub(crate) mod exchange_traffic;
 pub(crate) mod filter_keys;
 pub(crate) mod identity;
 pub(crate) mod ids;

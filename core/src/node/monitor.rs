@@ -13,6 +13,7 @@ use crate::admin::queues::Queues;
 use crate::catalog::access::Access;
 use crate::catalog::definitions::QueueInfo;
 use crate::client::reports::{ReportSubject, Reports};
+use crate::model::exchange_traffic::ExchangeTraffic;
 use crate::model::ids::{ClientId, MessageId, NodeId, QueueId};
 use crate::model::message::Protocol;
 use crate::model::settings::Settings;
@@ -120,6 +121,7 @@ pub(super) enum Question {
     VhostTotals,
     Holders(QueueId, Vec<MessageId>),
     ConsumedBy(ClientId),
+    ExchangeTraffic(String),
 }
 
 /// Asks the nodes about themselves. It checks no rights, so the caller must check its own holder's role.
@@ -168,6 +170,14 @@ impl<'a> Monitor<'a> {
         let mut found = answers.into_iter().flat_map(|(_, (found, _))| found).collect();
         order.keep_first(&mut found, max, is_reversed);
         (found, count)
+    }
+
+    /// By name, of each exchange that has had any, on all nodes.
+    pub async fn exchange_traffic(self, vhost: &str) -> BTreeMap<String, ExchangeTraffic> {
+        let answers = self.survey::<Vec<(String, ExchangeTraffic)>>(&Question::ExchangeTraffic(vhost.into())).await;
+        let mut sums = BTreeMap::<String, ExchangeTraffic>::new();
+        answers.into_iter().flat_map(|(_, all)| all).for_each(|(name, it)| sums.entry(name).or_default().add(it));
+        sums
     }
 
     /// The connections that hold these messages of a queue, on all nodes.
@@ -244,6 +254,9 @@ impl<'a> Monitor<'a> {
                 layout::encode(&self.services.connections.find(&filter, order, is_reversed))
             }
             Question::Queues(query) => layout::encode(&self.rank_own_queues(&query)),
+            Question::ExchangeTraffic(vhost) => {
+                layout::encode(&self.services.catalog.snapshot().exchange_traffic(&vhost))
+            }
             Question::VhostTotals => layout::encode(&self.own_vhost_totals()),
             Question::Holders(queue, ids) => layout::encode(&self.services.ports.holders(queue, &ids)),
             Question::ConsumedBy(client) => layout::encode(&self.consumed_here_by(client)),

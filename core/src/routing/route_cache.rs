@@ -10,6 +10,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::subscribers::{Audience, Subscriber};
 use crate::catalog::definitions::QueueInfo;
+use crate::model::exchange_traffic::ExchangeMeter;
 use crate::model::ids::QueueId;
 use crate::model::message::Address;
 use crate::model::options::ExtendedRules;
@@ -60,6 +61,8 @@ pub(super) struct Route {
     /// The delayed exchanges that hold the message back. A route that has any is never used again.
     pub held_by: Vec<String>,
     pub body_bytes_max: usize,
+    /// That of the exchange which the address names.
+    pub meter: Option<Arc<ExchangeMeter>>,
     /// The same for routes with the same queues and subscribers.
     pub targets_hash: u64,
     /// `None` if another message to the same address could go elsewhere.

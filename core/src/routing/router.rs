@@ -20,6 +20,7 @@ use crate::catalog::definitions::{QueueInfo, RouteError};
 use crate::model::affinity::Affinity;
 use crate::model::command::Objection;
 use crate::model::entry::{Content, Entry, History};
+use crate::model::exchange_traffic::ExchangeMeter;
 use crate::model::ids::QueueId;
 use crate::model::key_expression::KeyContext;
 use crate::model::marks::{self, Due, Marks};
@@ -76,6 +77,7 @@ pub(crate) struct Plan<'a> {
     members: Vec<(QueueId, Audience)>,
     topics: Option<&'a Arc<[Vec<u8>]>>,
     held_by: &'a [String],
+    pub meter: Option<&'a Arc<ExchangeMeter>>,
     delays: &'a Delays,
     marks: Marks,
     due: Option<Due>,
@@ -132,6 +134,7 @@ impl Router {
             members: Vec::new(),
             topics: None,
             held_by: &[],
+            meter: None,
             delays: &self.delays,
             marks: Marks::default(),
             due: None,
@@ -157,6 +160,7 @@ impl Router {
         };
         let route;
         (route, plan.has_new_targets) = cache.use_route(place);
+        plan.meter = route.meter.as_ref();
         // Sessions come and go too often for a cached route to know of them. They keep no message of QoS 0.
         let topics = route.topics.as_ref().filter(|_| parts.qos > 0);
         let shards = topics.map(|topics| self.session_routes.find(sender.vhost(), topics)).unwrap_or_default();
@@ -210,6 +214,7 @@ impl Router {
         let extended_rules = matches.queues.iter().map(|queue| (queue.id, definitions.extended_rules(queue.id)));
         let extended_rules = extended_rules.filter(|(_, rules)| !Arc::ptr_eq(rules, ExtendedRules::plain()));
         let extended_rules = extended_rules.map(|(queue, rules)| (queue, rules.clone())).collect();
+        let meter = definitions.meter_for(vhost, &parts.address).cloned();
         drop(definitions);
         let publisher = sender.client().map(|mailbox| mailbox.client);
         let audiences = matches.topics.iter().map(|topic| self.subscribers.audience(vhost, topic, publisher));
@@ -226,6 +231,7 @@ impl Router {
             topics,
             held_by: matches.held_by,
             body_bytes_max,
+            meter,
             targets_hash: targets.finish(),
             depends_on,
         })

@@ -14,6 +14,7 @@ use super::transaction::{
 use crate::catalog::definitions::QueueInfo;
 use crate::model::command::{Objection, Op, QueueError, Refusal, Reply};
 use crate::model::entry::{Content, Entry, INLINE_BYTES_MAX, KeyHash};
+use crate::model::exchange_traffic::ExchangeTraffic;
 use crate::model::ids::{MessageId, QueueId};
 use crate::model::shard::ShardRequest;
 use crate::model::stats::Tally;
@@ -89,7 +90,7 @@ struct Committer<'a> {
 
 impl Committer<'_> {
     async fn run(mut self, transaction: Transaction) -> Result<Committed, TransactionError> {
-        let Services { meters, tracer, .. } = self.services;
+        let Services { catalog, meters, tracer, .. } = self.services;
         let reached = self.route(&transaction).await?;
         let may_skip = transaction.on_refusal == OnRefusal::Skip;
         let refusal = reached.iter().find_map(|reached| reached.refusal);
@@ -116,10 +117,14 @@ impl Committer<'_> {
             places.into_iter().zip(given.into_iter().flatten()).for_each(|(place, id)| ids[place] = Some(*id));
         }
         tracer.keep(traced);
-        for ((sender, ..), reached) in transaction.messages.iter().zip(&reached) {
-            let meter = meters.of(sender.identity.protocol);
-            meter.published.add(1);
-            meter.unrouted.add(u64::from(*reached == Reached::default()));
+        for ((sender, message, ..), reached) in transaction.messages.iter().zip(&reached) {
+            let (meter, traffic) =
+                (meters.of(sender.identity.protocol), ExchangeTraffic::one(*reached == Reached::default()));
+            meter.published.add(traffic.published);
+            meter.unrouted.add(traffic.unrouted);
+            if let Some(meter) = catalog.read().meter_for(&sender.identity.vhost, &message.parts().address) {
+                meter.add(traffic);
+            }
         }
         Ok(Committed { reached, ids })
     }

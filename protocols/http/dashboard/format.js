@@ -70,7 +70,7 @@ export function count(value) {
  * @param {string} noun
  */
 export function plural(value, noun) {
-  return `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
+  return `${count(value)} ${value === 1 ? noun : `${noun.replace(/cy$/, "cie")}s`}`;
 }
 
 /** @param {number} value */

@@ -19,6 +19,7 @@ const FIRST_PAGE = { page: "", cursors: "" };
  * @template T
  * @typedef {object} ListOptions
  * @property {string} route
+ * @property {(row: T) => string} [searchedIn] For a short list that the route gives whole. It is searched and sorted here.
  * @property {string} noun What it lists, for the total.
  * @property {string} search The label of its search box.
  * @property {Column<T>[] | ((rows: T[]) => Column<T>[])} columns
@@ -93,12 +94,30 @@ function totals({ count: all, searched, sorted, hasnext }, noun) {
 }
 
 /**
+ * What the broker does for a long list.
+ * @template T
+ * @param {T[]} rows
+ * @param {(row: T) => string} searchedIn
+ * @param {Query} query
+ * @returns {Paged<T>}
+ */
+function pageOf(rows, searchedIn, { search = "", sort, sort_reverse, page, limit }) {
+  const found = rows.filter((row) => searchedIn(row).toLowerCase().includes(String(search).toLowerCase()));
+  /** @param {T} row */
+  const key = (row) => Reflect.get(Object(row), String(sort));
+  if (sort) found.sort((a, b) => (typeof key(a) === "number" ? key(a) - key(b) : String(key(a)).localeCompare(key(b))));
+  if (sort_reverse) found.reverse();
+  const end = Number(page) * Number(limit);
+  return { data: found.slice(end - Number(limit), end), meta: { count: found.length, hasnext: found.length > end } };
+}
+
+/**
  * @template T
  * @param {AbortSignal} signal
  * @param {ListOptions<T>} options
  */
 export function pagedList(signal, options) {
-  const { filters = {}, limit = 50, adapt = (query) => query } = options;
+  const { route, searchedIn, filters = {}, limit = 50, adapt = (query) => query } = options;
   const [place, choices, summary] = [new Place(signal, options.prefix), h("div", "choices"), h("span", "muted total")];
   /** @param {Values} values */
   function go(values) {
@@ -152,8 +171,9 @@ export function pagedList(signal, options) {
       ),
     );
     const where = cursors.length > 0 ? { cursor: cursors.at(-1) } : { page };
+    const query = adapt({ ...options.query, ...chosen, ...where, limit });
     /** @type {Paged<T>} */
-    const { data, meta } = await get(options.route, adapt({ ...options.query, ...chosen, ...where, limit }));
+    const { data, meta } = searchedIn ? pageOf(await get(route), searchedIn, query) : await get(route, query);
     if (data.length === 0 && page > 1 && meta.count !== undefined && !signal.aborted) {
       queueMicrotask(() => go({ page: Math.min(page - 1, Math.ceil(Number(meta.count) / limit)) }));
     }

@@ -316,6 +316,8 @@ export interface Exchange {
   alternate: string | null;
   bindings_from: number;
   bindings_to: number;
+  published: number;
+  unrouted: number;
 }
 
 export interface Binding {

@@ -110,7 +110,9 @@ impl Access {
         topic: Option<&[u8]>,
     ) -> bool {
         self.has(vhost, |rights| {
-            queues.any(|queue| rights.on_queue(Right::Read, queue.name.as_bytes()))
+            queues
+                .any(|it| rights.on_queue(Right::Read, it.name.as_bytes()) || self.has_peek(vhost, it.name.as_bytes()))
+                || topic.is_some_and(|it| self.has_peek_at(vhost, &Address::Topic(it)))
                 || topic
                     .is_some_and(|it| rights.on_topics(Right::Read, &Pattern::exactly(it)) && self.is_sent(vhost, it))
         })

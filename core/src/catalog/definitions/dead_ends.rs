@@ -13,7 +13,10 @@ pub(crate) struct DeadEnds(HashSet<QueueId>);
 
 impl DeadEnds {
     pub(crate) fn of(definitions: &Definitions) -> Self {
-        let targets: HashSet<_> = definitions.queues().filter_map(|queue| exchange_of(queue)).collect();
+        // A queue that passes its messages on after a time is there for retries or delays, and they have not failed.
+        let is_hop = |queue: QueueId| definitions.extended_rules(queue).forwards_after_ttl;
+        let sources = definitions.queues().filter(|queue| !is_hop(queue.id));
+        let targets: HashSet<_> = sources.filter_map(|queue| exchange_of(queue)).collect();
         let mut queues = HashSet::default();
         for (vhost, exchange, key) in targets {
             if let Some(key) = key {
@@ -28,25 +31,20 @@ impl DeadEnds {
                 }));
             }
         }
+        queues.retain(|queue| !is_hop(*queue));
         Self(queues)
     }
 
-    /// A dead-letter exchange may lead to a queue that has other work too. So that counts only while nothing consumes
-    /// it, and its messages do not move on by a TTL.
+    /// A dead-letter exchange may lead to a queue that has other work too. That counts only while nothing consumes it.
     pub(crate) fn holds_dead_letters(&self, queue: &QueueInfo, stats: &QueueStats) -> bool {
-        let is_target = self.0.contains(&queue.id) && stats.consumers == 0 && !is_hop(queue);
+        let is_target = self.0.contains(&queue.id) && stats.consumers == 0;
         stats.total().count > 0 && (is_target || is_dead_letter_queue_name(&queue.name))
     }
 }
 
-/// Whether the queue passes its messages on after a time, as those for retries and delays do.
-fn is_hop(queue: &QueueInfo) -> bool {
-    queue.spec.message_ttl_ms.is_some() && matches!(queue.rules.dead_letter, Some(DeadLetterTarget::Exchange { .. }))
-}
-
 /// The virtual host, exchange and key that the queue's failures go to.
 fn exchange_of(queue: &QueueInfo) -> Option<(&str, &str, Option<&str>)> {
-    match queue.rules.dead_letter.as_ref().filter(|_| !is_hop(queue))? {
+    match queue.rules.dead_letter.as_ref()? {
         DeadLetterTarget::Exchange { exchange, key } => Some((&queue.vhost, exchange, key.as_deref())),
         DeadLetterTarget::OwnQueue => None,
     }

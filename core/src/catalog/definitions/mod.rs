@@ -5,6 +5,7 @@ mod draft;
 mod exchange_types;
 mod footprint;
 mod import;
+mod meters;
 mod policy;
 mod records;
 mod removal;
@@ -34,6 +35,7 @@ pub use routing::RouteError;
 pub use vhost::{TooManyConnections, VhostOptions};
 
 use super::access::{Accounts, Ban, Bans, User, UserRecord};
+use crate::model::exchange_traffic::ExchangeMeter;
 use crate::model::ids::{ClientId, IdMap, NodeId, QueueId};
 use crate::model::options::ExtendedRules;
 use crate::model::route_stamps::Subject;
@@ -73,6 +75,9 @@ struct Vhost {
     policies: policy::Policies,
     /// For each exchange that one applies to.
     exchange_policies: HashMap<String, Arc<policy::Compiled>>,
+    /// These are this node's own. They are here so that each goes with its exchange.
+    meters: HashMap<String, Arc<ExchangeMeter>>,
+    default_meter: Arc<ExchangeMeter>,
 }
 
 impl Vhost {
@@ -362,6 +367,7 @@ impl Definitions {
             Definition::Exchange(exchange) => {
                 let (vhost, name) = (self.vhosts.entry(exchange.vhost.clone()).or_default(), exchange.name.clone());
                 vhost.exchanges.insert(name.clone(), exchange);
+                vhost.meters.entry(name.clone()).or_default();
                 vhost.match_exchange(name);
             }
             Definition::Queue(record) => {
@@ -433,6 +439,7 @@ impl Definitions {
             Definition::Exchange(exchange) => {
                 let Some(vhost) = self.vhosts.get_mut(&exchange.vhost) else { return };
                 vhost.exchanges.remove(&exchange.name);
+                vhost.meters.remove(&exchange.name);
                 vhost.match_exchange(exchange.name.clone());
                 self.orphaned.insert((exchange.vhost, Target::Exchange(exchange.name)));
             }

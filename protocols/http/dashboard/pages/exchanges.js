@@ -134,8 +134,9 @@ function exchangePage(view, name) {
     update(below, rulesCard(vhost, exchange));
     return tiles([
       ["Type", TYPES[exchange.type]],
-      ["Bindings", count(exchange.bindings_from)],
-      ["Incoming bindings", count(exchange.bindings_to)],
+      ["Bindings", count(exchange.bindings_from), `${count(exchange.bindings_to)} incoming`],
+      ["Published", count(exchange.published), "By clients, since start-up"],
+      ["Unrouted", count(exchange.unrouted), "Matched no queue and no subscriber"],
     ]);
   });
   return [
@@ -172,7 +173,8 @@ export function exchangesPage(view) {
       ["Kind", traitsOf],
       ["Policy", ({ policy }) => named(policy)],
       ["Bindings", (exchange) => count(exchange.bindings_from), "number", "bindings"],
-      ["Incoming", (exchange) => count(exchange.bindings_to), "number"],
+      ["Published", (exchange) => count(exchange.published), "number", "published"],
+      ["Unrouted", (exchange) => count(exchange.unrouted), "number", "unrouted"],
       mayChange && ["Actions", remove, "actions"],
     ],
     whenEmpty: () => empty("exchanges", "No exchanges", "Create one here, or declare one over AMQP."),

@@ -5,10 +5,12 @@ import { h, update } from "../dom.js";
 import { choice, longText, nodesOf, number, text, valuesOf } from "../fields.js";
 import { count, plural } from "../format.js";
 import { confirmThen, openDialog } from "../forms.js";
-import { button, code, empty, heading, live, rowAction, table, toast } from "../widgets.js";
+import { pagedList } from "../list.js";
+import { button, code, empty, heading, named, rowAction, toast } from "../widgets.js";
 import { review } from "./review.js";
 
 /** @import { Field } from "../fields.js" */
+/** @import { List } from "../list.js" */
 /** @import { Policy, PolicyMatches, View } from "../types.js" */
 
 /** @type {Record<string, string>} */
@@ -132,37 +134,40 @@ export function policiesPage({ signal, vhost, mayChange }) {
       rowAction("Delete", policy.name, remove),
     ];
   }
-  /** @type {ReturnType<typeof live>} */
-  const list = live(signal, async () =>
-    table(
-      /** @type {Policy[]} */ (await get(path`policies/${vhost}`)),
+  /** @type {List} */
+  const list = pagedList(signal, {
+    route: path`policies/${vhost}`,
+    searchedIn: (/** @type {Policy} */ policy) =>
+      [policy.name, policy.pattern, ...Object.keys(policy.definition)].join(),
+    noun: "policy",
+    search: "Search by name, pattern or setting",
+    columns: [
+      ["Name", ({ name }) => named(name), "", "name"],
+      ["Pattern", ({ pattern }) => code(pattern)],
+      ["Applies to", (policy) => APPLY_TO[policy["apply-to"]]],
       [
-        ["Name", ({ name }) => h("span", { class: "name", title: name }, name)],
-        ["Pattern", ({ pattern }) => code(pattern)],
-        ["Applies to", (policy) => APPLY_TO[policy["apply-to"]]],
-        [
-          "Definition",
-          ({ definition }) =>
-            h(
-              "div",
-              "chips",
-              Object.entries(definition).map(([key, value]) => code(`${key}: ${JSON.stringify(value)}`)),
-            ),
-          "wrap",
-        ],
-        ["Priority", ({ priority }) => priority, "number"],
-        mayChange && ["Actions", actions, "actions"],
+        "Definition",
+        ({ definition }) =>
+          h(
+            "div",
+            "chips",
+            Object.entries(definition).map(([key, value]) => code(`${key}: ${JSON.stringify(value)}`)),
+          ),
+        "wrap",
       ],
+      ["Priority", ({ priority }) => priority, "number", "priority"],
+      mayChange && ["Actions", actions, "actions"],
+    ],
+    whenEmpty: () =>
       empty(
         "policies",
         "No policies",
         "A policy sets length limits, TTLs and dead-lettering on every queue whose name matches.",
       ),
-    ),
-  );
+  });
   const create = mayChange && button("Create", () => openPolicy(vhost, null, list.refresh), "primary", "plus");
   return [
     heading("Policies", "They hold for matching queues at once, whichever protocol made them.", create),
-    h("section", "card", list.node),
+    list.node,
   ];
 }

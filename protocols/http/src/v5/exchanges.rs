@@ -1,15 +1,17 @@
 //! Lists of exchanges and bindings, with their counts. The routes in RabbitMQ's shape make and delete them.
 
+use std::sync::Arc;
+
 use axum::Json;
 use futures_util::{StreamExt, stream};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use triq_core::{Binding, Broker, Definitions, Exchange, Matching, Target};
+use triq_core::{Binding, Broker, Definitions, Exchange, ExchangeTraffic, Matching, QueueInfo, Target};
 
 use super::Error;
 use super::extract::{Name, Query, Running, Vhost};
 use super::listing::{Key, Listing};
-use super::paging::Paging;
+use super::paging::{Paging, note_unreachable};
 use super::queues::{INSPECTED_AT_ONCE, inspect};
 use crate::management::{bindings, exchanges};
 use crate::merged;
@@ -22,7 +24,7 @@ fn bindings_from(definitions: &Definitions, Exchange { vhost, name, .. }: &Excha
     }
 }
 
-fn describe(definitions: &Definitions, exchange: &Exchange) -> Value {
+fn describe(definitions: &Definitions, exchange: &Exchange, traffic: ExchangeTraffic) -> Value {
     let Exchange { vhost, name, alternate, .. } = exchange;
     let policy = definitions.exchange_policy(vhost, name);
     let more = json!({
@@ -31,7 +33,7 @@ fn describe(definitions: &Definitions, exchange: &Exchange) -> Value {
         "bindings_from": bindings_from(definitions, exchange),
         "bindings_to": definitions.bindings_to(vhost, &Target::Exchange(name.clone())).count(),
     });
-    merged(exchanges::definition(exchange), more)
+    merged(merged(exchanges::definition(exchange), more), json!(traffic))
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -40,6 +42,8 @@ pub(super) enum Column {
     Name,
     Type,
     Bindings,
+    Published,
+    Unrouted,
 }
 
 pub(super) async fn list(
@@ -48,7 +52,8 @@ pub(super) async fn list(
     Query(paging): Query<Paging>,
     Query(listing): Query<Listing<Column>>,
 ) -> Result<Json<Value>, Error> {
-    let definitions = broker.definitions();
+    let (all_traffic, definitions) = (broker.monitor().exchange_traffic(&vhost).await, broker.definitions());
+    let traffic = |exchange: &Exchange| all_traffic.get(&exchange.name).copied().unwrap_or_default();
     let mut all = exchanges::all(&definitions, &vhost);
     all.retain(|exchange| listing.search.is_in_any([&exchange.name, exchange.type_name()]));
     all.sort_unstable_by(|a, b| a.name.cmp(&b.name));
@@ -56,8 +61,11 @@ pub(super) async fn list(
         Column::Name => Key::text(&exchange.name),
         Column::Type => Key::text(exchange.type_name()),
         Column::Bindings => Key::Number(bindings_from(&definitions, exchange) as u64),
+        Column::Published => Key::Number(traffic(exchange).published),
+        Column::Unrouted => Key::Number(traffic(exchange).unrouted),
     };
-    listing.reply(paging, &all, key, |exchange| describe(&definitions, exchange))
+    let reply = listing.reply(paging, &all, key, |exchange| describe(&definitions, exchange, traffic(exchange)))?;
+    Ok(note_unreachable(reply, &broker))
 }
 
 fn find(broker: &Broker, vhost: &str, name: &str) -> Result<Exchange, Error> {
@@ -73,7 +81,9 @@ pub(super) async fn show(
     Vhost(vhost): Vhost,
     Name(name): Name,
 ) -> Result<Json<Value>, Error> {
-    Ok(Json(describe(&broker.definitions(), &find(&broker, &vhost, &name)?)))
+    let exchange = find(&broker, &vhost, &name)?;
+    let traffic = broker.monitor().exchange_traffic(&vhost).await.remove(&exchange.name);
+    Ok(Json(describe(&broker.definitions(), &exchange, traffic.unwrap_or_default())))
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -100,7 +110,10 @@ fn destination(binding: &Binding) -> &str {
 async fn describe_binding(broker: &Broker, binding: &Binding) -> Value {
     let queue =
         if let Target::Queue(name) = &binding.target { broker.queues().get(&binding.vhost, name) } else { None };
-    let stats = if let Some(queue) = queue { inspect(broker, &queue).await } else { None };
+    let is_in_reach = |queue: &Arc<QueueInfo>| {
+        broker.definitions().owner_of(queue).is_some_and(|owner| !broker.monitor().unlinked().contains(&owner))
+    };
+    let stats = if let Some(queue) = queue.filter(is_in_reach) { inspect(broker, &queue).await } else { None };
     let more = json!({
         "is_topic_filter": binding.matching == Matching::Filter,
         "depth": stats.map(|stats| stats.total().count),

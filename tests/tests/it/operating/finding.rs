@@ -119,3 +119,34 @@ async fn amqp_and_redis_clients_on_another_node_tell_what_they_consume() {
     let sorted = get(node, "/connections?sort=protocol&sort_reverse=true");
     assert_eq!(column(&sorted, "protocol"), json!(["resp", "amqp"]));
 }
+
+#[tokio::test]
+async fn an_exchange_counts_what_is_published_to_it_on_any_node_for_as_long_as_it_exists() {
+    let cluster = Cluster::start(2).await;
+    let node = &cluster[0];
+    let declare = || ok(node, "PUT", "/api/exchanges/%2F/x", json!({"type": "direct"}));
+    let counts = |name: &str| {
+        let shown = get(node, &format!("/exchange/{name}"));
+        json!([shown["published"], shown["unrouted"]])
+    };
+    queue(node, "q", Value::Null);
+    declare();
+    ok(node, "POST", "/api/bindings/%2F/e/x/q/q", json!({"routing_key": "bound"}));
+    let amqp = Amqp::connect_to(&cluster[1].amqp_url()).await.unwrap();
+    let publish = async |exchange: &str, key: &str| {
+        amqp.basic_publish(exchange.into(), key.into(), Default::default(), b"m", Default::default()).await.unwrap();
+    };
+    for (exchange, key) in [("x", "bound"), ("", "q"), ("x", "bound"), ("x", "mistyped")] {
+        publish(exchange, key).await;
+    }
+    ok(node, "POST", "/api/exchanges/%2F/x/publish", json!({"routing_key": "bound", "payload": "m"}));
+    post(node, "/publish", json!({"topic": "nobody", "payload": "m", "retain": true}));
+    eventually(json!([4, 1]), async || counts("x")).await;
+    assert_eq!((counts("amq.default"), counts("amq.topic")), (json!([1, 0]), json!([1, 1])));
+    assert_eq!(column(&get(node, "/exchanges?sort=published&sort_reverse=true&limit=1"), "name"), json!(["x"]));
+
+    ok(node, "DELETE", "/api/exchanges/%2F/x", Value::Null);
+    declare();
+    publish("x", "mistyped").await;
+    eventually(json!([1, 1]), async || counts("x")).await;
+}
