@@ -218,13 +218,16 @@ fn peeked(messages: &Value) -> String {
 /// Leaves out what is unset or has never happened.
 fn describe(queue: &Value) -> String {
     let stats = &queue["stats"];
+    // Someone who is not given the details gets only these of the rules.
+    let few = || [picked(stats, "ttl_ms"), prefixed(&queue["backoff"], "backoff, ms: ")].concat();
+    let rules = if queue["rules"].is_object() { in_force(queue) } else { few() };
     let lost = picked(stats, "dead_letters_lost").into_iter().filter(|(_, count)| *count != 0).collect();
     let rows = [
         picked(
             queue,
             "name vhost node durable group_of topic_filter key_expression order_key dedup_key dispatch_strategy policy",
         ),
-        in_force(queue),
+        rules,
         prefixed(&queue["dead_letters"], "dead letters: "),
         picked(stats, "ready unacked delayed bytes oldest_at arrived delivered acknowledged"),
         removals(stats),
