@@ -11,7 +11,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use fjall::Keyspace;
 
-use super::writer::Group;
+use super::staging::Writes;
 use crate::KEY_BYTES_MAX;
 
 /// A record's key is this and the end of its range. Its value is the start.
@@ -68,12 +68,12 @@ impl ClearedRanges {
         parts
     }
 
-    pub(super) fn add(&mut self, range: Range<Bytes>, group: &mut Group) {
+    pub(super) fn add(&mut self, range: Range<Bytes>, group: &mut Writes) {
         self.remove(&range, group);
         self.set(range, group);
     }
 
-    pub(super) fn remove(&mut self, range: &Range<Bytes>, group: &mut Group) {
+    pub(super) fn remove(&mut self, range: &Range<Bytes>, group: &mut Writes) {
         for cleared in self.overlapping(range).collect::<Vec<_>>() {
             self.0.remove(&cleared.end);
             group.insert([RECORD_PREFIX, &cleared.end].concat().into(), None);
@@ -82,7 +82,7 @@ impl ClearedRanges {
         }
     }
 
-    fn set(&mut self, range: Range<Bytes>, group: &mut Group) {
+    fn set(&mut self, range: Range<Bytes>, group: &mut Writes) {
         if !range.is_empty() {
             group.insert([RECORD_PREFIX, &range.end].concat().into(), Some(range.start.clone()));
             self.0.insert(range.end, range.start);

@@ -4,11 +4,13 @@ mod background;
 mod cleared;
 mod folder;
 mod journal;
+mod pipeline;
 #[cfg(test)]
 mod range_tests;
 mod reader;
 mod reclaim;
 mod space;
+mod staging;
 mod sweeper;
 #[cfg(test)]
 mod tests;
@@ -28,10 +30,12 @@ use tokio::sync::{oneshot, watch};
 use self::background::Background;
 use self::folder::Folder;
 use self::journal::Flushed;
+use self::pipeline::Pipeline;
 use self::reader::Reader;
 use self::reclaim::Reclaimer;
+use self::staging::{CommitResult, Job, Staging, Submission};
 use self::watermark::Watermark;
-use self::writer::{CommitResult, Job, Submission, View, Writer};
+use self::writer::{View, Writer};
 use crate::{Batch, Direction, OpenError, Page, PageLimit, Snapshot, Store, StoreError, StoreStatus, Write};
 
 const CACHE_BYTES: u64 = 8 << 20;
@@ -47,13 +51,14 @@ const CLEARED_RANGES_MAX: usize = 4096;
 /// Holds the number of the last group that was written.
 const GROUP_COUNT_KEY: &[u8] = b"\xFFgroups";
 
-/// Fields drop in order. The writer ends once the sweeper and `submissions` are gone, and the folder stays locked until
-/// all three threads have let go of the database.
+/// Fields drop in order. Staging ends once the sweeper and `submissions` are gone, and the folder stays locked until
+/// all four threads have let go of the database.
 pub struct EmbeddedStore {
     #[cfg_attr(not(test), expect(dead_code, reason = "only tests stop it before the store is dropped"))]
     sweeper: Option<Background>,
     _reclaimer: Background,
     submissions: mpsc::Sender<Submission>,
+    _stager: Background,
     _writer: Background,
     view: watch::Receiver<Option<View>>,
     folder: Arc<Folder>,
@@ -118,10 +123,14 @@ impl EmbeddedStore {
         let (submissions, received) = mpsc::channel();
         let (swept, seen, to_writer) = (keyspace.clone(), view.clone(), submissions.clone());
         let sweeper = Background::start("triq-sweep", move |signals| sweeper::run(&swept, &seen, &to_writer, signals))?;
-        let wake_sweeper = sweeper.waker();
-        let writer = Background::start("triq-commit", move |_| writer.run(&received, wake_sweeper))?;
+        let pipeline = Arc::new(Pipeline::new(Staging::new(keyspace.clone(), writer.cleared()), writer));
+        let (shared, wake_sweeper) = (pipeline.clone(), sweeper.waker());
+        let _writer =
+            Background::start("triq-write", move |signals| shared.write_when_handed_over(signals, wake_sweeper))?;
+        let (hand_over, wake_sweeper) = (_writer.waker(), sweeper.waker());
+        let _stager = Background::start("triq-commit", move |_| pipeline.stage(&received, hand_over, wake_sweeper))?;
         let sweeper = Some(sweeper);
-        Ok(Self { sweeper, _reclaimer: reclaimer, submissions, _writer: writer, view, folder, database, keyspace })
+        Ok(Self { sweeper, _reclaimer: reclaimer, submissions, _stager, _writer, view, folder, database, keyspace })
     }
 
     /// Reads go through a snapshot, which never shows half of a batch.

@@ -74,3 +74,34 @@ async fn reads_and_guards_agree_with_the_memory_store_however_late_a_sweep_lands
         assert_eq!(ours.unwrap().entries, theirs.unwrap().entries);
     }
 }
+
+/// So many commits are in flight that the next group is staged while the last is being written.
+#[tokio::test]
+async fn guards_see_the_writes_and_cleared_ranges_of_a_group_that_is_still_being_written() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = std::sync::Arc::new(EmbeddedStore::open(folder.path()).unwrap());
+    let mut tasks = tokio::task::JoinSet::new();
+    // Each key is put and cleared in turn, by whoever has guessed its state. A task counts what it has added.
+    for task in 0..96u8 {
+        let (store, key) = (store.clone(), task % 8);
+        tasks.spawn(async move {
+            let mut added = 0;
+            for is_put in std::iter::repeat_with(fastrand::bool).take(100) {
+                let mut batch = Batch::default();
+                match is_put {
+                    true => batch.guard(vec![key, 1], None).put(vec![key, 1], "set"),
+                    false => batch
+                        .guard(vec![key, 1], Some("set".into()))
+                        .delete_range(vec![key].into()..vec![key, 2].into()),
+                };
+                added += i64::from(store.commit(batch).await.is_ok()) * if is_put { 1 } else { -1 };
+            }
+            (key, added)
+        });
+    }
+    let outcomes = tasks.join_all().await;
+    for key in 0..8 {
+        let added: i64 = outcomes.iter().filter(|(own, _)| *own == key).map(|(_, added)| added).sum();
+        assert_eq!(added, i64::from(store.get(&[key, 1]).await.unwrap().is_some()), "key {key}");
+    }
+}

@@ -8,7 +8,8 @@ use fjall::{Keyspace, Readable};
 use tokio::sync::{oneshot, watch};
 
 use super::background::Signals;
-use super::writer::{Job, Submission, Swept, View};
+use super::staging::{Job, Submission, Swept};
+use super::writer::View;
 
 /// The size of one step, in keys and ranges together, and in the bytes of its keys.
 const STEP_ITEMS: usize = 2000;
