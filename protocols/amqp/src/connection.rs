@@ -15,10 +15,12 @@ use amq_protocol::protocol::{AMQPClass, channel};
 use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::{Instant, Sleep, sleep_until};
-use triq_amqp_model::{Code, Exception, Scratch};
-use triq_core::{Attendance, Broker, Closing, DeferredInput, Departure, Event, Transfer, Wire, WireOptions};
+use triq_amqp_model::{Code, Exception};
+use triq_core::{Broker, Closing, DeferredInput, Event, Transfer, Wire, WireOptions};
 
+use crate::authorizing::{Repeats, prepare_for_content};
 use crate::channel::{Channel, Step};
+use crate::ending::{departure, forced};
 use crate::frame::{Frame, Kind};
 use crate::handshake::{End, FIRST_FRAME_MAX, Socket};
 use crate::method::{self, CHANNEL_CLOSE, CHANNEL_CLOSE_OK, CHANNEL_OPEN, GET, MethodId};
@@ -83,23 +85,6 @@ enum Turn {
     Deferred,
     /// The frame may depend on the publishes before it, as a `tx.commit` or a close does. Reading stops there.
     AfterDeferred,
-}
-
-/// How often one frame has been handled again, with an authoriser's answers.
-#[derive(Default)]
-struct Repeats {
-    unhandled_bytes: usize,
-    rounds: u32,
-}
-
-impl Repeats {
-    /// `unhandled` starts with the frame.
-    fn of(&mut self, unhandled: &[u8]) -> &mut u32 {
-        if self.unhandled_bytes != unhandled.len() {
-            *self = Self { unhandled_bytes: unhandled.len(), rounds: 0 };
-        }
-        &mut self.rounds
-    }
 }
 
 impl Connection {
@@ -232,7 +217,9 @@ impl Connection {
                 }
             }
             if frame.kind != Kind::Method && self.state.broker.has_authorizer() {
-                Box::pin(self.prepare_for_content(frame)).await;
+                let channel = self.channels.get(&frame.channel).map(Box::as_ref);
+                Box::pin(prepare_for_content(&mut self.state, channel, frame)).await;
+                self.heard_at = Instant::now();
             }
             let outcome = match self.channels.get_mut(&frame.channel) {
                 Some(channel) if !channel.is_closing => match channel.handle_frame(&mut self.state, frame, rest) {
@@ -247,8 +234,8 @@ impl Connection {
                 _ => self.handle_frame_without_channel(frame),
             };
             if let Err(exception) = outcome {
-                if Box::pin(self.should_repeat(frame, &exception, repeats.of(unhandled))).await {
-                    *rest = unhandled;
+                if Box::pin(repeats.is_due(&self.state.broker, frame.kind, unhandled, &exception)).await {
+                    (*rest, self.heard_at) = (unhandled, Instant::now());
                     continue;
                 }
                 let cause = if frame.kind == Kind::Method { frame.method_id() } else { method::PUBLISH };
@@ -256,30 +243,6 @@ impl Connection {
             }
         }
         Ok(false)
-    }
-
-    /// Whether a method was refused for want of an authoriser's answers, which have been fetched now.
-    async fn should_repeat(&mut self, frame: Frame<'_>, exception: &Exception, rounds: &mut u32) -> bool {
-        let may_repeat = frame.kind == Kind::Method && exception.code == Code::AccessRefused;
-        let has_asked = may_repeat && self.state.broker.ask_authorizer(rounds).await;
-        self.heard_at = if has_asked { Instant::now() } else { self.heard_at };
-        has_asked
-    }
-
-    /// A publish that comes in pieces cannot be repeated, so the authoriser is asked before each, which may be its last.
-    async fn prepare_for_content(&mut self, frame: Frame<'_>) {
-        let Some(mut incoming) = self.channels.get(&frame.channel).and_then(|it| it.unfinished_publish()) else {
-            return;
-        };
-        if let (Kind::Header, Ok((_, properties))) = (frame.kind, frame.content_header()) {
-            incoming.properties = properties;
-        }
-        let (ConnectionState { broker, client, .. }, mut scratch) = (&self.state, Scratch::default());
-        let vhost = &client.identity().vhost;
-        if let Ok((parts, blind_keys)) = incoming.to_parts(&mut scratch) {
-            broker.prepare_to_publish(vhost, &parts, &blind_keys).await;
-        }
-        self.heard_at = Instant::now();
     }
 
     fn turn_of(&self, frame: &Frame<'_>) -> Turn {
@@ -305,12 +268,12 @@ impl Connection {
             && let Ok(Some(frame)) = Frame::take(&mut rest, self.state.out.frame_max)
         {
             if self.state.broker.has_authorizer() {
-                self.prepare_for_content(frame).await;
+                prepare_for_content(&mut self.state, self.channels.get(&frame.channel).map(Box::as_ref), frame).await;
             }
             if let Some(channel) = self.channels.get_mut(&frame.channel).filter(|channel| !channel.is_closing)
                 && let Err(exception) = channel.handle_frame(&mut self.state, frame, &mut rest)
             {
-                if frame.kind == Kind::Method && self.state.broker.ask_authorizer(repeats.of(unhandled)).await {
+                if repeats.is_due(&self.state.broker, frame.kind, unhandled, &exception).await {
                     rest = unhandled;
                     continue;
                 }
@@ -528,26 +491,4 @@ impl Connection {
         self.state.client.close().await;
         self.state.out
     }
-}
-
-fn departure(end: &End, attendance: &Attendance) -> Departure {
-    match end {
-        End::Requested => Departure::Normal,
-        End::Lost(error) if error.kind() == io::ErrorKind::TimedOut => Departure::KeepAliveTimeout,
-        End::Lost(_) => Departure::ConnectionLost,
-        End::Refused(exception, _) => match exception.code {
-            Code::ConnectionForced => attendance.dismissal().unwrap_or(Departure::Kicked),
-            Code::AccessRefused | Code::NotAllowed => Departure::NotAuthorized,
-            Code::InternalError => Departure::InternalError,
-            _ => Departure::ProtocolError,
-        },
-    }
-}
-
-fn forced(why: Closing) -> Exception {
-    Code::ConnectionForced.because(match why {
-        Closing::ShuttingDown => "broker forced connection closure with reason 'shutdown'",
-        Closing::Failed => "the node has lost its store or its place in the cluster",
-        Closing::Kicked => "closed by an administrator",
-    })
 }

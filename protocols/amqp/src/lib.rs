@@ -4,8 +4,10 @@
 //! each frame to its `channel` and each event of the broker to the channel that it is for. What properties, arguments
 //! and errors mean is in `triq-amqp-model`, which the management API shares.
 
+mod authorizing;
 mod channel;
 mod connection;
+mod ending;
 mod frame;
 mod handshake;
 mod method;
