@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+use parking_lot::Mutex;
 use triq_storage::{Batch, StoreError};
 
 use self::definitions::{Affected, Change, DefineError, Definitions, Draft, QueueInfo};
@@ -31,6 +31,7 @@ use crate::model::throttle::Throttle;
 use crate::store::storage::{Durability, Storage};
 use crate::store::tokens::{CommitResult, TokenPool};
 use crate::system::local::{LocalNode, REQUEST_TIMEOUT, Stopped};
+use crate::system::read_mostly::ReadMostly;
 
 /// About how much one change removes. It is small, so that other changes and heartbeats get their turns.
 const REMOVAL_BUDGET_BYTES: usize = 512 << 10;
@@ -69,7 +70,7 @@ pub(crate) struct Catalog {
     storage: Arc<Storage>,
     tokens: Arc<TokenPool>,
     log: DefinitionsLog,
-    current: RwLock<Arc<Definitions>>,
+    current: ReadMostly<Arc<Definitions>>,
     /// That of `current`, to check without its lock.
     version: AtomicU64,
     /// The latest version in which a node joined, began to shut down or left.
@@ -98,7 +99,7 @@ impl Catalog {
             local,
             storage,
             tokens,
-            current: RwLock::new(Arc::new(definitions)),
+            current: ReadMostly::new(Arc::new(definitions)),
             version: AtomicU64::new(0),
             members_version: AtomicU64::new(0),
             route_stamps: Arc::default(),
@@ -112,8 +113,8 @@ impl Catalog {
     }
 
     /// For a quick look. Every change waits for the guard, and every publisher waits for that change.
-    pub(crate) fn read(&self) -> impl Deref<Target = Definitions> {
-        RwLockReadGuard::map(self.current.read(), Arc::deref)
+    pub(crate) fn read(&self) -> impl Deref<Target = Arc<Definitions>> {
+        self.current.read()
     }
 
     /// The definitions as they are now, to keep for any time. A change that comes meanwhile has to copy them.

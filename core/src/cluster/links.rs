@@ -14,6 +14,7 @@ use crate::catalog::definitions::NodeRecord;
 use crate::model::ids::NodeId;
 use crate::model::message::Message;
 use crate::system::local::LocalNode;
+use crate::system::read_mostly::ReadMostly;
 
 const PING_EVERY: Duration = Duration::from_secs(1);
 /// A link that has been silent for this many pings is given up, and dialled again.
@@ -37,7 +38,7 @@ pub(crate) trait LinkObserver: Send + Sync {
 pub(crate) struct Links {
     local: Arc<LocalNode>,
     catalog: Arc<Catalog>,
-    peers: Mutex<BTreeMap<NodeId, Peer>>,
+    peers: ReadMostly<BTreeMap<NodeId, Peer>>,
     /// The network and the links' secret. Set once this node is about to join.
     dialling: Mutex<Option<(Arc<dyn Network>, Bytes)>>,
     /// Woken by any news of a peer.
@@ -71,12 +72,12 @@ impl Linked {
 impl Links {
     pub(crate) fn new(local: Arc<LocalNode>, catalog: Arc<Catalog>, observer: Weak<dyn LinkObserver>) -> Self {
         let (news, behind) = (Notify::new(), Notify::new());
-        Self { local, catalog, peers: Mutex::default(), dialling: Mutex::default(), news, behind, observer }
+        Self { local, catalog, peers: ReadMostly::default(), dialling: Mutex::default(), news, behind, observer }
     }
 
     /// Does nothing while there is no link to the node.
     pub(crate) fn send(&self, to: NodeId, payload: Payload) {
-        if let Some(link) = self.peers.lock().get(&to).and_then(|peer| peer.link.as_ref()) {
+        if let Some(link) = self.peers.read().get(&to).and_then(|peer| peer.link.as_ref()) {
             link.send(payload);
         }
     }
@@ -86,16 +87,16 @@ impl Links {
     }
 
     pub(crate) fn linked(&self) -> usize {
-        self.peers.lock().values().filter(|peer| peer.link.is_some()).count()
+        self.peers.read().values().filter(|peer| peer.link.is_some()).count()
     }
 
     pub(crate) fn broadcast(&self, payload: impl Fn() -> Payload) {
-        self.peers.lock().values().filter_map(|peer| peer.link.as_ref()).for_each(|link| link.send(payload()));
+        self.peers.read().values().filter_map(|peer| peer.link.as_ref()).for_each(|link| link.send(payload()));
     }
 
     pub(crate) fn send_topic_messages(&self, to: NodeId, vhost: String, messages: Vec<(Bytes, Message)>) {
         let bytes: usize = messages.iter().map(|(_, message)| message.encoded().len()).sum();
-        let peers = self.peers.lock();
+        let peers = self.peers.read();
         let link = peers.get(&to).and_then(|peer| peer.link.as_ref());
         let budget =
             |link: &Linked| link.topic_budget.clone().try_acquire_many_owned(bytes.min(TOPIC_BACKLOG_BYTES) as u32);
@@ -110,24 +111,24 @@ impl Links {
     }
 
     pub(crate) fn disconnect_all(&self) {
-        self.peers.lock().clear();
+        self.peers.write().clear();
         self.dialling.lock().take();
         self.news.notify_waiters();
     }
 
     fn update(&self, node: NodeId, update: impl FnOnce(&mut Peer)) {
-        self.peers.lock().get_mut(&node).map(update);
+        self.peers.write().get_mut(&node).map(update);
         self.news.notify_waiters();
     }
 
     fn is_current(&self, node: NodeId, serial: u64) -> bool {
-        self.peers.lock().get(&node).and_then(|peer| peer.link.as_ref()).is_some_and(|link| link.serial == serial)
+        self.peers.read().get(&node).and_then(|peer| peer.link.as_ref()).is_some_and(|link| link.serial == serial)
     }
 
     async fn wait_until_all(&self, condition: impl Fn(&Peer) -> bool) {
         loop {
             let news = self.news.notified();
-            if self.peers.lock().values().all(&condition) {
+            if self.peers.read().values().all(&condition) {
                 return;
             }
             news.await;
@@ -175,7 +176,7 @@ impl Links {
             self.catalog.read().nodes().map(|node| (node.id, node.clone())).collect();
         let joined = members.get(&self.local.id()).map_or(0, |own| own.joined);
         let dialling = self.dialling.lock().clone();
-        let mut peers = self.peers.lock();
+        let mut peers = self.peers.write();
         let left: Vec<NodeId> = peers.extract_if(.., |id, _| !members.contains_key(id)).map(|(id, _)| id).collect();
         for member in members.into_values().filter(|member| member.id != self.local.id()) {
             let peer = peers.entry(member.id).or_default();
@@ -193,7 +194,7 @@ impl Links {
 
     async fn dial(self: Arc<Self>, peer: NodeRecord, network: Arc<dyn Network>, secret: Bytes) {
         let mut reported = false;
-        while self.peers.lock().contains_key(&peer.id) {
+        while self.peers.read().contains_key(&peer.id) {
             match network.connect(self.local.id(), &peer, secret.clone()).await {
                 Ok(link) => {
                     reported = false;

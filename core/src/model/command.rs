@@ -33,6 +33,14 @@ pub(crate) struct Commands {
     pub commands: Vec<Command>,
 }
 
+impl Commands {
+    /// How many are requests of the usual kinds whose sender waits for a commit.
+    pub(crate) fn awaiting_commit(&self) -> u32 {
+        let awaits = |op: &Op| matches!(op, Op::Publish(_) | Op::Take(_) | Op::Settle(None, ..));
+        self.commands.iter().filter(|command| matches!(command, Command::Request(_, op) if awaits(op))).count() as u32
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Command {
     /// A numbered request, which gets exactly one [`Notice::Reply`]. If it is sent again, it gets the first answer.

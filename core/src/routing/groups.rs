@@ -14,6 +14,7 @@ use crate::model::rules::GroupRules;
 use crate::model::time::Timestamp;
 use crate::model::topic::{Level, Pattern};
 use crate::queue::{GroupDispatch, GroupMembers};
+use crate::system::read_mostly::ReadMostly;
 
 /// A virtual host's name is never empty.
 pub(super) const MEMBERS_VHOST: &str = "";
@@ -45,15 +46,15 @@ struct Group {
 }
 
 #[derive(Default)]
-pub(super) struct LiveGroups(Mutex<IdMap<QueueId, Group>>);
+pub(super) struct LiveGroups(ReadMostly<IdMap<QueueId, Mutex<Group>>>);
 
 impl LiveGroups {
     /// Any interest may be passed to this and to [`Self::remove`].
     pub(super) fn add(&self, interest: &Interest) {
         let Some((group, member)) = member_of(interest) else { return };
-        let (mut groups, random) = (self.0.lock(), fastrand::Rng::new());
+        let (mut groups, random) = (self.0.write(), fastrand::Rng::new());
         let (all, in_turn, dispatch) = Default::default();
-        let group = groups.entry(group).or_insert(Group { all, in_turn, dispatch, random });
+        let group = groups.entry(group).or_insert(Mutex::new(Group { all, in_turn, dispatch, random })).get_mut();
         if group.all.insert(member) {
             group.in_turn.push_back(member);
         }
@@ -61,8 +62,8 @@ impl LiveGroups {
 
     pub(super) fn remove(&self, interest: &Interest) {
         let Some((id, member)) = member_of(interest) else { return };
-        let mut groups = self.0.lock();
-        let Some(group) = groups.get_mut(&id) else { return };
+        let mut groups = self.0.write();
+        let Some(group) = groups.get_mut(&id).map(Mutex::get_mut) else { return };
         group.all.remove(&member);
         group.in_turn.retain(|other| *other != member);
         group.dispatch.left(member);
@@ -73,8 +74,8 @@ impl LiveGroups {
 
     /// By the rule of the group's queue. `None` if no member is connected.
     pub(super) fn pick(&self, group: QueueId, rules: GroupRules, affinity: Affinity) -> Option<Member> {
-        let mut groups = self.0.lock();
-        let Group { all, in_turn, dispatch, random } = groups.get_mut(&group)?;
+        let groups = self.0.read();
+        let Group { all, in_turn, dispatch, random } = &mut *groups.get(&group)?.lock();
         // The time only matters to a member without room.
         dispatch.pick(
             rules,

@@ -6,11 +6,11 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use parking_lot::RwLock;
 use tokio::sync::Notify;
 
 use crate::model::ids::IdMap;
 use crate::model::shard::{RouteUpdate, SHARDS_MAX, ShardSet, Sharding};
+use crate::system::read_mostly::ReadMostly;
 
 /// What is known of one shard's filters.
 #[derive(Clone, Copy, Default)]
@@ -57,7 +57,7 @@ impl Table {
 
 pub(crate) struct SessionRoutes {
     sharding: OnceLock<Sharding>,
-    table: RwLock<Table>,
+    table: ReadMostly<Table>,
     unheard: AtomicU64,
     heard_one: Notify,
     /// Spares a broker without persistent sessions the lock.
@@ -69,7 +69,7 @@ impl SessionRoutes {
     pub(crate) fn new() -> Self {
         Self {
             sharding: OnceLock::new(),
-            table: RwLock::new(Table { shards: IdMap::default(), heard: [Heard::default(); SHARDS_MAX as usize] }),
+            table: ReadMostly::new(Table { shards: IdMap::default(), heard: [Heard::default(); SHARDS_MAX as usize] }),
             unheard: AtomicU64::new(0),
             heard_one: Notify::new(),
             has_filters: AtomicBool::new(false),

@@ -9,7 +9,6 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use foldhash::{HashMap, HashSet};
-use parking_lot::RwLock;
 
 use super::groups::{self, LiveGroups};
 use super::mailbox::Mailbox;
@@ -26,6 +25,7 @@ use crate::model::topic::Pattern;
 use crate::model::trace::TraceKind;
 use crate::model::trie::Trie;
 use crate::system::local::LocalNode;
+use crate::system::read_mostly::ReadMostly;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SubscribeOptions {
@@ -67,7 +67,7 @@ impl Hash for Subscriber {
 pub(crate) struct Subscribers {
     local: Arc<LocalNode>,
     links: Arc<Links>,
-    index: RwLock<Index>,
+    index: ReadMostly<Index>,
     stamps: Arc<RouteStamps>,
     groups: LiveGroups,
     tracer: Arc<Tracer>,
@@ -140,7 +140,7 @@ fn subject((vhost, pattern): &Interest) -> Subject {
 
 impl Subscribers {
     pub(crate) fn new(local: Arc<LocalNode>, links: Arc<Links>, stamps: Arc<RouteStamps>, tracer: Arc<Tracer>) -> Self {
-        Self { local, links, index: RwLock::default(), stamps, groups: LiveGroups::default(), tracer }
+        Self { local, links, index: ReadMostly::default(), stamps, groups: LiveGroups::default(), tracer }
     }
 
     pub(super) fn audience(&self, vhost: &str, topic: &[u8], publisher: Option<ClientId>) -> Audience {

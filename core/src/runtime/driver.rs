@@ -9,6 +9,7 @@ use tokio::time::{Instant, Sleep};
 use triq_storage::StoreError;
 
 use super::fence::LeaseLost;
+use super::gathering::Gathering;
 use super::lease::{Committed, QueueLease};
 use super::log_reader::LogReader;
 use super::owned::{Duty, Input, Inputs, Kept, SharedStats};
@@ -22,12 +23,9 @@ use crate::model::stats::{Counters, Reason};
 use crate::model::stream::LogPage;
 use crate::model::throttle::Throttle;
 use crate::queue::{CommitNeed, Queue, QueueLimits, QueueSummary, Read, Retirement};
-use crate::system::clock::Clock;
 
 /// How long a change that nobody waits for may wait for a commit to ride with.
 const RIDE_WAIT: Duration = Duration::from_millis(50);
-/// About a round trip to a nearby client. It is too short for a timer.
-const STRAGGLER_WAIT_MAX: Duration = Duration::from_micros(150);
 /// The longest sleep before a deadline, which bounds how late a step of the clock is noticed.
 pub(super) const SLEEP_MAX: Duration = Duration::from_secs(60);
 const MEMBERS_RECHECK: Duration = Duration::from_secs(1);
@@ -47,7 +45,7 @@ pub(super) struct Driver {
     stream_request: Option<BoxFuture<'static, Option<LogPage>>>,
     /// When the changes that nobody waits for are committed anyway. It is on the monotonic clock.
     ride_by: Option<Instant>,
-    commit_began: Instant,
+    gathering: Gathering,
     members: Vec<NodeId>,
     /// Set when the queue is no longer this node's.
     ending: Option<Duty>,
@@ -106,7 +104,7 @@ impl Driver {
             commit: None,
             stream_request: None,
             ride_by: None,
-            commit_began: now,
+            gathering: Gathering::new(now),
             ending: None,
         }))
     }
@@ -171,7 +169,7 @@ impl Driver {
                 return Box::pin(self.retire(why)).await.map(|()| None);
             }
             self.ask_stream();
-            if self.commit.is_none() && self.is_time_to_commit() {
+            if self.commit.is_none() && self.is_time_to_commit(ran_at) {
                 self.start_commit();
             }
             let unload_at = self.unload_time(limits, ran_at);
@@ -183,7 +181,6 @@ impl Driver {
                 biased;
                 () = async { self.commit.as_mut().expect("checked by the condition").await }, if self.commit.is_some() => {
                     self.finish_commit().await?;
-                    self.let_stragglers_in(inputs).await;
                 }
                 page = async { self.stream_request.as_mut().expect("checked by the condition").await }, if self.stream_request.is_some() => {
                     self.stream_request = None;
@@ -258,6 +255,7 @@ impl Driver {
                 if !commands.need_no_backlog() {
                     self.used_at = Some(Instant::now());
                 }
+                self.gathering.note_requests(commands.awaiting_commit(), Instant::now);
                 self.queue.submit(from, commands);
             }
             // An evicted node is refused.
@@ -310,11 +308,11 @@ impl Driver {
         Ok(())
     }
 
-    fn is_time_to_commit(&mut self) -> bool {
+    fn is_time_to_commit(&mut self, now: Instant) -> bool {
         match self.queue.commit_need() {
             CommitNeed::None => false,
-            CommitNeed::Soon => *self.ride_by.get_or_insert_with(|| Instant::now() + RIDE_WAIT) <= Instant::now(),
-            CommitNeed::Now => true,
+            CommitNeed::Soon => *self.ride_by.get_or_insert(now + RIDE_WAIT) <= now,
+            CommitNeed::Now => self.waits_for_callers_until(now).is_none(),
         }
     }
 
@@ -322,7 +320,8 @@ impl Driver {
         let (lease, mut commit) = (self.lease.clone(), self.queue.take_commit());
         commit.drops.take().into_iter().for_each(|dropped| lease.services.tracer.observe_drop(&self.info, dropped));
         self.commit = Some(maybe_done(Box::pin(async move { lease.commit(commit).await })));
-        (self.ride_by, self.commit_began) = (None, Instant::now());
+        self.ride_by = None;
+        self.gathering.note_commit_began(Instant::now());
     }
 
     async fn finish_commit(&mut self) -> Result<(), LeaseLost> {
@@ -330,6 +329,7 @@ impl Driver {
             (&mut *commit).await;
             let committed = Pin::new(commit).take_output().expect("it has just finished")?;
             self.commit = None;
+            self.gathering.note_commit_landed(Instant::now());
             let before = self.queue.committed_log();
             self.queue.commit_landed(committed.fan_out);
             // Before any publisher is answered, so that an unloaded group cannot give it counts that lack its message.
@@ -342,22 +342,14 @@ impl Driver {
         Ok(())
     }
 
-    /// Two clients that each wait for their last answer fall out of step, and then each commit serves only one of them.
-    /// Letting the one that was just answered come back first often puts both in one commit.
-    async fn let_stragglers_in(&mut self, inputs: &Inputs) {
-        // Virtual time does not pass while a task runs.
-        if self.queue.has_small_urgent_commit() && matches!(self.lease.services.local.clock(), Clock::System) {
-            let until = Instant::now() + self.commit_began.elapsed().min(STRAGGLER_WAIT_MAX);
-            while inputs.is_empty() && Instant::now() < until {
-                tokio::task::yield_now().await;
-            }
-        }
+    fn waits_for_callers_until(&self, now: Instant) -> Option<Instant> {
+        self.gathering.wait_until(now).filter(|_| self.queue.has_small_urgent_commit())
     }
 
     /// `false` if there is nothing to wake for. A timer that is set too early is left, as a needless turn is cheap.
     fn arm(&self, timer: Pin<&mut Sleep>, now: Instant, unload_at: Option<Instant>) -> bool {
         let work = self.queue.next_work_in_ms().map(|ms| now + Duration::from_millis(ms).min(SLEEP_MAX));
-        let times = [work, self.ride_by, self.pacing.next_review(now), unload_at];
+        let times = [work, self.ride_by, self.waits_for_callers_until(now), self.pacing.next_review(now), unload_at];
         let Some(at) = times.into_iter().flatten().min() else { return false };
         if timer.deadline() <= now || at < timer.deadline() {
             timer.reset(at);

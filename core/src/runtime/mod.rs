@@ -6,6 +6,7 @@ pub(crate) mod budget;
 mod driver;
 pub(crate) mod due;
 pub(crate) mod fence;
+mod gathering;
 mod lease;
 pub(crate) mod ledger;
 pub(crate) mod log_reader;

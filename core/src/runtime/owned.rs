@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
 use tokio::time::Instant;
 
@@ -21,6 +21,7 @@ use crate::model::stream::LogBounds;
 use crate::model::time::lowest;
 use crate::queue::{ClockReading, QueueHead, QueueSummary};
 use crate::system::local::LocalNode;
+use crate::system::read_mostly::ReadMostly;
 
 /// A step of the wall clock by this much moves the deadlines of all unloaded queues.
 const CLOCK_STEP_MS_MIN: i64 = 500;
@@ -130,7 +131,7 @@ pub(crate) struct OwnedQueues {
     /// Where the monotonic clock that queues are given starts.
     started: Instant,
     /// The catalog may be read under this lock.
-    table: RwLock<Table>,
+    table: ReadMostly<Table>,
     one_ended: Notify,
     pub(super) one_is_called: Notify,
     pub(super) first_due_changed: Notify,
@@ -145,7 +146,7 @@ impl OwnedQueues {
             local,
             catalog,
             started: Instant::now(),
-            table: RwLock::default(),
+            table: ReadMostly::default(),
             one_ended: Notify::new(),
             one_is_called: Notify::new(),
             first_due_changed: Notify::new(),

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use parking_lot::RwLock;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
@@ -19,6 +18,7 @@ use crate::model::command::{Commands, Notice, Op, QueueError, Reply};
 use crate::model::ids::{ClientId, IdMap, MessageId, NodeId, QueueId};
 use crate::routing::connections::ConnectionInfo;
 use crate::system::local::LocalNode;
+use crate::system::read_mostly::ReadMostly;
 
 /// How long an unused port is kept, unless queues themselves are unloaded sooner.
 const UNUSED_FOR_MAX: Duration = Duration::from_secs(5);
@@ -29,7 +29,7 @@ pub(crate) struct Ports {
     links: Arc<Links>,
     owned: Arc<OwnedQueues>,
     meters: Arc<Meters>,
-    by_queue: RwLock<IdMap<QueueId, Arc<Port>>>,
+    by_queue: ReadMostly<IdMap<QueueId, Arc<Port>>>,
     /// Above the numbers of all ports that have been given up. It changes under the lock of `by_queue`.
     first_number: AtomicU64,
 }
@@ -42,7 +42,7 @@ impl Ports {
         owned: Arc<OwnedQueues>,
         meters: Arc<Meters>,
     ) -> Self {
-        Self { local, catalog, links, owned, meters, by_queue: RwLock::default(), first_number: AtomicU64::new(0) }
+        Self { local, catalog, links, owned, meters, by_queue: ReadMostly::default(), first_number: AtomicU64::new(0) }
     }
 
     pub(crate) fn submit(self: &Arc<Self>, queue: QueueId, orders: impl IntoIterator<Item = Order>) {

@@ -130,7 +130,7 @@ impl SessionManager {
     }
 
     /// See [`crate::catalog::Catalog::read`].
-    pub(super) fn definitions(&self) -> impl Deref<Target = Definitions> {
+    pub(super) fn definitions(&self) -> impl Deref<Target = Arc<Definitions>> {
         self.services.catalog.read()
     }
 

@@ -169,8 +169,8 @@ impl NodeKeys {
         heartbeats().number(self.0.0)
     }
 
-    pub(crate) fn commit_token(self, number: u8) -> Key {
-        self.key(NodeKind::CommitToken).byte(number)
+    pub(crate) fn commit_token(self, number: u16) -> Key {
+        self.key(NodeKind::CommitToken).bytes(&number.to_be_bytes())
     }
 
     pub(crate) fn staging_hold(self, blob: UniqueId) -> Key {

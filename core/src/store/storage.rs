@@ -25,11 +25,18 @@ pub(crate) struct Storage {
     local: Arc<LocalNode>,
     store: Arc<dyn Store>,
     health: Health,
+    /// Kept, since looking a metric up takes a lock.
+    pub(super) commit_seconds: metrics::Histogram,
 }
 
 impl Storage {
     pub(crate) fn new(local: Arc<LocalNode>, store: Arc<dyn Store>) -> Self {
-        Self { local, store, health: Health::default() }
+        Self {
+            local,
+            store,
+            health: Health::default(),
+            commit_seconds: metrics::histogram!("triq_store_commit_seconds"),
+        }
     }
 
     /// The store itself, whose calls are neither retried nor noted.

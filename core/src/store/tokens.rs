@@ -15,8 +15,9 @@ use super::layout::{self, NodeKeys};
 use super::storage::{Durability, Storage};
 use crate::system::local::LocalNode;
 
-/// How many commits outside queues a node can have in flight.
-const POOL_SIZE: u8 = 64;
+/// How many commits outside queues a node can have in flight. The token that was freed last is used next, so only as many
+/// are ever stored as have been in flight at once.
+const POOL_SIZE: u16 = 4096;
 
 /// A key, with the value that it has before the commit and the value that the commit gives it.
 pub(crate) struct CommitToken {
@@ -50,7 +51,7 @@ impl CommitToken {
         let started = tokio::time::Instant::now();
         match storage.commit_as(batch, durability).await {
             Ok(()) => {
-                metrics::histogram!("triq_store_commit_seconds").record(started.elapsed());
+                storage.commit_seconds.record(started.elapsed());
                 Ok(CommitResult::Committed)
             }
             Err(StoreError::GuardFailed(0)) => read_result(storage, &self.key, &self.new).await,
@@ -70,7 +71,7 @@ pub(crate) struct TokenPool {
     local: Arc<LocalNode>,
     storage: Arc<Storage>,
     /// The number and stored value of each token that is not in use.
-    free: Mutex<Vec<(u8, Option<Bytes>)>>,
+    free: Mutex<Vec<(u16, Option<Bytes>)>>,
     available: Semaphore,
 }
 
@@ -80,8 +81,8 @@ impl TokenPool {
         Self { local, storage, free, available: Semaphore::new(POOL_SIZE.into()) }
     }
 
-    pub(crate) fn is_exhausted(&self) -> bool {
-        self.available.available_permits() == 0
+    pub(crate) fn in_use(&self) -> usize {
+        usize::from(POOL_SIZE) - self.available.available_permits()
     }
 
     /// Waits for as long as the store is away. Cancelling it would lose a token, so call it from a task of its own.

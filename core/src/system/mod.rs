@@ -3,4 +3,5 @@
 pub(crate) mod clock;
 pub(crate) mod local;
 pub(crate) mod process;
+pub(crate) mod read_mostly;
 pub(crate) mod wire;

@@ -29,6 +29,8 @@ use crate::store::records::{StoredRecord, StoredValue};
 use crate::store::tokens::CommitResult;
 use crate::store::{blob, layout};
 
+const WAITING_FOR_STORE_MAX: usize = 64;
+
 impl Transaction {
     /// Starts at once, and goes on even if the future is dropped. Nobody's rights are checked here.
     pub(crate) fn commit(
@@ -45,7 +47,7 @@ impl Transaction {
         let shared = services.clone();
         let committed = services.local.run_detached(async move {
             // Transactions that nobody waits for any more must not pile up while the store is away.
-            if shared.tokens.is_exhausted() && shared.storage.trouble().is_some() {
+            if shared.tokens.in_use() >= WAITING_FOR_STORE_MAX && shared.storage.trouble().is_some() {
                 return Err(TransactionError::Unavailable);
             }
             Committer {
