@@ -2,7 +2,7 @@
 """Runs `triq bench` against triq and against each protocol's own broker, in turn, on loopback.
 
 It needs rabbitmq-server (3.13 or later for MQTT 5), valkey-server and mosquitto on PATH.
-A peer that is missing is left out.
+A peer that is missing is left out. The relay, which shows the machine's limit, is built with rustc.
 """
 
 import argparse
@@ -48,7 +48,19 @@ def shape(name: str, kind: str, peer: str, counts: tuple[int, int]) -> Work:
     return Work(f"Fleet: {name} ({peer})", "amqp" if kind == "temporary-queues" else "mqtt", peer, ours, theirs, counts)
 
 
+WORKERS = "--window 1 --producers 64 --consumers 64"
 WORK = [
+    Work("Limit: 16 B", "amqp", "relay", "", "", (3_000_000, 3_000_000)),
+    Work("Limit: 1 KiB", "amqp", "relay", "--size 1024", "--size 1024", (500_000, 500_000)),
+    Work("Limit: one at a time", "amqp", "relay", "--window 1", "--window 1", (8000, 8000)),
+    Work(
+        "AMQP, 64 producers and workers (quorum)",
+        "amqp",
+        "rabbitmq",
+        WORKERS,
+        f"{WORKERS} --queue-type quorum",
+        (100_000, 20_000),
+    ),
     Work("AMQP, 16 B (quorum)", "amqp", "rabbitmq", "", "--queue-type quorum", (3_000_000, 100_000)),
     Work("AMQP, 1 KiB (classic)", "amqp", "rabbitmq", "--size 1024", "--size 1024", (500_000, 60_000)),
     Work(
@@ -80,6 +92,13 @@ def raise_file_limit() -> None:
     """Whatever is started afterwards inherits the limit."""
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
+
+
+@contextmanager
+def scratch_folder(binary: str) -> Iterator[Path]:
+    """Beside the binary, since a temporary folder may be in memory, where an fsync costs nothing."""
+    with tempfile.TemporaryDirectory(dir=Path(binary).parent) as folder:
+        yield Path(folder)
 
 
 def free_port() -> int:
@@ -170,7 +189,16 @@ def mosquitto(folder: Path) -> Iterator[Server]:
         yield Server(group, {"mqtt": [f"mqtt://127.0.0.1:{port}"]})
 
 
+@contextmanager
+def relay(folder: Path) -> Iterator[Server]:
+    port, source = free_port(), Path(__file__).with_name("relay.rs")
+    subprocess.run(["rustc", "--edition=2024", "-O", "--out-dir", folder, source], check=True)
+    with running([str(folder / "relay"), str(port), "relay.data"], [port], folder) as group:
+        yield Server(group, {"amqp": [f"amqp://127.0.0.1:{port}"]})
+
+
 PEERS: dict[str, tuple[str, Callable[[Path], AbstractContextManager[Server]]]] = {
+    "relay": ("rustc", relay),
     "rabbitmq": ("rabbitmq-server", rabbitmq),
     "valkey": ("valkey-server", valkey),
     "mosquitto": ("mosquitto", mosquitto),
@@ -212,7 +240,7 @@ def compare(binary: str, ours: Server, theirs: Server, work: Work, runs: int) ->
         own_runs.append(measure(binary, ours, work.scheme, work.for_triq, work.messages[0]))
         peer_runs.append(measure(binary, theirs, work.scheme, work.for_peer, work.messages[1]))
     own, peer = sorted(own_runs)[(runs - 1) // 2], sorted(peer_runs)[(runs - 1) // 2]
-    cells = [work.name, f"{own.rate:,.0f}", f"{peer.rate:,.0f}", f"{own.rate / peer.rate:.1f}"]
+    cells = [work.name, f"{own.rate:,.0f}", f"{peer.rate:,.0f}", f"{own.rate / peer.rate:.2f}"]
     return "| " + " | ".join([*cells, f"{own.broker_us:.2f}", f"{peer.broker_us:.1f}", f"{own.bench_us:.2f}"]) + " |"
 
 
@@ -231,12 +259,7 @@ def main() -> None:
         if chosen and shutil.which(program) is None:
             print(f"| {program} is not on PATH: not run |")
         elif chosen:
-            # Beside the binary, since a temporary folder may be in memory, where an fsync costs nothing.
-            with (
-                tempfile.TemporaryDirectory(dir=Path(binary).parent) as folder,
-                triq(binary, Path(folder)) as ours,
-                start(Path(folder)) as theirs,
-            ):
+            with scratch_folder(binary) as folder, triq(binary, folder) as ours, start(folder) as theirs:
                 for work in chosen:
                     print(compare(binary, ours, theirs, work, options.runs), flush=True)
 

@@ -10,7 +10,6 @@ import os
 import shutil
 import signal
 import subprocess
-import tempfile
 import time
 import urllib.error
 import urllib.request
@@ -20,7 +19,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from compare import START_SECONDS, Server, cpu_seconds, free_port, raise_file_limit, running, triq
+from compare import START_SECONDS, Server, cpu_seconds, free_port, raise_file_limit, running, scratch_folder, triq
 from scenarios import kibibytes, resp
 
 # Long enough for unused queues to be unloaded, and for the allocator to give their memory back.
@@ -56,11 +55,6 @@ class Benchmark:
     def scaled(self, count: int) -> int:
         return max(10, round(count * self.scale))
 
-    @contextmanager
-    def folder(self) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(dir=Path(self.binary).parent) as folder:
-            yield Path(folder)
-
 
 class Scenarios(Benchmark):
     def command(self, server: Server, shape: str) -> list[str]:
@@ -85,7 +79,7 @@ class Scenarios(Benchmark):
         name = f"{count:,} offline sessions, {'all on one topic' if share_a_topic else 'each with its own topic'}"
         some = min(count, 1000)
         resume = f"resume --fleet f --devices {some}"
-        with self.folder() as folder:
+        with scratch_folder(self.binary) as folder:
             with triq(self.binary, folder) as server:
                 shared = "--shared-topic" if share_a_topic else ""
                 rates = self.bench(server, f"onboard --fleet f --offline --devices {count} {shared}")["rate_by_tenth"]
@@ -114,7 +108,7 @@ class Scenarios(Benchmark):
             for at in range(0, len(numbers), 1000):
                 resp(server, [f"MQ CREATE unused-{number}" for number in numbers[at : at + 1000]])
 
-        with self.folder() as folder:
+        with scratch_folder(self.binary) as folder:
             with triq(self.binary, folder) as server, ThreadPoolExecutor(CREATING_CLIENTS) as clients:
                 began = time.monotonic()
                 list(clients.map(lambda n: create(server, range(n, count, CREATING_CLIENTS)), range(CREATING_CLIENTS)))
@@ -132,7 +126,7 @@ class Scenarios(Benchmark):
     def connections(self) -> None:
         count = self.scaled(10_000)
         for kind, flag in [("clean", "--clean"), ("persistent", "")]:
-            with self.folder() as folder, triq(self.binary, folder) as server:
+            with scratch_folder(self.binary) as folder, triq(self.binary, folder) as server:
                 # What the first few cost is mostly made once for the node.
                 with self.connected(server, f"--devices {count // 10} {flag}"):
                     time.sleep(2)
@@ -144,7 +138,7 @@ class Scenarios(Benchmark):
 
     def retained(self) -> None:
         count = self.scaled(1_000_000)
-        with self.folder() as folder, triq(self.binary, folder) as server:
+        with scratch_folder(self.binary) as folder, triq(self.binary, folder) as server:
             before = kibibytes(server, "VmRSS")
             rate = self.bench(server, f"retained --fleet f --devices {count} -n {self.scaled(10_000)}")["rate"]
             time.sleep(10)
@@ -155,7 +149,7 @@ class Scenarios(Benchmark):
 
     @contextmanager
     def two_nodes(self) -> Iterator[list[Server]]:
-        with self.folder() as folder, ExitStack() as stack:
+        with scratch_folder(self.binary) as folder, ExitStack() as stack:
             port, file = free_port(), str(folder / "fdb.cluster")
             Path(file).write_text(f"triq:bench@127.0.0.1:{port}\n")
             database = ["fdbserver", "-C", file, "-p", f"127.0.0.1:{port}", "-d", "data", "-L", "."]

@@ -6,13 +6,10 @@ import json
 import re
 import socket
 import subprocess
-import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from compare import Server, cpu_seconds, measure, raise_file_limit, triq
+from compare import Server, cpu_seconds, measure, raise_file_limit, scratch_folder, triq
 
 MESSAGES = 2_000_000
 BACKLOG = 10_000_000
@@ -52,11 +49,6 @@ class Scenarios:
     def __init__(self, binary: str, runs: int) -> None:
         self.binary, self.runs = binary, runs
 
-    @contextmanager
-    def folder(self) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(dir=Path(self.binary).parent) as folder:
-            yield Path(folder)
-
     def relative(self, name: str, plain: tuple[Server, str, str], other: tuple[Server, str, str]) -> None:
         """The two take turns, so that a change in the machine's speed meets both."""
         rates = [[measure(self.binary, *side, MESSAGES).rate for side in (plain, other)] for _ in range(self.runs)]
@@ -64,7 +56,12 @@ class Scenarios:
         print(f"| {name} | {rate:,.0f} a second, {rate / base:.0%} of {base:,.0f} |", flush=True)
 
     def features(self) -> None:
-        with self.folder() as a, self.folder() as b, triq(self.binary, a) as bare, triq(self.binary, b) as server:
+        with (
+            scratch_folder(self.binary) as a,
+            scratch_folder(self.binary) as b,
+            triq(self.binary, a) as bare,
+            triq(self.binary, b) as server,
+        ):
             plain = (bare, "amqp", "")
             keys = "LASTVALUE map_to_range(message.payload,1,10000)"
             limit = "MAXLEN 100000 OVERFLOW reject-publish"
@@ -83,7 +80,7 @@ class Scenarios:
                 other.close()
 
     def idle(self) -> None:
-        with self.folder() as folder, triq(self.binary, folder) as server:
+        with scratch_folder(self.binary) as folder, triq(self.binary, folder) as server:
             before = kibibytes(server, "VmRSS")
             clients = [subscriber(server, [f"device/{number}"]) for number in range(10_000)]
             cpu = cpu_seconds(server.group)
@@ -99,7 +96,7 @@ class Scenarios:
                 f"{json.loads(output)['rate']:,.0f} a second, at most {kibibytes(server, 'VmHWM') >> 10} MiB resident"
             )
 
-        with self.folder() as folder:
+        with scratch_folder(self.binary) as folder:
             with triq(self.binary, folder) as server:
                 print(f"| Filling a queue with 10 million 200-byte messages | {bench(server, '--consumers')} |")
             began = time.monotonic()

@@ -15,7 +15,6 @@ import socket
 import statistics
 import struct
 import subprocess
-import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator
@@ -23,7 +22,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from compare import Server, cpu_seconds, raise_file_limit, triq
+from compare import Server, cpu_seconds, raise_file_limit, scratch_folder, triq
 from fleet import row, wait_until_ready
 
 SECRET = "the secret of the benchmark's issuer"
@@ -83,8 +82,7 @@ def get(server: Server, path: str) -> Any:
 
 @contextmanager
 def node(binary: str, config: dict[str, Any]) -> Iterator[tuple[Server, Path]]:
-    with tempfile.TemporaryDirectory(dir=Path(binary).parent) as name:
-        folder = Path(name)
+    with scratch_folder(binary) as folder:
         (folder / "triq.conf").write_text(json.dumps(config))
         with triq(binary, folder, "--config", "triq.conf") as server:
             wait_until_ready(server)

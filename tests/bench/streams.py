@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from compare import PEERS, Server, raise_file_limit, triq
+from compare import PEERS, Server, raise_file_limit, scratch_folder, triq
 from fleet import Benchmark, wait_until_ready
 from scenarios import kibibytes
 
@@ -51,7 +51,7 @@ class Scenarios(Benchmark):
 
     @contextmanager
     def fresh(self) -> Iterator[Server]:
-        with self.folder() as folder, triq(self.binary, folder) as server:
+        with scratch_folder(self.binary) as folder, triq(self.binary, folder) as server:
             yield server
 
     def rate(self, server: Server, scheme: str, flags: str, messages: int) -> float:
@@ -68,7 +68,7 @@ class Scenarios(Benchmark):
         program, start = PEERS[peer]
         if shutil.which(program) is None:
             return f"{program} is not on PATH: not run"
-        with self.fresh() as ours, self.folder() as folder, start(folder) as theirs:
+        with self.fresh() as ours, scratch_folder(self.binary) as folder, start(folder) as theirs:
             own, other = self.in_turn(
                 (ours, scheme, flags, self.scaled(messages[0])), (theirs, scheme, flags, self.scaled(messages[1]))
             )
@@ -84,7 +84,7 @@ class Scenarios(Benchmark):
 
     def replay(self) -> None:
         count, stream = self.scaled(MANY), "--queue-type stream --queue log --size 200"
-        with self.folder() as folder:
+        with scratch_folder(self.binary) as folder:
             with triq(self.binary, folder) as server:
                 rate = self.rate(server, "amqp", f"{stream} --consumers 0 --window 10000", count)
                 row(f"Appending {count:,} messages of 200 B", f"{rate:,.0f} a second, {peak(server)}", "")

@@ -6,14 +6,13 @@ import math
 import random
 import socket
 import subprocess
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from compare import Server, cpu_seconds, triq
+from compare import Server, cpu_seconds, scratch_folder, triq
 from scenarios import connect, resp
 
 PROBE_PAUSE = 0.005
@@ -154,7 +153,7 @@ def main() -> None:
     print("| Background work | What waits | p99 | Longest |\n|---|---|--:|--:|")
     for name, scenario in scenarios.items():
         if options.only in name:
-            with tempfile.TemporaryDirectory(dir=binary.parent) as folder, triq(str(binary), Path(folder)) as server:
+            with scratch_folder(str(binary)) as folder, triq(str(binary), folder) as server:
                 scenario(server)
 
 

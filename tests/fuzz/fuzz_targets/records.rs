@@ -1,4 +1,4 @@
-//! Stored records: one from the compatibility fixture, with parts of it replaced. What is accepted must come back the
+//! Stored records: one from a compatibility fixture, with parts of it replaced. What is accepted must come back the
 //! same once it has been written again.
 
 #![no_main]
@@ -16,18 +16,20 @@ fn copy(from: &Path, to: &Path) -> std::io::Result<()> {
     entries.flatten().try_for_each(|entry| copy(&entry.path(), &to.join(entry.file_name())))
 }
 
-static SAMPLES: LazyLock<Vec<(Bytes, Bytes)>> = LazyLock::new(|| {
+static SAMPLES: LazyLock<Vec<(Bytes, Bytes)>> = LazyLock::new(|| ["format-1", "format-2"].map(samples).concat());
+
+fn samples(fixture: &str) -> Vec<(Bytes, Bytes)> {
     let folder = tempfile::tempdir().expect("a folder");
-    copy(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures/format-1"), folder.path()).expect("the fixture");
+    copy(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(fixture), folder.path()).expect("the fixture");
     let store = EmbeddedStore::open(folder.path()).expect("a store");
     let runtime = tokio::runtime::Builder::new_current_thread().build().expect("a runtime");
     let page = runtime.block_on(store.scan(Bytes::new()..Bytes::from_static(b"\xFF"), PageLimit::DEFAULT));
     page.expect("its records").entries.into_iter().filter(|(key, value)| reread(key, value).is_some()).collect()
-});
+}
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
-    let Some((&[sample], mut edits)) = data.split_first_chunk() else { return };
-    let (key, value) = &SAMPLES[usize::from(sample) % SAMPLES.len()];
+    let Some((&sample, mut edits)) = data.split_first_chunk() else { return };
+    let (key, value) = &SAMPLES[usize::from(u16::from_be_bytes(sample)) % SAMPLES.len()];
     let mut value = value.to_vec();
     while let Some((&[high, low, removed, added], rest)) = edits.split_first_chunk() {
         let start = usize::from(u16::from_be_bytes([high, low])) % (value.len() + 1);

@@ -84,19 +84,19 @@ impl Writer {
 
     /// Sends them all at once. `Ok` means that every one was confirmed.
     pub(crate) async fn send(&mut self, queue: &str, bodies: &[Vec<u8>], unit: &str) -> Fallible {
+        self.send_with(queue, bodies, ("unit", unit)).await
+    }
+
+    /// With any header. `queue` may be `$topic/` and a topic.
+    pub(crate) async fn send_with(&mut self, queue: &str, bodies: &[Vec<u8>], (name, value): (&str, &str)) -> Fallible {
         match self {
             Self::Mqtt(client, events) => {
+                let topic = queue.strip_prefix("$topic/").map_or_else(|| format!("$queue/{queue}"), String::from);
                 for body in bodies {
                     let properties =
-                        PublishProperties { user_properties: vec![("unit".into(), unit.into())], ..Default::default() };
+                        PublishProperties { user_properties: vec![(name.into(), value.into())], ..Default::default() };
                     client
-                        .publish_with_properties(
-                            format!("$queue/{queue}"),
-                            QoS::AtLeastOnce,
-                            false,
-                            body.clone(),
-                            properties,
-                        )
+                        .publish_with_properties(topic.clone(), QoS::AtLeastOnce, false, body.clone(), properties)
                         .await?;
                 }
                 for _ in bodies {
@@ -115,13 +115,13 @@ impl Writer {
                 let mut pipeline = redis::pipe();
                 bodies
                     .iter()
-                    .for_each(|body| _ = pipeline.cmd("MQ").arg(("PUSH", queue, "payload", body, "unit", unit)));
+                    .for_each(|body| _ = pipeline.cmd("MQ").arg(("PUSH", queue, "payload", body, name, value)));
                 pipeline.query_async::<Vec<String>>(connection).await?;
             }
             Self::Amqp(amqp) => {
                 let (mut confirms, options) = (Vec::new(), BasicPublishOptions { mandatory: true, immediate: false });
                 for body in bodies {
-                    let properties = BasicProperties::default().with_headers(fields(json!({ "unit": unit })));
+                    let properties = BasicProperties::default().with_headers(fields(json!({ name: value })));
                     confirms.push(amqp.basic_publish("".into(), queue.into(), options, body, properties).await?);
                 }
                 for confirm in confirms {

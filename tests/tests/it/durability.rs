@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use triq_tests::Triq;
 
 use crate::clients::{PROTOCOLS, Via, command, drain, redis, send};
+use crate::mixed_load::MixedLoad;
 use crate::traffic::{Traffic, assert_each_stored_once};
 use crate::triq;
 
@@ -39,13 +40,16 @@ async fn kill_9_under_load_from_every_protocol_loses_nothing() {
     let mut triq = triq().start();
     command::<()>(&triq, "MQ CREATE load").await;
     let traffic = Traffic::start("load", vec![*triq]);
+    let mixed = MixedLoad::start(vec![*triq]).await;
     for round in 0..rounds {
-        traffic.wait_for_more(60 + round % 7 * 40).await;
+        tokio::join!(traffic.wait_for_more(60 + round % 7 * 40), mixed.wait_for_more());
         triq.restart();
         traffic.set_nodes(vec![*triq]);
+        mixed.set_nodes(vec![*triq]);
     }
     let confirmed = traffic.stop().await;
     println!("{} messages were confirmed in {rounds} rounds", confirmed.len());
+    mixed.stop_and_check(&triq).await;
     assert_each_stored_once(&confirmed, &drain(&triq, "load").await);
 }
 

@@ -11,6 +11,7 @@ use triq_tests::{Endpoints, FdbServer, Proxy, Triq, eventually, in_time};
 
 use crate::amqp::{Amqp, fields};
 use crate::clients::*;
+use crate::mixed_load::MixedLoad;
 use crate::traffic::{Traffic, assert_each_stored_once};
 use crate::{backup, crossing, triq};
 
@@ -61,22 +62,23 @@ async fn three_nodes_under_load_survive_every_failure_in_turn() {
     let mut server = FdbServer::start();
     let mut nodes = cluster(&server, 3);
     command::<()>(&nodes[0], "MQ CREATE load MAXDELIVERY 0").await;
-    let traffic = Traffic::start("load", endpoints(&nodes));
-    traffic.wait_for_more(200).await;
+    let (traffic, mixed) = (Traffic::start("load", endpoints(&nodes)), MixedLoad::start(endpoints(&nodes)).await);
+    tokio::join!(traffic.wait_for_more(200), mixed.wait_for_more());
 
     let owner = owner_of(&nodes, "load").await;
     nodes[owner].kill();
     println!("kill -9 of the owner: {:?}", time_to_confirm(&nodes[(owner + 1) % 3]).await);
     nodes[owner].restart();
     traffic.set_nodes(endpoints(&nodes));
-    traffic.wait_for_more(200).await;
+    mixed.set_nodes(endpoints(&nodes));
+    tokio::join!(traffic.wait_for_more(200), mixed.wait_for_more());
 
     let owner = owner_of(&nodes, "load").await;
     nodes[owner].signal(Signal::STOP);
     println!("pause of the owner: {:?}", time_to_confirm(&nodes[(owner + 1) % 3]).await);
     nodes[owner].signal(Signal::CONT);
     eventually(2, async || nodes[owner].log().matches("INFO ready").count()).await;
-    traffic.wait_for_more(200).await;
+    tokio::join!(traffic.wait_for_more(200), mixed.wait_for_more());
 
     for node in 0..3 {
         let (was_owner, mut longest) = (owner_of(&nodes, "load").await == node, Duration::ZERO);
@@ -89,7 +91,8 @@ async fn three_nodes_under_load_survive_every_failure_in_turn() {
         assert!(nodes[node].wait_for_exit().success());
         nodes[node].restart();
         traffic.set_nodes(endpoints(&nodes));
-        traffic.wait_for_more(200).await;
+        mixed.set_nodes(endpoints(&nodes));
+        tokio::join!(traffic.wait_for_more(200), mixed.wait_for_more());
     }
 
     server.kill();
@@ -105,10 +108,11 @@ async fn three_nodes_under_load_survive_every_failure_in_turn() {
     assert!(refused.to_string().contains("unavailable"), "{refused}");
     server.restart();
     println!("restart of fdbserver: {:?}", time_to_confirm(&nodes[0]).await);
-    traffic.wait_for_more(200).await;
+    tokio::join!(traffic.wait_for_more(200), mixed.wait_for_more());
 
     let confirmed = traffic.stop().await;
     println!("{} messages were confirmed", confirmed.len());
+    mixed.stop_and_check(&nodes[2]).await;
     assert_each_stored_once(&confirmed, &drain(&nodes[1], "load").await);
 }
 
@@ -191,8 +195,8 @@ async fn a_node_cut_off_from_the_store_confirms_nothing_and_the_others_take_over
     let server = FdbServer::start_behind(Some(&proxy));
     let nodes = cluster(&server, 3);
     command::<()>(&nodes[0], "MQ CREATE load MAXDELIVERY 0").await;
-    let traffic = Traffic::start("load", endpoints(&nodes));
-    traffic.wait_for_more(200).await;
+    let (traffic, mixed) = (Traffic::start("load", endpoints(&nodes)), MixedLoad::start(endpoints(&nodes)).await);
+    tokio::join!(traffic.wait_for_more(200), mixed.wait_for_more());
     let owner = owner_of(&nodes, "load").await;
     let (cut_off, other) = (&nodes[owner], &nodes[(owner + 1) % 3]);
     let mut stranded = Writer::connect(Via::Resp, cut_off).await.unwrap();
@@ -206,8 +210,10 @@ async fn a_node_cut_off_from_the_store_confirms_nothing_and_the_others_take_over
     assert!(in_time(stranded).await.unwrap().is_err());
     eventually(2, async || cut_off.log().matches("INFO ready").count()).await;
     time_to_confirm(cut_off).await;
-    traffic.wait_for_more(200).await;
-    assert_each_stored_once(&traffic.stop().await, &drain(other, "load").await);
+    tokio::join!(traffic.wait_for_more(200), mixed.wait_for_more());
+    let confirmed = traffic.stop().await;
+    mixed.stop_and_check(other).await;
+    assert_each_stored_once(&confirmed, &drain(other, "load").await);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -218,6 +224,8 @@ async fn a_node_cut_off_from_its_peers_serves_its_own_queues_and_loses_nothing()
     proxy.lead_to(nodes[0].address_of("cluster").unwrap());
     nodes.extend(cluster(&server, 2));
     let (near, far) = (queue_owned_by(&nodes, 0).await, queue_owned_by(&nodes, 1).await);
+    let mixed = MixedLoad::start(endpoints(&nodes)).await;
+    mixed.wait_for_more().await;
     let traffic = [near, far].map(|queue| Traffic::start(queue, endpoints(&nodes)));
     for traffic in &traffic {
         traffic.wait_for_more(200).await;
@@ -244,6 +252,8 @@ async fn a_node_cut_off_from_its_peers_serves_its_own_queues_and_loses_nothing()
         traffic.wait_for_more(200).await;
         assert_each_stored_once(&traffic.stop().await, &drain(&nodes[2], queue).await);
     }
+    mixed.wait_for_more().await;
+    mixed.stop_and_check(&nodes[0]).await;
     assert!(nodes.iter().all(|node| node.log().matches("INFO ready").count() == 1), "a node was evicted");
 }
 

@@ -20,6 +20,7 @@ mod foundationdb;
 mod large_bodies;
 mod limits;
 mod management;
+mod mixed_load;
 mod moving_in;
 mod mqtt;
 mod operating;

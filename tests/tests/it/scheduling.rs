@@ -140,3 +140,30 @@ async fn each_protocol_says_why_a_delay_is_refused() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_repeat_is_known_by_the_key_that_the_queue_was_declared_with() {
+    let cluster = Cluster::start(2).await;
+    let (amqp, redis) = (Amqp::connect(&cluster[0]).await, &mut connect(&cluster[1]));
+    amqp.declare("a", json!({ "x-dedup-window": 60_000, "x-dedup-key": BY_DEVICE })).await;
+    call::<()>(redis, &format!("MQ CREATE r DEDUP 60000 DEDUPKEY {BY_DEVICE}"));
+    for queue in ["a", "r"] {
+        for body in ["x1", "x2", "y1"] {
+            amqp.publish("", queue, body.as_bytes(), with_header("device", json!(body[..1]))).await.unwrap();
+        }
+        assert_eq!(amqp.drain(queue).await, ["x1", "y1"]);
+    }
+}
+
+#[tokio::test]
+async fn a_returned_message_waits_as_rabbitmqs_retry_arguments_say() {
+    let cluster = Cluster::start(1).await;
+    let amqp = Amqp::connect(&cluster[0]).await;
+    let retry = json!({"x-queue-type": "quorum", "x-delayed-retry-type": "all", "x-delayed-retry-min": 600_000});
+    amqp.declare("q", retry).await;
+    amqp.send("q", &["failing", "next"]).await;
+    let requeue = lapin::options::BasicRejectOptions { requeue: true };
+    amqp.get("q").await.unwrap().reject(requeue).await.unwrap();
+    assert_eq!(amqp.drain("q").await, ["next"]);
+    assert_eq!(crate::clients::count(&cluster[0], "q", "delayed").await, 1);
+}

@@ -10,7 +10,15 @@ use triq_tests::{Endpoints, WAIT_LIMIT, eventually};
 
 use crate::clients::{PROTOCOLS, Via, Writer};
 
-const BATCH: u64 = 20;
+pub(crate) const BATCH: u64 = 20;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Pace {
+    /// Between two batches of one writer.
+    pub pause: Duration,
+    /// The header of a batch, by the batch's first number.
+    pub header: fn(u64) -> (&'static str, String),
+}
 
 #[derive(Default)]
 struct Shared {
@@ -28,9 +36,16 @@ pub(crate) struct Traffic {
 impl Traffic {
     /// Each body is a number that is sent once: a writer never repeats what it is unsure of.
     pub(crate) fn start(queue: &'static str, nodes: Vec<Endpoints>) -> Self {
+        Self::start_at(queue, nodes, Pace { pause: Duration::from_millis(5), header: |_| ("unit", String::new()) })
+    }
+
+    pub(crate) fn start_at(queue: &'static str, nodes: Vec<Endpoints>, pace: Pace) -> Self {
         let shared = Arc::new(Shared { nodes: Mutex::new(nodes), ..Shared::default() });
-        let writers =
-            PROTOCOLS.into_iter().enumerate().map(|(place, via)| write(shared.clone(), queue, via, place)).collect();
+        let writers = PROTOCOLS
+            .into_iter()
+            .enumerate()
+            .map(|(place, via)| write(shared.clone(), queue, via, place, pace))
+            .collect();
         Self { shared, writers }
     }
 
@@ -52,7 +67,7 @@ impl Traffic {
     }
 }
 
-async fn write(shared: Arc<Shared>, queue: &'static str, via: Via, mut place: usize) {
+async fn write(shared: Arc<Shared>, queue: &'static str, via: Via, mut place: usize, pace: Pace) {
     while !shared.stopping.load(Ordering::Relaxed) {
         let node = shared.nodes.lock().map(|nodes| nodes[place % nodes.len()]).unwrap();
         place += 1;
@@ -63,11 +78,11 @@ async fn write(shared: Arc<Shared>, queue: &'static str, via: Via, mut place: us
             while !shared.stopping.load(Ordering::Relaxed) {
                 let first = shared.next.fetch_add(BATCH, Ordering::Relaxed);
                 let bodies: Vec<Vec<u8>> = (first..first + BATCH).map(|number| number.to_string().into()).collect();
-                let Ok(Ok(())) = tokio::time::timeout(WAIT_LIMIT / 2, writer.send(queue, &bodies, "")).await else {
-                    return;
-                };
+                let (name, value) = (pace.header)(first);
+                let sending = writer.send_with(queue, &bodies, (name, &value));
+                let Ok(Ok(())) = tokio::time::timeout(WAIT_LIMIT / 2, sending).await else { return };
                 shared.confirmed.lock().unwrap().extend(first..first + BATCH);
-                tokio::time::sleep(Duration::from_millis(5)).await;
+                tokio::time::sleep(pace.pause).await;
             }
         });
         let _ = connection.await;
