@@ -83,7 +83,7 @@ impl Links {
     }
 
     pub(crate) fn is_linked(&self, node: NodeId) -> bool {
-        self.peers.lock().get(&node).is_some_and(|peer| peer.link.is_some())
+        self.peers.read().get(&node).is_some_and(|peer| peer.link.is_some())
     }
 
     pub(crate) fn linked(&self) -> usize {
