@@ -114,6 +114,33 @@ async fn a_trace_shows_no_body_that_its_user_may_not_read() {
 }
 
 #[tokio::test]
+async fn the_right_to_peek_shows_the_bodies_that_it_covers_and_no_others() {
+    let triq = triq().start();
+    // A second group turns the queue into a stream, and its consumers go on in the first.
+    for line in ["XGROUP CREATE grown first 0 MKSTREAM", "XGROUP CREATE grown second 0", "XADD grown * payload body"] {
+        let _: redis::Value = command(&triq, line).await;
+    }
+    let admin = Login::admin(&triq);
+    let peeks = |name, peek| admin.add(name, "viewer", json!({"configure": "", "write": "", "read": "", "peek": peek}));
+    let start = |login: &Login| login.must("GET", "/api/v5/trace", Value::Null)["trace"].as_str().unwrap().to_owned();
+    let viewers = [peeks("queues", "^(open|grown)$"), peeks("topics", r"^amq\.topic$")];
+    let traces = viewers.each_ref().map(|login| (login, start(login)));
+    for queue in ["open", "secret"] {
+        admin.must("PUT", &format!("/api/queues/%2F/{queue}"), json!({"durable": true}));
+        admin.must("POST", "/api/v5/publish", json!({"queue": queue, "payload": "body", "qos": 1}));
+    }
+    admin.must("POST", "/api/v5/publish", json!({"topic": "news", "payload": "body"}));
+    admin.must("POST", "/api/v5/queue/grown::first/take", json!({"limit": 1}));
+
+    let seen = traces.map(|(login, trace)| {
+        let page = login.must("GET", &format!("/api/v5/trace?trace={trace}"), Value::Null);
+        lines(&page["events"], "/event /queues/0 /message/payload")
+    });
+    assert_eq!(seen[0], ["published open body", "published secret -", "unrouted - -", "delivered grown::first body"]);
+    assert_eq!(seen[1], ["published open -", "published secret -", "unrouted - body", "delivered grown::first -"]);
+}
+
+#[tokio::test]
 async fn a_route_is_explained_with_its_near_misses() {
     let cluster = Cluster::start(2).await;
     let node = &cluster[0];

@@ -110,8 +110,8 @@ impl Access {
         topic: Option<&[u8]>,
     ) -> bool {
         self.has(vhost, |rights| {
-            queues
-                .any(|it| rights.on_queue(Right::Read, it.name.as_bytes()) || self.has_peek(vhost, it.name.as_bytes()))
+            let may_read = |name: &str| rights.on_queue(Right::Read, name.as_bytes());
+            queues.any(|it| may_read(&it.name) || may_read(it.familiar_name()) || self.has_peek_into(it))
                 || topic.is_some_and(|it| self.has_peek_at(vhost, &Address::Topic(it)))
                 || topic
                     .is_some_and(|it| rights.on_topics(Right::Read, &Pattern::exactly(it)) && self.is_sent(vhost, it))

@@ -4,6 +4,7 @@
 
 use super::Access;
 use crate::catalog::Catalog;
+use crate::catalog::definitions::QueueInfo;
 use crate::model::client_events;
 use crate::model::ids::QueueId;
 use crate::model::message::{Address, TOPIC_EXCHANGE};
@@ -20,9 +21,12 @@ impl Access {
 
     pub(crate) fn has_peek_on(&self, catalog: &Catalog, queue: QueueId) -> bool {
         let has_any = matches!(self, Self::User(principal) if !principal.account.peek.is_empty());
-        has_any.then(|| catalog.queue(queue)).flatten().is_some_and(|queue| {
-            [&queue.name, queue.familiar_name()].iter().any(|name| self.has_peek(&queue.vhost, name.as_bytes()))
-        })
+        has_any.then(|| catalog.queue(queue)).flatten().is_some_and(|queue| self.has_peek_into(&queue))
+    }
+
+    /// A queue that has become a stream goes on as its first group, which its old name still covers.
+    pub(super) fn has_peek_into(&self, queue: &QueueInfo) -> bool {
+        [&queue.name, queue.familiar_name()].iter().any(|name| self.has_peek(&queue.vhost, name.as_bytes()))
     }
 
     /// On a message that waits outside any queue. As with `read`, the right on `amq.topic` is that on every topic but
