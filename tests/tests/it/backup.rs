@@ -28,7 +28,7 @@ fn text(path: &Path) -> &str {
     path.to_str().unwrap()
 }
 
-/// A backup of a node with a stream, a session and a large message, taken while numbers were being pushed.
+/// A backup of a node with users, a stream, a session and a large message, taken while numbers were being pushed.
 pub(crate) struct Taken {
     pub file: PathBuf,
     confirmed_before: usize,
@@ -52,27 +52,42 @@ impl Taken {
         device.subscribe("commands", 1).await;
         device.disconnect().await;
         Mqtt::connect(&node).await.publish(message("commands", "while away", 1)).await;
+        let (admin, password) = (Login::admin(&node), folder.path().join("password"));
+        admin.add("watcher", "viewer", json!({"configure": "", "write": "", "read": "", "peek": "^log$"}));
+        std::fs::write(&password, &admin.password).unwrap();
 
         let (confirmed, is_over, file) = (AtomicUsize::new(0), AtomicBool::new(false), folder.path().join("backup"));
         let load = async {
+            let mut connection = admin.redis().await.unwrap();
             while !is_over.load(SeqCst) {
-                let bodies: Vec<Vec<u8>> =
-                    (0..50).map(|more| (confirmed.load(SeqCst) + more).to_string().into()).collect();
-                send(Via::Resp, &node, "load", &bodies, "").await.unwrap();
+                let (mut pushes, first) = (redis::pipe(), confirmed.load(SeqCst));
+                (first..first + 50).for_each(|number| _ = pushes.cmd("MQ").arg(("PUSH", "load", "payload", number)));
+                pushes.query_async::<Vec<String>>(&mut connection).await.unwrap();
                 confirmed.fetch_add(50, SeqCst);
             }
         };
         let backup = async {
             eventually(true, async || confirmed.load(SeqCst) >= 500).await;
             let (confirmed_before, url, file) = (confirmed.load(SeqCst), node.http.to_string(), file.clone());
-            tokio::task::spawn_blocking(move || run(&["backup", text(&file), "--url", &url])).await.unwrap().unwrap();
+            let name = admin.name.clone();
+            let take = move || {
+                run(&["backup", text(&file), "--url", &url, "--user", &name, "--password-file", text(&password)])
+            };
+            tokio::task::spawn_blocking(take).await.unwrap().unwrap();
             is_over.store(true, SeqCst);
             confirmed_before
         };
         Self { confirmed_before: tokio::join!(load, backup).1, file, _folder: folder }
     }
 
+    /// It deletes the users, so that the clients which check the rest need no sign-in.
     pub(crate) async fn assert_is_in(&self, node: &Endpoints) {
+        let (admin, watcher) = (Login::new(node, "root"), Login::new(node, "watcher"));
+        let peek = |path: &str| watcher.http("GET", &format!("/api/v5/{path}/messages"), json!(null)).0;
+        assert_eq!((peek("stream/log"), peek("queue/load")), (200, 403));
+        for user in [&watcher, &admin] {
+            admin.must("DELETE", &format!("/api/users/{}", user.name), json!(null));
+        }
         let numbers: Vec<usize> = drain(node, "load").await.iter().map(|body| body.parse().unwrap()).collect();
         assert!(numbers.len() >= self.confirmed_before && numbers.iter().copied().eq(0..numbers.len()));
         assert_eq!(drain(node, "large").await[0].len(), 3 << 20);

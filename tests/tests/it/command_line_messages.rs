@@ -31,6 +31,22 @@ async fn what_is_published_is_consumed_byte_for_byte() {
 }
 
 #[tokio::test]
+async fn a_publish_to_a_full_queue_says_so_in_words() {
+    let triq = triq().start();
+    let shell = Shell::at(triq.http);
+    shell.run("queue create q --topic-filter t --max-length 1 --overflow reject-publish");
+    shell.run("publish -q q first");
+    for (address, expected) in [
+        ("--topic t", "Refused: the queue is full."),
+        ("--topic $queue/q", "Refused: the queue is full."),
+        ("--queue q", "Unable to publish message: queue is full"),
+    ] {
+        let said = shell.failure(&format!("publish {address} more"));
+        assert!(said.ends_with(expected), "{address}: {said}");
+    }
+}
+
+#[tokio::test]
 async fn a_consumer_waits_and_acknowledges_only_what_it_could_write() {
     let triq = triq().start();
     let shell = Shell::at(triq.http);

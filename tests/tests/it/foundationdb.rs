@@ -304,7 +304,8 @@ async fn the_backup_of_a_lone_node_restores_into_a_cluster() {
     backup::run(&["restore", file, "--fdb-cluster-file", cluster_file.to_str().unwrap()]).unwrap();
     let nodes = cluster(&server, 2);
     // The node that the backup names has to be evicted first.
-    eventually(2, async || nodes[0].json("GET", "/api/v5/nodes", None).1.as_array().unwrap().len()).await;
+    let admin = crate::access::Login::new(&nodes[0], "root");
+    eventually(2, async || admin.must("GET", "/api/v5/nodes", serde_json::Value::Null).as_array().unwrap().len()).await;
     taken.assert_is_in(&nodes[1]).await;
     assert!(backup::run(&["backup", file, "--url", &nodes[0].http.to_string()]).unwrap_err().contains("fdbbackup"));
 }

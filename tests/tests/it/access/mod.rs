@@ -101,7 +101,7 @@ impl Login {
         Amqp::connect_to(&format!("amqp://{}:{}@{}/%2f", self.name, self.password, self.node.amqp)).await
     }
 
-    async fn redis(&self) -> redis::RedisResult<MultiplexedConnection> {
+    pub(crate) async fn redis(&self) -> redis::RedisResult<MultiplexedConnection> {
         let client = redis::Client::open(format!("redis://{}:{}@{}", self.name, self.password, self.node.resp))?;
         let config = redis::AsyncConnectionConfig::new().set_response_timeout(Some(WAIT_LIMIT));
         client.get_multiplexed_async_connection_with_config(&config.set_connection_timeout(Some(WAIT_LIMIT))).await
