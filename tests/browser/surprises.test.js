@@ -152,3 +152,75 @@ story(
     assert.equal(await depthOf(triq, "typed"), 0);
   },
 );
+
+story("an edit does not lock out the client that declared the queue", {}, async (operator, triq) => {
+  // This route compares a declaration just as queue.declare does.
+  const declare = (length, exchange) =>
+    triq.api("PUT", "queues/%2F/jobs", {
+      durable: true,
+      arguments: { "x-max-length": length, "x-dead-letter-exchange": exchange },
+    });
+  await triq.createQueue("dead");
+  await triq.api("POST", "bindings/%2F/e/amq.fanout/q/dead", {});
+  await declare(5, "amq.direct");
+  await operator.go("Queues", "jobs");
+  await operator.press("Edit");
+  await operator.page.getByText("Length limits, retries and dead letters").click();
+  await operator.finish("Save Changes", { "Max Length": "9", "Dead-Letter Exchange": "amq.fanout" });
+
+  await declare(5, "amq.direct");
+  await assert.rejects(declare(7, "amq.direct"), /inequivalent arg/);
+  const { max_length, dead_letter_exchange } = await triq.api("GET", "v5/queue/jobs");
+  assert.deepEqual([max_length, dead_letter_exchange], [9, "amq.fanout"]);
+});
+
+story("a redrive replaces no newer value, and pushes nothing out of a full queue", {}, async (operator, triq) => {
+  for (const [name, rules, dead, good, told, kept] of [
+    ["latest", { is_lastvalue: true }, ["stale"], ["fresh"], "Redrove 0 messages, leaving 1", ["fresh"]],
+    ["short", { max_length: 3 }, ["d1", "d2"], ["g1", "g2"], "Redrove 1 message, leaving 1", ["g1", "g2", "d1"]],
+  ]) {
+    await triq.createQueue(name, { max_deliveries: 1, ...rules });
+    await triq.publish(`$queue/${name}`, ...dead);
+    await triq.api("POST", `queues/%2F/${name}/get`, { count: dead.length, ackmode: "reject_requeue_false" });
+    await eventually(async () => (await triq.api("GET", `v5/queues?search=${name}::`)).data[0]?.depth, dead.length);
+    await triq.publish(`$queue/${name}`, ...good);
+
+    await operator.go("Queues", `${name}::mq:dlq`);
+    await operator.press("Redrive");
+    await operator.finish("Redrive");
+    await operator.see(told);
+    await eventually(() => depthOf(triq, name), kept.length);
+    await operator.go("Queues", name);
+    await eventually(async () => (await operator.rows([3], "Messages")).flat(), kept);
+  }
+});
+
+story(
+  "a queue that only delays its messages is not stalled, and what it passes on is no dead letter",
+  { env: { TRIQ_MONITORING__STALLED_AFTER: "1ms" } },
+  async (operator, triq) => {
+    await triq.createQueue("tasks");
+    for (const ttl of [3_600_000, 1]) {
+      const onward = { "x-message-ttl": ttl, "x-dead-letter-exchange": "", "x-dead-letter-routing-key": "tasks" };
+      await triq.api("PUT", `queues/%2F/delay-${ttl}`, { durable: true, arguments: onward });
+      await triq.publish(`$queue/delay-${ttl}`, "task");
+    }
+    await eventually(() => operator.rows([0, 2], "Needs Attention"), [["tasks", "1"]]);
+    await operator.see("2 in 2 queues");
+    await operator.see("No dead letters");
+  },
+);
+
+story("a subscription made at the queue limit works once the limit is raised", {}, async (operator, triq) => {
+  await triq.api("PUT", "v5/queues/config", { max_queue_count: 0, find_queue_retry_interval: "50ms" });
+  const worker = await triq.mqtt("worker");
+  await worker.subscribeAsync("$queue/late/t", { qos: 1 });
+  await operator.go("Queues");
+  await operator.see("No queues");
+  await operator.follow("Settings");
+  await operator.saveSettings({ "Max Queue Count": "1" });
+  await operator.go("Queues", "late");
+  await eventually(() => operator.rows([1], "Consumers"), [["worker"]]);
+  await triq.publish("t", "m");
+  await eventually(() => worker.received, ["m"]);
+});
