@@ -77,6 +77,16 @@ async function startTraffic(triq) {
   };
 }
 
+async function loseMessages(triq) {
+  await triq.createQueue("thumbnails", { max_length: 1 });
+  await triq.publish("$queue/thumbnails", "first", "second");
+  const [till, sensor] = [await triq.mqtt("till-7", account), await triq.mqtt("d1", { username: "devices", password })];
+  await till.publishAsync("shop/odrers/new", "m", { qos: 1 });
+  await till.publishAsync("shop/invoices ", "m", { qos: 1 });
+  await sensor.publishAsync("shop/status", "m", { qos: 1 }).catch(() => {});
+  await triq.api("POST", "exchanges/%2F/shop/publish", { routing_key: "invoices.eu", payload: "m", properties: {} });
+}
+
 async function furnishStreams(triq) {
   await triq.api("POST", "v5/streams", {
     name: "events",
@@ -100,12 +110,12 @@ const browser = await launchBrowser();
 let stopTraffic;
 try {
   const { page, close } = await openDashboard(browser, triq, { viewport });
-  async function save(name) {
+  async function save(name, heightMax = Infinity) {
     await page.waitForFunction(() => document.querySelector("h1") && !document.querySelector(".loading"));
     await page.setViewportSize(viewport);
     await page.setViewportSize({
       ...viewport,
-      height: await page.evaluate(() => document.documentElement.scrollHeight),
+      height: Math.min(heightMax, await page.evaluate(() => document.documentElement.scrollHeight)),
     });
     for (const colorScheme of ["light", "dark"]) {
       await page.emulateMedia({ colorScheme });
@@ -156,6 +166,17 @@ try {
     await page.getByRole("button", { name: label, exact: true }).click();
     await save(name);
   }
+  await loseMessages(triq);
+  await visit("trace");
+  await visit("trace/live?topic=shop/%23", "trace-live");
+  await page.getByRole("button", { name: "Start Trace" }).click();
+  await page.getByRole("cell", { name: "Delivered" }).first().waitFor();
+  await save("trace-live", viewport.height);
+  await visit("trace/route?exchange=amq.topic&key=shop.orders.new", "trace-route");
+  await page.getByLabel("Routing Key").fill("shop.invoices ");
+  await page.keyboard.press("Enter");
+  await page.getByRole("region", { name: "Near Misses" }).waitFor();
+  await save("trace-near-miss");
   await furnishStreams(triq);
   for (const address of "streams streams/events queues/events::billing queues/payouts delayed".split(" ")) {
     await visit(address);

@@ -17,6 +17,7 @@ import { queuesPage } from "./pages/queues.js";
 import { retainedPage } from "./pages/retained.js";
 import { settingsPage } from "./pages/settings.js";
 import { streamsPage } from "./pages/streams.js";
+import { tracePage } from "./pages/trace.js";
 import { usersPage } from "./pages/users.js";
 import { signInAgain } from "./sign-in-again.js";
 import { vhostsPage } from "./pages/vhosts.js";
@@ -38,6 +39,7 @@ const BROKER = [
   ["clients", "Clients", "clients", clientsPage],
   ["retained", "Retained Messages", "retained", retainedPage],
   ["delayed", "Delayed Messages", "delayed", delayedPage],
+  ["trace", "Trace", "trace", tracePage],
   ["nodes", "Nodes", "nodes", nodesPage],
 ];
 /** @type {Entry[]} */

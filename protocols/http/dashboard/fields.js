@@ -53,6 +53,18 @@ export function text(name, label, value, { hint, attributes } = {}) {
 }
 
 /**
+ * For a question about a text, where a stray space may be the very answer.
+ * @param {string} name
+ * @param {string} label
+ * @param {string} value
+ * @param {Options} [options]
+ */
+export function exactText(name, label, value, { hint, attributes } = {}) {
+  const input = h("input", { type: "text", value, spellcheck: "false", autocomplete: "off", ...attributes });
+  return field(name, label, input, () => input.value, { hint });
+}
+
+/**
  * @param {string} name
  * @param {string} label
  * @param {string} value
@@ -61,6 +73,34 @@ export function text(name, label, value, { hint, attributes } = {}) {
 export function longText(name, label, value, { hint, attributes } = {}) {
   const area = h("textarea", { rows: 5, spellcheck: "false", ...attributes }, value);
   return field(name, label, area, () => area.value, { hint, look: "wide" });
+}
+
+/**
+ * Headers, written as `name: value` on a line each.
+ * @param {string} name
+ * @param {string} label
+ * @param {string} value
+ * @param {Options} [options]
+ * @returns {Field<Record<string, string>>}
+ */
+export function headerLines(name, label, value, options) {
+  const lines = longText(name, label, value, options);
+  /** @param {string} line */
+  function pair(line) {
+    const colon = line.indexOf(":");
+    if (colon < 1) throw new Error(`${name}: each line must be a name, a colon and a value`);
+    return [line.slice(0, colon).trim(), line.slice(colon + 1).trim()];
+  }
+  const written = () => lines.read().split("\n");
+  return {
+    ...lines,
+    read: () =>
+      Object.fromEntries(
+        written()
+          .filter((line) => line.trim())
+          .map(pair),
+      ),
+  };
 }
 
 /**

@@ -20,6 +20,7 @@ const FIRST_PAGE = { page: "", cursors: "" };
  * @typedef {object} ListOptions
  * @property {string} route
  * @property {(row: T) => string} [searchedIn] For a short list that the route gives whole. It is searched and sorted here.
+ * @property {(route: string, query: Query) => Promise<T[]>} [readAll] For such a list, if its route needs more than a plain GET.
  * @property {string} noun What it lists, for the total.
  * @property {string} search The label of its search box.
  * @property {Column<T>[] | ((rows: T[]) => Column<T>[])} columns
@@ -117,7 +118,14 @@ function pageOf(rows, searchedIn, { search = "", sort, sort_reverse, page, limit
  * @param {ListOptions<T>} options
  */
 export function pagedList(signal, options) {
-  const { route, searchedIn, filters = {}, limit = 50, adapt = (query) => query } = options;
+  const {
+    route,
+    searchedIn,
+    filters = {},
+    limit = 50,
+    adapt = (query) => query,
+    readAll = (route) => get(route),
+  } = options;
   const [place, choices, summary] = [new Place(signal, options.prefix), h("div", "choices"), h("span", "muted total")];
   /** @param {Values} values */
   function go(values) {
@@ -173,7 +181,9 @@ export function pagedList(signal, options) {
     const where = cursors.length > 0 ? { cursor: cursors.at(-1) } : { page };
     const query = adapt({ ...options.query, ...chosen, ...where, limit });
     /** @type {Paged<T>} */
-    const { data, meta } = searchedIn ? pageOf(await get(route), searchedIn, query) : await get(route, query);
+    const { data, meta } = searchedIn
+      ? pageOf(await readAll(route, query), searchedIn, query)
+      : await get(route, query);
     if (data.length === 0 && page > 1 && meta.count !== undefined && !signal.aborted) {
       queueMicrotask(() => go({ page: Math.min(page - 1, Math.ceil(Number(meta.count) / limit)) }));
     }

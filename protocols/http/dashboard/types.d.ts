@@ -445,6 +445,67 @@ export interface ApiKey {
   expired: boolean;
 }
 
+export interface TracedMessage {
+  protocol: Protocol;
+  exchange: string;
+  routing_key: string;
+  topic: string | null;
+  from: string;
+  /** `null` in the sample of lost messages, and for a user who may not look at it. */
+  payload: string | null;
+  payload_encoding: string | null;
+  payload_bytes: number;
+}
+
+export interface TraceEvent {
+  time: string;
+  since: string | null;
+  node: string;
+  event: string;
+  reason: string | null;
+  message: TracedMessage | null;
+  queues: string[];
+  queue_count: number;
+  subscribers: number;
+  client: { name: string; username: string | null } | null;
+}
+
+export interface TracePage {
+  trace?: string;
+  events: TraceEvent[];
+  missed: number;
+  silent_nodes: string[];
+}
+
+export interface RouteBinding {
+  vhost: string;
+  exchange: string;
+  key: string;
+  arguments: Record<string, unknown>;
+  destination_type: "queue" | "exchange";
+  destination: string;
+}
+
+export interface NearMiss {
+  kind: "binding" | "subscription" | "queue" | "exchange";
+  name: string;
+  vhost?: string;
+  binding?: RouteBinding;
+  explanation: string;
+}
+
+export interface Route {
+  error: string | null;
+  bindings: RouteBinding[];
+  alternates: { exchange: string; alternate: string }[];
+  queues: string[];
+  queue_count: number;
+  subscriptions: string[];
+  persistent_sessions: boolean;
+  near_misses: NearMiss[];
+  silent_nodes: string[];
+}
+
 /** What a page is opened with. */
 export interface View {
   /** The rest of its path. */

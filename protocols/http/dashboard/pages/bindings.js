@@ -2,7 +2,7 @@
 
 import { href, path, request } from "../api.js";
 import { h } from "../dom.js";
-import { choice, longText, text, when } from "../fields.js";
+import { choice, headerLines, text, when } from "../fields.js";
 import { count } from "../format.js";
 import { confirmThen, openDialog } from "../forms.js";
 import { pagedList } from "../list.js";
@@ -31,13 +31,6 @@ export function exchangeLink(vhost, name) {
   return named(name || "(default)", href(vhost, "exchanges", name || DEFAULT_EXCHANGE));
 }
 
-/** @param {string} lines */
-function readHeaders(lines) {
-  const headers = lines.split("\n").filter((line) => line.trim());
-  if (headers.some((line) => !line.includes(":"))) throw new Error("arguments: each line must be name: value");
-  return Object.fromEntries(headers.map((line) => line.split(/:(.*)/, 2).map((part) => part.trim())));
-}
-
 /**
  * @param {string} vhost
  * @param {Exchange} exchange
@@ -51,7 +44,7 @@ export function openBinding(vhost, exchange, done) {
     q: nameField("queue", "Queue", "v5/queues", vhost),
     e: nameField("exchange", "Exchange", "v5/exchanges", vhost),
   };
-  const headers = longText("arguments", "Headers", "x-match: all", {
+  const headers = headerLines("arguments", "Headers", "x-match: all", {
     hint: "One name: value on each line. With x-match: any, one of them is enough.",
     attributes: { rows: 3 },
   });
@@ -62,7 +55,7 @@ export function openBinding(vhost, exchange, done) {
     label: "Bind",
     async run() {
       const destination = destinations[kind.read() === "q" ? "q" : "e"].read();
-      const body = { routing_key: key.read(), arguments: type === "headers" ? readHeaders(headers.read()) : {} };
+      const body = { routing_key: key.read(), arguments: type === "headers" ? headers.read() : {} };
       await request("POST", path`bindings/${vhost}/e/${exchange.name}/${kind.read()}/${destination}`, { body });
       toast(`Bound ${destination}`);
       done();

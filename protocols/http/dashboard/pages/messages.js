@@ -24,7 +24,7 @@ export function payloadBlock(text, caption) {
   return h("figure", "payload", h("figcaption", "caption", caption), h("pre", { tabindex: 0 }, text));
 }
 
-/** @param {Message} message */
+/** @param {{ payload: string, payload_encoding: string | null }} message */
 export function preview({ payload, payload_encoding }) {
   if (payload_encoding === "base64") return badge("Binary");
   return h("span", "preview mono", payload.slice(0, PREVIEW_CHARACTERS));

@@ -2,7 +2,7 @@
 
 import { request } from "../api.js";
 import { h } from "../dom.js";
-import { choice, longText, nodesOf, text, toggle } from "../fields.js";
+import { choice, headerLines, longText, nodesOf, text, toggle } from "../fields.js";
 import { openDialog } from "../forms.js";
 import { toast } from "../widgets.js";
 
@@ -12,24 +12,15 @@ function contentFields() {
   const payload = longText("payload", "Payload", "");
   const encoding = choice("payload_encoding", "Written As", { plain: "Text", base64: "Base64" }, "plain");
   const type = text("content_type", "Content Type", "", { attributes: { placeholder: "application/json" } });
-  const headers = longText("headers", "Headers", "", {
+  const headers = headerLines("headers", "Headers", "", {
     attributes: { rows: 2, placeholder: "name: value" },
     hint: "One on each line. MQTT sees them as user properties.",
   });
   function read() {
-    const pairs = headers
-      .read()
-      .split("\n")
-      .filter((line) => line.trim())
-      .map((line) => {
-        const colon = line.indexOf(":");
-        if (colon < 1) throw new Error("headers: each line must be a name, a colon and a value");
-        return [line.slice(0, colon).trim(), line.slice(colon + 1).trim()];
-      });
     return {
       payload: payload.read(),
       payload_encoding: encoding.read(),
-      properties: { content_type: type.read() || undefined, user_properties: Object.fromEntries(pairs) },
+      properties: { content_type: type.read() || undefined, user_properties: headers.read() },
     };
   }
   return { nodes: nodesOf(payload, encoding, type, headers), read };
