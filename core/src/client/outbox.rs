@@ -25,6 +25,10 @@ struct Orders {
 pub(super) struct Outbox(IdMap<QueueId, Orders>);
 
 impl Outbox {
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub(super) fn push(&mut self, queue: QueueId, order: Order) {
         self.0.entry(queue).or_default().orders.push(order);
     }

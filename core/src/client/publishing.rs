@@ -29,6 +29,8 @@ use crate::system::local::LocalNode;
 /// What one client may have on its way to queues before it is told to stop reading.
 pub(crate) const UNANSWERED_MAX: usize = 16_384;
 const UNANSWERED_BYTES_MAX: usize = 8 << 20;
+/// About as many publishes as can be read during one fsync.
+static BATCH_PUBLISHES: std::sync::LazyLock<u64> = std::sync::LazyLock::new(|| std::env::var("XB").map_or(256, |it| it.parse().unwrap()));
 /// What each further copy of a message takes in memory on its way into a queue, besides the message itself.
 const COPY_BYTES: usize = 256;
 
@@ -166,6 +168,18 @@ impl Client {
         self.publishing.pending.len() < UNANSWERED_MAX
             && self.unanswered_bytes() < UNANSWERED_BYTES_MAX
             && self.held_back().is_none()
+    }
+
+    /// Whether so many publishes wait for a flush that their queues should start on them: see [`Self::flush_early`].
+    pub fn has_full_batch(&self) -> bool {
+        self.published >= *BATCH_PUBLISHES && !self.outbox.is_empty()
+    }
+
+    /// Flushes in the middle of a read, and lets the queues run. Their commits then overlap the rest of the read.
+    pub async fn flush_early(&mut self) {
+        self.flush().await;
+        // A task that this one wakes runs on the same thread, and no other thread can take it.
+        tokio::task::yield_now().await;
     }
 
     /// The alarm that leaves this client no room, which it does once the client has published during it.

@@ -80,3 +80,68 @@ impl Gathering {
         self.expected.map(|(_, until)| until).filter(|until| *until > now && self.is_trusted())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const COMMIT: Duration = Duration::from_micros(300);
+    const PROMPT: Duration = Duration::from_micros(100);
+    const LATE: Duration = Duration::from_micros(900);
+
+    /// Callers that share each commit, and all come back after the same pause.
+    struct Callers {
+        gathering: Gathering,
+        count: u32,
+        now: Instant,
+    }
+
+    impl Callers {
+        fn new(count: u32) -> Self {
+            let now = Instant::now();
+            let mut gathering = Gathering::new(now);
+            gathering.note_requests(count, || now);
+            Self { gathering, count, now }
+        }
+
+        /// Returns how long the next commit would have waited for them.
+        fn round(&mut self, pause: Duration) -> Option<Duration> {
+            self.gathering.note_commit_began(self.now);
+            self.now += COMMIT;
+            self.gathering.note_commit_landed(self.now);
+            let wait = self.gathering.wait_until(self.now).map(|until| until - self.now);
+            self.now += pause;
+            (0..self.count).for_each(|_| self.gathering.note_requests(1, || self.now));
+            assert_eq!(self.gathering.wait_until(self.now), None, "all are back");
+            wait
+        }
+
+        fn prompt_rounds_until_a_wait(&mut self) -> Option<usize> {
+            (0..1000).position(|_| self.round(PROMPT).is_some())
+        }
+    }
+
+    #[test]
+    fn a_commit_waits_for_callers_that_have_been_prompt_and_no_longer_than_a_commit_takes() {
+        let mut callers = Callers::new(2);
+        assert_eq!(callers.prompt_rounds_until_a_wait(), Some(PROMPT_RETURNS_MIN as usize));
+        assert_eq!(callers.round(PROMPT), Some(COMMIT));
+    }
+
+    #[test]
+    fn each_wait_in_vain_makes_the_next_wait_rarer() {
+        let mut callers = Callers::new(2);
+        callers.prompt_rounds_until_a_wait();
+        for needed in [16, 32, 64, 128, 256, 256] {
+            assert!(callers.round(LATE).is_some());
+            assert_eq!(callers.prompt_rounds_until_a_wait(), Some(needed));
+        }
+    }
+
+    #[test]
+    fn nothing_waits_for_slow_callers_or_for_a_crowd() {
+        let mut slow = Callers::new(2);
+        assert!((0..100).all(|_| slow.round(LATE).is_none()));
+        assert_eq!(Callers::new(REQUESTS_MAX + 1).prompt_rounds_until_a_wait(), None);
+    }
+}

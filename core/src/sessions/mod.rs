@@ -190,6 +190,11 @@ impl Session {
         self.client.has_room() && self.unanswered() < UNANSWERED_MAX
     }
 
+    /// As [`Client::has_full_batch`].
+    pub fn has_full_batch(&self) -> bool {
+        self.client.has_full_batch()
+    }
+
     /// Returns when [`Self::next_event`] or [`Self::flush`] may have something new to do. It is safe to cancel.
     pub async fn wait(&mut self) {
         let Some(retry) = &mut self.retry else { return self.client.wait().await };

@@ -206,6 +206,9 @@ impl Connection {
     async fn handle_frames(&mut self, rest: &mut &[u8]) -> Result<bool, End> {
         let mut repeats = Repeats::default();
         while self.wants_input() {
+            if self.state.client.has_full_batch() {
+                Box::pin(self.state.client.flush_early()).await;
+            }
             let unhandled = *rest;
             let Some(frame) = Frame::take(rest, self.state.out.frame_max)? else { return Ok(true) };
             match self.turn_of(&frame) {

@@ -76,7 +76,10 @@ impl ConnectionState {
                 if !self.deferred.push(&input[used..used + frame.bytes]) {
                     break;
                 }
-            } else if frame.is_publish() && !(was_admitted && used == 0) && !self.session.has_room() {
+            } else if frame.is_publish()
+                && !(was_admitted && used == 0)
+                && (!self.session.has_room() || self.session.has_full_batch())
+            {
                 // A few bytes of input can make a copy for each of thousands of sessions.
                 self.is_paused = true;
                 break;

@@ -191,6 +191,9 @@ impl Connection {
             && state.pipeline.has_room_for_commands()
             && (state.client.has_room() || state.wire.is_receiving_large())
         {
+            if state.client.has_full_batch() {
+                Box::pin(state.client.flush_early()).await;
+            }
             let args = match self.parser.parse(&self.input, bulk_bytes_max) {
                 Ok(Some(args)) => args,
                 Ok(None) if self.input.len() > UNAUTHENTICATED_BYTES_MAX && state.needs_auth() => {
