@@ -24,6 +24,11 @@ pub fn is_dead_letter_queue_name(name: &str) -> bool {
     name.ends_with(DEAD_LETTER_SUFFIX)
 }
 
+/// Whether a right holds on a queue. A right on a queue holds on its own dead-letter queue too.
+pub(crate) fn covers_queue(name: &[u8], has_right: impl Fn(&[u8]) -> bool) -> bool {
+    has_right(name) || name.strip_suffix(DEAD_LETTER_SUFFIX.as_bytes()).is_some_and(has_right)
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum DeadLetterTarget {
     /// Without a key, the message keeps its own.

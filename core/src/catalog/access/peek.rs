@@ -8,15 +8,14 @@ use crate::catalog::definitions::QueueInfo;
 use crate::model::client_events;
 use crate::model::ids::QueueId;
 use crate::model::message::{Address, TOPIC_EXCHANGE};
-use crate::model::rules::dead_letter_queue_name;
+use crate::model::rules::covers_queue;
 
 impl Access {
-    /// On a queue or an exchange. A queue's own dead-letter queue goes with it.
+    /// On a queue or an exchange.
     pub(super) fn has_peek(&self, vhost: &str, name: &[u8]) -> bool {
         let Self::User(principal) = self else { return false };
         let pattern = principal.account.peek_patterns.get(vhost).filter(|_| principal.rights(vhost).is_some());
-        let origin = || name.strip_suffix(dead_letter_queue_name("").as_bytes());
-        pattern.is_some_and(|it| it.matches(name) || origin().is_some_and(|origin| it.matches(origin)))
+        pattern.is_some_and(|it| covers_queue(name, |name| it.matches(name)))
     }
 
     pub(crate) fn has_peek_on(&self, catalog: &Catalog, queue: QueueId) -> bool {

@@ -7,7 +7,7 @@ use crate::model::authorizer::{Decision, Question};
 use crate::model::identity::DEFAULT_VHOST;
 use crate::model::message::TOPIC_EXCHANGE;
 use crate::model::rights::Right;
-use crate::model::rules::dead_letter_queue_name;
+use crate::model::rules::covers_queue;
 use crate::model::topic::{Level, Pattern};
 
 pub(super) struct Standing<'a> {
@@ -76,10 +76,8 @@ impl<'a> Standing<'a> {
         }
     }
 
-    /// A queue's own dead-letter queue goes with it.
     pub(super) fn on_queue(&self, right: Right, name: &[u8]) -> bool {
-        let origin = || name.strip_suffix(dead_letter_queue_name("").as_bytes());
-        self.on_name(right, name) || origin().is_some_and(|origin| self.on_name(right, origin))
+        covers_queue(name, |name| self.on_name(right, name))
     }
 
     pub(super) fn on_exchange(&self, right: Right, name: &[u8]) -> bool {
