@@ -218,11 +218,13 @@ fn compare(patterns: Vec<Pattern>, topics: &[Vec<u8>]) -> Subscriptions {
 }
 
 pub(super) fn serve(services: &Arc<Services>) {
-    let subscribers = services.subscribers.clone();
+    // Listing the patterns holds up new subscriptions, so searches take turns.
+    let (subscribers, turns) = (services.subscribers.clone(), Arc::new(tokio::sync::Mutex::new(())));
     services.calls.serve(CALL, move |question| {
-        let subscribers = subscribers.clone();
+        let (subscribers, turns) = (subscribers.clone(), turns.clone());
         async move {
             let Question { vhost, topics } = postcard::from_bytes(&question).ok()?;
+            let _turn = turns.lock().await;
             let search = move || compare(subscribers.patterns(&vhost, COMPARED_MAX), &topics);
             tokio::task::spawn_blocking(search).await.ok().map(|found| layout::encode(&found))
         }

@@ -244,7 +244,7 @@ impl<'a> Streams<'a> {
     pub async fn move_group(self, group: &QueueInfo, start: StreamStart) -> Result<(), QueueError> {
         self.0.check(Right::Read, group.id)?;
         let (_, stream) = self.0.services.catalog.stream_of_group(group.id).ok_or(QueueError::Gone)?;
-        let after = self.seek(stream, start).await?;
+        let after = self.log(stream)?.seek(start).await?;
         self.0.services.ports.ask(group.id, Op::Seek(after)).await.map(drop)
     }
 

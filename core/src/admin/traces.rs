@@ -42,7 +42,7 @@ impl<'a> Traces<'a> {
     pub async fn follow(self, id: u64, filter: TraceFilter) -> Result<TracePage, Denied> {
         let vhost = filter.vhost.clone();
         let mut page = self.ask(&Question::Follow(id, filter)).await?;
-        let definitions = self.services.catalog.read();
+        let definitions = self.services.catalog.snapshot();
         for event in &mut page.events {
             if !self.may_read(&definitions, &vhost, event) {
                 event.message.iter_mut().for_each(|message| message.body = None);

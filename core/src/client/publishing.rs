@@ -30,7 +30,8 @@ use crate::system::local::LocalNode;
 pub(crate) const UNANSWERED_MAX: usize = 16_384;
 const UNANSWERED_BYTES_MAX: usize = 8 << 20;
 /// About as many publishes as can be read during one fsync.
-static BATCH_PUBLISHES: std::sync::LazyLock<u64> = std::sync::LazyLock::new(|| std::env::var("XB").map_or(256, |it| it.parse().unwrap()));
+static BATCH_PUBLISHES: std::sync::LazyLock<u64> =
+    std::sync::LazyLock::new(|| std::env::var("XB").map_or(256, |it| it.parse().unwrap()));
 /// What each further copy of a message takes in memory on its way into a queue, besides the message itself.
 const COPY_BYTES: usize = 256;
 
@@ -96,7 +97,7 @@ impl Client {
         };
         services.tracer.keep(services.tracer.consider_plan(&plan));
         let ticket = Ticket(publishing.first + publishing.pending.len() as u64);
-        let (subscribers, refusal, matched) = (plan.subscribers(), plan.refusal(), plan.is_matched());
+        let (subscribers, refusal, matched) = (plan.subscribers(), plan.refuse(), plan.is_matched());
         publishing.by_exchange.count(plan.meter, !matched && refusal.is_none());
         let mut pending = Pending {
             confirmation: Confirmation { ticket, stored: 0, id: None, subscribers, discarded: false, refusal },

@@ -8,7 +8,7 @@ use crate::model::marks::Marks;
 use crate::model::message::{Arena, Message, Parts};
 use crate::model::rights::Right;
 use crate::routing::route_cache::RouteCache;
-use crate::routing::router::Sender;
+use crate::routing::router::{Plan, Sender};
 use crate::txn::transaction::{Transaction, TransactionError};
 
 impl Transaction {
@@ -61,16 +61,26 @@ impl Transaction {
 
 impl Client {
     /// What is wrong with the message itself, if a queue or the router would refuse it for that. A transaction says only
-    /// [`crate::Refusal::NoKey`] for all of these.
+    /// [`crate::Refusal::NoKey`] for all of these. It is for a caller that then refuses the message, which is counted.
     pub fn objection_to(&self, parts: &Parts<'_>, marks: Marks) -> Option<Objection> {
+        self.find_objection(parts, marks, |plan| plan.refuse())
+    }
+
+    /// As [`Self::objection_to`], for a message whose refusal has been counted.
+    pub(crate) fn explain_refusal(&self, parts: &Parts<'_>) -> Option<Objection> {
+        self.find_objection(parts, Marks::default(), |plan| plan.refusal())
+    }
+
+    fn find_objection(
+        &self,
+        parts: &Parts<'_>,
+        marks: Marks,
+        routers: fn(&Plan<'_>) -> Option<Objection>,
+    ) -> Option<Objection> {
         let mut cache = RouteCache::default();
-        let plan = self
-            .services
-            .router
-            .plan(&mut cache, Sender::Transaction(&self.mailbox), parts, &[])
-            .ok()?
-            .with_marks(marks);
-        plan.refusal()
+        let plan = self.services.router.plan(&mut cache, Sender::Transaction(&self.mailbox), parts, &[]).ok()?;
+        let plan = plan.with_marks(marks);
+        routers(&plan)
             .or_else(|| plan.queues().find_map(|queue| plan.objection(queue, &plan.entry(queue, Content::Unloaded))))
     }
 }

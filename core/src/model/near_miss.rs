@@ -6,6 +6,8 @@ use super::topic::{self, Level, Pattern, has_word};
 
 /// Comparing two words takes the product of their lengths, and nobody mistypes one that is longer.
 const SPELLED_BYTES_MAX: usize = 100;
+/// A topic is compared with very many patterns, so a longer one has no near misses.
+const TOPIC_BYTES_MAX: usize = 512;
 
 /// In the order of how sure it is that the one was meant for the other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -51,6 +53,9 @@ impl Miss {
 
     /// For a pattern that does not match the topic.
     pub(crate) fn of(pattern: &Pattern, topic: &[u8]) -> Option<Self> {
+        if topic.len() > TOPIC_BYTES_MAX {
+            return None;
+        }
         let levels = &pattern.levels[..];
         let fits = |levels: &[Level], topic: &[u8]| topic::levels_match(levels, topic, |a, b| a == b);
         let by_words = || WORD_MISSES.into_iter().find(|(_, is_alike)| topic::levels_match(levels, topic, is_alike));

@@ -164,22 +164,23 @@ impl<T: Eq + Hash> Trie<T> {
 
     /// Every pattern that has a value, once and in no order.
     pub(crate) fn patterns(&self) -> impl Iterator<Item = Pattern> {
-        let children = |branch: &Branch<T>| {
+        let children = |at: usize| {
+            let branch = &self.nodes[at];
             let words = branch.words.iter().map(|(word, at)| (Level::Word(word.clone()), *at));
             let wildcards = [(Level::One, branch.one), (Level::Many, branch.many)];
-            words.chain(wildcards.into_iter().filter_map(|(level, at)| Some((level, at?)))).collect::<Vec<_>>()
+            words.chain(wildcards.into_iter().filter_map(|(level, at)| Some((level, at?))))
         };
         // The branches yet to visit at each level that is being walked, and the levels that lead to the last of those.
-        let (mut pending, mut levels) = (vec![children(&self.nodes[ROOT])], Vec::new());
+        let (mut pending, mut levels) = (vec![children(ROOT)], Vec::new());
         std::iter::from_fn(move || {
             loop {
-                let Some((level, at)) = pending.last_mut()?.pop() else {
+                let Some((level, at)) = pending.last_mut()?.next() else {
                     pending.pop();
                     levels.pop();
                     continue;
                 };
                 levels.push(level);
-                pending.push(children(&self.nodes[at]));
+                pending.push(children(at));
                 if let Some((_, skips_system_topics)) = self.nodes[at].values.keys().next() {
                     return Some(Pattern { levels: levels.clone(), skips_system_topics: *skips_system_topics });
                 }

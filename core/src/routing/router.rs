@@ -168,17 +168,13 @@ impl Router {
         plan.is_matched |= !route.held_by.is_empty();
         // What the broker itself passes on was accepted once, and a limit that was lowered since must not lose it.
         if parts.body.len() > route.body_bytes_max && sender.client().is_some() {
-            metrics::counter!("triq_publishes_refused_total", "reason" => "too_large").increment(1);
             return Ok(Plan { refusal: Some(Objection::TooLarge), ..plan });
         }
         // A dead letter has had its delay.
         if !parts.headers.is_empty() && sender.history().is_none() {
             match marks::due_time(parts, || self.local.now()) {
                 Ok(due) => plan.due = due,
-                Err(objection) if sender.client().is_some() => {
-                    metrics::counter!("triq_publishes_refused_total", "reason" => "bad_delay").increment(1);
-                    return Ok(Plan { refusal: Some(objection), ..plan });
-                }
+                Err(objection) if sender.client().is_some() => return Ok(Plan { refusal: Some(objection), ..plan }),
                 Err(_) => {}
             }
         }
@@ -242,6 +238,14 @@ impl<'a> Plan<'a> {
     /// A plan that refuses its message has no queues and no subscribers.
     pub(crate) fn refusal(&self) -> Option<Objection> {
         self.refusal
+    }
+
+    /// As [`Self::refusal`], for the caller that acts on it. The refusal is counted.
+    pub(crate) fn refuse(&self) -> Option<Objection> {
+        self.refusal.inspect(|objection| {
+            let reason = if *objection == Objection::TooLarge { "too_large" } else { "bad_delay" };
+            metrics::counter!("triq_publishes_refused_total", "reason" => reason).increment(1);
+        })
     }
 
     pub(super) fn parts(&self) -> &'a Parts<'a> {

@@ -349,7 +349,8 @@ impl Driver {
     /// `false` if there is nothing to wake for. A timer that is set too early is left, as a needless turn is cheap.
     fn arm(&self, timer: Pin<&mut Sleep>, now: Instant, unload_at: Option<Instant>) -> bool {
         let work = self.queue.next_work_in_ms().map(|ms| now + Duration::from_millis(ms).min(SLEEP_MAX));
-        let times = [work, self.ride_by, self.waits_for_callers_until(now), self.pacing.next_review(now), unload_at];
+        let commit_at = self.waits_for_callers_until(now).or(self.ride_by).filter(|_| self.commit.is_none());
+        let times = [work, commit_at, self.pacing.next_review(now), unload_at];
         let Some(at) = times.into_iter().flatten().min() else { return false };
         if timer.deadline() <= now || at < timer.deadline() {
             timer.reset(at);

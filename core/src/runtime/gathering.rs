@@ -9,6 +9,8 @@ use tokio::time::Instant;
 
 /// With more requests than this, a commit is well used, and the next had better overlap their return.
 const REQUESTS_MAX: u32 = 8;
+/// A commit that was slow, as in an outage of the store, must not hold up the next for as long again.
+const WAIT_MAX: Duration = Duration::from_millis(5);
 /// A wait in vain costs a tick of the timer, which can be several commits. So it takes this many prompt returns in a row
 /// to start waiting, and twice as many after each wait in vain.
 const PROMPT_RETURNS_MIN: u32 = 8;
@@ -60,7 +62,7 @@ impl Gathering {
         if self.expected.is_some() {
             self.note_late();
         }
-        let took: Duration = now - self.commit_began;
+        let took = (now - self.commit_began).min(WAIT_MAX);
         self.expected = (1..=REQUESTS_MAX).contains(&self.in_flight).then_some((self.in_flight, now + took));
     }
 
@@ -126,6 +128,16 @@ mod tests {
         let mut callers = Callers::new(2);
         assert_eq!(callers.prompt_rounds_until_a_wait(), Some(PROMPT_RETURNS_MIN as usize));
         assert_eq!(callers.round(PROMPT), Some(COMMIT));
+    }
+
+    #[test]
+    fn a_commit_that_outlasts_an_outage_holds_up_the_next_only_briefly() {
+        let mut callers = Callers::new(2);
+        callers.prompt_rounds_until_a_wait();
+        let (gathering, landed) = (&mut callers.gathering, callers.now + Duration::from_secs(30));
+        gathering.note_commit_began(callers.now);
+        gathering.note_commit_landed(landed);
+        assert_eq!(gathering.wait_until(landed), Some(landed + WAIT_MAX));
     }
 
     #[test]

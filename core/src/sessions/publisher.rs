@@ -12,7 +12,6 @@ use crate::client::{Client, Confirmation, Event};
 use crate::model::command::{Objection, Refusal};
 use crate::model::entry::History;
 use crate::model::identity::Identity;
-use crate::model::marks::Marks;
 use crate::model::message::Message;
 use crate::txn::transaction::{Transaction, TransactionError};
 
@@ -66,7 +65,7 @@ impl Publisher {
 
     /// For a message that was refused: what is wrong with it, more exactly than its [`Outcome`] can say.
     pub fn objection_to(&self, message: &Message) -> Option<Objection> {
-        self.client.objection_to(&message.parts(), Marks::default())
+        self.client.explain_refusal(&message.parts())
     }
 
     /// Sends messages that were stored, in one commit with `removal` if they fit in one, and otherwise before it.

@@ -15,7 +15,6 @@ use crate::catalog::definitions::RouteError;
 use crate::client::{Client, Confirmation, PublishOptions, Routed};
 use crate::model::command::{Objection, Refusal};
 use crate::model::ids::MessageId;
-use crate::model::marks::Marks;
 use crate::model::message::{Message, Parts};
 use crate::model::rights::Denied;
 use crate::model::trace::TraceKind;
@@ -317,8 +316,7 @@ impl Session {
                 Err(TransactionError::Refused(refusal)) => {
                     let StagedPublish { answer, message, .. } = &mut run[0];
                     answer.outcome = Some(Outcome::Refused(refusal));
-                    answer.objection =
-                        message.as_ref().and_then(|it| self.client.objection_to(&it.parts(), Marks::default()));
+                    answer.objection = message.as_ref().and_then(|it| self.client.explain_refusal(&it.parts()));
                 }
                 // It has too many copies for one commit. Its packet id is saved after them, and before it is answered.
                 Err(_) => {}

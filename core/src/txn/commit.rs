@@ -149,7 +149,7 @@ impl Committer<'_> {
             };
             let plan = plan.with_marks(transaction.marks.get(&routed.len()).copied().unwrap_or_default());
             let traced = self.services.tracer.consider_plan(&plan);
-            if let Some(objection) = plan.refusal() {
+            if let Some(objection) = plan.refuse() {
                 self.services.tracer.keep(traced);
                 return Err(TransactionError::Refused(objection.refusal()));
             }

@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, IsTerminal};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -18,6 +18,8 @@ use crate::Failure;
 /// Between two looks at something that is followed.
 pub(super) const POLL_PAUSE: Duration = Duration::from_millis(250);
 const BATCH: u64 = 100;
+/// A reader that takes longer over a batch gets one message at a time, so that few claims can lapse behind it.
+const BATCH_TIME_MAX: Duration = Duration::from_secs(1);
 const WAIT_MS: u64 = 10_000;
 
 // Where a message is sent.
@@ -143,11 +145,14 @@ impl Run for Consume {
     fn run(self, api: &Api) -> Result<(), Failure> {
         let path = |action: &str| format!("/api/v5/queue/{}/{action}?vhost={}", escaped(&self.queue), api.vhost());
         let (mut left, wait_ms) = (self.count.unwrap_or(u64::MAX), if self.until_empty { 0 } else { WAIT_MS });
+        let mut batch = 1;
         while left > 0 {
-            let page = api.send("POST", &path("take"), &json!({"limit": left.min(BATCH), "wait_ms": wait_ms}))?;
+            let page = api.send("POST", &path("take"), &json!({"limit": left.min(batch), "wait_ms": wait_ms}))?;
             let taken = page["data"].as_array().map_or(&[][..], Vec::as_slice);
             // Only what has been written is acknowledged, so a reader that goes away costs no message.
+            let began = Instant::now();
             let (written, outcome) = write_messages(api, taken);
+            batch = if began.elapsed() < BATCH_TIME_MAX { BATCH.min(2 * batch) } else { 1 };
             for (settled, outcome) in [(&taken[..written], "ack"), (&taken[written..], "release")] {
                 if !settled.is_empty() {
                     let ids = Value::from_iter(settled.iter().map(|message| message["id"].clone()));

@@ -61,6 +61,7 @@ impl Draft<'_> {
     pub(crate) fn put_user_record(&mut self, mut record: UserRecord) -> Result<(), DefineError> {
         record.peek.retain(|vhost, text| !text.is_empty() && record.user.permissions.contains_key(vhost));
         let old = self.current.user_record(&record.user.name);
+        old.iter().for_each(|old| record.user.keep_home_of(&old.user));
         if old.as_ref() == Some(&record) {
             return Ok(());
         }

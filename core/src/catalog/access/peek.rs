@@ -8,6 +8,7 @@ use crate::catalog::definitions::QueueInfo;
 use crate::model::client_events;
 use crate::model::ids::QueueId;
 use crate::model::message::{Address, TOPIC_EXCHANGE};
+use crate::model::rights::Right;
 use crate::model::rules::covers_queue;
 
 impl Access {
@@ -29,12 +30,17 @@ impl Access {
     }
 
     /// On a message that waits outside any queue. As with `read`, the right on `amq.topic` is that on every topic but
-    /// the client events, unless the permission tells topics apart.
+    /// the client events. It does not hold where the permission tells topics or routing keys apart.
     pub(crate) fn has_peek_at(&self, vhost: &str, address: &Address<'_>) -> bool {
         match address.exchange_and_key() {
             ("", name) => self.has_peek(vhost, &name),
             (TOPIC_EXCHANGE, _) if self.narrows_topics(vhost) || client_events::is_event(&address.topic()) => false,
-            (exchange, _) => self.has_peek(vhost, exchange.as_bytes()),
+            (exchange, _) => self.has_peek(vhost, exchange.as_bytes()) && self.reads_every_key(vhost, exchange),
         }
+    }
+
+    fn reads_every_key(&self, vhost: &str, exchange: &str) -> bool {
+        let Self::User(principal) = self else { return false };
+        principal.rights(vhost).is_some_and(|rights| rights.on_routing_key(Right::Read, exchange, None))
     }
 }

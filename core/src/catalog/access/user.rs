@@ -138,6 +138,15 @@ impl User {
         self.default_vhost.as_ref().or(only).map_or(DEFAULT_VHOST, String::as_str)
     }
 
+    /// A second permission must not move a client's devices away from the virtual host of its first.
+    pub(super) fn keep_home_of(&mut self, old: &Self) {
+        let home = old.home_vhost();
+        let is_unchosen = old.default_vhost.is_none() && self.default_vhost.is_none();
+        if is_unchosen && home != self.home_vhost() && home != DEFAULT_VHOST && self.permissions.contains_key(home) {
+            self.default_vhost = Some(home.into());
+        }
+    }
+
     /// Whether the user is an administrator with a password, who could let the others back in.
     pub(crate) fn can_administer(&self) -> bool {
         self.role == Role::Administrator && self.password.is_some()

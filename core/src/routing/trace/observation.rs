@@ -102,7 +102,9 @@ impl<'a> Observation<'a> {
                 key: key[..key.len().min(NAME_BYTES_KEPT)].into(),
                 from: cut(parts.from),
                 body_bytes: parts.body.len() as u64,
-                body: Some(Bytes::copy_from_slice(&parts.body[..parts.body.len().min(BODY_BYTES_KEPT)])),
+                // The right to see it is checked against the key, which must then be whole.
+                body: (key.len() <= NAME_BYTES_KEPT)
+                    .then(|| Bytes::copy_from_slice(&parts.body[..parts.body.len().min(BODY_BYTES_KEPT)])),
             }
         });
         // The broker's own queues stand for groups of subscribers.

@@ -21,7 +21,7 @@ pub(super) struct Peek {
     limit: u32,
     /// The id after which to go on. It takes the place of `from`.
     cursor: Option<String>,
-    from: Option<Start>,
+    pub from: Option<Start>,
     search: Search,
     pub newest_first: bool,
     pub ready: bool,

@@ -17,6 +17,10 @@ pub(super) async fn list(
     Queue(queue): Queue,
     Query(asked): Query<Peek>,
 ) -> Result<Json<Value>, Error> {
+    if asked.newest_first || asked.from.is_some() {
+        let field = if asked.newest_first { "newest_first" } else { "from" };
+        return Err(Error::field(field, "delayed messages are listed only from the first, or from a cursor"));
+    }
     let (queues, queue) = (broker.queues(), queue.id);
     let read = |from, max| async move { Ok(queues.scheduled(queue, from, max).await?) };
     let found = asked.browse(None, |message: &ScheduledMessage| &message.delivery, read).await?;

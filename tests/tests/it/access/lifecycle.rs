@@ -107,6 +107,20 @@ async fn a_user_keeps_to_its_virtual_hosts() {
 }
 
 #[tokio::test]
+async fn a_client_stays_in_its_first_virtual_host_when_it_is_granted_a_second() {
+    let cluster = Cluster::start(1).await;
+    let admin = Login::admin(&cluster[0]);
+    let user = admin.add("u", "client", Value::Null);
+    for (vhost, queue) in [("shop", "first"), ("archive", "second")] {
+        admin.must("PUT", &format!("/api/vhosts/{vhost}"), json!({}));
+        let permission = json!({"configure": ".*", "write": ".*", "read": ".*"});
+        admin.must("PUT", &format!("/api/permissions/{vhost}/u"), permission);
+        user.resp(&[&["MQ", "CREATE", queue]]).await.unwrap();
+        assert_eq!(admin.depth(&format!("{queue}?vhost=shop")), Some(0));
+    }
+}
+
+#[tokio::test]
 async fn guessing_is_limited_over_all_protocols_and_no_secret_is_logged_or_shown() {
     let password = "secret-of-admin";
     let mut triq =

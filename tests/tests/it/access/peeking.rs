@@ -53,3 +53,24 @@ async fn peek_shows_messages_on_every_node_and_lets_none_be_taken() {
     assert_eq!(audit.status("/api/v5/queue/jobs/messages"), 200);
     assert_eq!(admin.http("PUT", "/api/permissions/%2F/audit", json!({"peek": "("})).0, 400);
 }
+
+#[tokio::test]
+async fn peek_moves_no_group_and_passes_no_limit_on_routing_keys() {
+    let cluster = Cluster::start(1).await;
+    let admin = Login::admin(&cluster[0]);
+    admin.must("POST", "/api/v5/streams", json!({"name": "log", "topic_filter": "t", "is_lastvalue": false}));
+    admin.must("POST", "/api/v5/stream/log/groups", json!({"name": "g"}));
+    let worker = admin.add("worker", "viewer", json!({"configure": "", "write": "", "read": "^log::g$", "peek": ".*"}));
+    assert_eq!(worker.status("/api/v5/stream/log/messages"), 200);
+    assert_eq!(worker.http("POST", "/api/v5/stream/log/groups/g/move", json!({"from": 0})).0, 403);
+
+    let delayed = json!({"type": "x-delayed-message", "arguments": {"x-delayed-type": "topic"}});
+    admin.must("PUT", "/api/exchanges/%2F/later", delayed);
+    let message = json!({"routing_key": "other.a", "payload": "m", "properties": {"headers": {"x-delay": 600_000}}});
+    admin.must("POST", "/api/exchanges/%2F/later/publish", message);
+    let all = "/api/v5/mqtt/delayed/messages";
+    let one = format!("{all}/n/{}", admin.must("GET", all, Value::Null)["data"][0]["msgid"].as_str().unwrap());
+    assert_eq!(worker.status(&one), 200);
+    admin.must("PUT", "/api/topic-permissions/%2F/worker", json!({"exchange": "later", "write": "", "read": "^own"}));
+    assert_eq!(worker.status(&one), 403);
+}

@@ -73,3 +73,14 @@ async fn a_queues_delayed_messages_are_listed_cancelled_and_sent_from_any_node()
     assert!(failure(b, "POST", &format!("{second}/send"), Value::Null).starts_with("404 MESSAGE_ID_NOT_FOUND"));
     assert_eq!(failure(b, "DELETE", "/queue/q/delayed/x", Value::Null), "400 BAD_REQUEST id: must be a message's id");
 }
+
+#[test]
+fn a_bad_delay_is_counted_once_and_delayed_messages_are_not_listed_backwards() {
+    let node = triq_tests::triq().start();
+    ok(&node, "POST", "/api/v5/queues", json!({"name": "q", "topic_filter": "t", "is_lastvalue": false}));
+    let properties = json!({"user_properties": {"x-opt-delivery-delay": "soon"}});
+    let message = json!({"topic": "$queue/q", "payload": "m", "qos": 1, "properties": properties});
+    assert!(node.json("POST", "/api/v5/publish", Some(&message)).1.to_string().contains("delay"));
+    assert_eq!(node.metric(r#"triq_publishes_refused_total{reason="bad_delay"}"#), Some(1.0));
+    assert_eq!(node.json("GET", "/api/v5/queue/q/delayed?newest_first=true", None).0, 400);
+}
