@@ -30,8 +30,7 @@ use crate::system::local::LocalNode;
 pub(crate) const UNANSWERED_MAX: usize = 16_384;
 const UNANSWERED_BYTES_MAX: usize = 8 << 20;
 /// About as many publishes as can be read during one fsync.
-static BATCH_PUBLISHES: std::sync::LazyLock<u64> =
-    std::sync::LazyLock::new(|| std::env::var("XB").map_or(256, |it| it.parse().unwrap()));
+const BATCH_PUBLISHES: u64 = 256;
 /// What each further copy of a message takes in memory on its way into a queue, besides the message itself.
 const COPY_BYTES: usize = 256;
 
@@ -173,7 +172,7 @@ impl Client {
 
     /// Whether so many publishes wait for a flush that their queues should start on them: see [`Self::flush_early`].
     pub fn has_full_batch(&self) -> bool {
-        self.published >= *BATCH_PUBLISHES && !self.outbox.is_empty()
+        self.published >= BATCH_PUBLISHES && !self.outbox.is_empty()
     }
 
     /// Flushes in the middle of a read, and lets the queues run. Their commits then overlap the rest of the read.

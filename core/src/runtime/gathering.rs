@@ -11,10 +11,11 @@ use tokio::time::Instant;
 const REQUESTS_MAX: u32 = 8;
 /// A commit that was slow, as in an outage of the store, must not hold up the next for as long again.
 const WAIT_MAX: Duration = Duration::from_millis(5);
-/// A wait in vain costs a tick of the timer, which can be several commits. So it takes this many prompt returns in a row
-/// to start waiting, and twice as many after each wait in vain.
-const PROMPT_RETURNS_MIN: u32 = 8;
-const PROMPT_RETURNS_MAX: u32 = 256;
+/// A prompt return earns one point of trust. A wait in vain costs a tick of the timer, which can be several commits, so a
+/// late return loses more. Commits go on waiting while about nine returns in ten are prompt.
+const TRUST_LOST_IF_LATE: u32 = 8;
+const TRUST_TO_WAIT: u32 = 16;
+const TRUST_MAX: u32 = 40;
 
 /// It counts only requests whose senders wait for a commit.
 pub(super) struct Gathering {
@@ -23,32 +24,19 @@ pub(super) struct Gathering {
     commit_began: Instant,
     /// How many of the requests that the last commit answered have no successor yet, and until when one is prompt.
     expected: Option<(u32, Instant)>,
-    prompt_returns: u32,
-    prompt_returns_needed: u32,
+    trust: u32,
 }
 
 impl Gathering {
     pub(super) fn new(now: Instant) -> Self {
-        Self {
-            in_next_commit: 0,
-            in_flight: 0,
-            commit_began: now,
-            expected: None,
-            prompt_returns: 0,
-            prompt_returns_needed: PROMPT_RETURNS_MIN,
-        }
+        Self { in_next_commit: 0, in_flight: 0, commit_began: now, expected: None, trust: 0 }
     }
 
     pub(super) fn note_requests(&mut self, count: u32, now: impl FnOnce() -> Instant) {
         self.in_next_commit = self.in_next_commit.saturating_add(count);
         match self.expected {
             Some((missing, until)) if count < missing => self.expected = Some((missing - count, until)),
-            Some((_, until)) if now() <= until => {
-                (self.expected, self.prompt_returns) = (None, self.prompt_returns.saturating_add(1));
-                if self.prompt_returns >= 2 * self.prompt_returns_needed {
-                    self.prompt_returns_needed = PROMPT_RETURNS_MIN;
-                }
-            }
+            Some((_, until)) if now() <= until => (self.expected, self.trust) = (None, TRUST_MAX.min(self.trust + 1)),
             Some(_) => self.note_late(),
             None => {}
         }
@@ -67,19 +55,12 @@ impl Gathering {
     }
 
     fn note_late(&mut self) {
-        if self.is_trusted() {
-            self.prompt_returns_needed = (2 * self.prompt_returns_needed).min(PROMPT_RETURNS_MAX);
-        }
-        (self.expected, self.prompt_returns) = (None, 0);
-    }
-
-    fn is_trusted(&self) -> bool {
-        self.prompt_returns >= self.prompt_returns_needed
+        (self.expected, self.trust) = (None, self.trust.saturating_sub(TRUST_LOST_IF_LATE));
     }
 
     /// Until when the next commit should wait, unless the callers come first.
     pub(super) fn wait_until(&self, now: Instant) -> Option<Instant> {
-        self.expected.map(|(_, until)| until).filter(|until| *until > now && self.is_trusted())
+        self.expected.map(|(_, until)| until).filter(|until| *until > now && self.trust >= TRUST_TO_WAIT)
     }
 }
 
@@ -126,7 +107,7 @@ mod tests {
     #[test]
     fn a_commit_waits_for_callers_that_have_been_prompt_and_no_longer_than_a_commit_takes() {
         let mut callers = Callers::new(2);
-        assert_eq!(callers.prompt_rounds_until_a_wait(), Some(PROMPT_RETURNS_MIN as usize));
+        assert_eq!(callers.prompt_rounds_until_a_wait(), Some(TRUST_TO_WAIT as usize));
         assert_eq!(callers.round(PROMPT), Some(COMMIT));
     }
 
@@ -141,13 +122,14 @@ mod tests {
     }
 
     #[test]
-    fn each_wait_in_vain_makes_the_next_wait_rarer() {
+    fn a_rare_late_return_is_forgiven_and_frequent_ones_end_the_waiting() {
         let mut callers = Callers::new(2);
-        callers.prompt_rounds_until_a_wait();
-        for needed in [16, 32, 64, 128, 256, 256] {
-            assert!(callers.round(LATE).is_some());
-            assert_eq!(callers.prompt_rounds_until_a_wait(), Some(needed));
-        }
+        let mut waits = |late_every: usize| {
+            let pauses = (1..=200).map(|round| if round % late_every == 0 { LATE } else { PROMPT });
+            let waits: Vec<_> = pauses.map(|pause| callers.round(pause)).collect();
+            waits[100..].iter().flatten().count()
+        };
+        assert_eq!((waits(20), waits(4)), (100, 0));
     }
 
     #[test]

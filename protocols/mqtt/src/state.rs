@@ -35,7 +35,7 @@ pub(crate) struct ConnectionState {
     pub broker: Broker,
     /// The publishes that wait for an alarm to end.
     pub deferred: DeferredInput,
-    /// Whether the input starts with a publish that waits for earlier ones to make room.
+    /// Whether the input starts with a publish that waits for earlier ones to make room, or to be flushed.
     pub is_paused: bool,
     pub client_id: Box<str>,
     pub encoder: Encoder,

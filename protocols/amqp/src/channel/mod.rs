@@ -71,11 +71,11 @@ impl Channel {
     }
 
     /// Deals with the frames that move messages. It may take more of them from `rest`.
-    pub(crate) fn handle_frame(
+    pub(crate) fn handle_frame<'a>(
         &mut self,
         state: &mut ConnectionState,
-        frame: Frame<'_>,
-        rest: &mut &[u8],
+        frame: Frame<'a>,
+        rest: &mut &'a [u8],
     ) -> Result<Step, Exception> {
         match (frame.kind, frame.method_id()) {
             (Kind::Heartbeat, _) => return Err(Code::UnexpectedFrame.because("a heartbeat must be on channel 0")),

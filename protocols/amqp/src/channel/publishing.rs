@@ -58,6 +58,28 @@ fn whole_content<'a>(rest: &mut &'a [u8], channel: u16, frame_max: usize) -> Opt
     })
 }
 
+/// The publishes that follow one in a read, for as long as they differ from it only in their bodies. Most that come
+/// together do, and are then sent on without being parsed again.
+struct Run<'r, 'a> {
+    method: Frame<'a>,
+    properties: &'a [u8],
+    rest: &'r mut &'a [u8],
+}
+
+impl<'a> Run<'_, 'a> {
+    /// Takes the next publish off the input, unless the connection has anything else to see to first.
+    fn next_body(&mut self, state: &ConnectionState) -> Option<&'a [u8]> {
+        let (mut ahead, frame_max) = (*self.rest, state.out.frame_max);
+        Frame::take(&mut ahead, frame_max).ok()?.filter(|method| *method == self.method)?;
+        let (properties, body) = whole_content(&mut ahead, self.method.channel, frame_max)?;
+        let may_go_on = state.client.has_room() && !state.client.has_full_batch();
+        (may_go_on && properties == self.properties && body.len() <= state.body_bytes_max).then(|| {
+            *self.rest = ahead;
+            body
+        })
+    }
+}
+
 fn check_size(state: &ConnectionState, size: u64) -> Result<usize, Exception> {
     let most = state.body_bytes_max;
     let too_large =
@@ -85,16 +107,18 @@ pub(super) fn write_return(out: &mut Output, channel: u16, parts: &Parts<'_>) {
 }
 
 impl Channel {
-    pub(super) fn start_publish(
+    pub(super) fn start_publish<'a>(
         &mut self,
         state: &mut ConnectionState,
-        method: Frame<'_>,
-        rest: &mut &[u8],
+        method: Frame<'a>,
+        rest: &mut &'a [u8],
     ) -> Result<(), Exception> {
         let publish = Publish::read(&method, state.vhost())?;
         if let Some((properties, body)) = whole_content(rest, self.number, state.out.frame_max) {
             check_size(state, body.len() as u64)?;
-            return self.publish(state, publish, properties, body);
+            // An authoriser is asked between frames.
+            let run = (!state.broker.has_authorizer()).then_some(Run { method, properties, rest });
+            return self.publish(state, publish, properties, body, run);
         }
         self.partial = Some(Partial {
             exchange: publish.exchange.into(),
@@ -138,7 +162,7 @@ impl Channel {
         if partial.size == Some(partial.body.len())
             && let Some(Partial { exchange, key, mandatory, properties, body, .. }) = self.drop_partial(state)
         {
-            self.publish(state, Publish { exchange: &exchange, key: &key, mandatory }, &properties, &body)?;
+            self.publish(state, Publish { exchange: &exchange, key: &key, mandatory }, &properties, &body, None)?;
         }
         Ok(())
     }
@@ -164,11 +188,12 @@ impl Channel {
         Publish { exchange, key, mandatory }: Publish<'_>,
         properties: &[u8],
         body: &[u8],
+        mut run: Option<Run<'_, '_>>,
     ) -> Result<(), Exception> {
         let (from, user) = (&state.from, Some(state.user.as_str()));
         let reply_queue = self.replies.as_ref().map(|(_, queue)| queue.name.as_str());
         let mut scratch = Scratch::default();
-        let (parts, blind_keys) =
+        let (mut parts, blind_keys) =
             Incoming { exchange, key, properties, body, from, user, reply_queue }.to_parts(&mut scratch)?;
         let is_delayed =
             || [DELAY_HEADER, DELIVERY_TIME_HEADER].iter().any(|name| parts.header(name.as_bytes()).is_some());
@@ -182,14 +207,17 @@ impl Channel {
             return pending.publish(&state.client, &parts, &blind_keys, mandatory);
         }
         let confirm = matches!(self.mode, Mode::Confirm(_));
-        let accepted = state.client.publish(&parts, PublishOptions { confirm, blind_keys: &blind_keys });
-        if !accepted.map_err(|error| state.exchange(exchange).route_error(error))?.matched && mandatory {
-            write_return(&mut state.out, self.number, &parts);
+        loop {
+            let accepted = state.client.publish(&parts, PublishOptions { confirm, blind_keys: &blind_keys });
+            if !accepted.map_err(|error| state.exchange(exchange).route_error(error))?.matched && mandatory {
+                write_return(&mut state.out, self.number, &parts);
+            }
+            if confirm {
+                state.unconfirmed.push_back(Unconfirmed { channel: self.number, serial: self.serial });
+            }
+            let Some(body) = run.as_mut().and_then(|run| run.next_body(state)) else { return Ok(()) };
+            parts.body = body;
         }
-        if confirm {
-            state.unconfirmed.push_back(Unconfirmed { channel: self.number, serial: self.serial });
-        }
-        Ok(())
     }
 
     pub(super) fn select_confirms(&mut self) -> Result<(), Exception> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::time::Instant;
-use triq_core::{Broker, BrokerOptions, Clock, QueueSpec, Timestamp};
+use triq_core::{Broker, BrokerOptions, Clock, MessageId, QueueSpec, Timestamp};
 use triq_storage::MemoryStore;
 
 use super::*;
@@ -279,4 +279,24 @@ async fn a_delivery_that_was_never_written_spends_no_attempt() {
     drop(deaf);
     // The pipe took eight, and the start of a ninth.
     assert_eq!(ready(&broker).await, 21);
+}
+
+#[tokio::test(start_paused = true)]
+async fn publishes_that_come_together_keep_their_own_properties_and_limits() {
+    let broker = broker().await;
+    broker.topology().set_settings(vec![("max_body_bytes".into(), Some(8.into()))]).await.unwrap();
+    let mut raw = Raw::open(&broker, 0, "p").await;
+    // Runs of three, and enough of them to be flushed in parts.
+    let sent: Vec<(String, u8)> = (0..700u32).map(|number| (number.to_string(), (number / 3 % 2) as u8)).collect();
+    let frames = |body: &str, priority| [publish(body.len() as u64, &[8, 0, priority]), frame(3, 1, body.as_bytes())];
+    let mut input: Vec<_> = sent.iter().flat_map(|(body, priority)| frames(body, *priority)).collect();
+    input.extend([frames("too large", 1), frames("after", 1)].concat());
+    raw.write(&input.concat()).await;
+
+    assert_eq!(raw.closed().await.2, "PRECONDITION_FAILED - message size 9 is larger than configured max size 8");
+    assert_eq!(ready(&broker).await, 700);
+    let queue = broker.queues().get("/", "q").unwrap().id;
+    let stored = broker.queues().peek(queue, MessageId::MIN..=MessageId::MAX, 1000).await.unwrap();
+    let stored = stored.iter().map(|it| it.message.parts());
+    assert_eq!(Vec::from_iter(stored.map(|it| (String::from_utf8_lossy(it.body).into_owned(), it.priority))), sent);
 }
