@@ -76,7 +76,7 @@ async fn a_queues_delayed_messages_are_listed_cancelled_and_sent_from_any_node()
 
 #[test]
 fn a_bad_delay_is_counted_once_and_delayed_messages_are_not_listed_backwards() {
-    let node = triq_tests::triq().start();
+    let node = crate::triq().start();
     ok(&node, "POST", "/api/v5/queues", json!({"name": "q", "topic_filter": "t", "is_lastvalue": false}));
     let properties = json!({"user_properties": {"x-opt-delivery-delay": "soon"}});
     let message = json!({"topic": "$queue/q", "payload": "m", "qos": 1, "properties": properties});
