@@ -118,6 +118,12 @@ story("long names and topics are told apart, and leave the buttons in view", {},
   await operator.search("plant/+/1");
   await operator.see("1 message");
 
+  await page.setViewportSize({ width: 1280, height: 768 });
+  await operator.go("Queues");
+  await operator.see("2 queues");
+  const hiddenWidth = () => page.locator(".table").evaluate((table) => table.scrollWidth - table.clientWidth);
+  assert.equal(await hiddenWidth(), 0, "the counts are in view too");
+
   for (const [priority, name] of ["other", ...names].entries()) {
     await triq.api("PUT", `policies/%2F/${name}`, { pattern: "x", priority, definition: { "max-length": 9 } });
   }
@@ -126,6 +132,19 @@ story("long names and topics are told apart, and leave the buttons in view", {},
   await operator.search(" QQQ");
   await eventually(() => operator.rows([0]), [[names[1]], [names[0]]]);
   await operator.see("2 policies");
+});
+
+story("a name that a client has given a stray space is shown in quotation marks", {}, async (operator, triq) => {
+  for (const name of ["jobs", "jobs%20"]) await triq.api("PUT", `queues/%2F/${name}`, { durable: true });
+  await operator.go("Queues");
+  const shown = () =>
+    operator.page
+      .locator("td .name")
+      .evaluateAll((names) => names.map((name) => [name.innerText, getComputedStyle(name, "::after").content]));
+  await eventually(shown, [
+    ["jobs", "none"],
+    ["jobs ", '"”" / ""'],
+  ]);
 });
 
 story("an exchange is created, bound, unbound and deleted", { refusals: [404] }, async (operator, triq) => {

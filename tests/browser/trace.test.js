@@ -82,10 +82,14 @@ story(
     assert.equal((await triq.api("GET", "v5/queue/orders")).stats.ready, 4);
 
     await start({ Queue: "mail" });
-    await (await triq.resp()).send(["RPUSH", "mail", ...Array.from({ length: 1500 }, (_, number) => `m${number}`)]);
+    await (await triq.resp()).send(["RPUSH", "mail", ...Array.from({ length: 2500 }, (_, number) => `m${number}`)]);
     await operator.see("of which these are the last 200");
     await operator.see("came too fast");
     assert.equal((await operator.rows([0], "Events")).length, 200);
+
+    assert.equal(await operator.page.getByText("The trace has a gap").count(), 0);
+    await operator.page.clock.setSystemTime(Date.now() + 60_000);
+    await operator.see("The trace has a gap");
 
     await operator.press("Stop");
     await operator.see("Stopped");

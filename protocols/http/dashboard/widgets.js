@@ -11,6 +11,8 @@ const REFRESH_MS = 2000;
 const TOAST_MS = 5000;
 /** Every name fits in this. A topic may have 65,535 bytes. */
 const SHOWN_CHARACTERS = 256;
+/** A name of up to this length stays on one line, however narrow its table is. */
+const UNBROKEN_CHARACTERS = 18;
 
 /** @type {Protocol[]} */
 export const PROTOCOLS = ["mqtt", "amqp", "resp", "http"];
@@ -90,9 +92,17 @@ function shortened(text) {
   return text.length > SHOWN_CHARACTERS ? `${text.slice(0, half)} … ${text.slice(-half)}` : text;
 }
 
+/**
+ * The classes of a name or a topic.
+ * @param {string} text
+ */
+function looksOf(text) {
+  return [text.length > UNBROKEN_CHARACTERS && "long", text !== text.trim() && "spaced"].filter(Boolean).join(" ");
+}
+
 /** @param {string | null | undefined} text */
 export function code(text) {
-  return text ? h("code", { title: text }, shortened(text)) : h("span", "muted", "–");
+  return text ? h("code", { class: looksOf(text) || null, title: text }, shortened(text)) : h("span", "muted", "–");
 }
 
 /**
@@ -101,7 +111,9 @@ export function code(text) {
  * @param {string} [href]
  */
 export function named(name, href) {
-  return name ? h(href ? "a" : "span", { class: "name", href, title: name }, shortened(name)) : code(null);
+  return name
+    ? h(href ? "a" : "span", { class: `name ${looksOf(name)}`, href, title: name }, shortened(name))
+    : code(null);
 }
 
 /** @param {[label: string, value: string, note?: Child][]} figures */

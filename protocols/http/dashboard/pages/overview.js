@@ -162,7 +162,7 @@ export function overviewPage(view) {
       h("div", "stack", nodes.map(trouble)),
       tiles([
         ["Ready", count(totals.ready), `${size(totals.bytes)} in queues`],
-        ["Unacked", count(totals.unacked), `${count(totals.delayed)} backing off`],
+        ["Unacked", count(totals.unacked), `${count(totals.delayed)} delayed`],
         ["Queues", count(totals.queues), `${count(totals.stalled)} stalled`],
         [
           "Connections",

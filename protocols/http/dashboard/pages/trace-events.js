@@ -102,9 +102,10 @@ export function sender(event) {
  */
 export function receivers(vhost, event) {
   const { queues, queue_count, subscribers, client } = event;
+  const hasLeft = ["delivered", "dead_lettered"].includes(event.event);
   const all = [
     client && isAtReceiver(event) && named(client.name),
-    ...queues.map((queue) => named(queue, href(vhost, "queues", queue))),
+    ...queues.map((queue) => [hasLeft && h("span", "muted", "from "), named(queue, href(vhost, "queues", queue))]),
     queue_count > queues.length && h("span", "muted", `and ${count(queue_count - queues.length)} more`),
     subscribers > 0 && "Subscribers",
   ].filter(Boolean);

@@ -124,7 +124,7 @@ export function routeTab({ vhost, signal }) {
   const [topic, queue] = [part("topic", "Topic"), part("queue", "Queue")];
   const [exchange, key] = [part("exchange", "Exchange"), part("key", "Routing Key", false)];
   const headers = headerLines("headers", "Headers", "", {
-    hint: "One on each line. Only a headers exchange looks at them.",
+    hint: "One on each line, for an exchange that routes by them.",
     attributes: { rows: 2, placeholder: "name: value" },
   });
   /** @type {Record<string, Field<string>[]>} */

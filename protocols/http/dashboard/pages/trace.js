@@ -51,7 +51,7 @@ function lostTab({ vhost, signal }) {
     },
     searchedIn,
     noun: "sample",
-    search: "Search by address, client, queue or reason",
+    search: "Search by address, client or reason",
     filters: { event: { "": "All", unrouted: "Unrouted", refused: "Refused", dropped: "Dropped" } },
     columns: [
       ["Last seen", lastSeen],
