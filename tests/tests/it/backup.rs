@@ -168,6 +168,8 @@ async fn a_restore_outlasts_faults_and_no_node_starts_on_one_that_was_broken_off
     [Fault::UnknownLanded, Fault::Unavailable, Fault::UnknownLate, Fault::UnknownLost, Fault::UnknownLanded]
         .into_iter()
         .for_each(|it| store.inject(it));
-    backup().restore(&*store, |_, _| {}).await.unwrap();
+    let mut progress = (0, 0);
+    backup().restore(&*store, |done, all| progress = (done, all)).await.unwrap();
+    assert!(progress.0 == progress.1 && progress.1 > file.len() as u64 / 2, "{progress:?}");
     assert_eq!(store.entries(), source.entries());
 }

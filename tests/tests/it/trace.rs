@@ -41,7 +41,9 @@ async fn a_client_is_followed_through_every_protocol_and_node() {
     sensor.send_all("t/1", &["a", "b"]).await;
     Mqtt::connect(&cluster[0]).await.send_all("t/2", &["not traced"]).await;
     assert_eq!((session.bodies(2).await.len(), subscriber.bodies(3).await.len()), (2, 3));
-    assert!(Amqp::connect(&cluster[0]).await.get("q").await.is_some());
+    // It stays connected, or its message would go back and be delivered again.
+    let amqp = Amqp::connect(&cluster[0]).await;
+    assert!(amqp.get("q").await.is_some());
     let _: redis::Value = command(&cluster[1], "MQ POP q").await;
 
     let events = &get(&cluster[1], &format!("/trace?client=sensor&trace={trace}"))["events"];
