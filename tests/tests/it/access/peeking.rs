@@ -59,7 +59,7 @@ async fn peek_moves_no_group_and_passes_no_limit_on_routing_keys() {
     let cluster = Cluster::start(1).await;
     let admin = Login::admin(&cluster[0]);
     admin.must("POST", "/api/v5/streams", json!({"name": "log", "topic_filter": "t", "is_lastvalue": false}));
-    admin.must("POST", "/api/v5/stream/log/groups", json!({"name": "g"}));
+    admin.must("POST", "/api/v5/stream/log/groups", json!({"name": "g", "from": "first"}));
     let worker = admin.add("worker", "viewer", json!({"configure": "", "write": "", "read": "^log::g$", "peek": ".*"}));
     assert_eq!(worker.status("/api/v5/stream/log/messages"), 200);
     assert_eq!(worker.http("POST", "/api/v5/stream/log/groups/g/move", json!({"from": 0})).0, 403);
