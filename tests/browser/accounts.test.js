@@ -100,22 +100,26 @@ story(
     };
     const home = async () => (await operator.rows([2]))[1];
     const connect = (id) => triq.mqtt(id, { username: "till", password });
+    async function vhostOfNew(id) {
+      const client = await connect(id);
+      const { data } = await triq.api("GET", `v5/connections?search=${id}`);
+      await client.endAsync();
+      return data.map(({ vhost }) => vhost);
+    }
     await triq.api("PUT", "users/till", { password });
     await grant("shop");
-    await connect("first");
+    assert.deepEqual(await vhostOfNew("first"), ["shop"]);
     await grant("depot");
-    await assert.rejects(connect("second"));
+    assert.deepEqual(await vhostOfNew("second"), ["shop"]);
+    await triq.api("DELETE", "permissions/shop/till");
+    await assert.rejects(connect("third"));
     await operator.signIn("admin", password);
     await operator.go("Users");
     await eventually(home, ["Cannot connect"]);
+    await operator.see("No permissions in shop");
     await operator.press("Edit till");
     await operator.finish("Save Changes", { "Default Virtual Host": "depot" });
     await eventually(home, ["depot"]);
-    await connect("second");
-    const { data } = await triq.api("GET", "v5/connections?protocol=mqtt");
-    assert.deepEqual(
-      data.map(({ name, vhost }) => `${name} in ${vhost}`),
-      ["first in shop", "second in depot"],
-    );
+    assert.deepEqual(await vhostOfNew("third"), ["depot"]);
   },
 );
