@@ -62,7 +62,7 @@ impl Miss {
         let separators = || topic.iter().enumerate().filter(|(_, byte)| **byte == b'/').map(|(at, _)| at);
         match () {
             () if fits(levels, topic) => has_word(levels).then_some(Self::SystemTopic),
-            () if fits(levels, &topic::swap_separators(topic)) => Some(Self::Separators),
+            () if has_word(levels) && fits(levels, &topic::swap_separators(topic)) => Some(Self::Separators),
             () if with_wildcards(levels).is_some_and(|levels| fits(&levels, topic)) => Some(Self::Wildcard),
             () if let Some((miss, _)) = by_words() => Some(miss),
             () if !has_word(levels) => None,
