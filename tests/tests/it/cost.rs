@@ -98,7 +98,10 @@ fn ten_times_the_input_costs_about_ten_times_as_much() {
         ("MQTT body", 100_000, &|bytes| mqtt_publish("t", b"", &vec![0; bytes])),
         ("RESP body", 100_000, &|bytes| redis([resp(["MQ", "PUSH", "q", "payload", &text(bytes)])])),
         ("AMQP body", 100_000, &|bytes| amqp([amqp_publish(bytes)])),
-        ("name", 25, &|bytes| redis([resp(["MQ", "CREATE", &text(bytes.max(2))])])),
+        ("name", 25, &|bytes| {
+            // Listed often, since what else is stored varies by more than a short name takes.
+            redis([resp(["MQ", "CREATE", &text(bytes.max(2))]), resp(["KEYS", "*"]).repeat(20)])
+        }),
         ("MQTT headers", 100, &|count| mqtt_publish("t", &b"\x26\0\x01a\0\x01b".repeat(count), b"")),
         ("AMQP headers", 100, &|count| amqp([publish(0, &with_headers(&b"\x01aI\0\0\0\x01".repeat(count)))])),
         ("RESP fields", 100, &|count| {
