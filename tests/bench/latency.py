@@ -10,6 +10,8 @@ import shutil
 import subprocess
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 
 from compare import PEERS, Server, scratch_folder, triq
@@ -76,7 +78,8 @@ def main() -> None:
     print("| Work | Broker | p50, ms | p99 | p99.9 | Longest |\n|---|---|--:|--:|--:|--:|")
     for scheme, name, peer, for_peer in (work for work in WORK if options.only in work[1]):
         program, start = PEERS[peer]
-        brokers = [("triq", lambda folder: triq(binary, folder), "")]
+        brokers: list[tuple[str, Callable[[Path], AbstractContextManager[Server]], str]]
+        brokers = [("triq", partial(triq, binary), "")]
         brokers += [(peer, start, for_peer)] if shutil.which(program) else []
         for broker, launch, arguments in brokers:
             with scratch_folder(binary) as folder, launch(folder) as server:

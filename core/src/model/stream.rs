@@ -26,7 +26,6 @@ const KEEPS_ACKNOWLEDGED: &str = "x-keep-acknowledged";
 const GROUP_OF: &str = "x-group-of";
 const GROUP_AFTER: &str = "x-group-after";
 const IS_FIRST_GROUP: &str = "x-first-group";
-const DEAD_LETTERS: &str = "mq:dlq";
 
 /// Where a reader or a group begins. A place outside the log means its nearer end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -265,7 +264,7 @@ pub(crate) fn group_name_in<'a>(name: &'a str, stream: &str) -> Result<&'a str, 
     let group = name.strip_prefix(stream).and_then(|rest| rest.strip_prefix("::")).filter(|group| !group.is_empty());
     match group {
         None => Err(SpecError::new("name", "must be the stream's name, two colons and the group's")),
-        Some(group) if group.rsplit("::").next() == Some(DEAD_LETTERS) => {
+        Some(_) if super::rules::is_dead_letter_queue_name(name) => {
             Err(SpecError::new("name", "is that of a dead-letter queue, which is no group"))
         }
         Some(group) => Ok(group),

@@ -60,7 +60,8 @@ async fn each_rule_names_its_source_and_an_edit_that_cannot_hold_names_what_deci
 
 #[tokio::test(start_paused = true)]
 async fn a_preview_counts_what_the_change_then_removes() {
-    let edits: [(fn(&mut QueueSpec), u64); 5] = [
+    type Edit = fn(&mut QueueSpec);
+    let edits: [(Edit, u64); 5] = [
         (|spec| spec.max_length = Some(10), 11_990),
         (|spec| spec.max_length_bytes = Some(400), 11_900),
         (|spec| spec.retention_ms = Some(15_000), 7000),

@@ -81,7 +81,8 @@ async fn only_as_many_go_back_as_push_nothing_out() {
 
 #[tokio::test(start_paused = true)]
 async fn a_publish_that_overtakes_a_redrive_is_kept() {
-    let cases: [(fn(&mut QueueSpec), u64); 2] = [(keyed_by_sender, 0), (|spec| spec.max_length = Some(1), 1)];
+    type Rule = fn(&mut QueueSpec);
+    let cases: [(Rule, u64); 2] = [(keyed_by_sender, 0), (|spec| spec.max_length = Some(1), 1)];
     for (rule, dead_again) in cases {
         let world = world_with(1, rule).await;
         let mut user = world.user();

@@ -16,7 +16,7 @@ impl QueueInfo {
     }
 
     /// The name by which its users have known it. For a stream's first group, that is the stream's.
-    pub(crate) fn familiar_name(&self) -> &str {
+    pub fn familiar_name(&self) -> &str {
         self.spec.familiar_name(&self.name)
     }
 }

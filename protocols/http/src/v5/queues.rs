@@ -49,7 +49,7 @@ fn describe_with(broker: &Broker, queue: &QueueInfo, stats: Option<QueueStats>) 
     shown["is_stream"] = json!(queue.spec.is_stream());
     shown["group_of"] = json!(queue.spec.group_of());
     shown["depth"] = json!(stats.as_ref().map(|stats| stats.total().count));
-    shown["stats"] = json!(stats.as_ref().map(|stats| figures(broker, &queue, stats)));
+    shown["stats"] = json!(stats.as_ref().map(|stats| figures(broker, queue, stats)));
     shown
 }
 

@@ -56,9 +56,7 @@ pub(super) fn of_stream(definitions: &Definitions, stream: &QueueInfo) -> Value 
 fn dead_letters(queue: &QueueInfo) -> Option<Value> {
     Some(match queue.rules.dead_letter.as_ref()? {
         DeadLetterTarget::OwnQueue => {
-            // A stream's first group keeps the dead-letter queue that it had under the stream's name.
-            let name = queue.spec.group_of().filter(|_| queue.spec.is_first_group()).unwrap_or(&queue.name);
-            json!({"exchange": null, "routing_key": null, "queue": dead_letter_queue_name(name)})
+            json!({"exchange": null, "routing_key": null, "queue": dead_letter_queue_name(queue.familiar_name())})
         }
         DeadLetterTarget::Exchange { exchange, key } => {
             json!({"exchange": exchange, "routing_key": key, "queue": key.as_ref().filter(|_| exchange.is_empty())})

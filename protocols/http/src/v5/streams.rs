@@ -62,7 +62,7 @@ fn outline_with(broker: &Broker, stream: &QueueInfo, stats: Option<QueueStats>) 
         },
         "stats": stats.as_ref().map(figures),
     });
-    merged(merged(shown, more), super::rules::of_stream(&definitions, &stream))
+    merged(merged(shown, more), super::rules::of_stream(&definitions, stream))
 }
 
 async fn describe(broker: &Broker, stream: Arc<QueueInfo>) -> Json<Value> {

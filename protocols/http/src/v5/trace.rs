@@ -17,6 +17,7 @@ use super::extract::{Body, Query, Running, Vhost};
 use super::messages::payload;
 use super::paging::time;
 use super::status::node_name;
+use crate::management::exchanges::from_path;
 use crate::merged;
 
 #[derive(Deserialize)]
@@ -28,17 +29,12 @@ pub(super) struct Wanted {
     trace: Option<String>,
 }
 
-/// RabbitMQ's name for the exchange that has none.
-fn exchange_name(name: &str) -> &str {
-    if name == "amq.default" { "" } else { name }
-}
-
 impl Wanted {
     fn filter(self, vhost: String) -> Result<TraceFilter, Error> {
         let mut filter = TraceFilter::default();
         let topic = self.topic.as_deref().map(Pattern::from_filter).transpose();
         filter.topic = topic.map_err(|error| Error::field("topic", error))?;
-        filter.exchange = self.exchange.as_deref().map(|name| exchange_name(name).into());
+        filter.exchange = self.exchange.as_deref().map(|name| from_path(name).into());
         (filter.vhost, filter.queue, filter.client) = (vhost, self.queue, self.client);
         Ok(filter)
     }
@@ -165,7 +161,7 @@ pub(super) async fn route(
             destination.address()
         }
         (None, Some(exchange), key) => {
-            Address::Exchange { exchange: exchange_name(exchange), key: key.unwrap_or("").as_bytes(), also: Vec::new() }
+            Address::Exchange { exchange: from_path(exchange), key: key.unwrap_or("").as_bytes(), also: Vec::new() }
         }
         _ => return Err(Error::bad_request("Give either a topic, or an exchange and a routing key")),
     };
