@@ -18,8 +18,8 @@ WORKDIR /src
 COPY . .
 RUN --mount=type=cache,target=/usr/local/cargo/registry \
     --mount=type=cache,target=/src/target \
-    cargo build --locked --release --features fdb \
-    && cp target/release/triq /usr/local/bin/
+    cargo build --locked --profile image --features fdb \
+    && cp target/image/triq /usr/local/bin/
 
 FROM ${BASE_IMAGE}
 LABEL org.opencontainers.image.title="triq" \

@@ -29,8 +29,8 @@ use crate::system::local::LocalNode;
 /// What one client may have on its way to queues before it is told to stop reading.
 pub(crate) const UNANSWERED_MAX: usize = 16_384;
 const UNANSWERED_BYTES_MAX: usize = 8 << 20;
-/// About as many publishes as can be read during one fsync.
-const BATCH_PUBLISHES: u64 = 256;
+/// About as many publishes as can be read and admitted during one commit.
+const BATCH_PUBLISHES: u64 = 512;
 /// What each further copy of a message takes in memory on its way into a queue, besides the message itself.
 const COPY_BYTES: usize = 256;
 
