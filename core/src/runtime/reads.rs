@@ -56,8 +56,8 @@ impl QueueLease {
     /// Once another node has the queue, a read finds that node's changes, which do not fit the counts in memory or look
     /// like damage. A fence that is still this one's afterwards shows that there were none.
     pub(super) async fn read(&self, read: Read, page_bytes: usize) -> Result<ReadResult, LeaseLost> {
-        let is_of_packs = matches!(read, Read::Packs(_) | Read::Scheduled(_));
-        let may_be_stale = is_of_packs && self.services.local.is_clustered() && self.queue.spec.durable;
+        let is_of_backlog = matches!(read, Read::Packs(_) | Read::Wakes(_) | Read::Scheduled(_));
+        let may_be_stale = is_of_backlog && self.services.local.is_clustered() && self.queue.spec.durable;
         let limit = PageLimit { entries: PAGE_ENTRIES, bytes: page_bytes };
         let outcome = match read {
             Read::Scheduled(read) => {

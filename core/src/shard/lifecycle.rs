@@ -114,7 +114,7 @@ impl Shard {
         }
         if let Some((will, due)) = session.will_timer().filter(|(_, due)| *due > round.now) {
             self.writes.delete_record(RecordKind::Timers, &will_timer(due, will.connection));
-            self.discard_will(will, round.now);
+            self.discard_will(will);
         }
         true
     }
@@ -191,7 +191,7 @@ impl Shard {
             life.expiry_s = leaving.expiry_s.unwrap_or(life.expiry_s);
             dropped_will = life.will.take_if(|_| leaving.drops_will);
         });
-        dropped_will.into_iter().for_each(|will| self.discard_will(*will, round.now));
+        dropped_will.into_iter().for_each(|will| self.discard_will(*will));
         let will_due = self.leave(slot, round);
         self.end_if_over(slot, round);
         Ok(ShardReply::Closed(will_due))
@@ -260,9 +260,9 @@ impl Shard {
         self.effects.has_set_timers = true;
     }
 
-    fn discard_will(&mut self, will: WillNote, now: Timestamp) {
+    fn discard_will(&mut self, will: WillNote) {
         match will.is_large {
-            true => self.set_will_timer(will, now, WillTimer::Discard),
+            true => self.set_will_timer(will, AT_ONCE, WillTimer::Discard),
             false => self.writes.delete_record(RecordKind::Wills, &of_connection(will.connection)),
         }
     }

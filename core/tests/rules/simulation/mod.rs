@@ -309,16 +309,20 @@ fn seeds(default: Range<u64>) -> Range<u64> {
 
 #[test]
 fn the_promises_hold_under_random_faults() {
-    run_all(Cast::QueuesAndSessions);
+    // A redriven letter goes back, and a large will is discarded just before the clock is set back.
+    run_all(Cast::QueuesAndSessions, &[205, 319]);
 }
 
 #[test]
 fn streams_order_delay_and_dedup_hold_under_random_faults() {
-    run_all(Cast::StreamsAndScheduling);
+    // A deposed owner reads the wake index that its successor has emptied.
+    run_all(Cast::StreamsAndScheduling, &[77]);
 }
 
-fn run_all(cast: Cast) {
-    let failed = seeds(QUICK_SEEDS).filter(|seed| run(*seed, cast).is_none());
+/// `rare` are seeds that reach a case which the quick ones miss.
+fn run_all(cast: Cast, rare: &[u64]) {
+    let rare = rare.iter().copied().filter(|_| std::env::var_os("TRIQ_SEEDS").is_none());
+    let failed = seeds(QUICK_SEEDS).chain(rare).filter(|seed| run(*seed, cast).is_none());
     let failed: Vec<u64> = failed.inspect(|seed| println!("replay this with TRIQ_SEEDS={seed}")).take(20).collect();
     assert!(failed.is_empty(), "these seeds failed: {failed:?}");
 }

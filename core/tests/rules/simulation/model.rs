@@ -143,7 +143,8 @@ impl Simulation {
         for (spec, counters) in self.specs.iter().zip(&counters[..DEAD]) {
             let reasons = [Reason::Rejected, Reason::Expired, Reason::MaxLength, Reason::DeliveryLimit];
             dead_letters += reasons.map(|reason| counters.removed(reason)).iter().sum::<u64>();
-            if spec.overflow == Some(Overflow::RejectPublishDlx) {
+            // A queue that drops its head refuses only a redriven letter that no longer fits, and sends that back.
+            if spec.overflow != Some(Overflow::RejectPublish) {
                 dead_letters += counters.removed(Reason::Refused);
             }
         }
