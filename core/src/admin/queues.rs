@@ -135,7 +135,7 @@ impl<'a> Queues<'a> {
         self.by_id(id).ok_or(missing)
     }
 
-    /// Returns how many messages were waiting. They are not dead-lettered.
+    /// Returns how many messages were waiting, or 0 if that is lost with the queue. They are not dead-lettered.
     pub async fn delete(self, queue: QueueId, conditions: DeleteIf) -> Result<u64, QueueError> {
         self.access.prepare(|| self.check(Right::Configure, queue)).await;
         self.check(Right::Configure, queue)?;
@@ -147,11 +147,13 @@ impl<'a> Queues<'a> {
                 other => return Err(other.err().unwrap_or(QueueError::InUse)),
             }
         }
-        let reply = self
-            .services
-            .ports
-            .ask(queue, Op::Retire { if_unused: conditions.unused, if_empty: conditions.empty })
-            .await?;
+        let (existed, retire) =
+            (self.by_id(queue).is_some(), Op::Retire { if_unused: conditions.unused, if_empty: conditions.empty });
+        let reply = match self.services.ports.ask(queue, retire).await {
+            // News of the removal can overtake the answer of an owner on another node.
+            Err(QueueError::Gone) if existed => return Ok(0),
+            reply => reply?,
+        };
         // The owner removes a retired queue too, but the caller wants to return only once it is gone everywhere.
         self.services.catalog.remove_queue(queue).await.map_err(|_| QueueError::Unavailable)?;
         Ok(reply.count())

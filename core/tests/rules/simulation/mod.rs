@@ -309,14 +309,14 @@ fn seeds(default: Range<u64>) -> Range<u64> {
 
 #[test]
 fn the_promises_hold_under_random_faults() {
-    // A redriven letter goes back, and a large will is discarded just before the clock is set back.
-    run_all(Cast::QueuesAndSessions, &[205, 319]);
+    // A redriven letter goes back. A large will is discarded just before the clock is set back. A deposed owner reads
+    // the wake index that its successor has emptied.
+    run_all(Cast::QueuesAndSessions, &[205, 319, 865]);
 }
 
 #[test]
 fn streams_order_delay_and_dedup_hold_under_random_faults() {
-    // A deposed owner reads the wake index that its successor has emptied.
-    run_all(Cast::StreamsAndScheduling, &[77]);
+    run_all(Cast::StreamsAndScheduling, &[]);
 }
 
 /// `rare` are seeds that reach a case which the quick ones miss.

@@ -45,6 +45,8 @@ pub(super) async fn run(simulation: Rc<Simulation>) -> Rc<Streaming> {
     let convert = async |broker: &Broker| {
         let stream =
             broker.streams().convert(&*broker.queues().get(DEFAULT_VHOST, LOG)?, Some(GROUPS[0])).await.ok()?;
+        // A group counts what it loses only once it has read its stream, which this waits for.
+        broker.streams().group_info(broker.queues().get(DEFAULT_VHOST, &group_name(0))?.id).await.ok()?;
         let limit = move |spec: &mut QueueSpec| (spec.max_length, spec.retention_ms) = (max_length, retention_ms);
         broker.queues().update(&stream, limit).await.ok()
     };
