@@ -330,3 +330,21 @@ async fn credit_that_is_stuck_at_a_node_out_of_reach_does_not_starve_a_queue_wit
         assert_eq!(body(&delivery.await), "m");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_deletion_succeeds_even_if_the_owners_answer_is_lost() {
+    let mut counts = BTreeSet::new();
+    for cut_after_ms in 0..6 {
+        let (world, [_, other, _]) = three(QueueSpec::default()).await;
+        world.user().send("q", &["m"]).await;
+        let (asker, network) = (&world.nodes[other], world.network.clone().unwrap());
+        let cut = async {
+            pass(cut_after_ms).await;
+            tokio::task::yield_now().await;
+            network.cut(asker.node_id());
+        };
+        let (deleted, ()) = tokio::join!(asker.queues().delete(world.id("q"), DeleteIf::default()), cut);
+        counts.insert(deleted.unwrap());
+    }
+    assert_eq!(counts, BTreeSet::from([0, 1]), "the count is lost with the answer, and only then");
+}
