@@ -144,6 +144,8 @@ pub(crate) enum Op {
     SendScheduled(Vec<MessageId>),
     /// Asks for the state and the key of each of these messages.
     Examine(Vec<MessageId>),
+    /// Answered once all that came before it is committed.
+    AwaitCommit,
 }
 
 /// A dead letter, as the queue that it died in would see it.

@@ -92,6 +92,18 @@ pub(super) enum Consumption {
     Nobody,
 }
 
+/// Deliveries to a consumer that has gone may still be waiting for a commit, and only its port can return them. So a port
+/// that has had consumers is given up only once the queue has committed all that it did for them.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Returns {
+    /// The port has had no consumer.
+    #[default]
+    None,
+    Unconfirmed,
+    /// They are stored once the port has no request unanswered.
+    Awaited,
+}
+
 pub(super) struct Port {
     queue: QueueId,
     state: Mutex<PortState>,
@@ -106,6 +118,7 @@ struct PortState {
     next_request: u64,
     unanswered: BTreeMap<u64, Unanswered>,
     ledger: Ledger,
+    returns: Returns,
     consumption: Consumption,
     outgoing: Vec<Command>,
     /// The queue has left a request unanswered for too long. New ones fail at once, which bounds what piles up.
@@ -126,7 +139,7 @@ impl Port {
     /// Gives the port up if it keeps nothing and has been unused for this long. Returns a number above all it has used.
     pub(super) fn retire_if_unused(&self, now: Instant, pause: Duration) -> Option<u64> {
         let mut state = self.state.lock();
-        let is_empty = state.in_session && state.unanswered.is_empty() && state.ledger.is_empty();
+        let is_empty = state.is_empty() && state.returns != Returns::Unconfirmed;
         if !is_empty || state.used_at.is_some_and(|used_at| now < used_at + pause) {
             return None;
         }
@@ -188,10 +201,10 @@ impl Port {
         }
         state.used_at = Some(Instant::now());
         if let Consumption::Queue = state.consumption {
-            orders.for_each(|order| state.take_order(self.queue, order));
+            orders.for_each(|order| state.take_order(ports, self.queue, order));
         } else {
             let (for_consumers, own): (Vec<_>, Vec<_>) = orders.flat_map(Order::for_either).partition(|(_, it)| *it);
-            own.into_iter().for_each(|(order, _)| state.take_order(self.queue, order));
+            own.into_iter().for_each(|(order, _)| state.take_order(ports, self.queue, order));
             state.pass_on(ports, self.queue, for_consumers.into_iter().map(|(order, _)| order).collect());
         }
         self.send(ports, &mut state);
@@ -262,6 +275,10 @@ impl Port {
             state.unanswered.entry(number).and_modify(|request| request.reply_to = ReplyTo::Nobody);
             state.request(self.queue, Op::StopWaiting(number), ReplyTo::Nobody, Vec::new());
         }
+        if state.returns == Returns::Unconfirmed && state.is_empty() {
+            state.returns = Returns::Awaited;
+            state.request(self.queue, Op::AwaitCommit, ReplyTo::Nobody, Vec::new());
+        }
         self.send(ports, &mut state);
         let pending = state.unanswered.iter().filter(|(_, request)| !request.may_wait());
         let mut late = Vec::new();
@@ -290,6 +307,9 @@ impl Port {
         }
         state.session += 1;
         state.in_session = true;
+        if state.returns == Returns::Awaited {
+            state.returns = Returns::Unconfirmed;
+        }
         let replay = state.unanswered.iter().map(|(number, request)| Command::Request(*number, request.op.clone()));
         state.outgoing =
             [Command::Suspend].into_iter().chain(replay).chain([Command::Resume(state.ledger.states())]).collect();
@@ -321,7 +341,11 @@ impl Port {
 }
 
 impl PortState {
-    fn take_order(&mut self, queue: QueueId, order: Order) {
+    fn is_empty(&self) -> bool {
+        self.in_session && self.unanswered.is_empty() && self.ledger.is_empty()
+    }
+
+    fn take_order(&mut self, ports: &Ports, queue: QueueId, order: Order) {
         match order {
             Order::Request(op, reply_to, staged) => self.request(queue, op, reply_to, staged),
             Order::Open(consumer, mailbox) if self.closed.is_none() => self.ledger.open(consumer, mailbox),
@@ -334,6 +358,10 @@ impl PortState {
             }
             Order::Cancel { consumer, handed, rest, reply_to } => {
                 let [seen, unseen] = self.ledger.cancel(consumer, handed);
+                // On a lone node, the queue's next user makes a new port, whose session starts by returning them.
+                if ports.is_clustered() {
+                    self.returns = Returns::Unconfirmed;
+                }
                 // First, or what is returned could go straight back to the same consumer.
                 self.request(queue, Op::Cancel(consumer), reply_to, Vec::new());
                 for (settlement, messages) in

@@ -156,6 +156,10 @@ impl Ports {
         self.local.spawn(task);
     }
 
+    pub(super) fn is_clustered(&self) -> bool {
+        self.local.is_clustered()
+    }
+
     pub(super) fn meters(&self) -> &Meters {
         &self.meters
     }

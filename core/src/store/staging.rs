@@ -3,6 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
+use foldhash::HashSet;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -27,6 +28,8 @@ pub(crate) struct Blobs {
     /// Staged blobs that this node has yet to release.
     unwanted: Mutex<Vec<UniqueId>>,
     more_unwanted: Notify,
+    /// Staged blobs whose write has begun and not ended. If it was given up, it may yet land.
+    being_written: Mutex<HashSet<UniqueId>>,
 }
 
 /// This node's own hold on a blob. It is kept until the queues have theirs, and ends when this is dropped.
@@ -38,15 +41,30 @@ pub(crate) struct StagedBlob {
 impl Drop for StagedBlob {
     fn drop(&mut self) {
         if let Some(blobs) = self.blobs.upgrade() {
-            blobs.unwanted.lock().push(self.reference.id);
-            blobs.more_unwanted.notify_one();
+            let id = self.reference.id;
+            if blobs.being_written.lock().remove(&id) && tokio::runtime::Handle::try_current().is_ok() {
+                // A write that landed after the release would hold the blob again.
+                let later = blobs.clone();
+                blobs.local.spawn(async move {
+                    tokio::time::sleep(REQUEST_TIMEOUT).await;
+                    later.release(id);
+                });
+            } else {
+                blobs.release(id);
+            }
         }
     }
 }
 
 impl Blobs {
     pub(crate) fn new(local: Arc<LocalNode>, storage: Arc<Storage>) -> Self {
-        Self { local, storage, unwanted: Mutex::default(), more_unwanted: Notify::new() }
+        Self {
+            local,
+            storage,
+            unwanted: Mutex::default(),
+            more_unwanted: Notify::new(),
+            being_written: Mutex::default(),
+        }
     }
 
     /// Names a blob that [`Self::write`] is to store.
@@ -87,7 +105,15 @@ impl Blobs {
             }
         }
         let commits = stream::iter(batches).map(|batch| self.storage.commit(batch));
-        commits.buffer_unordered(BATCHES_AT_ONCE).try_collect().await
+        self.being_written.lock().extend(blobs.iter().map(|(id, _)| *id));
+        commits.buffer_unordered(BATCHES_AT_ONCE).try_collect::<()>().await?;
+        blobs.iter().for_each(|(id, _)| _ = self.being_written.lock().remove(id));
+        Ok(())
+    }
+
+    fn release(&self, id: UniqueId) {
+        self.unwanted.lock().push(id);
+        self.more_unwanted.notify_one();
     }
 
     /// Releases the blobs whose [`StagedBlob`] has been dropped, for as long as the node runs.

@@ -348,3 +348,30 @@ async fn a_deletion_succeeds_even_if_the_owners_answer_is_lost() {
     }
     assert_eq!(counts, BTreeSet::from([0, 1]), "the count is lost with the answer, and only then");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_delivery_comes_back_whose_commit_outlasts_its_consumer() {
+    let mut world = World::cluster(0).await;
+    let gate = Gated::new(world.store.clone());
+    world.nodes.push(Broker::start(BrokerOptions { store: gate.clone(), ..world.options() }).await.unwrap());
+    let other = world.add_node().await;
+    world.set("mq.unload_after", "20ms").await;
+    // With a limit on attempts, a delivery waits for its commit.
+    let rules = spec(|spec| (spec.max_deliveries, spec.ack_timeout_ms) = (Some(9), 500));
+    let name = owned_by_the_first(&world, rules).await;
+    let mut consumer = world.user_on(0);
+    consumer.send(&name, &["m"]).await;
+    consumer.pop(&name, 1).await;
+    consumer.consume(&name, 1).await;
+    consumer.client.flush().await;
+    pass(200).await;
+
+    gate.set_open(false);
+    pass(500).await;
+    drop(consumer);
+    pass(2500).await;
+    gate.set_open(true);
+    pass(1000).await;
+
+    assert_eq!(world.user_on(other).drain(&name).await, ["m"]);
+}

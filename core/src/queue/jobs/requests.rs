@@ -56,6 +56,7 @@ pub(super) fn carry_out(
             queue.backlog.count_lost_dead_letters(*count, &mut queue.commits);
             queue.counted(*count, false)
         }
+        Op::AwaitCommit => queue.once_committed(Reply::Done),
         Op::CountExcess(excess) => saved.resume(|job: &mut ExcessJob| job.run(queue, *excess))?,
         Op::Absorb(record) => {
             let ids = saved.resume(|job: &mut AbsorbJob| job.run_for_ids(queue, *record))?;
