@@ -46,5 +46,14 @@ pub(crate) struct Status {
 }
 
 impl Status {
+    pub(crate) fn with_times(mut self, convert: impl Fn(Timestamp) -> Timestamp) -> Self {
+        match &mut self.state {
+            MessageState::Claimed { since, until, .. } => (*since, *until) = (convert(*since), convert(*until)),
+            MessageState::Delayed(until) => *until = convert(*until),
+            MessageState::Ready | MessageState::Held(..) | MessageState::Settled => {}
+        }
+        self
+    }
+
     pub(crate) const NEW: Self = Self { state: MessageState::Ready, attempts: 0, interrupted: false, stale: false };
 }

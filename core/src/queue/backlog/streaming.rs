@@ -76,7 +76,7 @@ impl Backlog {
     /// Adds a message of the group's stream, under the id and offset that it has there.
     pub(crate) fn refer_to(&mut self, message: Reserved<Logged>, commits: &mut Commits) {
         let Logged { id, offset, entry, status } = message.into_inner();
-        let mut status = status.map_or(Status::NEW, |status| *status);
+        let mut status = status.map_or(Status::NEW, |status| status.with_times(|at| self.now.of_wall_clock(at)));
         // Its node says again what its consumers hold, and that spends the attempt again.
         if let MessageState::Held(..) = status.state {
             (status.state, status.attempts) = (MessageState::Ready, status.attempts.saturating_sub(1));
@@ -129,7 +129,9 @@ impl Backlog {
     pub(crate) fn bequest(&mut self, at: Position) -> Step<Logged> {
         let at = self.load(at)?;
         let slot = self.message(at.position());
-        Ok(Logged { status: Some(Box::new(slot.status.clone())), ..slot.logged() })
+        // After a step of the clock, a stream's time and its new group's differ.
+        let status = slot.status.clone().with_times(|at| self.now.on_wall_clock(at));
+        Ok(Logged { status: Some(Box::new(status)), ..slot.logged() })
     }
 }
 

@@ -316,7 +316,8 @@ fn the_promises_hold_under_random_faults() {
 
 #[test]
 fn streams_order_delay_and_dedup_hold_under_random_faults() {
-    run_all(Cast::StreamsAndScheduling, &[]);
+    // A first group inherits claims from before the clock was set back.
+    run_all(Cast::StreamsAndScheduling, &[6306]);
 }
 
 /// `rare` are seeds that reach a case which the quick ones miss.
