@@ -123,6 +123,16 @@ mod tests {
 
     use super::*;
 
+    #[test]
+    fn a_rule_allows_queues_only_if_it_names_them() {
+        let allows_jobs = |filter: &str| {
+            let rule = TopicRule { allows: true, on_read: true, filter: filter.into(), ..TopicRule::default() };
+            let values = Values { username: "", vhost: "/", client_id: None };
+            TopicRules::new(&[rule], values).on_name(Right::Read, b"jobs")
+        };
+        assert_eq!(["$queue/#", "$queue/other", "#", "+/jobs"].map(allows_jobs), [true, false, false, false]);
+    }
+
     proptest! {
         #[test]
         fn nothing_that_is_allowed_reaches_a_denied_topic(
