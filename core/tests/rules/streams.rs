@@ -3,6 +3,7 @@
 use serde_json::json;
 use triq_core::*;
 
+use crate::gate::Gated;
 use crate::world::*;
 
 pub(crate) fn stream(edit: impl FnOnce(&mut QueueSpec)) -> QueueSpec {
@@ -218,4 +219,30 @@ async fn what_a_stream_cannot_honour_is_refused_by_name() {
     }
     let stream = world.declare("q", QueueSpec::stream()).await;
     assert!(world.user().client.consume(stream, ConsumeOptions::default()).await.is_err());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reader_passes_a_removed_message_only_once_the_removal_is_stored() {
+    let mut world = World::with(QueueSpec::stream()).await;
+    world.nodes[0].shut_down().await;
+    let gate = Gated::new(world.store.clone());
+    world.nodes[0] = Broker::start(BrokerOptions { store: gate.clone(), ..world.options() }).await.unwrap();
+    world.user().send("q", &numbers(0..10)).await;
+    let (stream, streams) = (world.id("q"), world.broker().streams());
+
+    gate.set_open(false);
+    let trim = streams.trim(stream, 4, MessageId::MIN, DeleteMode::KeepClaims);
+    let read = async {
+        pass(100).await;
+        let log = streams.read(stream, MessageId::MIN, 10).await.unwrap();
+        (log.len(), world.clock.now())
+    };
+    let reopen = async {
+        pass(1000).await;
+        gate.set_open(true);
+        world.clock.now()
+    };
+    let (trimmed, (left, read_at), reopened_at) = tokio::join!(trim, read, reopen);
+    assert_eq!((trimmed, left), (Ok(6), 4));
+    assert!(read_at >= reopened_at);
 }

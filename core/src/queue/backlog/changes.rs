@@ -105,6 +105,7 @@ impl Backlog {
                     return read(priority, gap, Extent::FirstPack);
                 }
                 let (size, shard) = (Tally::one(older.bytes), older.shard.into());
+                self.removals.note(older.id, commits);
                 self.counts.leave(&last_values.settle_on_disk(older, self.keys, commits), size, shard);
                 self.counts.enter(&MessageState::Settled, size, shard);
                 self.find_oldest_at.get_or_insert(self.now.time.plus(FIND_OLDEST_MS));
@@ -198,6 +199,7 @@ impl Backlog {
             commits.own().delete_range(self.keys.packs(priority).ids(&gap));
             commits.own().delete_range(self.keys.progress(priority).ids(&gap));
         }
+        self.removals.note(self.last_id, commits);
         let purged = self.counts.purge_waiting();
         if purged > 0 && self.counts.all().count == 0 {
             self.emptied_at = self.now.time;
@@ -208,6 +210,9 @@ impl Backlog {
     fn settle(&mut self, at: Position, commits: &mut Commits) {
         self.change_state(at, MessageState::Settled, commits);
         let slot = &mut self.packs[at.pack].slots[at.slot];
+        if self.is_stream {
+            self.removals.note(slot.id, commits);
+        }
         if let Some(blob) = slot.entry.blob().filter(|_| !self.is_group) {
             self.counts.note_blob_released();
             commits.release_blob(blob.id, &self.keys.queue.message_hold(slot.id));

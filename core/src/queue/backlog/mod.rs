@@ -41,6 +41,7 @@ use self::key_lines::KeyLines;
 use self::last_values::LastValues;
 use self::log::PackSize;
 use self::resident::ResidentPacks;
+use self::streaming::RecentRemovals;
 use self::wakes::WakeIndex;
 use self::writer::{PackForm, PackWriter};
 use super::blocked::{Blocked, Extent, Read, Step};
@@ -112,6 +113,7 @@ impl Loaded {
 pub(crate) struct Backlog {
     keys: BacklogKeys,
     is_stream: bool,
+    removals: RecentRemovals,
     /// A group has its messages under their ids in its stream, which keeps their bodies and blobs.
     is_group: bool,
     limits: QueueLimits,
@@ -166,6 +168,7 @@ impl Backlog {
         Self {
             keys,
             is_stream: false,
+            removals: RecentRemovals::default(),
             is_group,
             limits,
             now,

@@ -11,6 +11,21 @@ use crate::queue::commit::{Commits, Reserved};
 /// A page ends with the message that reaches this many bytes.
 pub(crate) const LOG_PAGE_BYTES: u64 = 256 << 10;
 
+/// A stream's removals that a crash could still undo.
+#[derive(Clone, Copy, Default)]
+pub(super) struct RecentRemovals {
+    highest: MessageId,
+    /// The number of the commit with the latest.
+    commit: u64,
+}
+
+impl RecentRemovals {
+    pub(super) fn note(&mut self, id: MessageId, commits: &Commits) {
+        let highest = if commits.has_landed(self.commit) { id } else { self.highest.max(id) };
+        *self = Self { highest, commit: commits.next_number() };
+    }
+}
+
 impl Backlog {
     /// From now on the newest packs are the last to leave memory, since that is where most readers are.
     pub(crate) fn become_stream(&mut self) {
@@ -33,6 +48,11 @@ impl Backlog {
     /// Whether a message with an id below this one may be left, which is found without reading.
     pub(crate) fn may_have_before(&self, id: MessageId) -> bool {
         self.counts.waiting().count > 0 && self.packs.oldest_bound(0).is_some_and(|oldest| oldest < id)
+    }
+
+    /// Whether a message above `id` may be gone from memory, but not yet from the store.
+    pub(crate) fn has_uncommitted_removal_after(&self, id: MessageId, commits: &Commits) -> bool {
+        self.removals.highest > id && !commits.has_landed(self.removals.commit)
     }
 
     pub(crate) fn raise_last_id(&mut self, id: MessageId, commits: &mut Commits) {

@@ -17,12 +17,16 @@ fn not_that_kind() -> Response {
     Response::refused(QueueError::Unavailable)
 }
 
-/// The page has only what is committed, so it waits for nothing.
+/// The page has only what is committed, so it mostly waits for nothing. But a reader never goes back for a message that
+/// it has passed, so it may only pass one whose removal is stored.
 pub(super) fn read(queue: &mut QueueState, after: MessageId, max: u32) -> Step<Response> {
     match queue.committed_log.as_deref() {
-        Some(bounds) => {
+        Some(&committed) => {
             queue.lifetime.note_use(queue.now.time);
-            Ok(Response::now(Reply::Page(Box::new(queue.backlog.read_log(after, max.min(TAKE_MAX), *bounds)))))
+            let waits = max > 0 && queue.backlog.has_uncommitted_removal_after(after, &queue.commits);
+            let bounds = if waits { queue.backlog.log_bounds() } else { committed };
+            let page = Reply::Page(Box::new(queue.backlog.read_log(after, max.min(TAKE_MAX), bounds)));
+            Ok(if waits { queue.once_committed(page) } else { Response::now(page) })
         }
         // It has only just become a stream.
         None if queue.extended.is_stream => Err(Blocked::CommitFull),
