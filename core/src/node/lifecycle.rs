@@ -25,6 +25,7 @@ use crate::runtime::shard_ports::ShardInput;
 use crate::runtime::timers::{Job, JobError, RunsOn, Schedule};
 use crate::store::backup;
 use crate::store::layout::{self, FORMAT_VERSION};
+use crate::store::staging::STRAY_SEARCH_EVERY;
 use crate::store::storage::Storage;
 use crate::store::sweeper::{SWEEP_EVERY, Sweeper};
 use crate::system::clock::Clock;
@@ -100,6 +101,7 @@ pub(super) async fn start(options: BrokerOptions, extended: ExtendedSettings) ->
 fn start_background_work(node: &Arc<Node>) {
     let Services { local, storage, blobs, records, catalog, timers, .. } = &*node.services;
     local.spawn(blobs.clone().release_unwanted());
+    timers.start(Schedule::every("releasing stray large bodies", RunsOn::EveryNode, STRAY_SEARCH_EVERY), blobs.clone());
     // This job also keeps the node alive until it stops, whether or not anyone has a handle to it.
     let watched = node.clone();
     timers.start(Schedule::every("watching for time-outs", RunsOn::EveryNode, WATCH_EVERY), move || {

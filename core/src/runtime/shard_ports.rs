@@ -97,6 +97,12 @@ struct Unanswered {
     since: Instant,
 }
 
+impl Unanswered {
+    fn new(request: Arc<ShardRequest>, caller: Caller, staged: Vec<Arc<StagedBlob>>) -> Self {
+        Self { request, caller, staged, since: Instant::now() }
+    }
+}
+
 #[derive(Default)]
 struct Port {
     owner: Option<NodeId>,
@@ -155,11 +161,7 @@ impl ShardPorts {
         if port.is_closed {
             return caller.answer(Err(ShardError::Unavailable));
         }
-        self.enqueue(
-            shard,
-            &mut port,
-            Unanswered { request: Arc::new(request), caller, staged, since: Instant::now() },
-        );
+        self.enqueue(shard, &mut port, Unanswered::new(Arc::new(request), caller, staged));
     }
 
     /// The request is sent at once, whether or not the future is awaited.
@@ -281,10 +283,13 @@ impl ShardPorts {
                 }
                 // A session whose closing was lost would count as connected, and never expire.
                 if matches!(*request, ShardRequest::Close(_)) {
-                    let again =
-                        Unanswered { request, caller: Caller::Nobody, staged: Vec::new(), since: Instant::now() };
-                    self.enqueue(shard, &mut port, again);
+                    self.enqueue(shard, &mut port, Unanswered::new(request, Caller::Nobody, Vec::new()));
                 }
+            }
+            // Only a later answer frees the parked blobs, and no client may ever ask again.
+            if port.unanswered.is_empty() && !port.parked.is_empty() {
+                let probe = Unanswered::new(Arc::new(ShardRequest::Count(String::new())), Caller::Nobody, Vec::new());
+                self.enqueue(shard, &mut port, probe);
             }
             // Its answer ends the stall.
             if let Some((number, oldest)) = port.unanswered.first_key_value().filter(|_| port.is_stalled) {

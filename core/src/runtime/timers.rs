@@ -11,6 +11,7 @@ use tokio::sync::Notify;
 use crate::catalog::Catalog;
 use crate::model::throttle::Throttle;
 use crate::model::time::Timestamp;
+use crate::store::staging::Blobs;
 use crate::store::sweeper::Sweeper;
 use crate::system::local::LocalNode;
 
@@ -37,6 +38,13 @@ impl<F: FnMut() + Send + 'static> Job for F {
 impl Job for Sweeper {
     async fn run(&mut self) -> Result<Option<Timestamp>, JobError> {
         self.sweep().await?;
+        Ok(None)
+    }
+}
+
+impl Job for Arc<Blobs> {
+    async fn run(&mut self) -> Result<Option<Timestamp>, JobError> {
+        self.release_strays().await?;
         Ok(None)
     }
 }

@@ -1,13 +1,14 @@
 //! [`Blobs`]: storing large messages as blobs before they are sent to their queues, and reading them back.
 
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use bytes::Bytes;
 use foldhash::HashSet;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use triq_storage::{Batch, StoreError};
+use triq_storage::{Batch, PageLimit, StoreError};
 
 use super::blob;
 use super::layout::{self, NodeKeys};
@@ -21,6 +22,7 @@ use crate::system::local::{LocalNode, REQUEST_TIMEOUT};
 const BATCH_BYTES: usize = 900_000;
 const BATCHES_AT_ONCE: usize = 4;
 const RELEASES_PER_BATCH: usize = 2000;
+pub(crate) const STRAY_SEARCH_EVERY: Duration = Duration::from_secs(30);
 
 pub(crate) struct Blobs {
     local: Arc<LocalNode>,
@@ -28,8 +30,8 @@ pub(crate) struct Blobs {
     /// Staged blobs that this node has yet to release.
     unwanted: Mutex<Vec<UniqueId>>,
     more_unwanted: Notify,
-    /// Staged blobs whose write has begun and not ended. If it was given up, it may yet land.
-    being_written: Mutex<HashSet<UniqueId>>,
+    /// The blobs that have a [`StagedBlob`].
+    staged: Mutex<HashSet<UniqueId>>,
 }
 
 /// This node's own hold on a blob. It is kept until the queues have theirs, and ends when this is dropped.
@@ -41,35 +43,21 @@ pub(crate) struct StagedBlob {
 impl Drop for StagedBlob {
     fn drop(&mut self) {
         if let Some(blobs) = self.blobs.upgrade() {
-            let id = self.reference.id;
-            if blobs.being_written.lock().remove(&id) && tokio::runtime::Handle::try_current().is_ok() {
-                // A write that landed after the release would hold the blob again.
-                let later = blobs.clone();
-                blobs.local.spawn(async move {
-                    tokio::time::sleep(REQUEST_TIMEOUT).await;
-                    later.release(id);
-                });
-            } else {
-                blobs.release(id);
-            }
+            blobs.staged.lock().remove(&self.reference.id);
+            blobs.release(self.reference.id);
         }
     }
 }
 
 impl Blobs {
     pub(crate) fn new(local: Arc<LocalNode>, storage: Arc<Storage>) -> Self {
-        Self {
-            local,
-            storage,
-            unwanted: Mutex::default(),
-            more_unwanted: Notify::new(),
-            being_written: Mutex::default(),
-        }
+        Self { local, storage, unwanted: Mutex::default(), more_unwanted: Notify::new(), staged: Mutex::default() }
     }
 
     /// Names a blob that [`Self::write`] is to store.
     pub(crate) fn reserve(self: &Arc<Self>, content: &Bytes) -> StagedBlob {
         let reference = BlobRef { id: self.local.unique_id(), bytes: u32::try_from(content.len()).unwrap_or(u32::MAX) };
+        self.staged.lock().insert(reference.id);
         StagedBlob { reference, blobs: Arc::downgrade(self) }
     }
 
@@ -105,10 +93,7 @@ impl Blobs {
             }
         }
         let commits = stream::iter(batches).map(|batch| self.storage.commit(batch));
-        self.being_written.lock().extend(blobs.iter().map(|(id, _)| *id));
-        commits.buffer_unordered(BATCHES_AT_ONCE).try_collect::<()>().await?;
-        blobs.iter().for_each(|(id, _)| _ = self.being_written.lock().remove(id));
-        Ok(())
+        commits.buffer_unordered(BATCHES_AT_ONCE).try_collect().await
     }
 
     fn release(&self, id: UniqueId) {
@@ -127,10 +112,26 @@ impl Blobs {
                     .iter()
                     .for_each(|id| blob::release(&mut batch, *id, &NodeKeys(self.local.id()).staging_hold(*id)));
                 if let Err(error) = self.storage.commit(batch).await {
-                    tracing::warn!(%error, "some large bodies stay stored until this node has left");
+                    tracing::warn!(%error, "some large bodies stay stored a little longer");
                 }
             }
         }
+    }
+
+    /// A write that was given up or repeated can land after its blob's release, and hold it again. This finds such holds.
+    pub(crate) async fn release_strays(&self) -> Result<(), StoreError> {
+        let mut holds = Some(layout::blob_holds(&NodeKeys(self.local.id()).prefix()).range());
+        while let Some(range) = holds {
+            let page = self.storage.scan(range.clone(), PageLimit::entries(RELEASES_PER_BATCH)).await?;
+            for (key, id) in &page.entries {
+                let id = layout::decode(key, id)?;
+                if !self.staged.lock().contains(&id) {
+                    self.release(id);
+                }
+            }
+            holds = page.resume_at().map(|next| next..range.end);
+        }
+        Ok(())
     }
 
     /// `None` if the blob has been swept.
