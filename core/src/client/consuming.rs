@@ -13,7 +13,7 @@ use crate::model::rights::{Denied, Right};
 use crate::model::topic::Pattern;
 use crate::routing::mailbox::{Mail, Mailbox, Ticket};
 use crate::routing::subscribers::{SubscribeOptions, Subscriber, TopicFilter};
-use crate::runtime::port::{Order, ReplyTo};
+use crate::runtime::order::{Order, ReplyTo};
 
 /// Stands for the topic messages above QoS 0 when they share a window with consumers. No real consumer has this id.
 pub(super) const TOPIC_CONSUMER: ConsumerId = ConsumerId(0);

@@ -3,7 +3,8 @@
 use super::credit::WindowId;
 use crate::model::command::{Delivery, Objection, QueueError, Refusal};
 use crate::model::ids::{ConsumerId, MessageId};
-use crate::routing::mailbox::{Ticket, TopicMessage};
+use crate::routing::mailbox::Ticket;
+use crate::routing::topic_buffers::TopicMessage;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PublishOptions<'a> {

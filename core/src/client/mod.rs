@@ -40,8 +40,9 @@ use crate::model::ids::{ClientId, ConsumerId, IdMap, QueueId};
 use crate::model::message::Arena;
 use crate::model::small::SmallMap;
 use crate::model::topic::Pattern;
-use crate::routing::mailbox::{Closing, Mail, Mailbox, Ticket, TopicMessage};
-use crate::runtime::port::{Order, ReplyTo};
+use crate::routing::mailbox::{Closing, Mail, Mailbox, Ticket};
+use crate::routing::topic_buffers::TopicMessage;
+use crate::runtime::order::{Order, ReplyTo};
 use crate::runtime::services::Services;
 use crate::system::local::REQUEST_TIMEOUT;
 

@@ -6,7 +6,7 @@ use crate::model::command::{Op, Settlement};
 use crate::model::entry::Entry;
 use crate::model::ids::{ConsumerId, IdMap, MessageId, QueueId};
 use crate::routing::mailbox::{Mailbox, Ticket};
-use crate::runtime::port::{Order, ReplyTo};
+use crate::runtime::order::{Order, ReplyTo};
 use crate::runtime::ports::Ports;
 use crate::store::staging::StagedBlob;
 

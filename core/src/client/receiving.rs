@@ -10,7 +10,7 @@ use crate::model::entry::Content;
 use crate::model::ids::{ConsumerId, MessageId, QueueId};
 use crate::model::trace::TraceKind;
 use crate::routing::mailbox::{Mail, Ticket};
-use crate::runtime::port::{Order, ReplyTo};
+use crate::runtime::order::{Order, ReplyTo};
 
 /// Mail that has been taken from its place, and waits for bodies. Later mail waits behind it, to keep its order.
 pub(super) struct Fetching {

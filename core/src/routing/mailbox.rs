@@ -7,27 +7,17 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
 
+use super::topic_buffers::{TopicBuffers, TopicMessage, TopicRun};
 use crate::catalog::access::Access;
 use crate::model::command::{Delivery, Op, QueueError, Reply};
 use crate::model::entry::Content;
 use crate::model::identity::Identity;
 use crate::model::ids::{ClientId, ConsumerId, QueueId};
 use crate::model::message::Message;
-use crate::model::time::{Timestamp, lowest};
-
-/// What a subscriber that is not reading may have waiting, before the oldest is dropped and counted. One message is
-/// always kept, however large.
-const AT_MOST_ONCE: Bound = Bound { messages: usize::MAX, bytes: 8 << 20, reason: "slow_subscriber" };
-const AT_LEAST_ONCE: Bound = Bound { messages: 100_000, bytes: 256 << 20, reason: "session_full" };
+use crate::model::time::Timestamp;
 
 /// How many of the queues that a client has taken from are remembered.
 const POLLED_MAX: usize = 16;
-
-struct Bound {
-    messages: usize,
-    bytes: usize,
-    reason: &'static str,
-}
 
 /// Ties a [`Confirmation`] to its publish, or an [`Answer`] to its request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -42,16 +32,6 @@ pub enum Closing {
     Failed,
     /// An operator asked for it.
     Kicked,
-}
-
-#[derive(Clone, Debug)]
-pub struct TopicMessage {
-    /// That of the subscription. A message that matches several comes once for each.
-    pub key: u64,
-    /// The lower of the message's and the subscription's. Above 0, call `Client::settle_topic_message` for it.
-    pub qos: u8,
-    pub message: Message,
-    pub arrived: Timestamp,
 }
 
 /// What queues send to a client. There is no more of it than the client has asked for or lent credit for.
@@ -72,99 +52,10 @@ pub(crate) enum Mail {
     },
 }
 
-/// Consecutive topic messages for one subscription.
-pub(crate) struct TopicRun {
-    pub key: u64,
-    pub qos: u8,
-    pub messages: SharedMessages,
-}
-
-/// Messages that every subscriber of an audience reads from the same memory. A clone has a position of its own.
-#[derive(Clone)]
-pub(crate) struct SharedMessages {
-    /// Apart from `rest`, so that a single message needs no allocation.
-    next: Message,
-    /// In reverse order, of which the first `remaining` are yet to come.
-    rest: Option<Arc<Vec<Message>>>,
-    remaining: usize,
-    /// The [`weight`] of all of them together.
-    bytes: usize,
-}
-
-impl SharedMessages {
-    /// Takes all of `messages`. `None` if there are none.
-    pub(crate) fn take_from(messages: &mut Vec<Message>) -> Option<Self> {
-        let bytes = messages.iter().map(weight).sum();
-        messages.reverse();
-        let (next, remaining) = (messages.pop()?, messages.len());
-        Some(Self { next, rest: (remaining > 0).then(|| Arc::new(std::mem::take(messages))), remaining, bytes })
-    }
-
-    /// Moves on to the following message, and returns the one that was next. `None` if that is the last.
-    fn advance(&mut self) -> Option<Message> {
-        self.remaining = self.remaining.checked_sub(1)?;
-        let rest = self.rest.as_mut()?;
-        // The only reader takes the message out, which spares counting a reference that the publisher also counts.
-        let following = match Arc::get_mut(rest) {
-            Some(own) => own.swap_remove(self.remaining),
-            None => rest[self.remaining].clone(),
-        };
-        Some(std::mem::replace(&mut self.next, following))
-    }
-}
-
-/// What a message counts as in a subscriber's buffer, whether or not others share it.
-fn weight(message: &Message) -> usize {
-    size_of::<(u64, TopicMessage)>() + message.encoded().len()
-}
-
-#[derive(Default)]
-struct TopicBuffer {
-    /// Each with its place among the runs of both buffers, and when it arrived.
-    runs: VecDeque<(u64, Timestamp, TopicRun)>,
-    messages: usize,
-    bytes: usize,
-    dropped: u64,
-}
-
-impl TopicBuffer {
-    /// Returns the last that it dropped to make room.
-    fn push(&mut self, place: u64, arrived: Timestamp, run: TopicRun, bound: &Bound) -> Option<Message> {
-        self.messages += run.messages.remaining + 1;
-        self.bytes += run.messages.bytes;
-        self.runs.push_back((place, arrived, run));
-        let (before, mut last_dropped) = (self.messages, None);
-        while self.messages > 1 && (self.messages > bound.messages || self.bytes > bound.bytes) {
-            last_dropped = self.pop();
-        }
-        if self.messages < before {
-            let dropped = (before - self.messages) as u64;
-            self.dropped += dropped;
-            metrics::counter!("triq_topic_messages_dropped_total", "reason" => bound.reason).increment(dropped);
-        }
-        last_dropped.map(|dropped| dropped.message)
-    }
-
-    fn pop(&mut self) -> Option<TopicMessage> {
-        let (_, arrived, run) = self.runs.front_mut()?;
-        let (arrived, key, qos) = (*arrived, run.key, run.qos);
-        let message = match run.messages.advance() {
-            Some(message) => message,
-            None => self.runs.pop_front()?.2.messages.next,
-        };
-        (self.messages, self.bytes) = (self.messages - 1, self.bytes - weight(&message));
-        Some(TopicMessage { key, qos, message, arrived })
-    }
-}
-
 #[derive(Default)]
 struct Contents {
     mail: VecDeque<Mail>,
-    /// For messages at QoS 0, and above.
-    buffers: [TopicBuffer; 2],
-    runs_posted: u64,
-    /// In place of the count in [`AT_LEAST_ONCE`].
-    waiting_max: Option<usize>,
+    topics: TopicBuffers,
     notes: Option<Box<Notes>>,
     closed: bool,
 }
@@ -249,13 +140,13 @@ impl Mailbox {
 
     /// How many topic messages wait, and how many have been dropped.
     pub(crate) fn backlog(&self) -> (u64, u64) {
-        let Contents { buffers: [first, second], notes, .. } = &*self.contents.lock();
-        let given_up = notes.as_ref().map_or(0, |notes| notes.dropped);
-        ((first.messages + second.messages) as u64, first.dropped + second.dropped + given_up)
+        let contents = self.contents.lock();
+        let (waiting, dropped) = contents.topics.counts();
+        (waiting, dropped + contents.notes.as_ref().map_or(0, |notes| notes.dropped))
     }
 
     pub(crate) fn limit_waiting(&self, messages: usize) {
-        self.contents.lock().waiting_max = Some(messages);
+        self.contents.lock().topics.waiting_max = Some(messages);
     }
 
     /// Returns one of the messages that it dropped to make room, with the reason.
@@ -264,16 +155,7 @@ impl Mailbox {
         runs: Vec<TopicRun>,
         arrived: Timestamp,
     ) -> Option<(&'static str, Message)> {
-        let (mut contents, mut one_dropped) = (self.contents.lock(), None);
-        let messages_max = contents.waiting_max.unwrap_or(AT_LEAST_ONCE.messages);
-        let bounds = [AT_MOST_ONCE, Bound { messages: messages_max, ..AT_LEAST_ONCE }];
-        for run in runs {
-            contents.runs_posted += 1;
-            let (place, buffer) = (contents.runs_posted, usize::from(run.qos > 0));
-            let dropped = contents.buffers[buffer].push(place, arrived, run, &bounds[buffer]);
-            one_dropped = one_dropped.or(dropped.map(|message| (bounds[buffer].reason, message)));
-        }
-        drop(contents);
+        let one_dropped = self.contents.lock().topics.push(runs, arrived);
         self.arrived.notify_one();
         one_dropped
     }
@@ -326,25 +208,9 @@ impl Mailbox {
         }
     }
 
-    /// Takes topic messages in the order of their arrival, but no more than `room` of those above QoS 0. Returns how
-    /// many of those it took, and whether more are waiting.
+    /// See [`TopicBuffers::take`].
     pub(crate) fn take_topic_messages(&self, into: &mut VecDeque<TopicMessage>, room: u32) -> (u32, bool) {
-        const AT_ONCE: usize = 256;
-        let buffers = &mut self.contents.lock().buffers;
-        let mut taken = 0;
-        while into.len() < AT_ONCE {
-            let place = |buffer: usize| {
-                buffers[buffer].runs.front().filter(|_| buffer == 0 || taken < room).map(|(place, ..)| (*place, buffer))
-            };
-            let Some((_, buffer)) = lowest(place(0), place(1)) else { break };
-            taken += buffer as u32;
-            into.extend(buffers[buffer].pop());
-        }
-        if into.is_empty() {
-            // A burst must not leave its memory with an idle connection.
-            buffers.iter_mut().filter(|buffer| buffer.runs.is_empty()).for_each(|buffer| buffer.runs.shrink_to(1024));
-        }
-        (taken, !buffers[1].runs.is_empty())
+        self.contents.lock().topics.take(into, room)
     }
 
     /// Refuses all further mail, and returns what had not been taken.

@@ -13,4 +13,5 @@ pub(crate) mod session_routes;
 mod signing;
 pub(crate) mod subscribers;
 pub(crate) mod topic_batch;
+pub(crate) mod topic_buffers;
 pub(crate) mod trace;

@@ -9,8 +9,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 use foldhash::HashMap;
 
-use super::mailbox::{Mailbox, SharedMessages, TopicRun};
+use super::mailbox::Mailbox;
 use super::subscribers::{Audience, Subscriber};
+use super::topic_buffers::{SharedMessages, TopicRun};
 use crate::model::ids::NodeId;
 use crate::model::message::Message;
 

@@ -8,8 +8,8 @@ use tokio::sync::oneshot;
 use triq_storage::{Batch, MemoryStore, Page, PageLimit, Store, StoreError};
 
 use super::fence::{Fence, Lease, LeaseLost};
+use super::order::{Order, ReplyTo};
 use super::pacing::PendingRecord;
-use super::port::{Order, ReplyTo};
 use super::reads::PackStore;
 use super::services::Services;
 use super::shard_ports::Caller;

@@ -9,8 +9,9 @@ use tokio::time::Instant;
 
 use super::ledger::ConsumerInfo;
 use super::meters::Meters;
+use super::order::{Order, ReplyTo};
 use super::owned::OwnedQueues;
-use super::port::{Consumption, Order, Port, ReplyTo};
+use super::port::{Consumption, Port};
 use crate::catalog::Catalog;
 use crate::cluster::Payload;
 use crate::cluster::links::Links;

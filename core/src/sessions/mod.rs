@@ -8,6 +8,7 @@
 //! keeps its subscriptions and what they collect. Either way, **write nothing to the client until the [`Session::flush`]
 //! after it has succeeded**: that is what commits the state which the client is about to rely on.
 
+mod admission;
 mod asking;
 mod attaching;
 mod destination;

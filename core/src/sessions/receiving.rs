@@ -20,7 +20,7 @@ use crate::model::throttle::Throttle;
 use crate::model::time::Timestamp;
 use crate::model::topic::swap_separators;
 use crate::model::trace::TraceKind;
-use crate::routing::mailbox::TopicMessage;
+use crate::routing::topic_buffers::TopicMessage;
 
 /// Message expiry is stated in seconds, so a topic message that has waited less than this is not looked into.
 const NO_WAIT_MS: u64 = 100;

@@ -73,7 +73,7 @@ impl<'a> Run<'_, 'a> {
         Frame::take(&mut ahead, frame_max).ok()?.filter(|method| *method == self.method)?;
         let (properties, body) = whole_content(&mut ahead, self.method.channel, frame_max)?;
         let may_go_on = state.client.has_room() && !state.client.has_full_batch();
-        (may_go_on && properties == self.properties && body.len() <= state.body_bytes_max).then(|| {
+        (may_go_on && properties == self.properties && check_size(state, body.len() as u64).is_ok()).then(|| {
             *self.rest = ahead;
             body
         })
