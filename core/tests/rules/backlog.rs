@@ -112,6 +112,21 @@ async fn a_blob_that_a_crash_left_half_written_is_swept() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_blob_is_swept_whose_write_lands_after_its_client_has_gone() {
+    let world = World::with(QueueSpec::default()).await;
+    let mut user = world.user();
+    pass(100).await;
+    world.store.inject(triq_storage::Fault::UnknownLate);
+    user.client.publish(&to_queue("q", &"x".repeat(100_000)), PublishOptions::CONFIRMED).unwrap();
+    assert!(tokio::time::timeout(std::time::Duration::from_millis(1), user.client.flush()).await.is_err());
+    drop(user);
+    pass(100).await;
+    assert!(world.stored_bytes() > 100_000);
+    pass(30_000 + SWEPT_MS).await;
+    assert!(world.stored_bytes() < 5000);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_newer_format_is_refused_by_name() {
     let world = World::alone().await;
     world.nodes[0].halt();

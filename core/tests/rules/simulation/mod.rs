@@ -310,9 +310,8 @@ fn seeds(default: Range<u64>) -> Range<u64> {
 #[test]
 fn the_promises_hold_under_random_faults() {
     // A redriven letter goes back. A large will is discarded just before the clock is set back. A deposed owner reads
-    // the wake index that its successor has emptied. A blob's write lands after it was given up. A shard's last request
-    // from a node has a blob, and times out.
-    run_all(Cast::QueuesAndSessions, &[205, 319, 865, 5635, 5302]);
+    // the wake index that its successor has emptied. A node's last request to a shard has a blob, and times out.
+    run_all(Cast::QueuesAndSessions, &[205, 319, 865, 5302]);
 }
 
 #[test]
