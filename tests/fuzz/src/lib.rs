@@ -36,7 +36,10 @@ pub fn serve(protocol: Protocol, input: &[u8], piece_bytes: usize) {
     runtime.expect("a runtime").block_on(async {
         let settings = Settings { max_body_bytes: BODY_BYTES_MAX, ..Settings::default() };
         let clock = Clock::virtual_from(Timestamp(1_800_000_000_000));
-        let options = BrokerOptions { settings, clock, ..BrokerOptions::new(Arc::new(MemoryStore::new())) };
+        let store = Arc::new(MemoryStore::new());
+        // Starting all of the shards would take longer than any input.
+        triq_core::testing::use_few_shards(&*store, 2).await;
+        let options = BrokerOptions { settings, clock, ..BrokerOptions::new(store) };
         let broker = Broker::start(options).await.expect("a broker");
         let spec = QueueSpec { topic_filter: Some("#".into()), ..QueueSpec::default() };
         let queue = broker.queues().declare("/", "q", spec).await.expect("a queue").queue.id;
