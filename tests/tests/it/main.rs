@@ -31,6 +31,7 @@ mod resp_pipelines;
 mod resp_queues;
 mod resp_side_by_side;
 mod resp_streams;
+mod resp_timing;
 mod rest;
 mod scheduling;
 mod startup;

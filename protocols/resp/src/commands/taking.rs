@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use triq_core::{Answer, Delivery, Hold, MessageId, QueueError, QueueInfo, Settlement, Take, Ticket};
+use triq_core::{Answer, Delivery, Hold, MessageId, QueueError, QueueInfo, Settlement, StreamStart, Take, Ticket};
 
 use super::keys;
 use crate::reply::Error;
@@ -71,6 +71,10 @@ pub(super) async fn wait_for(state: &mut ConnectionState, watch: Watch, until: D
 
 /// A watch for arrivals starts from this, which must be read before the queue is looked at.
 pub(super) async fn last_id(state: &mut ConnectionState, queue: &QueueInfo) -> Result<MessageId, Error> {
+    if queue.spec.is_stream() {
+        // Its counts include what is still being stored, which a read does not show.
+        return keys::or_empty(state.broker.streams().seek(queue.id, StreamStart::Next).await);
+    }
     Ok(keys::or_empty(state.broker.queues().inspect(queue.id).await)?.last_id)
 }
 

@@ -1,0 +1,44 @@
+//! RESP while a commit is slow, on virtual time: the adapter and a broker in this process, over pipes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use redis::aio::MultiplexedConnection;
+use redis::streams::{StreamReadOptions, StreamReadReply};
+use redis::{AsyncCommands, AsyncConnectionConfig, RedisConnectionInfo};
+use triq_core::{Broker, BrokerOptions, Clock, DEFAULT_VHOST, QueueSpec, Timestamp};
+use triq_storage::{Fault, MemoryStore};
+
+async fn connect(broker: &Broker) -> MultiplexedConnection {
+    let (near, far) = tokio::io::duplex(64 << 10);
+    tokio::spawn(triq_resp::serve(far, ([127, 0, 0, 1], 1).into(), broker.clone()));
+    let patient = AsyncConnectionConfig::new().set_response_timeout(None);
+    let (connection, driver) =
+        MultiplexedConnection::new_with_config(&RedisConnectionInfo::default(), near, patient).await.unwrap();
+    tokio::spawn(driver);
+    connection
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_blocking_read_gets_an_entry_that_was_being_stored_when_it_began() {
+    for spec in [QueueSpec::stream(), QueueSpec::default()] {
+        let (store, clock) = (Arc::<MemoryStore>::default(), Clock::virtual_from(Timestamp(1_800_000_000_000)));
+        let broker = Broker::start(BrokerOptions { clock, ..BrokerOptions::new(store.clone()) }).await.unwrap();
+        broker.queues().declare(DEFAULT_VHOST, "s", spec).await.unwrap();
+        let (mut writer, mut reader) = (connect(&broker).await, connect(&broker).await);
+        let first: String = writer.xadd("s", "*", &[("n", 1)]).await.unwrap();
+        tokio::time::sleep(Duration::from_millis(100)).await;
+
+        store.inject(Fault::Stall(Duration::from_secs(1)));
+        let read = async {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            let blocking = StreamReadOptions::default().block(60_000);
+            reader.xread_options::<_, _, Option<StreamReadReply>>(&["s"], &[first], &blocking).await.unwrap()
+        };
+        let began = tokio::time::Instant::now();
+        let (second, read) = tokio::join!(writer.xadd::<_, _, _, _, String>("s", "*", &[("n", 2)]), read);
+
+        assert_eq!(read.unwrap().keys[0].ids[0].id, second.unwrap());
+        assert!(began.elapsed() < Duration::from_secs(2));
+    }
+}
