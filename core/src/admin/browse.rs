@@ -104,7 +104,7 @@ impl Queues<'_> {
 
     /// Deletes the oldest messages while the queue has more than `keep` or their ids are under `below`.
     pub async fn trim(self, queue: QueueId, keep: u64, below: MessageId) -> Result<u64, QueueError> {
-        Ok(self.ask_to_read(queue, Op::Trim { keep, below }).await?.count())
+        Ok(self.ask_to_read(queue, Op::Trim { keep, below, spared_from: MessageId::MAX }).await?.count())
     }
 
     async fn messages(self, reply: Reply) -> Result<Vec<Delivery>, QueueError> {

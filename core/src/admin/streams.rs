@@ -169,10 +169,10 @@ impl<'a> Streams<'a> {
                 spared_from = spared_from.min(found.first().map_or(MessageId::MAX, |oldest| oldest.id));
             }
         }
-        let trimmed = log.0.ports.ask(stream, Op::TrimBefore { keep, below, spared_from }).await?.count();
+        let trimmed = log.0.ports.ask(stream, Op::Trim { keep, below, spared_from }).await?.count();
         if mode == DeleteMode::DropClaims {
             let below = log.page(MessageId::MAX, 0).await?.bounds.first_id;
-            self.ask_each(&groups, || Op::Trim { keep: u64::MAX, below }).await?;
+            self.ask_each(&groups, || Op::Trim { keep: u64::MAX, below, spared_from: MessageId::MAX }).await?;
         }
         Ok(trimmed)
     }

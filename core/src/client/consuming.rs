@@ -173,7 +173,7 @@ impl Client {
 
     /// As [`crate::Queues::trim`], in order with this client's publishes.
     pub fn trim(&mut self, queue: QueueId, keep: u64, below: MessageId) -> Ticket {
-        self.request(queue, Op::Trim { keep, below })
+        self.request(queue, Op::Trim { keep, below, spared_from: MessageId::MAX })
     }
 
     fn request(&mut self, queue: QueueId, op: Op) -> Ticket {

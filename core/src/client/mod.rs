@@ -172,8 +172,8 @@ impl Client {
         for consumer in self.consumers.keys().copied().collect::<Vec<_>>() {
             self.detach(consumer).await;
         }
-        let _ =
-            tokio::time::timeout(REQUEST_TIMEOUT, self.services.catalog.remove_queues(self.exclusive_queues())).await;
+        let removal = self.services.ports.clone().remove_queues(self.exclusive_queues());
+        let _ = tokio::time::timeout(REQUEST_TIMEOUT, removal).await;
     }
 
     fn exclusive_queues(&self) -> Vec<QueueId> {
@@ -199,7 +199,7 @@ impl Drop for Client {
         self.services.connections.remove(&self.mailbox);
         let exclusive = self.exclusive_queues();
         if !exclusive.is_empty() && tokio::runtime::Handle::try_current().is_ok() {
-            self.services.catalog.remove_queues_later(exclusive);
+            self.services.ports.remove_queues_later(exclusive);
         }
         self.services.meters.of(self.mailbox.identity.protocol).disconnected();
     }

@@ -75,9 +75,11 @@ pub(crate) enum Op {
     Extend(Vec<MessageId>, Option<u64>),
     Reclaim(Reclaim),
     Delete(Vec<MessageId>),
+    /// It ends at the message `spared_from`.
     Trim {
         keep: u64,
         below: MessageId,
+        spared_from: MessageId,
     },
     /// Moves the messages that are ready, of those named, to another queue's inbox.
     Move {
@@ -126,12 +128,6 @@ pub(crate) enum Op {
     Inherit(MessageId),
     /// Makes a stream give out only ids above this one.
     RaiseLastId(MessageId),
-    /// As [`Op::Trim`], and ends at the message `spared_from`.
-    TrimBefore {
-        keep: u64,
-        below: MessageId,
-        spared_from: MessageId,
-    },
     /// Asks a group where it is.
     Position,
     /// Has a group go on after this id.

@@ -76,6 +76,11 @@ impl QueueState {
         Response::after(self.commits.awaited(self.commits.latest_number()), reply)
     }
 
+    /// Whoever hears this removes the queue, so its last dead letters must be out by then.
+    pub(super) fn retired(&mut self, waiting: u64) -> Response {
+        self.once_committed(Reply::Retired(waiting))
+    }
+
     /// The reply to a request that changed `count` messages. Unless it `is_awaited`, no commit is started for its sake.
     pub(super) fn counted(&mut self, count: u64, is_awaited: bool) -> Response {
         let number = self.commits.latest_number();

@@ -160,10 +160,10 @@ impl Port {
         }
         state.used_at = Some(Instant::now());
         if let Consumption::Queue = state.consumption {
-            orders.for_each(|order| state.take_order(ports, self.queue, order));
+            orders.for_each(|order| state.take_order(self.queue, order));
         } else {
             let (for_consumers, own): (Vec<_>, Vec<_>) = orders.flat_map(Order::for_either).partition(|(_, it)| *it);
-            own.into_iter().for_each(|(order, _)| state.take_order(ports, self.queue, order));
+            own.into_iter().for_each(|(order, _)| state.take_order(self.queue, order));
             state.pass_on(ports, self.queue, for_consumers.into_iter().map(|(order, _)| order).collect());
         }
         self.send(ports, &mut state);
@@ -304,7 +304,7 @@ impl PortState {
         self.in_session && self.unanswered.is_empty() && self.ledger.is_empty()
     }
 
-    fn take_order(&mut self, ports: &Ports, queue: QueueId, order: Order) {
+    fn take_order(&mut self, queue: QueueId, order: Order) {
         match order {
             Order::Request(op, reply_to, staged) => self.request(queue, op, reply_to, staged),
             Order::Open(consumer, mailbox) if self.closed.is_none() => self.ledger.open(consumer, mailbox),
@@ -317,10 +317,7 @@ impl PortState {
             }
             Order::Cancel { consumer, handed, rest, reply_to } => {
                 let [seen, unseen] = self.ledger.cancel(consumer, handed);
-                // On a lone node, the queue's next user makes a new port, whose session starts by returning them.
-                if ports.is_clustered() {
-                    self.returns = Returns::Unconfirmed;
-                }
+                self.returns = Returns::Unconfirmed;
                 // First, or what is returned could go straight back to the same consumer.
                 self.request(queue, Op::Cancel(consumer), reply_to, Vec::new());
                 for (settlement, messages) in

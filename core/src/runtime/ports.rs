@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
@@ -56,6 +57,18 @@ impl Ports {
         let (caller, answer) = oneshot::channel();
         self.submit(queue, [Order::request(op, ReplyTo::Caller(caller))]);
         answer.await.unwrap_or(Err(QueueError::Unavailable))
+    }
+
+    /// Removes queues without asking their owners, once what this node has asked of them is stored. A rejection among
+    /// that has a dead letter to get out.
+    pub(crate) async fn remove_queues(self: Arc<Self>, queues: Vec<QueueId>) {
+        let busy = queues.iter().filter(|queue| self.find(**queue).is_some_and(|port| !port.is_idle()));
+        join_all(busy.map(|queue| self.ask(*queue, Op::AwaitCommit))).await;
+        self.catalog.remove_queues(queues).await;
+    }
+
+    pub(crate) fn remove_queues_later(self: &Arc<Self>, queues: Vec<QueueId>) {
+        self.spawn(self.clone().remove_queues(queues));
     }
 
     /// Sends a queue's notices to its port on some node, which may be this one.
@@ -155,10 +168,6 @@ impl Ports {
 
     pub(super) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         self.local.spawn(task);
-    }
-
-    pub(super) fn is_clustered(&self) -> bool {
-        self.local.is_clustered()
     }
 
     pub(super) fn meters(&self) -> &Meters {

@@ -141,3 +141,35 @@ async fn every_lost_dead_letter_is_counted_on_the_queue_that_it_died_in() {
         assert_eq!(world.stats("q").await.counters.lost_dead_letters(), 2, "{target:?}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_queue_gets_its_last_dead_letters_out_however_it_ends() {
+    for ending in ["deleted", "auto-delete", "closed", "dropped"] {
+        let world = World::alone().await;
+        let mut user = world.user();
+        world.declare("dead", QueueSpec::default()).await;
+        let rules = dead_lettering_to("dead", |spec| {
+            spec.auto_delete = ending == "auto-delete";
+            spec.exclusive_to = matches!(ending, "closed" | "dropped").then(|| user.client.id());
+        });
+        let queue = world.declare("q", rules).await;
+        user.send("q", &["bad"]).await;
+        let consumer = user.consume("q", 1).await;
+        let got = user.received().await;
+        pass(100).await;
+
+        world.store.inject(Fault::Stall(std::time::Duration::from_secs(1)));
+        user.settle(consumer, &got, Settlement::Reject).await;
+        pass(10).await;
+        match ending {
+            "deleted" => _ = world.broker().queues().delete(queue, DeleteIf::default()).await.unwrap(),
+            "auto-delete" => user.client.cancel(consumer).await,
+            "closed" => user.client.close().await,
+            _ => drop(user),
+        }
+        pass(2000).await;
+
+        assert!(!world.exists("q"), "{ending}");
+        assert_eq!(world.user().drain("dead").await, ["bad"], "{ending}");
+    }
+}

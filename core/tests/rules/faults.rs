@@ -131,3 +131,25 @@ async fn a_node_whose_last_commit_was_given_up_finds_out_by_itself_that_the_stor
     pass(2000).await;
     assert_eq!(world.nodes[0].unready_reason(), None);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_message_expires_whose_delivery_outlasted_its_consumer() {
+    // With a limit on attempts, a delivery waits for its commit.
+    let rules = dead_lettering_to("dead", |spec| {
+        (spec.max_deliveries, spec.ack_timeout_ms, spec.message_ttl_ms) = (Some(9), 500, Some(30_000));
+    });
+    let world = World::with(rules).await;
+    world.declare("dead", QueueSpec::default()).await;
+    let mut consumer = world.user();
+    consumer.send("q", &["m"]).await;
+    consumer.pop("q", 1).await;
+    consumer.consume("q", 1).await;
+    pass(200).await;
+
+    world.store.inject(Fault::Stall(Duration::from_secs(10)));
+    pass(500).await;
+    drop(consumer);
+    pass(40_000).await;
+
+    assert_eq!(world.user().drain("dead").await, ["m"]);
+}

@@ -11,18 +11,15 @@ use crate::queue::commit::{Commits, Reserved};
 /// A page ends with the message that reaches this many bytes.
 pub(crate) const LOG_PAGE_BYTES: u64 = 256 << 10;
 
-/// A stream's removals that a crash could still undo.
-#[derive(Clone, Copy, Default)]
-pub(super) struct RecentRemovals {
-    highest: MessageId,
-    /// The number of the commit with the latest.
-    commit: u64,
-}
+/// A stream's removals that a crash could still undo: the number of each of the last two commits, and its highest id.
+#[derive(Default)]
+pub(super) struct RecentRemovals([(u64, MessageId); 2]);
 
 impl RecentRemovals {
     pub(super) fn note(&mut self, id: MessageId, commits: &Commits) {
-        let highest = if commits.has_landed(self.commit) { id } else { self.highest.max(id) };
-        *self = Self { highest, commit: commits.next_number() };
+        let commit = commits.next_number();
+        let latest = &mut self.0[commit as usize % 2];
+        *latest = (commit, id).max(*latest);
     }
 }
 
@@ -52,7 +49,7 @@ impl Backlog {
 
     /// Whether a message above `id` may be gone from memory, but not yet from the store.
     pub(crate) fn has_uncommitted_removal_after(&self, id: MessageId, commits: &Commits) -> bool {
-        self.removals.highest > id && !commits.has_landed(self.removals.commit)
+        self.removals.0.iter().any(|(commit, highest)| *highest > id && !commits.has_landed(*commit))
     }
 
     pub(crate) fn raise_last_id(&mut self, id: MessageId, commits: &mut Commits) {

@@ -25,7 +25,10 @@ pub(super) fn cancel(queue: &mut QueueState, consumer: ConsumerKey) -> Response 
     queue.consumers.remove(consumer);
     lifetime::note_consumers_on(queue, consumer.0);
     lifetime::retire_if_due(queue);
-    Response::now(queue.lifetime.retirement().map_or(Reply::Done, |_| Reply::Retired(queue.ready_count())))
+    match queue.lifetime.retirement() {
+        Some(_) => queue.retired(queue.ready_count()),
+        None => Response::now(Reply::Done),
+    }
 }
 
 /// The reply follows the consumer's deliveries, so that its client can tell how much credit is still out.

@@ -11,7 +11,6 @@ use super::scheduled::{ChangeScheduledJob, ListScheduledJob};
 use super::streams::{self, InheritJob, SeekJob, UnfinishedJob};
 use super::{Finish, SavedJob};
 use crate::model::command::{Op, QueueError, Reply};
-use crate::model::ids::MessageId;
 use crate::queue::blocked::{Read, Step};
 use crate::queue::callers::CallerSession;
 use crate::queue::notices::Response;
@@ -113,16 +112,13 @@ pub(super) fn carry_out(
 
         Op::Delete(ids) => saved.resume(|job: &mut DeleteJob| job.run(queue, ids, false))?,
         Op::DeleteReady(ids) => saved.resume(|job: &mut DeleteJob| job.run(queue, ids, true))?,
-        Op::Trim { keep, below } => saved.resume(|job: &mut TrimJob| job.run(queue, *keep, *below, MessageId::MAX))?,
-        Op::TrimBefore { keep, below, spared_from } => {
+        Op::Trim { keep, below, spared_from } => {
             saved.resume(|job: &mut TrimJob| job.run(queue, *keep, *below, *spared_from))?
         }
         Op::Move { ids, to } => saved.resume(|job: &mut MoveJob| job.run(queue, ids, *to))?,
         Op::Purge => saved.resume(|job: &mut PurgeJob| job.run_unread(queue))?,
-        Op::RetireIfIdle => {
-            lifetime::retire_if_idle(queue).map_or_else(Response::refused, |()| Response::now(Reply::Retired(0)))
-        }
+        Op::RetireIfIdle => lifetime::retire_if_idle(queue).map_or_else(Response::refused, |()| queue.retired(0)),
         Op::Retire { if_unused, if_empty } => lifetime::retire(queue, *if_unused, *if_empty)
-            .map_or_else(Response::refused, |waiting| Response::now(Reply::Retired(waiting))),
+            .map_or_else(Response::refused, |waiting| queue.retired(waiting)),
     }))
 }
