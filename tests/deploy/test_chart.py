@@ -85,7 +85,7 @@ def test_wrong_values_are_refused(values, why):
 
 def test_the_time_to_drain_comes_on_top_of_the_wait_before_it(release):
     release.install(**ON_FOUNDATIONDB, preStopSeconds=60)
-    assert release.template()["spec"]["terminationGracePeriodSeconds"] == 60 + 35
+    assert release.template()["spec"]["terminationGracePeriodSeconds"] == 60 + 40
 
 
 def test_an_embedded_pod_keeps_its_administrator_and_messages_through_an_upgrade(release, tmp_path):

@@ -82,8 +82,8 @@ resources:
 
 # On FoundationDB, how long a pod goes on serving while Services learn that it is leaving.
 preStopSeconds: 5
-# How long it then has to hand over its queues and close its clients, which takes 27 s at most.
-drainSeconds: 35
+# How long it then has to hand over its queues and close its clients, which takes 37 s at most.
+drainSeconds: 40
 
 podDisruptionBudget:
   enabled: true
