@@ -35,6 +35,46 @@ async fn a_queue_that_refuses_undoes_all_writes_and_stops_what_follows() {
 }
 
 #[tokio::test]
+async fn a_job_stays_whose_one_result_is_refused() {
+    let cluster = Cluster::start(1).await;
+    let redis = &mut connect(&cluster[0]);
+    call::<()>(redis, "MQ CREATE full MAXLEN 1 OVERFLOW reject-publish");
+    call::<()>(redis, "MQ PUSH full f v");
+    call::<()>(redis, "RPUSH taken job");
+
+    assert_eq!(exec(redis, &["MQ PUSH full f v", "LREM taken 1 job"]), ["ERR", "EXECABORT"]);
+    assert_eq!(exec(redis, &["LREM taken 1 job", "MQ PUSH full f v"]), ["EXECABORT", "ERR"]);
+    assert_eq!(call::<u64>(redis, "LLEN taken"), 1);
+}
+
+#[tokio::test]
+async fn reading_a_batch_and_then_removing_it_removes_nothing_unread() {
+    let cluster = Cluster::start(1).await;
+    for (push, batch) in [
+        ("RPUSH a", ["LRANGE a 0 9", "LTRIM a 10 -1"]),
+        ("LPUSH b", ["LRANGE b -10 -1", "LTRIM b 0 -11"]),
+        ("RPUSH c", ["LRANGE c 0 -1", "DEL c"]),
+    ] {
+        let (mut pusher, mut worker) = (connect(&cluster[0]), connect(&cluster[0]));
+        let pushing = tokio::task::spawn_blocking(move || {
+            (0..300).for_each(|number| call::<()>(&mut pusher, &format!("{push} {number}")));
+        });
+        let working = tokio::task::spawn_blocking(move || {
+            let mut got = Vec::new();
+            while let (is_last, read) = (pushing.is_finished(), exec(&mut worker, &batch).remove(0))
+                && !(is_last && read.is_empty())
+            {
+                got.extend(read.split_terminator(',').map(|element| element.parse::<u32>().unwrap()));
+            }
+            got
+        });
+        let mut got = working.await.unwrap();
+        got.sort_unstable();
+        assert_eq!(got, Vec::from_iter(0..300), "{batch:?}");
+    }
+}
+
+#[tokio::test]
 async fn each_command_answers_as_if_it_had_run_in_its_place() {
     let cluster = Cluster::start(2).await;
     let redis = &mut connect(&cluster[0]);

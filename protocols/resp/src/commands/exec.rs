@@ -131,6 +131,9 @@ impl<'a> Requests<'a> {
 
 /// `input` starts with the command whose turn it is.
 pub(crate) async fn next_in_exec(state: &mut ConnectionState, input: &[u8]) -> Turn {
+    if !state.multi.list_reads.is_empty() {
+        Requests::new(input).next().into_iter().for_each(|args| state.multi.list_reads.forget_changed_by(args));
+    }
     if state.multi.outcomes.next.is_empty() && !state.multi.outcomes.has_failed && state.txn.is_none() {
         let parts = survey(state, input, state.multi.left.min(COMMANDS_MAX));
         if needs_transaction(&parts) && !state.pipeline.is_settled() {
@@ -188,8 +191,6 @@ fn survey(state: &ConnectionState, input: &[u8], max: usize) -> Vec<Part> {
             break;
         } else if joins {
             parts.push(part);
-        } else if parts.is_empty() {
-            break;
         } else {
             parts.push(Part::Follows);
             followers_words.extend(args.skip(1).iter().map(string_position));
@@ -199,8 +200,8 @@ fn survey(state: &ConnectionState, input: &[u8], max: usize) -> Vec<Part> {
 }
 
 fn needs_transaction(parts: &[Part]) -> bool {
-    let mut joining = parts.iter().filter(|part| **part != Part::Follows);
-    joining.clone().nth(1).is_some() && joining.any(|part| *part != Part::ReadsStrings)
+    // Even one write must be known to be stored before a follower runs, which may acknowledge the job that led to it.
+    parts.len() > 1 && parts.iter().any(|part| !matches!(part, Part::ReadsStrings | Part::Follows))
 }
 
 /// Commits the commands that join, as many as fit in a transaction.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use triq_core::{DeleteIf, QueueError, QueueInfo, QueueSpec, StoredString};
 
 use super::strings::{self, Edit};
-use super::{Command, CommandResult};
+use super::{Command, CommandResult, list_edits};
 use crate::reply::Error;
 use crate::request::Args;
 use crate::state::ConnectionState;
@@ -103,7 +103,13 @@ async fn delete(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     for key in args.iter() {
         let mut existed = visible_queue(state, key).await?.is_some();
         if let Some(queue) = state.unlocked_queue(key)? {
-            or_empty(state.broker.queues().delete(queue.id, DeleteIf::default()).await)?;
+            match state.multi.list_reads.take_all(key).filter(|_| is_list(&queue)) {
+                Some(ids) => {
+                    list_edits::delete_elements(&state.broker, &queue, &ids).await?;
+                    existed = !ids.is_empty();
+                }
+                None => _ = or_empty(state.broker.queues().delete(queue.id, DeleteIf::default()).await)?,
+            }
         }
         // Another protocol may have made a queue under a string's name.
         existed |=

@@ -79,6 +79,10 @@ impl Place {
 async fn trim(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let indexes = [strings::integer(&args[1])?, strings::integer(&args[2])?];
     let Some(queue) = keys::queue_to_consume(state, &args[0]).await? else { return ok(state) };
+    if let Some(ids) = state.multi.list_reads.take_trimmed(&args[0], indexes) {
+        delete_elements(&state.broker, &queue, &ids).await?;
+        return ok(state);
+    }
     let [start, stop] = indexes.map(|index| Place::of(index, &queue));
     let (oldest_kept, newest_kept) = if lists::has_newest_first(&queue) { (stop, start) } else { (start, stop) };
     let (broker, queues) = (&state.broker, state.broker.queues());
@@ -109,8 +113,14 @@ async fn trim(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
 async fn delete_ready(broker: &Broker, queue: &QueueInfo, ids: RangeInclusive<MessageId>) -> CommandResult {
     let mut walk = Walk::new(queue, false, ids);
     while let Some(page) = walk.next(broker, TAKE_MAX).await? {
-        let ids = page.iter().map(|element| element.id).collect();
-        keys::or_empty(broker.queues().delete_ready(queue.id, ids).await)?;
+        delete_elements(broker, queue, &page.iter().map(|element| element.id).collect::<Vec<_>>()).await?;
+    }
+    Ok(())
+}
+
+pub(super) async fn delete_elements(broker: &Broker, queue: &QueueInfo, ids: &[MessageId]) -> CommandResult {
+    for ids in ids.chunks(TAKE_MAX as usize) {
+        keys::or_empty(broker.queues().delete_ready(queue.id, ids.into()).await)?;
     }
     Ok(())
 }

@@ -11,6 +11,7 @@ use triq_core::{
     QueueInfo, QueueSpec, Settlement, TAKE_MAX, Take, Ticket,
 };
 
+use super::list_reads::{self, ListRead};
 use super::{Command, CommandResult, keys, strings, taking};
 use crate::reply::Error;
 use crate::request::{Args, number};
@@ -176,7 +177,7 @@ pub(super) async fn claim_first(
             let Some(queue) = queue_to_pop(state, key, end).await? else { continue };
             // With one key, waiting does the same.
             if keys.len() > 1
-                && let Some(element) = taking::take_now(state, &queue, &popping(1)).await?.pop()
+                && let Some(element) = taking::take_unless_gone(state, &queue, &popping(1)).await?.pop()
             {
                 return Ok(Some((queue, element)));
             }
@@ -223,13 +224,13 @@ async fn length(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
 /// `LRANGE key start stop`. It reads from whichever end of the list is nearer to the elements asked for.
 async fn range(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
     let bounds = [strings::integer(&args[1])?, strings::integer(&args[2])?];
-    let mut elements = Vec::new();
+    let (mut elements, mut read) = (Vec::new(), ListRead::default());
     if let Some(queue) = keys::queue_to_consume(state, &args[0]).await? {
         state.client.flush().await;
         let stats = keys::or_empty(state.broker.queues().inspect(queue.id).await)?;
-        let length = stats.ready.count as i64;
-        let [start, stop] = bounds.map(|index| if index < 0 { index + length } else { index });
-        let (start, stop, newest_first) = (start.max(0), stop.min(length - 1), has_newest_first(&queue));
+        (read.length, read.indexes) = (stats.ready.count, list_reads::indexes(bounds, stats.ready.count));
+        let (start, stop) = (read.indexes.start as i64, read.indexes.end as i64 - 1);
+        let (length, newest_first) = (read.length as i64, has_newest_first(&queue));
         let (first, last) = if newest_first { (length - 1 - stop, length - 1 - start) } else { (start, stop) };
         let is_from_newest = length - 1 - first < last;
         let places = if is_from_newest { length - 1 - last..=length - 1 - first } else { first..=last };
@@ -239,6 +240,9 @@ async fn range(state: &mut ConnectionState, args: Args<'_>) -> CommandResult {
         if newest_first != is_from_newest {
             elements.reverse();
         }
+    }
+    if state.multi.is_running() {
+        state.multi.list_reads.note(&args[0], ListRead { ids: elements.iter().map(|it| it.id).collect(), ..read });
     }
     let out = state.pipeline.reply();
     out.array(elements.len());

@@ -11,6 +11,7 @@ mod groups;
 mod handshake;
 mod keys;
 mod list_edits;
+mod list_reads;
 mod lists;
 mod manage;
 mod mq;

@@ -6,6 +6,7 @@
 use bytes::BytesMut;
 
 use super::exec::Outcomes;
+use super::list_reads::ListReads;
 use super::{Command, CommandResult, ok};
 use crate::reply::{Error, Writer};
 use crate::request::Args;
@@ -27,6 +28,7 @@ pub(crate) struct Multi {
     /// How many of those commands are yet to run.
     pub(super) left: usize,
     pub(super) outcomes: Outcomes,
+    pub(super) list_reads: ListReads,
     /// From `EXEC` until the last element of its reply is in the output.
     pub is_replying: bool,
 }
@@ -51,6 +53,9 @@ impl Multi {
     pub(crate) fn ran_one(&mut self) {
         self.left = self.left.saturating_sub(1);
         self.outcomes.ran_one();
+        if self.left == 0 && !self.list_reads.is_empty() {
+            self.list_reads = ListReads::default();
+        }
     }
 
     pub(crate) fn take_released(&mut self) -> Option<BytesMut> {

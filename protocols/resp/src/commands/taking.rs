@@ -27,6 +27,28 @@ pub(super) async fn take_now(
     }
 }
 
+/// As [`take_now`], for a blocking command. A client that goes while the claim is being stored keeps nothing.
+pub(super) async fn take_unless_gone(
+    state: &mut ConnectionState,
+    queue: &QueueInfo,
+    take: &Take,
+) -> Result<Vec<Delivery>, Error> {
+    let (ticket, blocks) = (state.client.take(queue.id, take.clone()), !state.multi.is_running());
+    loop {
+        let Woken::Answer(_, answer) = state.block(&[ticket], until_gone(state, blocks), None).await else { continue };
+        if blocks && state.is_ending {
+            answer.iter().for_each(|taken| state.settle_without_reply(queue.id, taken, Settlement::Unsent));
+            return Ok(Vec::new());
+        }
+        return messages(answer);
+    }
+}
+
+/// How to wait for an answer that is sure to come. A command that `blocks` has to notice if its client goes meanwhile.
+fn until_gone(state: &ConnectionState, blocks: bool) -> Option<Deadline> {
+    (blocks && !state.is_ending).then_some(Deadline(None))
+}
+
 /// Waits on all the queues at once, and keeps what the first gives. A client that has gone keeps nothing.
 pub(super) async fn take_first(
     state: &mut ConnectionState,
@@ -43,7 +65,7 @@ pub(super) async fn take_first(
     tickets.extend(arrivals.map(|(queue, after)| state.client.await_arrival(queue, after)));
     let (mut open, mut until, mut outcome) = (tickets.clone(), wait.then_some(until), Ok(None));
     while !open.is_empty() || until.is_some() {
-        let woken = state.block(&open, until, watch.take()).await;
+        let woken = state.block(&open, until.or(until_gone(state, wait)), watch.take()).await;
         // Whatever ended the wait, every take must be heard from: it may have found something at the last moment.
         if until.take().is_some() {
             open.iter().for_each(|ticket| state.client.stop_waiting(*ticket));
