@@ -201,8 +201,7 @@ impl Client {
         }
         self.flush().await;
         loop {
-            self.mailbox
-                .take_publish_replies(&mut self.mail, |reply| self.publishing.take_reply(reply, &self.services.local));
+            self.take_publish_replies();
             self.publishing.discharge_answered();
             if self.publishing.bytes < UNANSWERED_BYTES_MAX / 2 {
                 // The wake-ups that were used here were also for other mail.

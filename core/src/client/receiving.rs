@@ -17,7 +17,7 @@ pub(super) struct Fetching {
     purpose: Purpose,
     task: JoinHandle<Option<Result<Vec<Delivery>, QueueError>>>,
     done: Option<Result<Vec<Delivery>, QueueError>>,
-    ids: Vec<MessageId>,
+    wanted: Vec<Delivery<Content>>,
 }
 
 enum Purpose {
@@ -135,7 +135,7 @@ impl Client {
             Mail::RecallOverdue(consumer) => self.credit.recall_is_overdue(consumer),
             Mail::Published(..) | Mail::Collected(..) => self.publishing.take_reply(mail, &self.services.local),
             Mail::Ended(id) => {
-                let was_active = self.consumers.get(&id).is_some_and(|consumer| !consumer.cancelled);
+                let was_active = self.is_active(id);
                 self.mark_ended(id, false);
                 return was_active.then_some(Event::Ended(id));
             }
@@ -179,12 +179,22 @@ impl Client {
         match inline(delivery) {
             Ok(delivery) => self.hand_pushed(consumer).then_some(Event::Delivery(consumer, delivery)),
             Err(delivery) => {
-                if self.consumers.get(&consumer).is_some_and(|consumer| !consumer.cancelled) {
+                if self.is_active(consumer) {
                     self.start_fetch(Purpose::Delivery(consumer), vec![delivery]);
                 }
                 None
             }
         }
+    }
+
+    fn is_active(&self, id: ConsumerId) -> bool {
+        self.consumers.get(&id).is_some_and(|consumer| !consumer.cancelled)
+    }
+
+    /// Takes in the replies to publishes, ahead of all other mail.
+    pub(super) fn take_publish_replies(&mut self) {
+        self.mailbox
+            .take_publish_replies(&mut self.mail, |reply| self.publishing.take_reply(reply, &self.services.local));
     }
 
     /// Counts deliveries as given to the adapter. `false` if the consumer is cancelled, which has returned them.
@@ -205,24 +215,32 @@ impl Client {
     }
 
     fn start_fetch(&mut self, purpose: Purpose, found: Vec<Delivery<Content>>) {
-        let ids = found.iter().map(|delivery| delivery.id).collect();
-        let blobs = self.services.blobs.clone();
+        let (wanted, blobs) = (found.clone(), self.services.blobs.clone());
         let task = self.services.local.spawn(async move { blobs.fetch_all(found).await });
-        self.fetching = Some(Box::new(Fetching { purpose, task, done: None, ids }));
+        self.fetching = Some(Box::new(Fetching { purpose, task, done: None, wanted }));
     }
 
     fn finish_fetch(&mut self, mut fetched: Fetching) -> Option<Event> {
         let mut found = fetched.done.take()?;
+        if let (Err(_), &Purpose::Delivery(consumer)) = (&found, &fetched.purpose)
+            && self.is_active(consumer)
+            && !self.services.local.is_stopped()
+        {
+            // If it went back to its queue, the deliveries behind it would overtake it. Only confirmations may.
+            self.start_fetch(Purpose::Delivery(consumer), std::mem::take(&mut fetched.wanted));
+            self.take_publish_replies();
+            return None;
+        }
         let (holder, wanted) = match fetched.purpose {
             Purpose::Delivery(consumer) => (Some(consumer), self.hand_pushed(consumer)),
             Purpose::Answer { holder, .. } => {
-                (holder, holder.is_none_or(|holder| self.hand(holder, fetched.ids.len() as u64)))
+                (holder, holder.is_none_or(|holder| self.hand(holder, fetched.wanted.len() as u64)))
             }
         };
         // A body that the store could not give now is tried again. One that it does not have cannot be delivered, ever.
         let settlement = if found.is_ok() { Settlement::Reject } else { Settlement::Unsent };
         let is_found = |id: &MessageId| found.iter().flatten().any(|delivery| delivery.id == *id);
-        let missing: Vec<MessageId> = fetched.ids.iter().copied().filter(|id| !is_found(id)).collect();
+        let missing: Vec<MessageId> = fetched.wanted.iter().map(|it| it.id).filter(|id| !is_found(id)).collect();
         match (holder, &fetched.purpose) {
             (Some(holder), _) if wanted => missing.into_iter().for_each(|id| self.settle(holder, id, settlement)),
             (None, Purpose::Answer { queue, .. }) if !missing.is_empty() => {

@@ -153,3 +153,21 @@ async fn a_message_expires_whose_delivery_outlasted_its_consumer() {
 
     assert_eq!(world.user().drain("dead").await, ["m"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn nothing_overtakes_a_large_delivery_whose_body_cannot_be_read_for_a_while() {
+    let world = World::with(QueueSpec::default()).await;
+    let (mut user, sent) = (world.user(), ["x".repeat(100_000), "small".into()]);
+    user.send("q", &sent).await;
+    user.consume("q", 10).await;
+    pass(100).await;
+
+    world.store.set_available(false);
+    user.client.publish(&to_queue("q", "refused"), PublishOptions::CONFIRMED).unwrap();
+    assert!(user.confirmation().await.verdict().is_err());
+    world.store.set_available(true);
+    pass(1000).await;
+
+    let got: Vec<usize> = user.received().await.iter().map(|delivery| body(delivery).len()).collect();
+    assert_eq!(got[..2], [100_000, 5]);
+}

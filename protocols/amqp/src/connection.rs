@@ -23,6 +23,7 @@ use crate::channel::{Channel, Step};
 use crate::ending::{departure, forced};
 use crate::frame::{Frame, Kind};
 use crate::handshake::{End, FIRST_FRAME_MAX, Socket};
+use crate::heartbeats;
 use crate::method::{self, CHANNEL_CLOSE, CHANNEL_CLOSE_OK, CHANNEL_OPEN, GET, MethodId};
 use crate::output::Output;
 use crate::report::Listing;
@@ -107,10 +108,33 @@ impl Connection {
         let mut closing = pin!(self.state.client.closing());
         let mut timer = pin!(sleep_until(self.state.now));
         loop {
-            let wants_input = self.process(&mut socket.input).await?;
-            self.flush().await;
+            let wants_input = self.work(socket).await?;
             self.wait(socket, wants_input, closing.as_mut(), timer.as_mut(), &listing).await?;
         }
+    }
+
+    /// Processes and flushes. Either may wait for the store, which neither side must take for the other's silence.
+    async fn work(&mut self, socket: &mut Socket<impl AsyncRead + AsyncWrite + Unpin>) -> Result<bool, End> {
+        // A heartbeat cannot go between the parts of a frame.
+        let first_due = self.heartbeats_due().filter(|_| self.state.out.bytes.is_empty()).map(|(send, _)| send);
+        let (pause, mut unsent) = (self.heartbeat_interval() / 2, BytesMut::new());
+        let beating = async { Box::pin(heartbeats::send(&mut socket.wire, first_due, pause, &mut unsent)).await };
+        let wants_input = tokio::select! {
+            biased;
+            wants_input = async {
+                let wants_input = self.process(&mut socket.input).await?;
+                self.flush().await;
+                Ok(wants_input)
+            } => wants_input,
+            never = beating => match never {},
+        };
+        if !unsent.is_empty() {
+            unsent.extend_from_slice(&self.state.out.bytes);
+            self.state.out.bytes = unsent;
+        }
+        let now = Instant::now();
+        self.heard_at = now.min(self.heard_at + (now - self.state.now));
+        wants_input
     }
 
     /// Does all that needs no waiting for the socket. Returns whether there is room for more input.
@@ -430,9 +454,13 @@ impl Connection {
         }
     }
 
+    fn heartbeat_interval(&self) -> Duration {
+        Duration::from_secs(self.state.negotiated.heartbeat_seconds.into())
+    }
+
     /// A heartbeat goes out after half an interval of silence, and a client is given up after two (4.2.7).
     fn heartbeats_due(&self) -> Option<(Instant, Instant)> {
-        let interval = Duration::from_secs(self.state.negotiated.heartbeat_seconds.into());
+        let interval = self.heartbeat_interval();
         (!interval.is_zero()).then(|| (self.wrote_at + interval / 2, self.heard_at + interval * 2))
     }
 

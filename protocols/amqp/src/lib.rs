@@ -10,6 +10,7 @@ mod connection;
 mod ending;
 mod frame;
 mod handshake;
+mod heartbeats;
 mod method;
 mod output;
 mod report;

@@ -200,7 +200,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
                 }
             },
             () = self.state.session.wait(), if wants_events => {}
-            why = closing => outcome = Err(why.into()),
+            why = closing => {
+                // A client that has reconnected may have said goodbye first.
+                let has_left = matches!(why, Ending::TakenOver) && wire.has_closed();
+                outcome = Err(if has_left { Box::pin(self.handle_remaining_input()).await } else { why.into() });
+            }
             () = &mut timer, if self.keep_alive.is_some() => {
                 // Silence is not the client's fault while the broker does not read it, unless it takes no output either.
                 let is_excused = wants_events && is_unread(wire);
@@ -222,8 +226,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<S> {
         Ok(())
     }
 
-    /// A write fails once the client has closed its socket, but what it sent before that may still be unread: its last
-    /// publishes and acknowledgements, and the DISCONNECT that cancels its will.
+    /// For a client that has closed its socket. What it sent before that may still be unread: its last publishes and
+    /// acknowledgements, and the DISCONNECT that cancels its will.
     async fn handle_remaining_input(&mut self) -> End {
         let Socket { wire, input, output } = &mut self.socket;
         // No more can come than the system has buffered, so that needs no reservation.

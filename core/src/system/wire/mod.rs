@@ -151,6 +151,16 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Wire<S> {
         .await
     }
 
+    /// Writes some of `output`, and does nothing else. It is safe to cancel.
+    pub async fn write(&mut self, output: &mut BytesMut) -> io::Result<()> {
+        poll_fn(|cx| self.poll_write(cx, output)).await
+    }
+
+    /// Whether the peer is known to have closed the stream, which may still have input.
+    pub fn has_closed(&self) -> bool {
+        self.options.close_probe.as_ref().is_some_and(|probe| probe.has_closed())
+    }
+
     /// Ready if the announced input is small, or has its reservation.
     fn poll_allowance(&mut self, cx: &mut Context<'_>, may_read: bool) -> Poll<()> {
         let is_large = self.announced_bytes > InputAllowance::SMALL_BYTES_MAX;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::time::Instant;
 use triq_core::{Broker, BrokerOptions, Clock, MessageId, QueueSpec, Timestamp};
-use triq_storage::MemoryStore;
+use triq_storage::{Fault, MemoryStore};
 
 use super::*;
 
@@ -51,11 +51,14 @@ pub(crate) fn opening_with_channels(heartbeat: u8, product: &str, channel_max: u
 
 /// A broker that has the queue `q`.
 pub(crate) async fn broker() -> Broker {
-    let clock = Clock::virtual_from(Timestamp(1_000_000));
-    let broker =
-        Broker::start(BrokerOptions { clock, ..BrokerOptions::new(Arc::new(MemoryStore::default())) }).await.unwrap();
+    broker_and_store().await.0
+}
+
+pub(crate) async fn broker_and_store() -> (Broker, Arc<MemoryStore>) {
+    let (clock, store) = (Clock::virtual_from(Timestamp(1_000_000)), Arc::<MemoryStore>::default());
+    let broker = Broker::start(BrokerOptions { clock, ..BrokerOptions::new(store.clone()) }).await.unwrap();
     broker.queues().declare("/", "q", QueueSpec::default()).await.unwrap();
-    broker
+    (broker, store)
 }
 
 pub(crate) async fn ready(broker: &Broker) -> u64 {
@@ -206,6 +209,25 @@ async fn heartbeats_keep_a_connection_and_two_missed_ones_end_it() {
     let silent_since = Instant::now();
     while raw.read().await.is_some() {}
     assert_eq!(silent_since.elapsed().as_secs(), 20);
+}
+
+#[tokio::test(start_paused = true)]
+async fn heartbeats_go_on_while_the_store_is_slow() {
+    let declare = method(1, 50, 10, &[b"\0\0\x01z\x02", &long(b"")[..]].concat());
+    let large = [publish(40_000, b"\0\0"), frame(3, 1, &[0; 4000]).repeat(10)].concat();
+    for input in [declare, large] {
+        let (broker, store) = broker_and_store().await;
+        let mut raw = Raw::open(&broker, 2, "").await;
+        raw.read().await.unwrap();
+
+        store.inject(Fault::Stall(Duration::from_secs(12)));
+        raw.write(&input).await;
+        for _ in 0..30 {
+            let next = tokio::time::timeout(Duration::from_secs(2), raw.read()).await;
+            assert!(matches!(next, Ok(Some(_))), "{next:?}");
+            raw.write(&frame(8, 0, b"")).await;
+        }
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rumqttc::v5::mqttbytes::v5::{Publish, PublishProperties};
+use rumqttc::v5::mqttbytes::v5::{Packet, Publish, PublishProperties};
 use tokio::time::Instant;
-use triq_core::{Broker, BrokerOptions, Clock, DEFAULT_VHOST, Settings, Sharing, Timestamp};
-use triq_storage::MemoryStore;
+use triq_core::{Broker, BrokerOptions, Clock, CloseProbe, DEFAULT_VHOST, Settings, Sharing, Timestamp, WireOptions};
+use triq_storage::{Fault, MemoryStore};
 
 use super::*;
 
@@ -114,6 +114,38 @@ async fn a_will_waits_for_its_delay_or_the_sessions_end_and_a_resume_cancels_it(
         node.connect(lasting(expiry_s, &name).will("will", &name, 8)).await.vanish().await;
         assert_eq!(timed(watcher.bodies(1)).await, (vec![name], waited));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_a_client_sent_before_it_reconnected_counts_though_the_store_was_slow() {
+    struct Closed;
+    impl CloseProbe for Closed {
+        fn has_closed(&self) -> bool {
+            true
+        }
+    }
+    let node = Node::start(|_| {}).await;
+    let mut watcher = node.subscriber("seen").await;
+    let ((near, far), mut options) = (tokio::io::duplex(1 << 20), WireOptions::default());
+    options.close_probe = Some(Arc::new(Closed));
+    tokio::spawn(triq_mqtt::serve_with(far, ([127, 0, 0, 1], 1).into(), node.broker.clone(), options));
+    let mut device = clean("device").will("seen", "will", 0).over(Mqtt::new(near)).await;
+    pass(1).await;
+
+    node.store.inject(Fault::Stall(Duration::from_secs(2)));
+    device.send(Packet::Publish(Publish { pkid: 1, ..retained("state", "on") })).await;
+    pass(1).await;
+    // So many that they take several reads.
+    let readings = vec!["r".repeat(1000); 500];
+    for reading in &readings {
+        device.publish(message("seen", reading, 0)).await;
+    }
+    device.write(b"\xE0\0").await;
+    let mut again = node.connect(clean("device")).await;
+    again.publish(message("seen", "back", 0)).await;
+
+    assert!(watcher.bodies(500).await == readings);
+    assert_eq!(watcher.bodies(1).await, ["back"]);
 }
 
 #[tokio::test(start_paused = true)]
