@@ -60,7 +60,12 @@ impl Queues<'_> {
 
     async fn move_back(self, from: QueueId, to: QueueId, letters: Vec<Returning>, max: u64) -> Result<u64, QueueError> {
         let ports = &self.services.ports;
-        let Ok(Reply::Ids(mut ids)) = ports.ask(to, Op::WouldTakeBack(letters)).await else { return Ok(0) };
+        let mut ids = match ports.ask(to, Op::WouldTakeBack(letters)).await {
+            Ok(Reply::Ids(ids)) => ids,
+            // Going on would move later letters ahead of these.
+            Err(error @ QueueError::Unavailable) => return Err(error),
+            _ => return Ok(0),
+        };
         ids.truncate(max.try_into().unwrap_or(usize::MAX));
         if ids.is_empty() {
             return Ok(0);

@@ -97,3 +97,20 @@ async fn a_publish_that_overtakes_a_redrive_is_kept() {
         assert_eq!((user.drain("q").await, world.ready("dead").await), (vec!["a-fresh".into()], dead_again));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_redrive_fails_if_a_queue_cannot_be_asked() {
+    let mut world = World::alone().await;
+    world.declare("q", dead_lettering_to("dead", |_| {})).await;
+    world.declare("dead", QueueSpec::default()).await;
+    kill(&mut world.user(), &["a"]).await;
+    pass(1000).await;
+    world.crash().await;
+    let queues = world.broker().queues();
+    queues.peek(world.id("dead"), MessageId::MIN..=MessageId::MAX, 1).await.unwrap();
+    pass(100).await;
+
+    world.store.set_available(false);
+    let redriven = queues.redrive(&queues.get(DEFAULT_VHOST, "dead").unwrap(), 9).await;
+    assert_eq!(redriven, Err(QueueError::Unavailable));
+}
