@@ -15,6 +15,7 @@ pub(crate) mod topology;
 pub(crate) mod traces;
 pub(crate) mod usage;
 pub(crate) mod users;
+mod vhost_records;
 
 use crate::catalog::access::Access;
 use crate::catalog::definitions::{DefineError, Draft};

@@ -1,9 +1,11 @@
 //! [`Topology`]: virtual hosts, exchanges, bindings, policies and settings.
 
+use std::sync::Arc;
+
 use serde_json::Value;
 
-use super::administer;
 use super::preview::{Preview, Proposal};
+use super::{administer, vhost_records};
 use crate::catalog::access::{Access, User};
 use crate::catalog::definitions::{
     Binding, DefineError, Draft, Exchange, Import, ImportExtras, Policy, RouteError, VhostOptions, to_json,
@@ -19,12 +21,12 @@ const IMPORT_STEP_BYTES: usize = 128 << 10;
 /// live node by the time its call returns.
 #[derive(Clone, Copy)]
 pub struct Topology<'a> {
-    services: &'a Services,
+    services: &'a Arc<Services>,
     access: &'a Access,
 }
 
 impl<'a> Topology<'a> {
-    pub(crate) fn new(services: &'a Services, access: &'a Access) -> Self {
+    pub(crate) fn new(services: &'a Arc<Services>, access: &'a Access) -> Self {
         Self { services, access }
     }
 
@@ -69,10 +71,13 @@ impl<'a> Topology<'a> {
 
     /// Deletes all that it holds, in as many changes as that takes, and then closes its clients. `false` if there was none.
     pub async fn delete_vhost(self, name: &str) -> Result<bool, DefineError> {
-        let name = name.to_owned();
-        let shrink = move |draft: &mut Draft<'_>| draft.shrink_vhost(&name);
+        let owned = name.to_owned();
+        let shrink = move |draft: &mut Draft<'_>| draft.shrink_vhost(&owned);
         let existed = administer(self.services, self.access, shrink.clone()).await?;
         while self.services.catalog.change(shrink.clone()).await? {}
+        if existed {
+            vhost_records::clear(self.services, name).await.map_err(|_| DefineError::Unavailable)?;
+        }
         Ok(existed)
     }
 

@@ -36,6 +36,8 @@ pub(crate) enum Sender<'a> {
     Client(&'a Mailbox),
     /// A client whose transaction is being committed. Its rights were checked when it added the message.
     Transaction(&'a Mailbox),
+    /// The broker, for a client whose message it has accepted before: a will, or a delayed message.
+    Stored(&'a Mailbox),
     /// The trigger of a queue in this virtual host.
     Trigger(&'a str),
     /// A queue in this virtual host, in which the message has died.
@@ -46,12 +48,21 @@ pub(crate) enum Sender<'a> {
 
 impl<'a> Sender<'a> {
     pub(super) fn client(self) -> Option<&'a Mailbox> {
-        if let Self::Client(mailbox) | Self::Transaction(mailbox) = self { Some(mailbox) } else { None }
+        if let Self::Client(mailbox) | Self::Transaction(mailbox) | Self::Stored(mailbox) = self {
+            Some(mailbox)
+        } else {
+            None
+        }
+    }
+
+    /// What the broker itself passes on was accepted once, and a limit that was lowered since must not lose it.
+    fn may_be_refused(self) -> bool {
+        matches!(self, Self::Client(_) | Self::Transaction(_))
     }
 
     fn vhost(self) -> &'a str {
         match self {
-            Self::Client(mailbox) | Self::Transaction(mailbox) => &mailbox.identity.vhost,
+            Self::Client(mailbox) | Self::Transaction(mailbox) | Self::Stored(mailbox) => &mailbox.identity.vhost,
             Self::Trigger(vhost) | Self::DeadLetter(vhost, _) => vhost,
             Self::Redrive(queue, _) => &queue.vhost,
         }
@@ -166,15 +177,14 @@ impl Router {
         let shards = topics.map(|topics| self.session_routes.find(sender.vhost(), topics)).unwrap_or_default();
         plan.is_matched = !route.queues.is_empty() || !route.audiences.is_empty() || !shards.is_empty();
         plan.is_matched |= !route.held_by.is_empty();
-        // What the broker itself passes on was accepted once, and a limit that was lowered since must not lose it.
-        if parts.body.len() > route.body_bytes_max && sender.client().is_some() {
+        if parts.body.len() > route.body_bytes_max && sender.may_be_refused() {
             return Ok(Plan { refusal: Some(Objection::TooLarge), ..plan });
         }
         // A dead letter has had its delay.
         if !parts.headers.is_empty() && sender.history().is_none() {
             match marks::due_time(parts, || self.local.now()) {
                 Ok(due) => plan.due = due,
-                Err(objection) if sender.client().is_some() => return Ok(Plan { refusal: Some(objection), ..plan }),
+                Err(objection) if sender.may_be_refused() => return Ok(Plan { refusal: Some(objection), ..plan }),
                 Err(_) => {}
             }
         }

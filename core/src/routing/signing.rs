@@ -14,7 +14,9 @@ impl Plan<'_> {
         let username = match sender {
             _ if self.marks().is_signed => return None,
             // While nobody has to sign in, a user name is only the client's word.
-            Sender::Client(mailbox) | Sender::Transaction(mailbox) if !catalog.read().is_open() => {
+            Sender::Client(mailbox) | Sender::Transaction(mailbox) | Sender::Stored(mailbox)
+                if !catalog.read().is_open() =>
+            {
                 mailbox.identity.username.as_deref()
             }
             _ => None,

@@ -11,7 +11,6 @@ use super::presence::Presence;
 use super::subscribing::SubscribeError;
 use super::{SessionError, SessionId, directory, encode, record_key};
 use crate::store::kinds::RecordKind;
-use crate::store::shard_keys::ShardKeys;
 use crate::txn::transaction::{Transaction, TransactionError};
 
 #[derive(Serialize, Deserialize)]
@@ -58,11 +57,7 @@ async fn is_held(
     let name = record_key(vhost, lock.client_id.as_bytes());
     match manager.inspect(&name).await.map_err(|_| TransactionError::Unavailable)?.filter(|it| it.id == lock.session) {
         Some(session) if session.left_at.is_none() => Ok(true),
-        Some(session) => {
-            let key = ShardKeys(manager.shard_of(&name)).subscription(session.slot, &format!("$exclusive/{filter}"));
-            let storage = &manager.services().storage;
-            Ok(storage.try_read(storage.store().get(&key)).await?.is_some())
-        }
+        Some(session) => manager.has_subscription(&name, session.slot, &format!("$exclusive/{filter}")).await,
         None => Ok(directory::may_be_connected(manager, vhost, &lock.client_id, lock.session.0).await),
     }
 }

@@ -6,12 +6,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use foldhash::HashSet;
+use serde::{Deserialize, Serialize};
 
 use super::manager::SessionManager;
 use super::subscribing::SubscribeError;
-use super::{SessionError, SessionId, encode};
+use super::{SessionError, SessionId, encode, record_key};
 use crate::admin::queues::DeleteIf;
 use crate::catalog::definitions::DefineError;
 use crate::client::Client;
@@ -23,9 +23,19 @@ use crate::routing::groups::interest_of;
 use crate::routing::subscribers::{Subscriber, Subscribers};
 use crate::runtime::timers::{Job, JobError, RunsOn, Schedule};
 use crate::store::kinds::RecordKind;
+use crate::store::records::Record;
 use crate::txn::transaction::{Transaction, TransactionError};
 
 const SWEEP_EVERY: Duration = Duration::from_secs(30);
+const FORGOTTEN_AT_ONCE: usize = 100;
+
+/// A persistent member. Its record counts only while the session has this subscription. In format 1 the record is empty.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Member {
+    pub session: SessionId,
+    pub client_id: String,
+    pub subscription: String,
+}
 
 pub(super) struct Group {
     vhost: String,
@@ -61,16 +71,19 @@ impl Group {
         Ok(manager.queues().declare(&self.vhost, &self.queue, spec).await?.queue.id)
     }
 
+    /// A member that `is_new` always writes its record, since a sweep may be about to remove one that it left behind.
     pub(super) async fn join(
         &self,
         manager: &Arc<SessionManager>,
-        persistent: Option<SessionId>,
+        persistent: Option<Member>,
+        is_new: bool,
     ) -> Result<(), SubscribeError> {
-        if let Some(key) = persistent.map(|member| self.member_key(member))
-            && manager.record(RecordKind::GroupMembers, &key).await?.is_none()
+        if let Some(member) = persistent
+            && let key = self.member_key(member.session)
+            && (is_new || manager.record(RecordKind::GroupMembers, &key).await?.is_none())
         {
             let mut transaction = Transaction::default();
-            transaction.put_in(RecordKind::GroupMembers, &key, Bytes::new())?;
+            transaction.put_in(RecordKind::GroupMembers, &key, encode(&member))?;
             manager.commit(transaction).await?;
         }
         match self.declare(manager).await {
@@ -94,6 +107,34 @@ impl Group {
 
     async fn has_persistent_members(&self, manager: &Arc<SessionManager>) -> Result<bool, TransactionError> {
         Ok(!manager.records(RecordKind::GroupMembers, &self.prefix(), None, 1).await?.records.is_empty())
+    }
+
+    /// Removes the first records for as long as they are of members that have left, as when that was during an outage.
+    async fn forget_former_members(&self, manager: &Arc<SessionManager>) -> Result<(), SessionError> {
+        for _ in 0..FORGOTTEN_AT_ONCE {
+            let first = manager.records(RecordKind::GroupMembers, &self.prefix(), None, 1).await?.records.pop();
+            let Some(record) = first else { break };
+            if self.is_member(manager, &record).await? {
+                break;
+            }
+            let mut removal = Transaction::default();
+            removal.expect_in(RecordKind::GroupMembers, &record.key, Some(&record))?;
+            removal.delete_in(RecordKind::GroupMembers, &record.key)?;
+            manager.commit(removal).await?;
+        }
+        Ok(())
+    }
+
+    /// A subscription is stored before its member's record, so the store's word is enough.
+    async fn is_member(&self, manager: &Arc<SessionManager>, record: &Record) -> Result<bool, TransactionError> {
+        if record.value.is_empty() {
+            return Ok(true);
+        }
+        let member: Member = manager.decode(record)?;
+        let name = record_key(&self.vhost, member.client_id.as_bytes());
+        let session = manager.inspect(&name).await.map_err(|_| TransactionError::Unavailable)?;
+        let Some(session) = session.filter(|session| session.id == member.session) else { return Ok(false) };
+        manager.has_subscription(&name, session.slot, &member.subscription).await
     }
 
     async fn remove_if_deserted(&self, manager: &Arc<SessionManager>) -> Result<(), SessionError> {
@@ -159,6 +200,7 @@ impl Job for DesertedGroups {
             self.suspects.insert(queue.id);
             if let Some(filter) = queue.spec.topic_filter.clone().filter(|_| earlier.contains(&queue.id)) {
                 let group = Group { vhost: queue.vhost.clone(), queue: queue.name.clone(), filter };
+                outcome = outcome.and(group.forget_former_members(&self.manager).await);
                 outcome = outcome.and(group.remove_if_deserted(&self.manager).await);
             }
         }

@@ -229,7 +229,7 @@ impl Session {
                 lost.push((subscription.text, source));
                 continue;
             }
-            let installed = self.install(&subscription.text, source, subscription.options).await;
+            let installed = self.install(&subscription.text, source, subscription.options, false).await;
             installed.map_err(|_| SessionError::Unavailable)?;
         }
         lost.iter().for_each(|(text, source)| self.note_change(text, source));

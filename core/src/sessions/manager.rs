@@ -17,11 +17,12 @@ use crate::catalog::access::Access;
 use crate::catalog::definitions::{DefineError, Definitions};
 use crate::model::ids::NodeId;
 use crate::model::settings::Settings;
-use crate::model::shard::{SessionState, ShardError, ShardId, ShardReply, ShardRequest};
+use crate::model::shard::{SessionState, ShardError, ShardId, ShardReply, ShardRequest, Slot};
 use crate::model::time::Timestamp;
 use crate::runtime::services::Services;
 use crate::store::kinds::RecordKind;
 use crate::store::records::{Record, RecordPage};
+use crate::store::shard_keys::ShardKeys;
 use crate::txn::transaction::{Reached, Transaction, TransactionError};
 
 const ANNOUNCEMENTS_TIMEOUT: Duration = Duration::from_secs(1);
@@ -102,6 +103,12 @@ impl SessionManager {
         let request = ShardRequest::Inspect(Bytes::copy_from_slice(name));
         let reply = self.services.shard_ports.ask(self.shard_of(name), request, Vec::new()).await?;
         Ok(if let ShardReply::State(state) = reply { Some(*state) } else { None })
+    }
+
+    /// Whether the persistent session with this name and slot has a subscription stored.
+    pub(super) async fn has_subscription(&self, name: &[u8], slot: Slot, text: &str) -> Result<bool, TransactionError> {
+        let (storage, key) = (&self.services.storage, ShardKeys(self.shard_of(name)).subscription(slot, text));
+        Ok(storage.try_read(storage.store().get(&key)).await?.is_some())
     }
 
     /// Call it after committing a timer.

@@ -276,7 +276,7 @@ const KEYED_NAME_BYTES: usize = 1024;
 
 /// What the key of every name that starts with `start` starts with.
 fn key_prefix(vhost: &str, start: &[u8]) -> Vec<u8> {
-    [&[vhost.len() as u8], vhost.as_bytes(), &start[..start.len().min(KEYED_NAME_BYTES)]].concat()
+    [&crate::txn::strings::vhost_prefix(vhost), &start[..start.len().min(KEYED_NAME_BYTES)]].concat()
 }
 
 fn encode(value: &impl Serialize) -> Bytes {

@@ -84,15 +84,8 @@ impl Publisher {
         messages: &[(Message, Option<Arc<History>>)],
         removal: Transaction,
     ) -> Result<(), SessionError> {
-        let mut transaction = removal.clone();
-        transaction.leave_refusals_to_queues();
-        let added = messages.iter().try_for_each(|(message, history)| {
-            retained::write(&mut transaction, &self.manager, &self.client.identity().vhost, message)?;
-            history.iter().for_each(|history| transaction.add_history(history.clone()));
-            transaction.publish(&self.client, &message.parts(), &message.blind_keys())
-        });
-        match if let Err(error) = added { Err(error) } else { self.manager.commit(transaction).await } {
-            Ok(_) => Ok(()),
+        match self.commit_stored(messages, removal.clone()).await {
+            Ok(()) => Ok(()),
             Err(error @ (TransactionError::Conflict | TransactionError::Unavailable)) => Err(error.into()),
             Err(_) => {
                 let outcomes =
@@ -103,5 +96,20 @@ impl Publisher {
                 Ok(self.manager.commit(removal).await.map(drop)?)
             }
         }
+    }
+
+    /// Sends messages that were stored in one commit with `transaction`, or not at all.
+    pub(super) async fn commit_stored(
+        &self,
+        messages: &[(Message, Option<Arc<History>>)],
+        mut transaction: Transaction,
+    ) -> Result<(), TransactionError> {
+        transaction.leave_refusals_to_queues();
+        for (message, history) in messages {
+            retained::write(&mut transaction, &self.manager, &self.client.identity().vhost, message)?;
+            history.iter().for_each(|history| transaction.add_history(history.clone()));
+            transaction.publish(&self.client, &message.parts(), &message.blind_keys())?;
+        }
+        self.manager.commit(transaction).await.map(drop)
     }
 }

@@ -137,7 +137,7 @@ impl Publishing {
         if needs_record || self.has_staged() {
             self.stage(client, answer, Message::new(parts), delay_s);
         } else {
-            self.route(client, parts, answer);
+            self.route(client, parts, &[], answer);
         }
     }
 
@@ -206,8 +206,8 @@ impl Publishing {
         self.answers.extend((answer.qos > 0).then_some(answer));
     }
 
-    fn route(&mut self, client: &mut Client, parts: &Parts<'_>, answer: PublishAnswer) {
-        let routed = client.publish(parts, PublishOptions { confirm: answer.qos > 0, blind_keys: &[] });
+    fn route(&mut self, client: &mut Client, parts: &Parts<'_>, blind_keys: &[&str], answer: PublishAnswer) {
+        let routed = client.publish(parts, PublishOptions { confirm: answer.qos > 0, blind_keys });
         let outcome = routed.err().map(|error| match error {
             RouteError::Denied(denied) => Outcome::Denied(denied),
             // Sessions name no exchange.
@@ -356,7 +356,7 @@ impl Session {
 impl Publishing {
     fn send_on(&mut self, client: &mut Client, staged: StagedPublish) {
         match staged.message.filter(|_| staged.answer.outcome.is_none()) {
-            Some(message) => self.route(client, &message.parts(), staged.answer),
+            Some(message) => self.route(client, &message.parts(), &message.blind_keys(), staged.answer),
             None => self.line_up(staged.answer),
         }
     }

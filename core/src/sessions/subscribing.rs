@@ -97,7 +97,7 @@ impl Session {
             stored.changes.push(SubscriptionChange::Put(source.to_store(text, options)));
             stored.save_subscriptions().await?;
         }
-        let installed = self.install(text, source.clone(), options).await;
+        let installed = self.install(text, source.clone(), options, is_new).await;
         self.note_change(text, &source);
         let key = installed?;
         let wants_retained = match options.retain_handling {
@@ -128,11 +128,18 @@ impl Session {
         text: &str,
         source: Source,
         options: SubscriptionOptions,
+        is_new: bool,
     ) -> Result<u64, SubscribeError> {
         let queued = self.stored.is_some() && options.qos > 0;
         if let Source::Group { group, filter } = &source {
             let group = groups::Group::new(self.presence.vhost(), group, filter);
-            group.join(&self.manager, self.stored.is_some().then_some(self.id)).await?;
+            let member = || groups::Member {
+                session: self.id,
+                client_id: self.presence.client_id().into(),
+                subscription: text.into(),
+            };
+            let member = self.stored.is_some().then(member);
+            group.join(&self.manager, member, is_new).await?;
         }
         let old = self.subscriptions.key_of(text).and_then(|key| self.subscriptions.get(key)).map(|old| old.options);
         let listed = SubscriptionInfo { source: source.clone(), options, state: SubscriptionState::Active };

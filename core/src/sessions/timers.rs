@@ -102,8 +102,9 @@ async fn publish_delayed(manager: &Arc<SessionManager>, timers: Vec<&Record>) ->
         bytes = if is_one_run { bytes } else { 0 };
         is_one_run
     };
-    let runs: Vec<_> = delayed.chunk_by(belong_together).collect();
-    for run in runs {
+    let mut runs: Vec<_> = delayed.chunk_by(belong_together).collect();
+    runs.reverse();
+    while let Some(run) = runs.pop() {
         let mut removal = Transaction::default();
         for (timer, _) in run {
             removal.expect_in(RecordKind::Timers, &timer.key, Some(timer))?;
@@ -112,7 +113,17 @@ async fn publish_delayed(manager: &Arc<SessionManager>, timers: Vec<&Record>) ->
         let (vhost, username, protocol) = sender(&run[0].1);
         let messages: Vec<_> = run.iter().map(|(_, it)| (it.message.clone(), it.history.clone())).collect();
         let identity = Identity { vhost, username, ..Identity::new(protocol) };
-        Publisher::acting_as(manager, identity, Access::Own).publish_with_histories(&messages, removal).await?;
+        let mut publisher = Publisher::acting_as(manager, identity, Access::Own);
+        if run.len() == 1 {
+            publisher.publish_with_histories(&messages, removal).await?;
+            continue;
+        }
+        match publisher.commit_stored(&messages, removal).await {
+            Ok(()) => {}
+            Err(error @ (TransactionError::Conflict | TransactionError::Unavailable)) => return Err(error.into()),
+            // Mostly they have too many copies together.
+            Err(_) => runs.extend([&run[run.len() / 2..], &run[..run.len() / 2]]),
+        }
     }
     Ok(())
 }

@@ -8,6 +8,7 @@ use futures_util::TryFutureExt;
 use futures_util::future::{join_all, try_join_all};
 use triq_storage::Batch;
 
+use super::strings;
 use super::transaction::{
     Committed, OnRefusal, Reached, TRANSACTION_BYTES_MAX, Transaction, TransactionError, WRITE_BYTES,
 };
@@ -41,9 +42,10 @@ impl Transaction {
     }
 
     pub(crate) fn commit_with_ids(
-        self,
+        mut self,
         services: &Arc<Services>,
     ) -> impl Future<Output = Result<Committed, TransactionError>> + Send + use<> {
+        strings::round_expiries(&mut self, || services.local.now());
         let shared = services.clone();
         let committed = services.local.run_detached(async move {
             // Transactions that nobody waits for any more must not pile up while the store is away.
@@ -142,7 +144,8 @@ impl Committer<'_> {
             }
             let (parts, blind_keys) = (message.parts(), message.blind_keys());
             let as_dead_letter = |history| Sender::DeadLetter(&sender.identity.vhost, history);
-            let by = transaction.histories.get(&routed.len()).map_or(Sender::Transaction(sender), as_dead_letter);
+            let by = if asks_first { Sender::Transaction(sender) } else { Sender::Stored(sender) };
+            let by = transaction.histories.get(&routed.len()).map_or(by, as_dead_letter);
             let Ok(plan) = self.services.router.plan(&mut cache, by, &parts, &blind_keys) else {
                 routed.push(Default::default());
                 continue;

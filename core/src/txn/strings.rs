@@ -15,9 +15,12 @@ use crate::runtime::due::TimerHandler;
 use crate::runtime::services::Services;
 use crate::runtime::timers::JobError;
 use crate::store::kinds::RecordKind;
+use crate::store::layout;
 use crate::store::records::Record;
 
 const NEVER: u64 = u64::MAX;
+/// The most timers that a string has for one TTL, however often it is written.
+const TIMERS_PER_TTL: u64 = 32;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct StoredString {
@@ -30,7 +33,8 @@ pub fn string_position(name: &[u8]) -> u64 {
     xxh3_64(name)
 }
 
-fn vhost_prefix(vhost: &str) -> Vec<u8> {
+/// What the keys of a virtual host's strings start with, and those of its retained messages.
+pub(crate) fn vhost_prefix(vhost: &str) -> Vec<u8> {
     [&[vhost.len() as u8], vhost.as_bytes()].concat()
 }
 
@@ -152,6 +156,20 @@ fn split_key(key: &[u8]) -> Option<(&[u8], &[u8])> {
     let (length, rest) = key.split_first()?;
     let (vhost, rest) = rest.split_at_checked((*length).into())?;
     Some((vhost, rest.get(size_of::<u64>()..)?))
+}
+
+/// A write leaves the timer of the one before it in place. So timers are rounded up, and writes that are close in time
+/// share one.
+pub(super) fn round_expiries(transaction: &mut Transaction, now: impl Fn() -> Timestamp) {
+    let timers = || layout::records(RecordKind::StringExpiries);
+    let set: Vec<_> = transaction.writes.extract_if(timers().range(), |_, value| value.is_some()).collect();
+    for (key, value) in set {
+        let mut string = key.slice(timers().len()..);
+        let due = string.try_get_u64().unwrap_or(NEVER);
+        let step = (Timestamp(due).ms_since(now()) / TIMERS_PER_TTL).next_power_of_two();
+        let rounded = due.checked_next_multiple_of(step).unwrap_or(due);
+        transaction.writes.insert(timers().bytes(&rounded.to_be_bytes()).bytes(&string).into(), value);
+    }
 }
 
 /// Frees the space of expired strings. Readers do not depend on it: they check the expiry themselves.

@@ -59,3 +59,41 @@ async fn a_dead_letter_waits_in_a_delayed_exchange_and_keeps_its_history() {
     assert_eq!(letter.parts().header(b"x-delay"), Some(&b"-5000"[..]));
     assert_eq!(letter.history.unwrap().first.queue, "work");
 }
+
+#[tokio::test(start_paused = true)]
+async fn messages_with_more_copies_than_fit_in_a_commit_are_sent_once_and_keep_their_histories() {
+    let world = World::alone().await;
+    declare(&world).await;
+    let queues = numbers(0..8);
+    for queue in &queues {
+        world.declare(queue, QueueSpec::default()).await;
+        let matching = Matching::Key(ExchangeKind::Fanout);
+        let binding = Binding { source: "later".into(), matching, ..Binding::filter(DEFAULT_VHOST, queue, "") };
+        world.broker().topology().bind(binding).await.unwrap();
+    }
+    world.declare("work", spec(|it| it.dead_letter_exchange = Some("later".into()))).await;
+    let (mut user, sent) = (world.user(), Vec::from_iter((0..100).map(|number| format!("{number:2000}"))));
+    for body in &sent {
+        user.publish(delayed("", "work", "5000", body)).await.unwrap();
+    }
+    let taken = user.pop("work", 100).await;
+    user.settle_claims("work", &taken, Settlement::Reject).await;
+    pass(6000).await;
+
+    for queue in &queues {
+        let letters = user.drain_messages(queue).await;
+        assert!(bodies(&letters) == sent && letters.iter().all(|letter| letter.history.is_some()));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiting_message_outlives_a_lowered_limit_on_bodies() {
+    let world = World::alone().await;
+    declare(&world).await;
+    bind(&world).await;
+    let large = "x".repeat(500_000);
+    world.user().publish(delayed("later", "", "5000", &large)).await.unwrap();
+    world.set("max_body_bytes", "100000").await;
+    pass(6000).await;
+    assert!(world.user().drain("q").await == [large]);
+}

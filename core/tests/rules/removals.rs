@@ -161,3 +161,31 @@ async fn a_long_chain_of_auto_delete_exchanges_goes_with_its_last_binding() {
     assert!(names.iter().all(|name| world.broker().topology().exchange(DEFAULT_VHOST, name).is_none()));
     assert_eq!((stored_bindings(&world), world.store.batches_refused()), (0, 0));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_virtual_host_takes_its_strings_and_its_retained_and_delayed_messages_with_it() {
+    let world = World::alone().await;
+    let broker = world.broker();
+    for vhost in ["gone", "gone2"] {
+        broker.topology().add_vhost(vhost).await.unwrap();
+        let mut writes = StringTransaction::default();
+        for name in numbers(0..300) {
+            writes.write(vhost, name.as_bytes(), Some(StoredString { value: "v".into(), expires_at: None })).unwrap();
+        }
+        broker.commit(writes.transaction).await.unwrap();
+        let message = Message::new(&Parts { retain: true, ..to_topic("a/b", "m") });
+        let mut publisher =
+            session::Publisher::new(broker, Identity { vhost: vhost.into(), ..Identity::new(Protocol::Mqtt) });
+        publisher.publish(vec![(message.clone(), None), (message, Some(60))]).await.unwrap();
+    }
+
+    assert_eq!(broker.topology().delete_vhost("gone").await, Ok(true));
+    broker.topology().add_vhost("gone").await.unwrap();
+
+    for (vhost, expected) in [("gone", [0, 0, 0]), ("gone2", [300, 1, 1])] {
+        let strings = broker.strings().names(vhost, 0, 1000).await.unwrap().0;
+        let retained = broker.retained_messages().page(vhost, None, None).await.unwrap().0;
+        let delayed = broker.delayed_messages().page(vhost, None).await.unwrap().messages;
+        assert_eq!([strings.len(), retained.len(), delayed.len()], expected);
+    }
+}

@@ -289,3 +289,19 @@ async fn a_shard_that_moves_while_a_subscription_waits_goes_on_taking_requests()
         assert_eq!(count().await.unwrap(), Ok(12));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_shared_subscription_ends_whose_last_member_left_while_the_store_was_away() {
+    let world = World::alone().await;
+    leave_subscribed(world.broker(), "stays", "$share/kept/t").await;
+    let mut leaving = subscribed(world.broker(), "leaves", 1, "$share/left/t").await;
+    world.store.set_available(false);
+    assert!(leaving.unsubscribe("$share/left/t").await);
+    world.store.set_available(true);
+    leaving.flush().await.unwrap();
+    pass(100_000).await;
+
+    let definitions = world.broker().definitions();
+    let groups: Vec<_> = definitions.all_queues().map(|queue| &queue.name).collect();
+    assert!(groups.len() == 1 && groups[0].contains("kept"), "{groups:?}");
+}

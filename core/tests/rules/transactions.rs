@@ -169,3 +169,17 @@ async fn a_slow_transaction_leaves_nothing_under_a_queue_that_was_deleted_meanwh
     pass(30_000).await;
     assert_eq!(world.store.entries().iter().find(|(key, _)| b"qb".contains(&key[0])), None);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_string_whose_expiry_keeps_being_renewed_takes_no_more_space() {
+    let world = World::alone().await;
+    let stored = world.stored_bytes();
+    for _ in 0..1000 {
+        let string = StoredString { value: "v".into(), expires_at: Some(world.broker().now().plus(86_400_000)) };
+        let mut writes = StringTransaction::default();
+        writes.write(DEFAULT_VHOST, b"hot", Some(string)).unwrap();
+        world.broker().commit(writes.transaction).await.unwrap();
+        pass(10).await;
+    }
+    assert!(world.stored_bytes() - stored < 500);
+}

@@ -66,7 +66,7 @@ impl Tracer {
     fn consider_route(&self, plan: &Plan<'_>) -> Option<Wanted> {
         let (sender, parts) = (plan.origin().0, plan.parts());
         let by_broker = match sender {
-            Sender::Client(_) | Sender::Transaction(_) => None,
+            Sender::Client(_) | Sender::Transaction(_) | Sender::Stored(_) => None,
             Sender::Trigger(_) => Some("trigger"),
             Sender::DeadLetter(..) => Some("dead_letter"),
             Sender::Redrive(..) => Some("redriven"),
