@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures_util::TryFutureExt;
 use serde_json::Value;
 
 use super::preview::{Preview, Proposal};
@@ -71,14 +72,17 @@ impl<'a> Topology<'a> {
 
     /// Deletes all that it holds, in as many changes as that takes, and then closes its clients. `false` if there was none.
     pub async fn delete_vhost(self, name: &str) -> Result<bool, DefineError> {
-        let owned = name.to_owned();
-        let shrink = move |draft: &mut Draft<'_>| draft.shrink_vhost(&owned);
-        let existed = administer(self.services, self.access, shrink.clone()).await?;
-        while self.services.catalog.change(shrink.clone()).await? {}
-        if existed {
-            vhost_records::clear(self.services, name).await.map_err(|_| DefineError::Unavailable)?;
+        let clear = |is_gone| vhost_records::clear(self.services, name, is_gone).map_err(|_| DefineError::Unavailable);
+        let (checked, shrunk) = (name.to_owned(), name.to_owned());
+        if !administer(self.services, self.access, move |draft| draft.has_vhost_to_remove(&checked)).await? {
+            return Ok(false);
         }
-        Ok(existed)
+        // First, so that a failure leaves the host to be deleted again. Its clients can write until it is gone.
+        clear(false).await?;
+        let shrink = move |draft: &mut Draft<'_>| draft.shrink_vhost(&shrunk);
+        while self.services.catalog.change(shrink.clone()).await? {}
+        clear(true).await?;
+        Ok(true)
     }
 
     /// It holds for living queues at once. `false` if it replaces one of that name.

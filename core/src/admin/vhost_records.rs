@@ -1,4 +1,4 @@
-//! Clearing the records of a virtual host that has been deleted: strings, and retained and delayed messages.
+//! Clearing the records of a virtual host that is being deleted: strings, and retained and delayed messages.
 
 use std::sync::Arc;
 
@@ -13,15 +13,15 @@ use crate::txn::transaction::{Transaction, TransactionError};
 /// Few enough for one transaction, even with the longest keys.
 const PAGE: usize = 200;
 
-/// It takes a commit for each page, and stops if a new host has taken the name.
-pub(super) async fn clear(services: &Arc<Services>, vhost: &str) -> Result<(), TransactionError> {
+/// It takes a commit for each page. Once the host `is_gone`, it stops if a new one takes the name.
+pub(super) async fn clear(services: &Arc<Services>, vhost: &str, is_gone: bool) -> Result<(), TransactionError> {
     // Delayed messages first, since one that falls due may be retained.
     for kind in [RecordKind::Timers, RecordKind::Retained, RecordKind::RetainedIndex, RecordKind::Strings] {
         let mut after = None;
         loop {
             let keys;
             (keys, after) = page_of_keys(services, kind, vhost, after).await?;
-            if services.catalog.read().has_vhost(vhost) {
+            if is_gone && services.catalog.read().has_vhost(vhost) {
                 return Ok(());
             }
             let mut removal = Transaction::default();

@@ -23,7 +23,7 @@ use crate::model::shard::ShardMessage;
 use crate::model::topic::Pattern;
 
 /// Rises with any change to a [`Frame`] that an older node would misread. Nodes with different ones do not link.
-pub const LINK_VERSION: u32 = 4;
+pub const LINK_VERSION: u32 = 5;
 
 /// A virtual host, and a pattern in it that some node has subscribers for.
 pub(crate) type Interest = (String, Pattern);

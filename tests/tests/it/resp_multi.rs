@@ -45,6 +45,8 @@ async fn a_job_stays_whose_one_result_is_refused() {
     assert_eq!(exec(redis, &["MQ PUSH full f v", "LREM taken 1 job"]), ["ERR", "EXECABORT"]);
     assert_eq!(exec(redis, &["LREM taken 1 job", "MQ PUSH full f v"]), ["EXECABORT", "ERR"]);
     assert_eq!(call::<u64>(redis, "LLEN taken"), 1);
+    // The read has to run first, and must not split the writes.
+    assert_eq!(exec(redis, &["XLEN full", "SET state done", "MQ PUSH full f v"]), ["1", "ERR", "ERR"]);
 }
 
 #[tokio::test]
@@ -72,6 +74,14 @@ async fn reading_a_batch_and_then_removing_it_removes_nothing_unread() {
         got.sort_unstable();
         assert_eq!(got, Vec::from_iter(0..300), "{batch:?}");
     }
+}
+
+#[tokio::test]
+async fn a_list_is_deleted_whose_namesake_was_read_in_another_database() {
+    let cluster = Cluster::start(1).await;
+    let redis = &mut connect(&cluster[0]);
+    ["SELECT 1", "RPUSH l x y", "SELECT 0"].into_iter().for_each(|line| call::<()>(redis, line));
+    assert_eq!(exec(redis, &["LRANGE l 0 -1", "SELECT 1", "DEL l", "LLEN l"]), ["", "OK", "1", "0"]);
 }
 
 #[tokio::test]

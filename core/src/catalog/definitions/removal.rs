@@ -128,11 +128,15 @@ impl Draft<'_> {
         self.while_there_is_room(exchanges.filter(|exchange| !exchange.durable), Self::remove_exchange);
     }
 
-    /// Removes some of what a virtual host holds or, once it is empty, the host itself. `false` if there is none.
-    pub(crate) fn shrink_vhost(&mut self, name: &str) -> Result<bool, DefineError> {
+    pub(crate) fn has_vhost_to_remove(&self, name: &str) -> Result<bool, DefineError> {
         if name == DEFAULT_VHOST {
             return Err(SpecError::new("name", "the default virtual host cannot be deleted").into());
         }
+        Ok(self.current.has_vhost(name))
+    }
+
+    /// Removes some of what a virtual host holds or, once it is empty, the host itself. `false` if there is none.
+    pub(crate) fn shrink_vhost(&mut self, name: &str) -> Result<bool, DefineError> {
         let Some(vhost) = self.current.vhosts.get(name) else { return Ok(false) };
         let is_declared = |exchange: &&Exchange| !PREDECLARED.iter().any(|(name, _)| *name == exchange.name);
         let mut declared = vhost.exchanges.values().filter(is_declared).peekable();

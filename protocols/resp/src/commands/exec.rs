@@ -167,6 +167,8 @@ fn survey(state: &ConnectionState, input: &[u8], max: usize) -> Vec<Part> {
     let (mut requests, mut parts) = (Requests::new(input), Vec::new());
     // Keys go by their hashes. Any word of a follower may be a key.
     let (mut pushed_by, mut followers_words) = (HashMap::new(), HashSet::new());
+    // The followers that come before any command that joins.
+    let (mut leading, mut leading_words) = (0, HashSet::new());
     while parts.len() < max
         && let Some(args) = requests.next()
     {
@@ -187,13 +189,20 @@ fn survey(state: &ConnectionState, input: &[u8], max: usize) -> Vec<Part> {
             }
             Part::Follows | Part::Barrier => false,
         }) && part != Part::Follows;
-        if part == Part::Barrier || joins && keys.any(|key| followers_words.contains(&string_position(key))) {
+        if joins && keys.clone().any(|key| leading_words.contains(&string_position(key))) {
+            // They run first, which leaves the writes together.
+            parts.truncate(leading);
+            break;
+        } else if part == Part::Barrier || joins && keys.any(|key| followers_words.contains(&string_position(key))) {
             break;
         } else if joins {
             parts.push(part);
         } else {
+            let is_leading = parts.len() == leading;
+            let words = if is_leading { &mut leading_words } else { &mut followers_words };
+            words.extend(args.skip(1).iter().map(string_position));
+            leading += usize::from(is_leading);
             parts.push(Part::Follows);
-            followers_words.extend(args.skip(1).iter().map(string_position));
         }
     }
     parts

@@ -54,7 +54,10 @@ impl ListReads {
 
     /// For each command of the `EXEC`, before it runs. Any word of it may be a key.
     pub(super) fn forget_changed_by(&mut self, args: Args<'_>) {
-        if !["llen", "ltrim", "del", "unlink"].iter().any(|name| is(&args[0], name)) {
+        let is_one_of = |names: &[&str]| names.iter().any(|name| is(&args[0], name));
+        if is_one_of(&["select", "auth", "hello", "reset"]) {
+            self.0.clear();
+        } else if !is_one_of(&["ltrim", "del", "unlink", "llen", "exists", "type", "ttl", "pttl", "publish"]) {
             args.skip(1).iter().for_each(|word| drop(self.0.remove(word)));
         }
     }
