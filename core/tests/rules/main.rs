@@ -22,6 +22,7 @@ mod limits;
 mod memory;
 mod metered;
 mod order;
+mod permissions;
 mod policies;
 mod previews;
 mod redrive;

@@ -329,6 +329,10 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::catalog::access::KeyPermission;
+    use crate::model::sources::{Glob, Scope, TopicRule};
+
+    const EVENTS: &str = "$SYS/brokers/#";
 
     fn device(client_id: Option<&str>) -> Rights {
         let topics =
@@ -350,6 +354,140 @@ mod tests {
             device(Some(".*")).on_name(Right::Write, b"in-.*") && !device(Some(".*")).on_name(Right::Write, b"in-a")
         );
         assert!(device(None).on_name(Right::Write, b"all") && !device(None).on_name(Right::Write, b"in-"));
+    }
+
+    fn filter(text: &str) -> Pattern {
+        Pattern::from_filter(text).unwrap()
+    }
+
+    fn reading(filters: &[&str]) -> Permission {
+        let read = filters.iter().copied().map(String::from).collect();
+        Permission { topics: Some(TopicPermission { write: Vec::new(), read }), ..Permission::default() }
+    }
+
+    /// Every topic, narrowed by a rule on routing keys.
+    fn keyed(read: &str) -> Permission {
+        let routing_keys = [(TOPIC_EXCHANGE.into(), KeyPermission { write: "^out".into(), read: read.into() })].into();
+        Permission { write: ".*".into(), read: ".*".into(), routing_keys, ..Permission::default() }
+    }
+
+    fn stored(permission: &Permission) -> Rights {
+        Rights::new(permission, "u", "/", None)
+    }
+
+    /// A denial starts with `!`, and a literal rule with `=`.
+    fn ruled(rules: &[&str]) -> Rights {
+        let rule = |text: &&str| TopicRule {
+            allows: !text.starts_with('!'),
+            on_write: false,
+            on_read: true,
+            filter: text.trim_start_matches(['!', '=']).into(),
+            is_literal: text.contains('='),
+        };
+        let values = Values { username: "u", vhost: "/", client_id: None };
+        Rights::Topics(TopicRules::new(&rules.iter().map(rule).collect::<Vec<_>>(), values))
+    }
+
+    fn scoped(right: Right, globs: [&str; 3]) -> Option<Rights> {
+        let globs = globs.map(|glob| Glob::from_iter(glob.split('*').map(String::from)));
+        Scopes::within(&[Scope::new(right, globs)], "prod").map(Rights::Scopes)
+    }
+
+    #[test]
+    fn a_wildcard_is_granted_only_by_one_that_is_as_wide() {
+        let rights = stored(&reading(&["a/+"]));
+        let allows = |asked| rights.on_topics(Right::Read, &filter(asked));
+        assert_eq!(["a/b", "a/+", "a/#", "a/b/c", "a", "b/b"].map(allows), [true, true, false, false, false, false]);
+    }
+
+    #[test]
+    fn a_wildcard_to_write_needs_every_routing_key() {
+        let rights = stored(&keyed("^in"));
+        assert!(rights.on_topics(Right::Write, &filter("out/1")) && !rights.on_topics(Right::Write, &filter("out/#")));
+        assert!(rights.on_topics(Right::Read, &filter("in/#")) && !rights.on_topics(Right::Read, &filter("out/1")));
+    }
+
+    #[test]
+    fn client_events_need_a_grant_that_names_them_and_no_denial() {
+        let scope = |key| scoped(Right::Read, ["*", "*", key]).unwrap();
+        let cases = [
+            (stored(&reading(&["$SYS/#"])), true),
+            (stored(&reading(&["#"])), false),
+            (stored(&reading(&["#", "$SYS/other"])), false),
+            (stored(&reading(&["$SYS/#", "#deny $SYS/brokers/a"])), false),
+            (stored(&keyed(r"^\$SYS")), true),
+            (stored(&keyed(".*")), false),
+            (ruled(&["$SYS/#"]), true),
+            (ruled(&["#"]), false),
+            (ruled(&["!#", "$SYS/#"]), false),
+            (scope("$SYS.*"), true),
+            (scope("$SYS.other"), false),
+            (scope("*"), false),
+        ];
+        for (number, (rights, expected)) in cases.iter().enumerate() {
+            assert_eq!(rights.on_events(Right::Read, &filter(EVENTS)), *expected, "case {number}");
+        }
+    }
+
+    #[test]
+    fn an_authoriser_is_left_only_the_topics_that_a_list_does_not_deny() {
+        let left_open = |rights: Rights| ["a", "secret", "+"].map(|it| rights.leaves_open(Right::Read, &filter(it)));
+        assert_eq!(left_open(stored(&reading(&["#deny secret"]))), [true, false, false]);
+        assert_eq!(left_open(ruled(&["a", "!secret"])), [true, false, false]);
+        assert_eq!(left_open(stored(&Permission::default())), [false; 3]);
+        assert_eq!(left_open(stored(&Permission { topics: reading(&[]).topics, ..keyed(".*") })), [false; 3]);
+    }
+
+    #[test]
+    fn a_rule_that_cannot_be_filled_in_allows_nothing_or_denies_everything() {
+        let allows = |rules: &[&str], asked| ruled(rules).on_topics(Right::Read, &filter(asked));
+        assert!(allows(&["${username}"], "u") && !allows(&["${other}"], "${other}") && !allows(&["${clientid}"], "a"));
+        for denial in ["!${clientid}", "!${other}", "!=#/invalid"] {
+            assert!(!allows(&[denial, "#"], "a"), "{denial}");
+        }
+    }
+
+    #[test]
+    fn a_literal_rule_is_about_its_own_filter_alone() {
+        let allows = |rules: &[&str]| ["a/#", "a/b"].map(|asked| ruled(rules).on_topics(Right::Read, &filter(asked)));
+        assert_eq!([allows(&["=a/#"]), allows(&["!=a/#", "#"])], [[true, false], [false, true]]);
+    }
+
+    #[test]
+    fn a_denial_reaches_queues_without_naming_them() {
+        let allows = |rules: &[&str]| ruled(rules).on_name(Right::Read, b"q");
+        assert_eq!([allows(&["!other", "$queue/q"]), allows(&["!#", "$queue/q"])], [true, false]);
+    }
+
+    #[test]
+    fn a_scope_grants_one_right_on_its_own_names_and_keys() {
+        assert!(scoped(Right::Write, ["test", "*", "*"]).is_none());
+        let narrow = scoped(Right::Write, ["p*", "{vhost}-*", "{vhost}.*"]).unwrap();
+        assert!(narrow.on_name(Right::Write, b"prod-a"));
+        assert!(!narrow.on_name(Right::Read, b"prod-a") && !narrow.on_name(Right::Write, b"test-a"));
+        let keys = [Some(&b"prod.1"[..]), Some(b"test.1"), None];
+        assert_eq!(keys.map(|key| narrow.on_routing_key(Right::Write, "prod-a", key)), [true, false, false]);
+        assert!(!narrow.on_every_name(Right::Write));
+
+        let wide = scoped(Right::Write, ["*"; 3]).unwrap();
+        assert!(wide.on_every_name(Right::Write) && !wide.on_every_name(Right::Read));
+        assert!(!wide.narrows_topics() && scoped(Right::Write, ["*", "*", "a.*"]).unwrap().narrows_topics());
+    }
+
+    #[test]
+    fn the_client_id_is_noticed_in_any_part_and_either_spelling() {
+        assert!(keyed("^{client_id}").names_the_client() && reading(&["a/${clientid}"]).names_the_client());
+        assert!(!keyed("^{username}").names_the_client());
+    }
+
+    #[test]
+    fn a_permission_with_a_bad_pattern_or_an_unknown_placeholder_is_refused() {
+        for good in [keyed("^${username}"), reading(&["a/${clientid}/#", "#deny a/+"])] {
+            assert_eq!(check(&good), Ok(()));
+        }
+        for bad in [keyed("("), keyed("${user}"), reading(&["a/${user}"]), reading(&["#deny #/a"])] {
+            assert!(check(&bad).is_err(), "{bad:?}");
+        }
     }
 
     proptest! {
