@@ -29,6 +29,7 @@ mod redrive;
 mod removals;
 mod retained;
 mod routes;
+mod session_lifetimes;
 mod sessions;
 mod simulation;
 mod stalls;
