@@ -362,3 +362,22 @@ async fn a_trace_shows_a_body_only_to_someone_who_could_read_it_in_a_queue_or_on
         assert_eq!(bodies.map(String::from_utf8_lossy).collect::<Vec<_>>(), shown);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_string_is_written_and_read_by_the_rights_on_its_name() {
+    let world = World::alone().await;
+    let user = client_with(&world, names("", "^(out|both)$", "^(in|both)$")).await;
+    let set = async |by: &Broker, name: &str| {
+        let (mut writing, string) =
+            (StringTransaction::default(), StoredString { value: "v".into(), expires_at: None });
+        writing.write(DEFAULT_VHOST, name.as_bytes(), Some(string)).unwrap();
+        by.commit(writing.transaction).await.is_ok()
+    };
+    for (name, expected) in [("in", (false, true)), ("out", (true, false)), ("both", (true, true))] {
+        assert!(set(world.broker(), name).await);
+        assert_eq!(
+            (set(&user, name).await, user.strings().get(DEFAULT_VHOST, name.as_bytes()).await.is_ok()),
+            expected
+        );
+    }
+}
