@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use triq_core::session::*;
 use triq_core::*;
+use triq_storage::Fault;
 
 use crate::world::*;
 
@@ -61,10 +62,26 @@ async fn sent(session: &mut Session) -> Vec<String> {
     }
 }
 
-async fn waiting(world: &World) -> Option<u64> {
+async fn details(world: &World) -> Option<SessionDetails> {
     let sessions = world.broker().mqtt_sessions();
     let found = sessions.find(DEFAULT_VHOST, "device").await.unwrap()?;
-    Some(sessions.describe(DEFAULT_VHOST, found).await.unwrap()?.waiting)
+    sessions.describe(DEFAULT_VHOST, found).await.unwrap()
+}
+
+async fn waiting(world: &World) -> Option<u64> {
+    details(world).await.map(|details| details.waiting)
+}
+
+async fn retain(world: &World, qos: u8, body: &str) {
+    let mut publisher = options(0, 1);
+    publisher.identity.name = Some("publisher".into());
+    let mut session = Session::open(world.broker(), publisher).await.unwrap().0;
+    session.publish(&Parts { qos, retain: true, ..to_topic("t", body) }, None, 1);
+    session.flush().await.unwrap();
+    while session.next_event().is_none() {
+        session.wait().await;
+        session.flush().await.unwrap();
+    }
 }
 
 /// Its will goes to the queue `q`.
@@ -223,14 +240,8 @@ async fn the_packet_id_of_an_exactly_once_message_that_the_limit_dropped_is_rele
 async fn a_retained_message_in_flight_comes_again_once_and_is_answered_at_its_own_qos() {
     for qos in [1, 2] {
         let world = World::alone().await;
-        let mut session = connect(&world, 1).await;
-        session.publish(&Parts { qos, retain: true, ..to_topic("t", "kept") }, None, 1);
-        session.flush().await.unwrap();
-        while session.next_event().is_none() {
-            session.wait().await;
-            session.flush().await.unwrap();
-        }
-        subscribe(&mut session, "t", qos).await;
+        retain(&world, qos, "kept").await;
+        let mut session = subscribed(&world, 1, "t", qos).await;
         assert_eq!(sent(&mut session).await, [format!("1 kept q{qos}")]);
         session.close(Parting::default()).await;
 
@@ -238,6 +249,8 @@ async fn a_retained_message_in_flight_comes_again_once_and_is_answered_at_its_ow
 
         assert_eq!(sent(&mut session).await, [format!("1 kept* q{qos}")]);
         assert_eq!(session.mark_received(1), qos == 2);
+        session.close(Parting::default()).await;
+        assert_eq!(sent(&mut connect(&world, 1).await).await, [if qos == 2 { "1 release" } else { "1 kept* q1" }]);
     }
 }
 
@@ -295,4 +308,57 @@ async fn a_group_passes_on_a_leaving_members_message_unless_that_could_deliver_i
 
         assert_eq!(sent(&mut staying).await.len(), expected);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retained_message_does_not_overtake_older_ones_that_wait_for_the_session() {
+    let world = World::alone().await;
+    subscribed(&world, 1, "t", 1).await.close(Parting::default()).await;
+    publish(&world, &["a", "b"]).await;
+    retain(&world, 1, "newest").await;
+    let mut session = subscribed(&world, 9, "t", 1).await;
+    assert_eq!(sent(&mut session).await[..3], ["1 a q1", "2 b q1", "3 newest q1"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_session_is_sent_nothing_before_its_commit() {
+    let world = World::alone().await;
+    let (mut session, mut publisher) = (subscribed(&world, 9, "t", 1).await, world.user());
+    sent(&mut session).await;
+    for (body, stall_ms) in [("a", 100), ("b", 1000)] {
+        world.store.inject(Fault::Stall(Duration::from_millis(stall_ms)));
+        publisher.client.publish(&Parts { qos: 1, ..to_topic("t", body) }, PublishOptions::CONFIRMED).unwrap();
+        publisher.events().await;
+    }
+    assert_eq!(sent(&mut session).await, ["1 a q1"]);
+    pass(1000).await;
+    assert_eq!(sent(&mut session).await, ["2 b q1"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_was_acknowledged_or_dropped_long_before_a_crash_is_not_forgotten() {
+    let mut world = World::alone().await;
+    world.broker().topology().set_settings(vec![("mqtt.max_mqueue_len".into(), Some(2.into()))]).await.unwrap();
+    subscribed(&world, 1, "t", 1).await.close(Parting::default()).await;
+    publish(&world, &["a", "b", "c"]).await;
+    pass(20_000).await;
+    let mut session = connect(&world, 1).await;
+    assert_eq!(sent(&mut session).await, ["1 b q1"]);
+    session.acknowledge(1, true);
+    assert_eq!(sent(&mut session).await, ["2 c q1"]);
+    pass(20_000).await;
+
+    world.crash().await;
+
+    assert_eq!(details(&world).await.map(|it| (it.waiting, it.dropped)), Some((1, 1)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_queue_tries_again_what_a_session_refuses() {
+    let world = World::with(QueueSpec::default()).await;
+    world.user().send("q", &["a"]).await;
+    let mut session = subscribed(&world, 1, "$queue/q", 1).await;
+    assert_eq!(sent(&mut session).await, ["1 a q1"]);
+    session.acknowledge(1, false);
+    assert_eq!(sent(&mut session).await, ["2 a* q1"]);
 }
