@@ -1,6 +1,9 @@
 //! Last-value queues.
 
+use std::time::Duration;
+
 use triq_core::*;
+use triq_storage::Fault;
 
 use crate::world::*;
 
@@ -133,4 +136,51 @@ async fn the_age_of_the_oldest_value_follows_its_replacement() {
     set(&mut user, &["a2"]).await;
     pass(1100).await;
     assert_eq!(world.stats("q").await.oldest, Some(START.plus(10_000)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_held_value_stays_its_holders_to_acknowledge_when_a_newer_one_comes() {
+    let world = World::with(keyed_by_sender()).await;
+    let mut user = world.user();
+    set(&mut user, &["a1"]).await;
+    let held = user.pop("q", 1).await;
+    set(&mut user, &["a2"]).await;
+    assert_eq!(user.settle_claims("q", &held, Settlement::Ack).await, 1);
+    assert_eq!((user.drain("q").await, world.removed("q", Reason::Superseded).await), (vec!["a2".into()], 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_transaction_and_a_dead_letter_replace_a_value_as_a_publish_does() {
+    let world = World::with(keyed_by_sender()).await;
+    world.declare("brief", dead_lettering_to("q", |spec| spec.message_ttl_ms = Some(0))).await;
+    let (mut user, mut transaction) = (world.user(), Transaction::default());
+    set(&mut user, &["a1", "b1"]).await;
+    transaction.publish(&user.client, &Parts { from: "a", ..to_queue("q", "a2") }, &[]).unwrap();
+    user.broker.commit(transaction).await.unwrap();
+    user.publish(Parts { from: "b", ..to_queue("brief", "b2") }).await.unwrap();
+    pass(1000).await;
+    assert_eq!(user.drain("q").await, ["a2", "b2"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_value_that_is_read_from_disk_before_its_replacement_is_committed_is_not_delivered() {
+    let mut world = World::with(keyed_by_sender()).await;
+    let mut user = world.user();
+    for value in ["a1", "b1", "c1"] {
+        user.client.publish(&Parts { from: &value[..1], ..to_queue("q", value) }, PublishOptions::CONFIRMED).unwrap();
+    }
+    user.events().await;
+    world.crash().await;
+    let (mut publisher, mut consumer) = (world.user(), world.user());
+    set(&mut publisher, &["d1"]).await;
+
+    world.store.inject(Fault::Stall(Duration::from_millis(500)));
+    publisher.client.publish(&Parts { from: "a", ..to_queue("q", "a2") }, PublishOptions::CONFIRMED).unwrap();
+    publisher.events().await;
+    consumer.consume("q", 9).await;
+    let mut received = consumer.received().await;
+    pass(1000).await;
+
+    received.extend(consumer.received().await);
+    assert_eq!(bodies(&received), ["b1", "c1", "d1", "a2"]);
 }

@@ -155,3 +155,54 @@ async fn a_take_that_has_a_group_read_on_holds_up_no_acknowledgement() {
     first.settle_claims("q::g", &head, Settlement::Ack).await;
     assert!(matches!(second.answer().await, Ok(Answer::Messages(taken, _)) if bodies(&taken) == ["stuck1"]));
 }
+
+#[tokio::test(start_paused = true)]
+async fn messages_without_a_key_come_back_to_their_places_among_those_that_are_still_held() {
+    let world = World::with(ordered(|_| {})).await;
+    let mut user = world.user();
+    user.send_keyed(&numbers(0..300)).await;
+    let first = user.pop("q", 1).await;
+    user.settle_claims("q", &first, Settlement::Retry).await;
+    let mut held = Vec::new();
+    for _ in 0..200 {
+        held.extend(user.pop("q", 1).await);
+    }
+    assert_eq!(bodies(&held), numbers(0..200));
+    user.settle_claims("q", &held[..100], Settlement::Retry).await;
+    assert_eq!(user.drain("q").await, [numbers(0..100), numbers(200..300)].concat());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_is_blocked_while_one_message_is_out_and_another_waits_and_since_its_last_was_finished() {
+    let world = World::with(ordered(|_| {})).await;
+    let mut user = world.user();
+    user.send_keyed(&["a1", "a2", "a3", "b1", "1"]).await;
+    let first = user.pop("q", 2).await;
+    pass(5000).await;
+    user.settle_claims("q", &first[..1], Settlement::Ack).await;
+    let finished_at = world.broker().now();
+    assert_eq!(bodies(&user.pop("q", 2).await), ["1", "a2"]);
+    user.send_keyed(&["c1", "c2", "2"]).await;
+
+    let details = world.broker().queues().details(world.id("q")).await.unwrap();
+
+    let blocked: Vec<_> = details.blocked_keys.iter().map(|it| (&it.key[..], it.messages)).collect();
+    assert_eq!((details.keys, blocked), (3, vec![(&b"a"[..], 2)]));
+    assert!(finished_at.ms_since(details.blocked_keys[0].since) < 1000);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_group_that_is_moved_back_gives_each_key_in_order_again() {
+    let mut world = World::with(QueueSpec::stream()).await;
+    let stream = world.broker().queues().get(DEFAULT_VHOST, "q").unwrap();
+    let group = world.broker().streams().create_group(&stream, "g", StreamStart::First, ordered(|_| {})).await.unwrap();
+    world.user().send_keyed(&of_key("a", 100)).await;
+    for crashes in [false, true] {
+        world.user().pop("q::g", 1).await;
+        if crashes {
+            world.crash().await;
+        }
+        world.broker().streams().move_group(&group, StreamStart::First).await.unwrap();
+    }
+    assert_eq!(world.user().drain("q::g").await, of_key("a", 100));
+}

@@ -143,3 +143,10 @@ async fn a_transaction_is_traced_only_if_it_commits() {
         ["refused transaction full", "published q q"]
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_replaced_value_is_among_the_losses() {
+    let world = World::with(spec(|spec| spec.last_value = Some("message.from".into()))).await;
+    world.user().send("q", &["old", "new"]).await;
+    assert_eq!(losses(&world).await, ["dropped superseded q q"]);
+}
