@@ -231,3 +231,13 @@ async fn peek_newest_goes_by_id_across_priorities_from_any_id_with_no_memory_to_
     let ready = queues.peek_newest(id, MessageId::MIN..=all[4].id, 15, true).await.unwrap();
     assert_eq!((bodies(&held), bodies(&ready).concat()), (numbers(2..3), "0134".into()));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_purge_does_not_read_what_it_deletes() {
+    let mut world = World::with(QueueSpec::default()).await;
+    world.user().send("q", &vec!["x".repeat(1000); 1000]).await;
+    world.crash().await;
+    let before = world.store.bytes_read();
+    assert_eq!(world.broker().queues().purge(world.id("q")).await, Ok(1000));
+    assert!(world.store.bytes_read() - before < 100_000);
+}

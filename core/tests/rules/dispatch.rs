@@ -287,3 +287,34 @@ async fn a_watcher_is_woken_by_an_arrival_under_a_new_owner_and_takes_nothing() 
     assert!(matches!(watcher.events().await[..], [Event::Answer(_, Ok(_))]));
     assert_eq!(world.ready("q").await, 2);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_quorum_queue_gives_every_third_turn_to_the_oldest_message() {
+    let world = World::with(spec(|spec| _ = spec.arguments.insert("x-queue-type".into(), "quorum".into()))).await;
+    let mut user = world.user();
+    for body in ["n1", "n2", "n3", "h1", "h2", "h3", "h4", "h5"] {
+        let priority = if body.starts_with('h') { 9 } else { 0 };
+        user.publish(Parts { priority, ..to_queue("q", body) }).await.unwrap();
+    }
+    assert_eq!(user.drain("q").await, ["h1", "h2", "n1", "h3", "h4", "n2", "h5", "n3"]);
+    assert_eq!(world.stats("q").await.counters.delivered, 8);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_delivery_that_is_lost_with_a_link_comes_when_the_link_is_back() {
+    let world = World::cluster(2).await;
+    world.declare("q", QueueSpec::default()).await;
+    let (near, network) = (world.owner_of("q"), world.network.clone().unwrap());
+    let (far, mut consumer) = (world.nodes[1 - near].node_id(), world.user_on(1 - near));
+    consumer.consume("q", 5).await;
+    world.user_on(near).send("q", &["arrives"]).await;
+    assert_eq!(bodies(&consumer.received().await), ["arrives"]);
+
+    network.set_isolated(far, true);
+    world.user_on(near).send("q", &["lost"]).await;
+    pass(100).await;
+    network.set_isolated(far, false);
+    pass(2000).await;
+
+    assert_eq!(bodies(&consumer.received().await), ["lost"]);
+}

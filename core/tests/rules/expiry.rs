@@ -175,3 +175,63 @@ async fn deleting_can_be_conditional_and_ends_the_consumers() {
     assert_ne!(world.declare("q", QueueSpec::default()).await, id);
     assert_eq!(world.ready("q").await, 0);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_message_that_expires_sooner_than_the_one_before_it_leaves_on_time() {
+    let world = World::with(dead_lettering_to("dead", |_| {})).await;
+    world.declare("dead", QueueSpec::default()).await;
+    let mut user = world.user();
+    for ttl_ms in [20_000, 5000] {
+        user.client.publish(&Parts { ttl_ms: Some(ttl_ms), ..to_queue("q", "") }, PublishOptions::CONFIRMED).unwrap();
+    }
+    user.events().await;
+    pass(6000).await;
+    assert_eq!(world.ready("dead").await, 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn when_empty_counts_from_the_moment_that_the_last_message_went() {
+    for is_purged in [false, true] {
+        let mut world = World::with(spec(|spec| spec.expires_ms = Some(5000))).await;
+        world.set("mq.queue_expiry", "when_empty").await;
+        world.user().send("q", &["last"]).await;
+        let held = if is_purged { Vec::new() } else { world.user().pop("q", 1).await };
+        world.crash().await;
+        pass(10_000).await;
+        match held.first() {
+            Some(held) => world.broker().queues().delete_messages(world.id("q"), vec![held.id]).await.unwrap(),
+            None => world.broker().queues().purge(world.id("q")).await.unwrap(),
+        };
+        pass(4000).await;
+        assert_eq!(world.broker().queues().purge(world.id("q")).await, Ok(0));
+        pass(1100).await;
+        assert!(!world.exists("q"));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiting_take_keeps_a_queue_from_expiring() {
+    let world = World::with(spec(|spec| spec.expires_ms = Some(1000))).await;
+    let mut user = world.user();
+    user.client.take(world.id("q"), Take { wait: true, ..claim(1) });
+    user.client.flush().await;
+    pass(5000).await;
+    assert!(world.exists("q"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_a_crash_auto_delete_ends_an_empty_queue_only_if_it_has_had_a_consumer() {
+    for has_consumer in [false, true] {
+        let mut world = World::with(spec(|spec| spec.auto_delete = true)).await;
+        let mut user = world.user();
+        user.send("q", &["a"]).await;
+        user.drain("q").await;
+        if has_consumer {
+            user.consume("q", 1).await;
+        }
+        pass(200).await;
+        world.crash().await;
+        pass(60_000).await;
+        assert_eq!(world.exists("q"), !has_consumer);
+    }
+}

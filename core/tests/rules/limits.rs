@@ -158,3 +158,79 @@ async fn at_the_queue_limit_only_a_plain_list_that_is_empty_and_unused_makes_way
     let refused = world.broker().queues().declare(DEFAULT_VHOST, "one more", QueueSpec::default()).await;
     assert_eq!(refused.err(), Some(DefineError::TooManyQueues(7)));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_transaction_pushes_out_the_head_of_a_full_queue_as_a_publish_does() {
+    let world = limited(|spec| spec.max_length = Some(1)).await;
+    let (mut user, mut transaction) = (world.user(), Transaction::default());
+    user.send("q", &["old"]).await;
+    transaction.publish(&user.client, &to_queue("q", "new"), &[]).unwrap();
+    user.broker.commit(transaction).await.unwrap();
+    pass(100).await;
+    assert_eq!([user.drain("q").await, user.drain("dead").await], [["new"], ["old"]]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn gc_comes_on_time_to_a_queue_that_nothing_else_wakes_whether_it_is_loaded_or_not() {
+    for (unload_after, loaded) in [("1h", 1), ("1s", 0)] {
+        let world = World::alone().await;
+        world.set("mq.gc_interval", "20s").await;
+        world.set("mq.unload_after", unload_after).await;
+        world.declare("q", spec(|spec| spec.max_shard_message_count = Some(1))).await;
+        world.user().send("q", &["a", "b"]).await;
+        // Asking the queue itself would wake it.
+        pass(19_000).await;
+        let before = world.store.commits();
+        assert_eq!(testing::loaded_queues(world.broker()), loaded);
+        pass(2000).await;
+        assert!(world.store.commits() > before);
+        assert_eq!(world.user().drain("q").await, ["b"]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_group_counts_its_lag_in_a_take_a_purge_and_a_deletion_and_keeps_it_within_a_length_limit() {
+    let world = World::with(QueueSpec::stream()).await;
+    let (queues, mut user) = (world.broker().queues(), world.user());
+    user.send("q", &numbers(0..4000)).await;
+    let stream = queues.get(DEFAULT_VHOST, "q").unwrap();
+    for (name, max_length) in [("purged", None), ("deleted", None), ("limited", Some(2000))] {
+        let rules = spec(|spec| spec.max_length = max_length);
+        world.broker().streams().create_group(&stream, name, StreamStart::First, rules).await.unwrap();
+    }
+
+    user.client.take(world.id("q::purged"), claim(1));
+    assert!(matches!(user.answer().await, Ok(Answer::Messages(_, 3999))));
+    assert_eq!(queues.purge(world.id("q::purged")).await, Ok(3999));
+    assert_eq!(world.removed("q::purged", Reason::Purged).await, 3999);
+    user.pop("q::deleted", 1).await;
+    assert_eq!(queues.delete(world.id("q::deleted"), DeleteIf::default()).await, Ok(3999));
+    world.load("q::limited").await;
+    pass(1000).await;
+    assert_eq!(bodies(&user.pop("q::limited", 1).await), ["2000"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_group_counts_what_was_trimmed_from_its_stream_before_it_got_there() {
+    let world = World::with(QueueSpec::stream()).await;
+    let (streams, mut user) = (world.broker().streams(), world.user());
+    user.send("q", &numbers(0..4000)).await;
+    let stream = world.broker().queues().get(DEFAULT_VHOST, "q").unwrap();
+    streams.create_group(&stream, "g", StreamStart::First, QueueSpec::default()).await.unwrap();
+    user.pop("q::g", 1).await;
+    world.update("q", |spec| spec.max_length = Some(10)).await;
+    pass(5000).await;
+    let delivered = 1 + user.drain("q::g").await.len() as u64;
+    assert!(delivered < 4000);
+    assert_eq!(world.stats("q::g").await.counters.overtaken(), 4000 - delivered);
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_take_gets_no_more_than_64_mib() {
+    let world = World::with(QueueSpec::default()).await;
+    let (mut user, body) = (world.user(), "x".repeat(1 << 20));
+    for _ in 0..66 {
+        user.send("q", &[&body]).await;
+    }
+    assert_eq!([user.pop("q", 99).await.len(), user.pop("q", 99).await.len()], [64, 2]);
+}

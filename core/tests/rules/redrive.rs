@@ -62,6 +62,15 @@ async fn a_dead_letter_stays_if_it_would_come_back_without_a_key() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_dead_letter_needs_room_in_its_own_shard() {
+    let world = world_with(1, |spec| (spec.shards, spec.max_shard_message_count) = (256, Some(1))).await;
+    let mut user = world.user();
+    kill(&mut user, &["a1", "b1", "a2"]).await;
+    assert_eq!(redrive(&world, 9).await, 2);
+    assert_eq!(user.drain("q").await, ["a1", "b1"]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn only_as_many_go_back_as_push_nothing_out() {
     let limits: [fn(&mut QueueSpec); 3] = [
         |spec| spec.max_length = Some(3),

@@ -161,3 +161,23 @@ async fn any_node_sees_the_consumers_connections_and_stalls_of_all() {
     let busy: Vec<_> = traffic.filter(|traffic| *traffic != Traffic::default()).collect();
     assert_eq!(busy, [Traffic { connections: 1, published: 3, unrouted: 0, delivered: 2 }]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_queue_stalls_after_some_of_its_messages_were_finished_even_if_it_forwards_the_expired() {
+    for settlements in
+        [&[Settlement::Ack][..], &[Settlement::Reject], &[Settlement::Retry], &[Settlement::Ack, Settlement::Retry]]
+    {
+        let rules = |spec: &mut QueueSpec| (spec.message_ttl_ms, spec.max_deliveries) = (Some(3_600_000), Some(1));
+        let world = World::with(dead_lettering_to("work", rules)).await;
+        let mut user = world.user();
+        user.send("q", &["a", "b", "c"]).await;
+        for settlement in settlements {
+            let taken = user.pop("q", 1).await;
+            user.settle_claims("q", &taken, *settlement).await;
+        }
+        pass(THRESHOLD_MS / 2).await;
+        user.send("q", &["d"]).await;
+        pass(THRESHOLD_MS / 2 + 1000).await;
+        assert_eq!(cause(&world).await, Some(StallCause::NoConsumers), "{settlements:?}");
+    }
+}
