@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use triq_core::access::{KeyPermission, PasswordHash, Permission, REPLY_QUEUE_PREFIX, TopicPermission};
-use triq_core::session::{Session, SessionOptions, SubscriptionOptions};
+use triq_core::session::{Parting, Session, SessionOptions, SubscriptionOptions};
 use triq_core::topic::Pattern;
 use triq_core::*;
 
@@ -291,24 +291,47 @@ async fn an_alternate_exchange_needs_the_rights_of_a_binding_to_it() {
     }
 }
 
-#[tokio::test(start_paused = true)]
-async fn a_session_subscribes_only_within_its_topics() {
-    let world = World::alone().await;
-    let user = client_with(&world, topics(&[], &["own/#", "#deny own/secret"])).await;
+async fn open_session(user: &Broker, expiry_s: u32) -> Session {
     let identity = Identity { name: Some("device".into()), ..Identity::new(Protocol::Mqtt) };
     let options = SessionOptions {
         identity,
         is_name_unique: false,
-        clean_start: true,
-        expiry_s: 0,
+        clean_start: false,
+        expiry_s,
         window: 1,
         keep_alive_s: 0,
         will: None,
     };
-    let mut session = Session::open(&user, options).await.unwrap().0;
-    for (filter, is_allowed) in [("own/1", true), ("own/+", false), ("own/secret", false), ("other", false)] {
-        assert_eq!(session.subscribe(filter, SubscriptionOptions::default()).await.is_ok(), is_allowed, "{filter}");
+    Session::open(user, options).await.unwrap().0
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_session_subscribes_only_within_its_topics() {
+    let world = World::alone().await;
+    let user = client_with(&world, topics(&[], &["own/#", "#deny own/secret"])).await;
+    for (expiry_s, prefix) in [(0, ""), (0, "$share/g/"), (600, "")] {
+        let mut session = open_session(&user, expiry_s).await;
+        for (filter, is_allowed) in [("own/1", true), ("own/+", false), ("own/secret", false), ("other", false)] {
+            let (text, options) = (format!("{prefix}{filter}"), SubscriptionOptions { qos: 1, ..Default::default() });
+            assert_eq!(session.subscribe(&text, options).await.is_ok(), is_allowed, "{text}");
+        }
+        session.close(Parting::default()).await;
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_resumed_session_loses_the_subscriptions_that_its_user_may_no_longer_have() {
+    let world = World::alone().await;
+    let mut session = open_session(&client_with(&world, topics(&[], &["#"])).await, 600).await;
+    for topic in ["kept", "lost"] {
+        session.subscribe(topic, SubscriptionOptions { qos: 1, ..Default::default() }).await.unwrap();
+    }
+    session.flush().await.unwrap();
+    session.close(Parting::default()).await;
+
+    let mut session = open_session(&client_with(&world, topics(&[], &["kept"])).await, 600).await;
+
+    assert_eq!([session.unsubscribe("kept").await, session.unsubscribe("lost").await], [true, false]);
 }
 
 #[tokio::test(start_paused = true)]

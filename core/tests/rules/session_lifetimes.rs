@@ -362,3 +362,62 @@ async fn a_queue_tries_again_what_a_session_refuses() {
     session.acknowledge(1, false);
     assert_eq!(sent(&mut session).await, ["2 a* q1"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_answer_that_came_before_its_message_holds_through_one_more_reconnect() {
+    for (qos, expected) in [(1, &["1 a* q1"][..]), (2, &["2 release", "1 a* q2"])] {
+        let world = World::alone().await;
+        let mut session = subscribed(&world, 2, "t", qos).await;
+        publish(&world, &["a", "b"]).await;
+        assert_eq!(sent(&mut session).await.len(), 2);
+        session.close(Parting::default()).await;
+
+        let mut brief = connect(&world, 2).await;
+        match qos {
+            1 => brief.acknowledge(2, true),
+            _ => assert!(brief.mark_received(2)),
+        }
+        brief.close(Parting::default()).await;
+
+        assert_eq!(sent(&mut connect(&world, 2).await).await, expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_connection_without_an_expiry_resumes_or_discards_the_stored_session_and_leaves_none() {
+    for (clean_start, expected) in [(false, &["1 a q1"][..]), (true, &[])] {
+        let world = World::alone().await;
+        subscribed(&world, 1, "t", 1).await.close(Parting::default()).await;
+        publish(&world, &["a"]).await;
+
+        let (mut session, is_resumed) =
+            Session::open(world.broker(), SessionOptions { clean_start, ..options(0, 1) }).await.unwrap();
+
+        assert_eq!(is_resumed, !clean_start);
+        assert_eq!(sent(&mut session).await, expected);
+        session.close(Parting::default()).await;
+        assert_eq!(waiting(&world).await, None);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_session_whose_name_the_broker_chose_is_stored_if_it_has_an_expiry() {
+    let world = World::alone().await;
+    let chosen = SessionOptions { is_name_unique: true, ..options(600, 1) };
+    Session::open(world.broker(), chosen).await.unwrap().0.close(Parting::default()).await;
+    assert_eq!(waiting(&world).await, Some(0));
+    assert_ne!(Session::unique_name(), Session::unique_name());
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_will_of_a_session_without_an_expiry_is_published_when_its_connection_is_lost() {
+    for resumes in [false, true] {
+        let world = World::with(QueueSpec::default()).await;
+        if resumes {
+            connect(&world, 1).await.close(Parting::default()).await;
+        }
+        with_will(&world, 0, 20).await.close(Parting::default()).await;
+        pass(1200).await;
+        assert_eq!(world.user().drain("q").await, ["gone"]);
+    }
+}

@@ -305,3 +305,32 @@ async fn a_shared_subscription_ends_whose_last_member_left_while_the_store_was_a
     let groups: Vec<_> = definitions.all_queues().map(|queue| &queue.name).collect();
     assert!(groups.len() == 1 && groups[0].contains("kept"), "{groups:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_subscription_is_refused_if_its_kind_is_off_or_it_is_one_too_many() {
+    for (setting, refusing, granting, text) in [
+        ("mqtt.wildcard_subscription", false.into(), true.into(), "t/+"),
+        ("mqtt.shared_subscription", false.into(), true.into(), "$share/g/t"),
+        ("mqtt.exclusive_subscription", false.into(), true.into(), "$exclusive/t"),
+        ("mqtt.max_subscriptions", 1.into(), 2.into(), "t"),
+    ] {
+        for (value, is_granted) in [(refusing, false), (granting, true)] {
+            let world = World::alone().await;
+            world.broker().topology().set_settings(vec![(setting.into(), Some(value))]).await.unwrap();
+            let mut session = subscribed(world.broker(), "device", 1, "first").await;
+            assert_eq!(session.subscribe(text, Default::default()).await.is_ok(), is_granted, "{setting}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_subscription_makes_no_queue_with_an_odd_name_but_may_wait_for_one() {
+    let world = World::alone().await;
+    let mut session = connect(world.broker(), "device", 1).await;
+    for (text, is_granted) in
+        [("$queue/plain/t", true), ("$queue/a%20b", true), ("$queue/a%20b/t", false), ("$queue/a b", false)]
+    {
+        assert_eq!(session.subscribe(text, Default::default()).await.is_ok(), is_granted, "{text}");
+    }
+    assert!(world.exists("plain") && !world.exists("a b"));
+}

@@ -133,6 +133,16 @@ mod tests {
         assert_eq!(["$queue/#", "$queue/other", "#", "+/jobs"].map(allows_jobs), [true, false, false, false]);
     }
 
+    #[test]
+    fn making_a_queue_needs_the_rights_to_both_send_and_receive() {
+        let allows = |(on_write, on_read): (bool, bool)| {
+            let rule = TopicRule { allows: true, on_write, on_read, filter: "$queue/#".into(), ..TopicRule::default() };
+            let values = Values { username: "", vhost: "/", client_id: None };
+            TopicRules::new(&[rule], values).on_name(Right::Configure, b"jobs")
+        };
+        assert_eq!([(true, true), (true, false), (false, true)].map(allows), [true, false, false]);
+    }
+
     proptest! {
         #[test]
         fn nothing_that_is_allowed_reaches_a_denied_topic(
