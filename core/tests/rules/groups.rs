@@ -280,3 +280,36 @@ async fn a_queue_of_format_1_stays_what_it_was_whatever_its_arguments() {
     world.update("q", |spec| spec.max_length = Some(9)).await;
     assert_eq!(world.user().drain("q").await, ["kept"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_take_that_waits_while_its_queue_turns_into_a_stream_gets_the_next_message() {
+    let world = World::with(QueueSpec::default()).await;
+    let mut waiting = world.user();
+    waiting.send("q", &["earlier"]).await;
+    waiting.drain("q").await;
+    waiting.client.take(world.id("q"), Take { wait: true, ..claim(1) });
+    waiting.events().await;
+
+    let queue = world.broker().queues().get(DEFAULT_VHOST, "q").unwrap();
+    world.broker().streams().convert(&queue, None).await.unwrap();
+    world.user().send("q", &["next"]).await;
+
+    assert!(matches!(waiting.answer().await, Ok(Answer::Messages(taken, _)) if bodies(&taken) == ["next"]));
+    assert_eq!(world.stats("q").await.ready.count, 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_claimed_value_that_was_replaced_does_not_stay_in_the_stream_that_its_queue_turns_into() {
+    let world = World::with(spec(|spec| spec.last_value = Some("message.from".into()))).await;
+    let mut user = world.user();
+    user.send("q", &["old"]).await;
+    user.pop("q", 1).await;
+    user.send("q", &["new"]).await;
+
+    let queue = world.broker().queues().get(DEFAULT_VHOST, "q").unwrap();
+    world.broker().streams().convert(&queue, None).await.unwrap();
+    pass(1000).await;
+
+    world.group("late", StreamStart::First, QueueSpec::default()).await;
+    assert_eq!(user.drain("q::late").await, ["new"]);
+}

@@ -234,3 +234,15 @@ async fn one_take_gets_no_more_than_64_mib() {
     }
     assert_eq!([user.pop("q", 99).await.len(), user.pop("q", 99).await.len()], [64, 2]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn one_gc_trims_every_shard_that_is_over_its_limit() {
+    let world = World::with(spec(|spec| (spec.shards, spec.max_shard_message_count) = (256, Some(1)))).await;
+    world.set("mq.gc_interval", "10s").await;
+    let mut user = world.user();
+    for body in ["a-0", "a-1", "b-0", "b-1", "c-0", "c-1"] {
+        user.publish(Parts { from: &body[..1], ..to_queue("q", body) }).await.unwrap();
+    }
+    pass(10_001).await;
+    assert_eq!(user.drain("q").await, ["a-1", "b-1", "c-1"]);
+}
