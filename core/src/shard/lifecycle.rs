@@ -112,9 +112,13 @@ impl Shard {
             round.sessions_room += 1;
             return false;
         }
-        if let Some((will, due)) = session.will_timer().filter(|(_, due)| *due > round.now) {
-            self.writes.delete_record(RecordKind::Timers, &will_timer(due, will.connection));
-            self.discard_will(will);
+        match session.will_timer() {
+            Some((will, due)) if due > round.now => {
+                self.writes.delete_record(RecordKind::Timers, &will_timer(due, will.connection));
+                self.discard_will(will);
+            }
+            Some((will, due)) => self.hasten_will(will, due),
+            None => {}
         }
         true
     }
@@ -239,7 +243,7 @@ impl Shard {
     pub(super) fn end(&mut self, slot: Slot, round: &Round) {
         self.abandon(slot, round);
         let Some(session) = self.sessions.get_mut(slot).filter(|it| it.life.phase != Phase::Ended) else { return };
-        let will = session.will_timer().filter(|(_, due)| *due > round.now);
+        let will = session.will_timer();
         session.life.will = None;
         // An import that is discarded has only copies.
         self.effects.abandoned += if session.life.phase == Phase::Live { session.backlog.len() } else { 0 };
@@ -247,11 +251,19 @@ impl Shard {
         self.writes.delete_record(RecordKind::SessionHeads, &session.name);
         self.upkeep.note_ended(slot, session.life.keeps_records);
         if let Some((will, due)) = will {
-            self.writes.delete_record(RecordKind::Timers, &will_timer(due, will.connection));
-            self.set_will_timer(will, AT_ONCE, WillTimer::Publish);
+            self.hasten_will(will, due);
         }
         self.sessions.mark_ended(slot);
         self.save(slot);
+    }
+
+    /// Makes a will due at once, even if its time has come: the clock may be set back before its timer is carried out.
+    /// If it has been published already, the new timer finds nothing.
+    fn hasten_will(&mut self, will: WillNote, due: Timestamp) {
+        if due != AT_ONCE {
+            self.writes.delete_record(RecordKind::Timers, &will_timer(due, will.connection));
+            self.set_will_timer(will, AT_ONCE, WillTimer::Publish);
+        }
     }
 
     fn set_will_timer(&mut self, will: WillNote, due: Timestamp, action: WillTimer) {

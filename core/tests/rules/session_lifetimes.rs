@@ -421,3 +421,21 @@ async fn the_will_of_a_session_without_an_expiry_is_published_when_its_connectio
         assert_eq!(world.user().drain("q").await, ["gone"]);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_will_that_was_due_when_its_client_came_back_is_published_once_though_the_clock_is_set_back() {
+    const DAY_MS: i64 = 86_400_000;
+    for (clean_start, time_to_publish_ms) in [(false, 0), (true, 0), (false, 30_000), (true, 30_000)] {
+        let world = World::with(QueueSpec::default()).await;
+        with_will(&world, 600, 20).await.close(Parting::default()).await;
+        pass(time_to_publish_ms + 100).await;
+        world.clock.step(20_000);
+        let _next = Session::open(world.broker(), SessionOptions { clean_start, ..options(600, 1) }).await.unwrap();
+
+        world.clock.step(-DAY_MS);
+
+        pass(60_000).await;
+        assert_eq!(world.user().drain("q").await, ["gone"]);
+        assert!(world.store.entries().iter().all(|(key, _)| !key.starts_with(b"Ktimers")));
+    }
+}
