@@ -292,17 +292,7 @@ async fn an_alternate_exchange_needs_the_rights_of_a_binding_to_it() {
 }
 
 async fn open_session(user: &Broker, expiry_s: u32) -> Session {
-    let identity = Identity { name: Some("device".into()), ..Identity::new(Protocol::Mqtt) };
-    let options = SessionOptions {
-        identity,
-        is_name_unique: false,
-        clean_start: false,
-        expiry_s,
-        window: 1,
-        keep_alive_s: 0,
-        will: None,
-    };
-    Session::open(user, options).await.unwrap().0
+    Session::open(user, SessionOptions { expiry_s, ..crate::sessions::options("device", 1) }).await.unwrap().0
 }
 
 #[tokio::test(start_paused = true)]

@@ -9,16 +9,7 @@ use triq_storage::Fault;
 use crate::world::*;
 
 fn options(expiry_s: u32, window: u16) -> SessionOptions {
-    let identity = Identity { name: Some("device".into()), ..Identity::new(Protocol::Mqtt) };
-    SessionOptions {
-        identity,
-        is_name_unique: false,
-        clean_start: false,
-        expiry_s,
-        window,
-        keep_alive_s: 0,
-        will: None,
-    }
+    SessionOptions { expiry_s, ..crate::sessions::options("device", window) }
 }
 
 async fn connect(world: &World, window: u16) -> Session {

@@ -6,7 +6,7 @@ use crate::gate::Gated;
 use crate::world::*;
 use triq_core::*;
 
-fn options(name: &str, window: u16) -> SessionOptions {
+pub(crate) fn options(name: &str, window: u16) -> SessionOptions {
     let identity = Identity { name: Some(name.into()), ..Identity::new(Protocol::Mqtt) };
     SessionOptions {
         identity,
