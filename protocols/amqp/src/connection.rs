@@ -23,7 +23,7 @@ use crate::channel::{Channel, Step};
 use crate::ending::{departure, forced};
 use crate::frame::{Frame, Kind};
 use crate::handshake::{End, FIRST_FRAME_MAX, Socket};
-use crate::heartbeats;
+use crate::heartbeats::Heartbeats;
 use crate::method::{self, CHANNEL_CLOSE, CHANNEL_CLOSE_OK, CHANNEL_OPEN, GET, MethodId};
 use crate::output::Output;
 use crate::report::Listing;
@@ -74,9 +74,7 @@ pub(crate) struct Connection {
     /// Whether the next frame must wait for the alarm to end too, and cannot be set aside.
     is_stalled: bool,
     channels_opened: u64,
-    /// When the client last showed that it lives, and when it was last sent anything.
-    heard_at: Instant,
-    wrote_at: Instant,
+    heartbeats: Heartbeats,
 }
 
 /// When a frame is handled. All are handled at once unless an alarm holds the client back.
@@ -90,16 +88,14 @@ enum Turn {
 
 impl Connection {
     fn new(state: ConnectionState) -> Self {
-        let now = state.now;
         Self {
+            heartbeats: Heartbeats::new(state.negotiated.heartbeat_seconds, state.now),
             state,
             channels: BTreeMap::new(),
             is_blocked: false,
             deferred: DeferredInput::default(),
             is_stalled: false,
             channels_opened: 0,
-            heard_at: now,
-            wrote_at: now,
         }
     }
 
@@ -116,9 +112,8 @@ impl Connection {
     /// Processes and flushes. Either may wait for the store, which neither side must take for the other's silence.
     async fn work(&mut self, socket: &mut Socket<impl AsyncRead + AsyncWrite + Unpin>) -> Result<bool, End> {
         // A heartbeat cannot go between the parts of a frame.
-        let first_due = self.heartbeats_due().filter(|_| self.state.out.bytes.is_empty()).map(|(send, _)| send);
-        let (pause, mut unsent) = (self.heartbeat_interval() / 2, BytesMut::new());
-        let beating = async { Box::pin(heartbeats::send(&mut socket.wire, first_due, pause, &mut unsent)).await };
+        let (may_beat, heartbeats, mut unsent) = (self.state.out.bytes.is_empty(), self.heartbeats, BytesMut::new());
+        let beating = async { Box::pin(heartbeats.keep_sending(&mut socket.wire, &mut unsent)).await };
         let wants_input = tokio::select! {
             biased;
             wants_input = async {
@@ -126,14 +121,13 @@ impl Connection {
                 self.flush().await;
                 Ok(wants_input)
             } => wants_input,
-            never = beating => match never {},
+            never = beating, if may_beat => match never {},
         };
         if !unsent.is_empty() {
             unsent.extend_from_slice(&self.state.out.bytes);
             self.state.out.bytes = unsent;
         }
-        let now = Instant::now();
-        self.heard_at = now.min(self.heard_at + (now - self.state.now));
+        self.heartbeats.excuse_since(self.state.now);
         wants_input
     }
 
@@ -182,10 +176,12 @@ impl Connection {
         let is_unread = |wire: &Wire<_>| !wants_input || wire.waits_for_allowance();
         tokio::select! {
             transfer = wire.transfer(input, &mut out.bytes, wants_input) => match transfer? {
-                Transfer::Read => self.heard_at = Instant::now(),
+                Transfer::Read => self.heartbeats.heard(),
                 Transfer::Wrote => {
-                    self.wrote_at = Instant::now();
-                    self.heard_at = if is_unread(wire) { self.wrote_at } else { self.heard_at };
+                    self.heartbeats.wrote();
+                    if is_unread(wire) {
+                        self.heartbeats.heard();
+                    }
                 }
                 Transfer::Ended => return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into()),
             },
@@ -246,7 +242,7 @@ impl Connection {
             if frame.kind != Kind::Method && self.state.broker.has_authorizer() {
                 let channel = self.channels.get(&frame.channel).map(Box::as_ref);
                 Box::pin(prepare_for_content(&mut self.state, channel, frame)).await;
-                self.heard_at = Instant::now();
+                self.heartbeats.heard();
             }
             let outcome = match self.channels.get_mut(&frame.channel) {
                 Some(channel) if !channel.is_closing => match channel.handle_frame(&mut self.state, frame, rest) {
@@ -262,7 +258,8 @@ impl Connection {
             };
             if let Err(exception) = outcome {
                 if Box::pin(repeats.is_due(&self.state.broker, frame.kind, unhandled, &exception)).await {
-                    (*rest, self.heard_at) = (unhandled, Instant::now());
+                    *rest = unhandled;
+                    self.heartbeats.heard();
                     continue;
                 }
                 let cause = if frame.kind == Kind::Method { frame.method_id() } else { method::PUBLISH };
@@ -325,7 +322,8 @@ impl Connection {
             channel.control(state, method).await
         };
         // The time that the method took was not the client's silence.
-        (state.now, self.heard_at) = (Instant::now(), Instant::now());
+        state.now = Instant::now();
+        self.heartbeats.heard();
         outcome
     }
 
@@ -341,7 +339,7 @@ impl Connection {
                     renewed.map_err(|_| {
                         refuse(Code::NotAllowed.because("New secret was refused by one of the backends"))
                     })?;
-                    self.heard_at = Instant::now();
+                    self.heartbeats.heard();
                     self.send(AMQPMethod::UpdateSecretOk(connection::UpdateSecretOk {}));
                     Ok(())
                 }
@@ -446,7 +444,7 @@ impl Connection {
         if std::mem::replace(&mut self.is_blocked, alarm.is_some()) == self.is_blocked {
             return;
         }
-        self.heard_at = self.state.now;
+        self.heartbeats.heard();
         if self.state.negotiated.client_can("connection.blocked") {
             self.send(alarm.map_or(AMQPMethod::Unblocked(connection::Unblocked {}), |alarm| {
                 AMQPMethod::Blocked(connection::Blocked { reason: format!("low on {}", alarm.name()).into() })
@@ -454,33 +452,21 @@ impl Connection {
         }
     }
 
-    fn heartbeat_interval(&self) -> Duration {
-        Duration::from_secs(self.state.negotiated.heartbeat_seconds.into())
-    }
-
-    /// A heartbeat goes out after half an interval of silence, and a client is given up after two (4.2.7).
-    fn heartbeats_due(&self) -> Option<(Instant, Instant)> {
-        let interval = self.heartbeat_interval();
-        (!interval.is_zero()).then(|| (self.wrote_at + interval / 2, self.heard_at + interval * 2))
-    }
-
     fn next_due(&self) -> Option<Instant> {
-        self.heartbeats_due().map(|(send, hear)| send.min(hear)).into_iter().chain(self.state.first_ack_due).min()
+        [self.heartbeats.send_at(), self.heartbeats.give_up_at(), self.state.first_ack_due].into_iter().flatten().min()
     }
 
     async fn handle_timeout(&mut self, is_excused: bool) -> Result<(), End> {
         let now = Instant::now();
-        self.heard_at = if is_excused { now } else { self.heard_at };
-        match self.heartbeats_due() {
-            Some((_, hear)) if hear <= now => {
-                return Err(io::Error::new(io::ErrorKind::TimedOut, "missed heartbeats").into());
-            }
-            Some((send, _)) if send <= now => {
-                self.state.out.heartbeat();
-                self.wrote_at = now;
-                self.state.unconfirmed.shrink_to(UNCONFIRMED_KEPT);
-            }
-            _ => {}
+        if is_excused {
+            self.heartbeats.heard();
+        } else if self.heartbeats.give_up_at().is_some_and(|at| at <= now) {
+            return Err(io::Error::new(io::ErrorKind::TimedOut, "missed heartbeats").into());
+        }
+        if self.heartbeats.send_at().is_some_and(|at| at <= now) {
+            self.state.out.heartbeat();
+            self.heartbeats.wrote();
+            self.state.unconfirmed.shrink_to(UNCONFIRMED_KEPT);
         }
         if self.state.first_ack_due.take_if(|due| *due <= now).is_some() {
             let dues: Vec<_> =
