@@ -266,7 +266,9 @@ impl<'a> Streams<'a> {
         if !queue.spec.is_stream() {
             self.0.check(Right::Configure, queue.id).map_err(DefineError::from)?;
             let stats = self.0.inspect(queue.id).await?;
-            let is_consumed = stats.consumers > 0 || stats.counters.delivered > 0;
+            let is_consumed = stats.consumers > 0
+                || stats.counters.delivered > 0
+                || matches!(self.0.services.ports.ask(queue.id, Op::Details).await?, Reply::Details(it) if it.has_waiting_takes);
             let wanted = first_group.or(is_consumed.then_some(UNNAMED_GROUP)).map(String::from);
             let (id, missing) = (queue.id, DefineError::NoQueue(queue.name.clone()));
             let converted = self.0.services.catalog.change(move |draft| {

@@ -22,6 +22,7 @@ pub struct QueueDetails {
     pub busiest_keys: Vec<KeyBacklog>,
     /// Of the keys with messages waiting behind one that is out, those that have gone longest without finishing one.
     pub blocked_keys: Vec<KeyBacklog>,
+    pub(crate) has_waiting_takes: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -94,6 +94,10 @@ impl Consumers {
         self.by_seniority.len() as u32
     }
 
+    pub(super) fn has_waiting_takes(&self) -> bool {
+        self.all.len() > self.by_seniority.len()
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.all.is_empty() && self.watchers.is_empty()
     }

@@ -283,19 +283,21 @@ async fn a_queue_of_format_1_stays_what_it_was_whatever_its_arguments() {
 
 #[tokio::test(start_paused = true)]
 async fn a_take_that_waits_while_its_queue_turns_into_a_stream_gets_the_next_message() {
-    let world = World::with(QueueSpec::default()).await;
-    let mut waiting = world.user();
-    waiting.send("q", &["earlier"]).await;
-    waiting.drain("q").await;
-    waiting.client.take(world.id("q"), Take { wait: true, ..claim(1) });
-    waiting.events().await;
+    for earlier in [&["earlier"][..], &[]] {
+        let world = World::with(QueueSpec::default()).await;
+        let mut waiting = world.user();
+        waiting.send("q", earlier).await;
+        waiting.drain("q").await;
+        waiting.client.take(world.id("q"), Take { wait: true, ..claim(1) });
+        waiting.events().await;
 
-    let queue = world.broker().queues().get(DEFAULT_VHOST, "q").unwrap();
-    world.broker().streams().convert(&queue, None).await.unwrap();
-    world.user().send("q", &["next"]).await;
+        let queue = world.broker().queues().get(DEFAULT_VHOST, "q").unwrap();
+        world.broker().streams().convert(&queue, None).await.unwrap();
+        world.user().send("q", &["next"]).await;
 
-    assert!(matches!(waiting.answer().await, Ok(Answer::Messages(taken, _)) if bodies(&taken) == ["next"]));
-    assert_eq!(world.stats("q").await.ready.count, 1);
+        assert!(matches!(waiting.answer().await, Ok(Answer::Messages(taken, _)) if bodies(&taken) == ["next"]));
+        assert_eq!(world.stats("q").await.ready.count, 1);
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -38,6 +38,7 @@ impl DetailsJob {
             keys,
             busiest_keys,
             blocked_keys,
+            has_waiting_takes: queue.consumers.has_waiting_takes(),
         }))))
     }
 }
