@@ -206,3 +206,24 @@ async fn a_group_that_is_moved_back_gives_each_key_in_order_again() {
     }
     assert_eq!(world.user().drain("q::g").await, of_key("a", 100));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_group_that_is_moved_back_before_it_has_looked_at_all_its_keys_gets_every_message_in_order() {
+    let mut world = World::with(QueueSpec::stream()).await;
+    let stream = world.broker().queues().get(DEFAULT_VHOST, "q").unwrap();
+    let group = world.broker().streams().create_group(&stream, "g", StreamStart::First, ordered(|_| {})).await.unwrap();
+    let key = |number: usize| String::from_iter([number % 26, number / 26 % 26].map(|it| char::from(b'a' + it as u8)));
+    let sent: Vec<_> = (0..4000).map(|number| format!("{}{}", key(number % 500), number / 500)).collect();
+    world.user().send_keyed(&sent).await;
+    pass(1000).await;
+    world.crash().await;
+    world.user().pop("q::g", 1).await;
+
+    world.broker().streams().move_group(&group, StreamStart::First).await.unwrap();
+
+    let (mut received, mut expected) = (world.user().drain("q::g").await, sent);
+    for bodies in [&mut received, &mut expected] {
+        bodies.sort_by_key(|body| body[..2].to_owned());
+    }
+    assert_eq!(received, expected);
+}

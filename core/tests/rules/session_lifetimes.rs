@@ -430,3 +430,37 @@ async fn a_will_that_was_due_when_its_client_came_back_is_published_once_though_
         assert!(world.store.entries().iter().all(|(key, _)| !key.starts_with(b"Ktimers")));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_connect_whose_answer_is_lost_with_a_link_makes_one_session_and_publishes_no_will() {
+    let world = World::cluster(2).await;
+    world.declare("q", QueueSpec::default()).await;
+    let (network, broker) = (world.network.as_ref().unwrap(), &world.nodes[1]);
+    let mut sessions = Vec::new();
+    // Some of these names have their shard on the other node. The second round ends what the first made.
+    for (expiry_s, name) in
+        [600, 0].into_iter().flat_map(|expiry_s| numbers(0..8).into_iter().map(move |it| (expiry_s, it)))
+    {
+        let will = (expiry_s > 0).then(|| Will { message: Message::new(&to_queue("q", "gone")), delay_s: 0 });
+        let options = SessionOptions { will, expiry_s, clean_start: true, ..crate::sessions::options(&name, 1) };
+        if expiry_s == 0 {
+            let earlier: Session = sessions.remove(0);
+            earlier.close(Parting { drops_will: true, ..Parting::default() }).await;
+        }
+        (0..4).for_each(|_| world.store.inject(Fault::Stall(Duration::from_millis(20))));
+        let cut = async {
+            pass(10).await;
+            network.cut(broker.node_id());
+        };
+
+        let (opened, ()) = tokio::join!(Session::try_open(broker, options), cut);
+
+        let (mut session, is_resumed) = opened.unwrap();
+        assert!(!is_resumed);
+        world.store.withdraw_faults();
+        pass(2000).await;
+        subscribe(&mut session, "t", 1).await;
+        sessions.push(session);
+    }
+    assert_eq!(world.ready("q").await, 0);
+}

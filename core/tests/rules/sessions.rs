@@ -173,6 +173,16 @@ async fn past_the_limit_on_sessions_only_new_persistent_ones_are_refused() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn sessions_that_connect_at_once_pass_the_limit_by_no_more_than_each_shard_had_room_for() {
+    let world = World::alone().await;
+    world.broker().topology().set_settings(vec![("mqtt.max_sessions".into(), Some(2.into()))]).await.unwrap();
+    let names = numbers(0..100);
+    let opening = names.iter().map(|name| Session::try_open(world.broker(), options(name, 1)));
+    let opened = futures_util::future::join_all(opening).await;
+    assert!((2..=2 * 4).contains(&opened.iter().flatten().count()));
+}
+
+#[tokio::test(start_paused = true)]
 async fn dead_letters_and_transactions_reach_a_session_that_is_away() {
     let world = World::cluster(2).await;
     let (exchange, key) = (Some("amq.topic".into()), Some("t.dead".into()));
