@@ -69,6 +69,7 @@ const SERIES: &[(&str, &str, &str, &[&str])] = &[
     ("triq_store_errors_total", "Calls to the store that failed or timed out.", "", &[]),
     ("triq_fdb_transactions_total", "Transactions that were sent to FoundationDB to be committed.", "", &[]),
     ("triq_cluster_evictions_total", "Nodes that this node evicted after their lease ran out.", "", &[]),
+    ("triq_clock_lead_seconds", "How far the time of timers outside queues is ahead of this node's clock.", "", &[]),
     ("triq_alarm", "1 while publishers are held back for want of this resource.", "resource", &["memory", "disk"]),
 ];
 

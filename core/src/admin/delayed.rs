@@ -38,7 +38,8 @@ impl DelayedId {
         self.0[place..].first_chunk().map_or(0, |number| u64::from_be_bytes(*number))
     }
 
-    pub fn due(self) -> Timestamp {
+    /// In steady time.
+    fn due(self) -> Timestamp {
         Timestamp(self.number_at(0))
     }
 
@@ -58,6 +59,7 @@ impl fmt::Display for DelayedId {
 #[non_exhaustive]
 pub struct DelayedMessage {
     pub id: DelayedId,
+    pub due: Timestamp,
     /// When it was published, if that is known.
     pub since: Option<Timestamp>,
     pub username: Option<String>,
@@ -101,7 +103,7 @@ impl<'a> DelayedMessages<'a> {
             if delayed.vhost == vhost {
                 let Parts { protocol, address, from, qos, .. } = delayed.message.parts();
                 let outline = Message::new(&Parts { qos, ..Parts::new(protocol, address, from, b"") });
-                page.messages.push(DelayedMessage { message: outline, ..describe(id, delayed) });
+                page.messages.push(DelayedMessage { message: outline, ..self.describe(id, delayed) });
             }
         }
         Ok(page)
@@ -113,7 +115,7 @@ impl<'a> DelayedMessages<'a> {
         if !self.access.has_peek_at(vhost, &delayed.message.parts().address) {
             self.check(Right::Read, &delayed)?;
         }
-        Ok(Some(describe(id, delayed)))
+        Ok(Some(self.describe(id, delayed)))
     }
 
     /// Needs `read`, as purging a queue does. `false` if it does not wait any more.
@@ -128,7 +130,7 @@ impl<'a> DelayedMessages<'a> {
     pub async fn send_now(self, vhost: &str, id: DelayedId) -> Result<bool, TransactionError> {
         let Some((timer, delayed)) = self.find(vhost, id).await? else { return Ok(false) };
         self.check(Right::Write, &delayed)?;
-        let (now, mut transaction) = (self.services.local.now(), Transaction::default());
+        let (now, mut transaction) = (self.services.local.steady().now().time, Transaction::default());
         if id.due() <= now {
             return Ok(true);
         }
@@ -137,6 +139,12 @@ impl<'a> DelayedMessages<'a> {
         let was_waiting = self.remove(&timer, transaction).await?;
         self.services.router.delays().timer_set.notify_one();
         Ok(was_waiting)
+    }
+
+    fn describe(self, id: DelayedId, Delayed { username, message, since, .. }: Delayed) -> DelayedMessage {
+        let now = self.services.local.steady().now();
+        let (due, since) = (now.on_wall_clock(id.due()), since.map(|since| now.on_wall_clock(since)));
+        DelayedMessage { id, due, since, username, body_bytes: message.parts().body.len(), message }
     }
 
     async fn find(self, vhost: &str, id: DelayedId) -> Result<Option<(Record, Delayed)>, TransactionError> {
@@ -177,8 +185,4 @@ impl<'a> DelayedMessages<'a> {
 /// The timer that ends a page may be a will's, whose key is shorter than an id.
 fn cursor_at(key: &[u8]) -> DelayedId {
     DelayedId(std::array::from_fn(|place| key.get(place).copied().unwrap_or(0)))
-}
-
-fn describe(id: DelayedId, Delayed { username, message, since, .. }: Delayed) -> DelayedMessage {
-    DelayedMessage { id, since, username, body_bytes: message.parts().body.len(), message }
 }

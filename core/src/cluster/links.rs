@@ -215,6 +215,7 @@ impl Links {
         let link = Linked { serial, outgoing, topic_budget: Arc::new(Semaphore::new(TOPIC_BACKLOG_BYTES)), ponged: 0 };
         // The link is registered before this node's state is read for it, so that no later change can be missed.
         self.update(peer, |peer| peer.link = Some(link));
+        self.send_time(peer);
         observer.link_opened(peer);
         self.send(peer, Payload::Applied(self.catalog.applied_version()));
         self.send(peer, Payload::Ping(serial));
@@ -226,6 +227,7 @@ impl Links {
                 biased;
                 _ = pings.tick() => {
                     silent += 1;
+                    self.send_time(peer);
                     self.send(peer, Payload::Ping(0));
                 }
                 frame = incoming.recv() => {
@@ -236,6 +238,10 @@ impl Links {
             }
         }
         self.update(peer, |peer| drop(peer.link.take_if(|link| link.serial == serial)));
+    }
+
+    fn send_time(&self, to: NodeId) {
+        self.send(to, Payload::Time(self.local.steady().now().time));
     }
 
     fn act_on(&self, observer: &dyn LinkObserver, peer: NodeId, payload: Payload) {
@@ -250,6 +256,7 @@ impl Links {
             Payload::Pong(ping) => {
                 self.update(peer, |peer| peer.link.iter_mut().for_each(|link| link.ponged = link.ponged.max(ping)))
             }
+            Payload::Time(time) => self.local.steady().observe(time),
             payload => observer.received(peer, payload),
         }
     }

@@ -20,10 +20,11 @@ use crate::model::command::{Commands, Notice};
 use crate::model::ids::{NodeId, QueueId};
 use crate::model::message::Message;
 use crate::model::shard::ShardMessage;
+use crate::model::time::Timestamp;
 use crate::model::topic::Pattern;
 
 /// Rises with any change to a [`Frame`] that an older node would misread. Nodes with different ones do not link.
-pub const LINK_VERSION: u32 = 5;
+pub const LINK_VERSION: u32 = 6;
 
 /// A virtual host, and a pattern in it that some node has subscribers for.
 pub(crate) type Interest = (String, Pattern);
@@ -104,4 +105,6 @@ pub(crate) enum Payload {
     /// A pong shows that all before its ping has been dealt with, and that the link is alive.
     Ping(u64),
     Pong(u64),
+    /// The sender's steady time.
+    Time(Timestamp),
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::FutureExt;
+use futures_util::{FutureExt, TryFutureExt};
 use triq_storage::{Batch, Store, StoreError};
 
 use super::monitor;
@@ -22,6 +22,7 @@ use crate::routing::mailbox::Closing;
 use crate::runtime::due::DueScan;
 use crate::runtime::services::Services;
 use crate::runtime::shard_ports::ShardInput;
+use crate::runtime::timekeeper::Timekeeper;
 use crate::runtime::timers::{Job, JobError, RunsOn, Schedule};
 use crate::store::backup;
 use crate::store::layout::{self, FORMAT_VERSION};
@@ -74,9 +75,11 @@ impl Drop for Starting<'_> {
 
 pub(super) async fn start(options: BrokerOptions, extended: ExtendedSettings) -> Result<Arc<Node>, StartError> {
     let node = Node::new(&options, extended);
-    let Services { local, storage, catalog, links, calls, .. } = &*node.services;
+    let Services { local, storage, catalog, links, calls, timers, .. } = &*node.services;
     let mut starting = Starting(Some(local));
     check_format(storage).await?;
+    let timekeeper = Timekeeper::new(local.clone(), storage.clone());
+    timekeeper.resume().await?;
     monitor::serve(&node.services);
     traces::serve(&node.services);
     node.reports.serve(calls);
@@ -92,6 +95,7 @@ pub(super) async fn start(options: BrokerOptions, extended: ExtendedSettings) ->
         }
         None => start_alone(local.id(), catalog).await?,
     }
+    timers.start(Timekeeper::schedule(), timekeeper);
     start_background_work(&node);
     node.sessions.start().await?;
     starting.0 = None;
@@ -110,6 +114,8 @@ fn start_background_work(node: &Arc<Node>) {
         watched.services.shard_ports.time_out_requests();
         watched.services.storage.check_health();
         watched.services.connections.close_expired();
+        let lead = Duration::from_millis(watched.services.local.steady().now().lead_ms());
+        metrics::gauge!("triq_clock_lead_seconds").set(lead);
         watched.services.tracer.end_abandoned_traces();
     });
     let leftovers = Schedule::every("clearing what depended on a removed definition", RunsOn::Leader, SWEEP_EVERY);
@@ -182,7 +188,7 @@ async fn start_alone(own: NodeId, catalog: &Catalog) -> Result<(), DefineError> 
 
 /// Hands over the queues, asks the clients to close, commits what they settled, and leaves the cluster.
 pub(super) async fn shut_down(node: &Node) {
-    let Services { local, catalog, connections, owned, ports, shard_ports, .. } = &*node.services;
+    let Services { local, storage, catalog, connections, owned, ports, shard_ports, .. } = &*node.services;
     let id = local.id();
     local.start_draining();
     let drain = move |draft: &mut Draft<'_>| {
@@ -193,6 +199,7 @@ pub(super) async fn shut_down(node: &Node) {
         draft.remove_node(id);
         Ok(())
     };
+    let mut timekeeper = Timekeeper::new(local.clone(), storage.clone());
     let steps = async {
         step("telling the other nodes", catalog.change(drain)).await;
         connections.close_all(Closing::ShuttingDown);
@@ -203,6 +210,7 @@ pub(super) async fn shut_down(node: &Node) {
         shard_ports.tell_all(|| ShardInput::Refresh);
         step("releasing the queues", owned.release_all().map(Ok)).await;
         step("releasing the sessions", until(|| node.sessions.has_released_shards()).map(Ok)).await;
+        step("storing the time", timekeeper.store().map_err(|_| DefineError::Unavailable)).await;
         // The others drop their links to a node that has left, so there is no hearing from them afterwards.
         step("leaving the cluster", catalog.commit(leave)).await;
     };

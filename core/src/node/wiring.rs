@@ -180,7 +180,7 @@ impl LinkObserver for Node {
             Payload::Shard(message) => self.services.shard_ports.received(peer, message),
             Payload::Kick(serial) => connections.kick(ClientId { node: local.id(), serial }),
             // The links deal with these themselves.
-            Payload::Applied(_) | Payload::Ping(_) | Payload::Pong(_) => {}
+            Payload::Applied(_) | Payload::Ping(_) | Payload::Pong(_) | Payload::Time(_) => {}
         }
     }
 }

@@ -8,12 +8,11 @@ use super::blocked::{Blocked, Read, ReadResult, Step};
 use super::commit::{Commit, Commits, Reserved};
 use super::limits::QueueLimits;
 use super::records::BacklogHead;
-use super::time::Now;
 use crate::model::command::Delivery;
 use crate::model::entry::{Content, Entry};
 use crate::model::ids::MessageId;
 use crate::model::stats::{Counters, Reason, Removal, Tally};
-use crate::model::time::Timestamp;
+use crate::model::time::{Now, Timestamp};
 use crate::store::layout::QueueKeys;
 
 pub(crate) struct Schedule {

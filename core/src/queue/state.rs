@@ -16,13 +16,13 @@ use super::rules::stalls::StallDetector;
 use super::rules::trigger::TriggerTimer;
 use super::schedule::Schedule;
 use super::source::StreamSource;
-use super::time::Now;
 use crate::model::command::{Notice, Reply};
 use crate::model::ids::MessageId;
 use crate::model::options::ExtendedRules;
 use crate::model::rules::Rules;
 use crate::model::stats::{QueueStats, Tally};
 use crate::model::stream::LogBounds;
+use crate::model::time::Now;
 
 pub(crate) struct QueueState {
     pub rules: Arc<Rules>,

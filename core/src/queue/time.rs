@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::model::time::Timestamp;
+use crate::model::time::{Now, Timestamp};
 
 /// A smaller lead over the wall clock is not worth correcting in what clients are told.
 const LEAD_MS_MIN: u64 = 1000;
@@ -23,14 +23,6 @@ pub(super) struct QueueTime {
     anchor: (Timestamp, Duration),
 }
 
-/// The queue's time during one run.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Now {
-    pub time: Timestamp,
-    /// How far `time` is ahead of the wall clock.
-    lead_ms: u64,
-}
-
 impl QueueTime {
     /// `stored` is the time of the queue's last commit, under any owner.
     pub(super) fn resume(stored: Timestamp, reading: ClockReading) -> Self {
@@ -43,23 +35,6 @@ impl QueueTime {
             (time, self.anchor) = (reading.wall, (reading.wall, reading.monotonic));
         }
         let lead_ms = time.ms_since(reading.wall);
-        Now { time, lead_ms: if lead_ms < LEAD_MS_MIN { 0 } else { lead_ms } }
-    }
-}
-
-impl Now {
-    /// With this, [`Self::on_wall_clock`] leaves times as they are.
-    pub(super) fn without_lead(self) -> Self {
-        Self { lead_ms: 0, ..self }
-    }
-
-    /// Undoes [`Self::on_wall_clock`].
-    pub(crate) fn of_wall_clock(self, time: Timestamp) -> Timestamp {
-        time.plus(self.lead_ms)
-    }
-
-    /// Converts one of the queue's times for those outside it, who compare it with the wall clock.
-    pub(crate) fn on_wall_clock(self, time: Timestamp) -> Timestamp {
-        Timestamp(time.0.saturating_sub(self.lead_ms))
+        Now::new(time, if lead_ms < LEAD_MS_MIN { 0 } else { lead_ms })
     }
 }

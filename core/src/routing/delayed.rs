@@ -34,7 +34,7 @@ pub(crate) struct Delayed {
     pub vhost: String,
     pub username: Option<String>,
     pub message: Message,
-    /// When it was published. Format 1 did not keep that.
+    /// When it was published, in steady time. Format 1 did not keep that.
     pub since: Option<Timestamp>,
     /// That of a dead letter.
     pub history: Option<Arc<History>>,
@@ -71,7 +71,7 @@ impl Delays {
     }
 
     pub(crate) fn timer(&self, delayed: Delayed, delay_ms: u64) -> NewTimer {
-        let now = self.local.now();
+        let now = self.local.steady().now().time;
         let source = xxh3_64(&layout::encode(&(&delayed.vhost, &delayed.username, delayed.message.parts().from)));
         let unique = [source, self.local.id().0, self.serial.fetch_add(1, Ordering::Relaxed)].map(u64::to_be_bytes);
         let key = [&now.plus(delay_ms).0.to_be_bytes()[..], &[FOR_MESSAGE], unique.as_flattened()].concat();

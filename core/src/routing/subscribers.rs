@@ -253,7 +253,7 @@ impl Subscribers {
         if gathered.is_empty() {
             return;
         }
-        let (now, (local, remote)) = (self.local.now(), gathered.take());
+        let (now, (local, remote)) = (self.local.steady().now().time, gathered.take());
         for (mailbox, runs) in local {
             if let Some((reason, message)) = mailbox.post_topic_messages(runs, now) {
                 let parts = message.parts();

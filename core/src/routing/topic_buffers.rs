@@ -24,6 +24,7 @@ pub struct TopicMessage {
     /// The lower of the message's and the subscription's. Above 0, call `Client::settle_topic_message` for it.
     pub qos: u8,
     pub message: Message,
+    /// After the clock was set back, this stays ahead of it.
     pub arrived: Timestamp,
 }
 

@@ -1,6 +1,6 @@
 //! [`DueScan`]: carries out stored timers, whichever nodes are running when they fall due.
 //!
-//! A stored timer is a record whose key starts with its time. Its handler deletes it in the commit that does its work,
+//! A stored timer is a record whose key starts with its steady time. Its handler deletes it in the commit that does its work,
 //! under a guard, so nothing is done twice while two nodes both take themselves for the leader.
 //!
 //! Timers are carried out in the order of their times, except that one source's flood must not make everyone else late.
@@ -103,7 +103,14 @@ fn last_key_of(source: &[u8], key: &Bytes) -> Bytes {
 
 impl<H: TimerHandler> DueScan<H> {
     pub(crate) fn new(local: Arc<LocalNode>, records: Arc<RecordReader>, handler: H) -> Self {
-        Self { done_until: Timestamp(0), scanned_fully_at: local.now(), local, records, handler, lag: Lag::default() }
+        Self {
+            done_until: Timestamp(0),
+            scanned_fully_at: local.steady().now().time,
+            local,
+            records,
+            handler,
+            lag: Lag::default(),
+        }
     }
 
     fn source_of(key: &Bytes) -> Option<Bytes> {
@@ -177,8 +184,8 @@ impl<H: TimerHandler> DueScan<H> {
 impl<H: TimerHandler> Job for DueScan<H> {
     async fn run(&mut self) -> Result<Option<Timestamp>, JobError> {
         // After an error the lag is forgotten, and the next scan starts from what is surely done.
-        let (now, mut lag) = (self.local.now(), std::mem::take(&mut self.lag));
-        if now.0.abs_diff(self.scanned_fully_at.0) > FULL_SCAN_EVERY_MS {
+        let (now, mut lag) = (self.local.steady().now().time, std::mem::take(&mut self.lag));
+        if now.ms_since(self.scanned_fully_at) > FULL_SCAN_EVERY_MS {
             (self.done_until, self.scanned_fully_at) = (Timestamp(0), now);
         }
         let overlapping = || timer_key(Timestamp(self.done_until.0.min(now.0).saturating_sub(OVERLAP_MS)), b"").into();

@@ -21,4 +21,5 @@ mod reads;
 pub(crate) mod services;
 pub(crate) mod shard_ports;
 mod survey;
+pub(crate) mod timekeeper;
 pub(crate) mod timers;

@@ -23,7 +23,7 @@ const WAKE_PAUSE: Duration = Duration::from_millis(25);
 pub(crate) type JobError = Box<dyn std::error::Error + Send + Sync>;
 
 pub(crate) trait Job: Send + 'static {
-    /// Returns when the job next has work, if it knows.
+    /// Returns when the job next has work, in steady time, if it knows.
     fn run(&mut self) -> impl Future<Output = Result<Option<Timestamp>, JobError>> + Send;
 }
 
@@ -94,7 +94,9 @@ impl Timers {
                 }
                 let is_ours = schedule.runs_on == RunsOn::EveryNode || catalog.is_leader();
                 pause = match if is_ours { job.run().await } else { Ok(None) } {
-                    Ok(next) => next.map_or(longest, |next| Duration::from_millis(next.ms_since(local.now()))),
+                    Ok(next) => {
+                        next.map_or(longest, |next| Duration::from_millis(next.ms_since(local.steady().now().time)))
+                    }
                     Err(error) => {
                         if let Some(held_back) = log.allow(local.now()) {
                             tracing::warn!(%error, held_back, "{} failed, and is tried again", schedule.name);

@@ -117,7 +117,8 @@ impl<'a> Sessions<'a> {
             return Ok(info.node.map(|_| SessionDetails { info, waiting: 0, dropped: 0 }));
         };
         if info.node.is_none() {
-            (info.disconnected_at, info.expiry_s) = (state.left_at, state.expiry_s);
+            let left_at = state.left_at.map(|at| self.manager.steady_now().on_wall_clock(at));
+            (info.disconnected_at, info.expiry_s) = (left_at, state.expiry_s);
             let stored = stored::read_subscriptions(self.manager, self.manager.shard_of(&name), state.slot).await?;
             let listed = stored.into_iter().map(|(stored, source)| {
                 (stored.text, SubscriptionInfo { source, options: stored.options, state: SubscriptionState::Active })

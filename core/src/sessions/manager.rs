@@ -18,7 +18,7 @@ use crate::catalog::definitions::{DefineError, Definitions};
 use crate::model::ids::NodeId;
 use crate::model::settings::Settings;
 use crate::model::shard::{SessionState, ShardError, ShardId, ShardReply, ShardRequest, Slot};
-use crate::model::time::Timestamp;
+use crate::model::time::{Now, Timestamp};
 use crate::runtime::services::Services;
 use crate::store::kinds::RecordKind;
 use crate::store::records::{Record, RecordPage};
@@ -130,6 +130,10 @@ impl SessionManager {
 
     pub(super) fn now(&self) -> Timestamp {
         self.services.local.now()
+    }
+
+    pub(super) fn steady_now(&self) -> Now {
+        self.services.local.steady().now()
     }
 
     pub(super) fn settings(&self) -> Arc<Settings> {

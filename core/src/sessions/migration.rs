@@ -161,7 +161,7 @@ async fn delete_queue(manager: &SessionManager, queue: QueueId) -> Result<(), Se
 
 async fn move_session(manager: &Arc<SessionManager>, record: Record) -> Result<(), SessionError> {
     let (head, local): (OldHead, _) = (manager.decode(&record)?, &manager.services().local);
-    let (id, left_at) = (head.info.id, head.info.disconnected_at.unwrap_or_else(|| manager.now()));
+    let (id, left_at) = (head.info.id, head.info.disconnected_at.unwrap_or_else(|| manager.steady_now().time));
     let queue = manager.definitions().queue(&head.vhost, &format!("{SESSION_QUEUE_PREFIX}{}", id.0)).map(|it| it.id);
     let (name, client) = (record.key.clone(), ClientId { node: local.id(), serial: local.next_serial() });
     let hold = Hold::new(manager, name.clone(), client)?;

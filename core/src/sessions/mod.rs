@@ -77,7 +77,7 @@ use crate::model::message::Parts;
 use crate::model::rights::Denied;
 use crate::model::settings::Settings;
 use crate::model::shard::SessionId;
-use crate::model::time::Timestamp;
+use crate::model::time::{Now, Timestamp};
 use crate::model::trace::TraceKind;
 use crate::routing::mailbox::Closing;
 use crate::store::layout;
@@ -125,7 +125,7 @@ pub struct Session {
     retry: Option<Pin<Box<Sleep>>>,
     retry_is_due: bool,
     /// Read at most once between flushes.
-    now: Option<Timestamp>,
+    now: Option<Now>,
     /// Absent until the session is open.
     attendance: Option<Attendance>,
     /// Last, so that whoever waits for the session to go finds its client gone too.
@@ -258,7 +258,12 @@ impl Session {
     }
 
     pub fn now(&mut self) -> Timestamp {
-        *self.now.get_or_insert_with(|| self.manager.now())
+        let now = self.steady_now();
+        now.on_wall_clock(now.time)
+    }
+
+    fn steady_now(&mut self) -> Now {
+        *self.now.get_or_insert_with(|| self.manager.steady_now())
     }
 }
 

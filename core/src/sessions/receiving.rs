@@ -233,7 +233,7 @@ impl Session {
 
     /// Has a persistent session send an offer again if it resumes before the client has answered.
     fn keep(&mut self, offer: &Offer, from: Option<GroupDelivery>) {
-        let sent_at = self.now();
+        let sent_at = self.steady_now().time;
         if let Some(stored) = self.stored.as_mut().filter(|_| offer.qos > 0) {
             let kept = Kept { message: Message::new(&offer.parts()), sent_at, qos: offer.qos, ids: offer.ids.clone() };
             stored.kept.get_or_insert_default().keep(offer.tag, kept, from);
@@ -253,13 +253,13 @@ impl Session {
         let (packet_id, kept) = self.client.reserve_topic_message().then(|| kept.next_to_resend())??;
         self.in_flight.resume(packet_id, Origin::Topic);
         let options = SubscriptionOptions { retain_as_published: true, ..SubscriptionOptions::default() };
-        let offer = Offer::new(kept.message, kept.qos, options, self.now().ms_since(kept.sent_at));
+        let offer = Offer::new(kept.message, kept.qos, options, self.steady_now().time.ms_since(kept.sent_at));
         Some(Offer { tag: packet_id, duplicate: true, ids: kept.ids, ..offer })
     }
 
     /// Live messages can pass retained ones that wait for room in the window.
     fn drop_retained_older_than(&mut self, live: &Offer) {
-        let sent_at = Timestamp(self.now().0.saturating_sub(live.waited_ms));
+        let sent_at = Timestamp(self.steady_now().time.0.saturating_sub(live.waited_ms));
         self.retained.supersede(&live.message, sent_at);
     }
 
@@ -294,7 +294,7 @@ impl Session {
         let TopicMessage { key, qos, message, arrived } = arrival;
         // What had arrived before its subscription ended still comes.
         let options = self.subscriptions.get(key).map(|subscription| subscription.options).unwrap_or_default();
-        let mut offer = Offer::new(message, qos, options, self.now().ms_since(arrived));
+        let mut offer = Offer::new(message, qos, options, self.steady_now().time.ms_since(arrived));
         if offer.has_expired() {
             self.note_dropped("expired", Some(&offer.parts()));
             if qos > 0 {
@@ -389,7 +389,7 @@ impl Session {
                 return None;
             }
         };
-        let offer = Offer::new(message, qos, SubscriptionOptions::default(), self.now().ms_since(arrived));
+        let offer = Offer::new(message, qos, SubscriptionOptions::default(), self.steady_now().time.ms_since(arrived));
         if sent_at_qos.is_none() && offer.has_expired() {
             self.note_dropped("expired", Some(&offer.parts()));
             return None;

@@ -257,7 +257,7 @@ impl Shard {
         self.save(slot);
     }
 
-    /// Makes a will due at once, even if its time has come: the clock may be set back before its timer is carried out.
+    /// Makes a will due at once, even if its time has come here: a crash or another node's clock could put it off.
     /// If it has been published already, the new timer finds nothing.
     fn hasten_will(&mut self, will: WillNote, due: Timestamp) {
         if due != AT_ONCE {

@@ -24,6 +24,8 @@ pub(super) struct Health {
     /// While it is unset, a call that succeeds has nothing to note, and takes no lock.
     is_troubled: AtomicBool,
     seen: Mutex<Observations>,
+    /// Set by each commit, and only written when that changes it.
+    has_committed: AtomicBool,
     /// When each commit in flight began.
     commits: [CachePadded<Mutex<Slab<Instant>>>; LISTS],
 }
@@ -59,8 +61,15 @@ impl Health {
     }
 
     pub(super) fn begin_commit(&self) -> CommitInFlight<'_> {
+        if !self.has_committed.load(Ordering::Relaxed) {
+            self.has_committed.store(true, Ordering::Relaxed);
+        }
         let list = &self.commits[FixedState::default().hash_one(std::thread::current().id()) as usize % LISTS];
         CommitInFlight(list, list.lock().insert(Instant::now()))
+    }
+
+    pub(super) fn take_has_committed(&self) -> bool {
+        self.has_committed.swap(false, Ordering::Relaxed)
     }
 
     fn is_news(&self, error: Option<&StoreError>) -> bool {

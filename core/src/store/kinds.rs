@@ -11,6 +11,7 @@ use strum::{IntoStaticStr, VariantArray};
 pub(crate) enum Table {
     Format = b'F',
     LinkSecret = b'S',
+    SteadyTime = b'T',
     DefinitionsVersion = b'V',
     Definitions = b'D',
     DefinitionsLog = b'L',

@@ -86,6 +86,10 @@ pub(crate) fn link_secret() -> Key {
     Key::new(Table::LinkSecret)
 }
 
+pub(crate) fn steady_time() -> Key {
+    Key::new(Table::SteadyTime)
+}
+
 pub(crate) fn definitions_version() -> Key {
     Key::new(Table::DefinitionsVersion)
 }

@@ -96,6 +96,11 @@ impl Storage {
         with_retries(|| self.attempt_commit(batch.clone(), durability)).await
     }
 
+    /// Whether a commit has begun since the last call.
+    pub(crate) fn take_has_committed(&self) -> bool {
+        self.health.take_has_committed()
+    }
+
     /// Makes one attempt at a commit.
     pub(crate) async fn try_commit(&self, batch: Batch) -> Result<(), StoreError> {
         let _in_flight = self.health.begin_commit();

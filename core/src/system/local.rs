@@ -8,6 +8,7 @@ use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
 use super::clock::Clock;
+use super::steady_clock::SteadyClock;
 use crate::model::ids::{NodeId, UniqueId};
 use crate::model::time::Timestamp;
 
@@ -33,6 +34,7 @@ pub(crate) trait StopObserver: Send + Sync {
 pub(crate) struct LocalNode {
     id: NodeId,
     clock: Clock,
+    steady: SteadyClock,
     clustered: bool,
     started: Timestamp,
     serial: AtomicU64,
@@ -53,6 +55,7 @@ impl LocalNode {
         Self {
             id: NodeId(draw(&clock)),
             started: clock.now(),
+            steady: SteadyClock::new(clock.clone()),
             clock,
             clustered,
             serial: AtomicU64::new(1),
@@ -74,6 +77,10 @@ impl LocalNode {
 
     pub(crate) fn now(&self) -> Timestamp {
         self.clock.now()
+    }
+
+    pub(crate) fn steady(&self) -> &SteadyClock {
+        &self.steady
     }
 
     pub(crate) fn started(&self) -> Timestamp {

@@ -4,4 +4,5 @@ pub(crate) mod clock;
 pub(crate) mod local;
 pub(crate) mod process;
 pub(crate) mod read_mostly;
+pub(crate) mod steady_clock;
 pub(crate) mod wire;

@@ -13,6 +13,7 @@ use crate::model::key_expression::{KeyContext, KeyExpression};
 use crate::model::message::Parts;
 use crate::model::settings::{ExtendedSettings, Settings};
 use crate::model::shard::StoredSubscription;
+use crate::model::time::Timestamp;
 use crate::queue::{DedupRecord, Format1Head, InboxRecord, LoadedPack, QueueHead, ReceiptRecord};
 use crate::shard;
 use crate::store::layout;
@@ -35,6 +36,7 @@ pub fn reread(key: &[u8], value: &[u8]) -> Option<Result<Bytes, StoreError>> {
         (b'L', _) => definition::<Change>(key, value, |change| change),
         (b'q', Some(b'H')) if layout::after_mark(value).is_none() => record::<Format1Head>(key, value),
         (b'q', Some(b'H')) => QueueHead::decode(key, value).map(|head| head.encode()),
+        (b'T', _) => record::<Timestamp>(key, value),
         (b'q', Some(b'u')) => record::<DedupRecord>(key, value),
         (b'q', Some(b'I')) => record::<InboxRecord>(key, value),
         (b'q', Some(b'r')) => record::<ReceiptRecord>(key, value),

@@ -45,7 +45,7 @@ impl Transaction {
         mut self,
         services: &Arc<Services>,
     ) -> impl Future<Output = Result<Committed, TransactionError>> + Send + use<> {
-        strings::round_expiries(&mut self, || services.local.now());
+        strings::start_expiries(&mut self, services.local.steady());
         let shared = services.clone();
         let committed = services.local.run_detached(async move {
             // Transactions that nobody waits for any more must not pile up while the store is away.

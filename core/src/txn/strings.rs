@@ -6,10 +6,10 @@ use std::sync::Arc;
 use bytes::{Buf, Bytes};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::transaction::{Transaction, TransactionError};
+use super::transaction::{Transaction, TransactionError, check_key_length};
 use crate::catalog::access::Access;
 use crate::model::rights::{Denied, Right};
-use crate::model::time::Timestamp;
+use crate::model::time::{Now, Timestamp};
 use crate::runtime::alarms::Alarm;
 use crate::runtime::due::TimerHandler;
 use crate::runtime::services::Services;
@@ -17,6 +17,7 @@ use crate::runtime::timers::JobError;
 use crate::store::kinds::RecordKind;
 use crate::store::layout;
 use crate::store::records::Record;
+use crate::system::steady_clock::SteadyClock;
 
 const NEVER: u64 = u64::MAX;
 /// The most timers that a string has for one TTL, however often it is written.
@@ -25,6 +26,7 @@ const TIMERS_PER_TTL: u64 = 32;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct StoredString {
     pub value: Bytes,
+    /// By the wall clock.
     pub expires_at: Option<Timestamp>,
 }
 
@@ -42,10 +44,15 @@ fn key(vhost: &str, name: &[u8]) -> Vec<u8> {
     [&vhost_prefix(vhost), &string_position(name).to_be_bytes()[..], name].concat()
 }
 
-fn open(record: &Record, now: Timestamp) -> Option<StoredString> {
+fn seal(value: &[u8], expires_at: Option<Timestamp>) -> Bytes {
+    [&expires_at.map_or(NEVER, |at| at.0).to_be_bytes(), value].concat().into()
+}
+
+fn open(record: &Record, now: Now) -> Option<StoredString> {
     let mut value = record.value.clone();
     let expires_at = value.try_get_u64().ok().filter(|at| *at != NEVER).map(Timestamp);
-    expires_at.is_none_or(|at| now < at).then_some(StoredString { value, expires_at })
+    let string = StoredString { value, expires_at: expires_at.map(|at| now.on_wall_clock(at)) };
+    expires_at.is_none_or(|at| now.time < at).then_some(string)
 }
 
 /// A transaction that reads and writes strings, and sees its own writes.
@@ -66,14 +73,17 @@ impl StringTransaction {
         let key = key(vhost, name);
         match &string {
             Some(StoredString { value, expires_at }) => {
-                let at = expires_at.map_or(NEVER, |at| at.0).to_be_bytes();
                 if expires_at.is_some() {
-                    self.transaction.put_in(RecordKind::StringExpiries, &[&at, &key[..]].concat(), Bytes::new())?;
+                    self.transaction.count(check_key_length(size_of::<u64>() + key.len())?, 0)?;
                 }
-                self.transaction.put_in(RecordKind::Strings, &key, [&at, &value[..]].concat().into())?;
+                self.transaction.put_in(RecordKind::Strings, &key, seal(value, *expires_at))?;
             }
             None => self.transaction.delete_in(RecordKind::Strings, &key)?,
         }
+        match string.as_ref().and_then(|string| string.expires_at) {
+            Some(at) => self.transaction.string_expiries.insert(key.clone(), at),
+            None => self.transaction.string_expiries.remove(&key),
+        };
         self.seen.insert(key, string);
         Ok(())
     }
@@ -131,14 +141,14 @@ impl<'a> Strings<'a> {
         let after = from.checked_sub(1).map(|before| [&prefix, &before.to_be_bytes()[..], &[u8::MAX; 64]].concat());
         let page = self.services.records.page(RecordKind::Strings, &prefix, after.as_deref(), max).await?;
         let name = |key: &Bytes| key.slice(prefix.len() + 8..);
-        let live = page.records.iter().filter(|record| open(record, self.services.local.now()).is_some());
+        let live = page.records.iter().filter(|record| open(record, self.services.local.steady().now()).is_some());
         let next = page.next.and_then(|last| string_position(&name(&last)).checked_add(1));
         Ok((live.map(|record| name(&record.key)).filter(|name| self.access.may_see(vhost, name)).collect(), next))
     }
 
     /// Learning that there is no string needs no permission, since whoever makes a queue must learn that its name is free.
     fn reveal(self, record: Option<&Record>, vhost: &str, name: &[u8]) -> Result<Option<StoredString>, Denied> {
-        let string = record.and_then(|record| open(record, self.services.local.now()));
+        let string = record.and_then(|record| open(record, self.services.local.steady().now()));
         string.map(|string| self.access.check_string(Right::Read, vhost, name).map(|()| string)).transpose()
     }
 
@@ -158,17 +168,22 @@ fn split_key(key: &[u8]) -> Option<(&[u8], &[u8])> {
     Some((vhost, rest.get(size_of::<u64>()..)?))
 }
 
-/// A write leaves the timer of the one before it in place. So timers are rounded up, and writes that are close in time
-/// share one.
-pub(super) fn round_expiries(transaction: &mut Transaction, now: impl Fn() -> Timestamp) {
-    let timers = || layout::records(RecordKind::StringExpiries);
-    let set: Vec<_> = transaction.writes.extract_if(timers().range(), |_, value| value.is_some()).collect();
-    for (key, value) in set {
-        let mut string = key.slice(timers().len()..);
-        let due = string.try_get_u64().unwrap_or(NEVER);
-        let step = (Timestamp(due).ms_since(now()) / TIMERS_PER_TTL).next_power_of_two();
-        let rounded = due.checked_next_multiple_of(step).unwrap_or(due);
-        transaction.writes.insert(timers().bytes(&rounded.to_be_bytes()).bytes(&string).into(), value);
+/// Gives the strings that a transaction writes their timers, and turns their expiries into steady time.
+pub(super) fn start_expiries(transaction: &mut Transaction, clock: &SteadyClock) {
+    for (key, on_wall_clock) in std::mem::take(&mut transaction.string_expiries) {
+        let now = clock.now();
+        let due = now.of_wall_clock(on_wall_clock);
+        if due != on_wall_clock
+            && let Some(Some(stored)) = transaction.writes.get_mut(&*layout::records(RecordKind::Strings).bytes(&key))
+        {
+            *stored = seal(&stored[size_of::<u64>()..], Some(due));
+        }
+        // A write leaves the timer of the one before it in place. So timers are rounded up, and writes that are close in
+        // time share one.
+        let step = (due.ms_since(now.time) / TIMERS_PER_TTL).next_power_of_two();
+        let rounded = due.0.checked_next_multiple_of(step).unwrap_or(due.0);
+        let timer = layout::records(RecordKind::StringExpiries).number(rounded).bytes(&key);
+        transaction.writes.insert(timer.into(), Some(Bytes::new()));
     }
 }
 
@@ -181,7 +196,7 @@ impl TimerHandler for StringExpiry {
     const AT_ONCE: usize = 64;
 
     async fn fire(&self, timers: Vec<Record>) -> Result<(), JobError> {
-        let (now, mut transaction) = (self.0.local.now(), Transaction::default());
+        let (now, mut transaction) = (self.0.local.steady().now(), Transaction::default());
         for timer in timers {
             transaction.delete_in(Self::KIND, &timer.key)?;
             // The string may have been given another expiry since, or none.

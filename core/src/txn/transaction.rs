@@ -15,6 +15,7 @@ use crate::model::ids::{MessageId, QueueId};
 use crate::model::marks::Marks;
 use crate::model::message::Message;
 use crate::model::rights::Denied;
+use crate::model::time::Timestamp;
 use crate::routing::mailbox::Mailbox;
 use crate::store::kinds::{ApplicationSpace, RecordKind, Space};
 use crate::store::layout;
@@ -97,6 +98,8 @@ pub struct Transaction {
     /// By stored key. `None` deletes.
     pub(super) writes: BTreeMap<Bytes, Option<Bytes>>,
     pub(super) expected: BTreeMap<Bytes, Option<Bytes>>,
+    /// By a string's key. Their timers are counted in `bytes` already, and written at the commit, which has a clock.
+    pub(super) string_expiries: BTreeMap<Vec<u8>, Timestamp>,
     pub(super) on_refusal: OnRefusal,
     /// Whether a message that goes to no queue fails the commit.
     pub(super) needs_queues: bool,
@@ -189,7 +192,7 @@ impl Transaction {
         self.writes.keys().filter_map(move |stored| stored.strip_prefix(&prefix[..]))
     }
 
-    fn count(&mut self, key_bytes: usize, content_bytes: usize) -> Result<(), TransactionError> {
+    pub(super) fn count(&mut self, key_bytes: usize, content_bytes: usize) -> Result<(), TransactionError> {
         let inline = if content_bytes > INLINE_BYTES_MAX { 0 } else { content_bytes };
         let (bytes, buffered) = (self.bytes + WRITE_BYTES + key_bytes + inline, self.buffered + content_bytes);
         if bytes > TRANSACTION_BYTES_MAX || buffered > BUFFERED_BYTES_MAX {
@@ -201,7 +204,9 @@ impl Transaction {
 }
 
 fn stored_key(space: impl Space, key: &[u8]) -> Result<Bytes, TransactionError> {
-    (key.len() <= RECORD_KEY_BYTES_MAX)
-        .then(|| layout::records(space).bytes(key).into())
-        .ok_or(TransactionError::KeyTooLong)
+    check_key_length(key.len()).map(|_| layout::records(space).bytes(key).into())
+}
+
+pub(super) fn check_key_length(bytes: usize) -> Result<usize, TransactionError> {
+    (bytes <= RECORD_KEY_BYTES_MAX).then_some(bytes).ok_or(TransactionError::KeyTooLong)
 }

@@ -33,6 +33,7 @@ mod session_lifetimes;
 mod sessions;
 mod simulation;
 mod stalls;
+mod steady_time;
 mod streams;
 mod temporary;
 mod traces;

@@ -48,14 +48,13 @@ use super::blocked::{Blocked, Extent, Read, Step};
 use super::commit::Commit;
 use super::limits::QueueLimits;
 use super::records::BacklogHead;
-use super::time::Now;
 use crate::model::command::Delivery;
 use crate::model::entry::{Content, Entry};
 use crate::model::ids::MessageId;
 use crate::model::options::ExtendedRules;
 use crate::model::rules::Rules;
 use crate::model::spec::QueueSpec;
-use crate::model::time::Timestamp;
+use crate::model::time::{Now, Timestamp};
 use crate::store::layout::BacklogKeys;
 
 /// In a quorum queue, how many high-priority messages may overtake a normal one, so that normal ones never starve.

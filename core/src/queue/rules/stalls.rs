@@ -2,10 +2,9 @@
 
 use crate::model::rules::DeadLetterTarget;
 use crate::model::stats::{Reason, StallCause, Standstill};
-use crate::model::time::Timestamp;
+use crate::model::time::{Now, Timestamp};
 use crate::queue::backlog::Counts;
 use crate::queue::state::QueueState;
-use crate::queue::time::Now;
 
 /// Whether expiry is the way out that is meant for the queue's messages: it leads to an exchange, and nothing has ever
 /// consumed the queue. Celery and others delay a message so.

@@ -203,7 +203,7 @@ impl Job for LostClients {
         // It waits one round, in which the queues take in what a dead node had committed for them.
         if std::mem::replace(&mut self.seen, members.clone()) != members {
             self.done.clear();
-            return Ok(Some(self.manager.now()));
+            return Ok(Some(self.manager.steady_now().time));
         }
         if self.done != members {
             let mut after = None;

@@ -28,6 +28,7 @@ const REMOVALS_MAX: usize = 200;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Retained {
+    /// By the wall clock for a caller, and in steady time as it is stored.
     pub since: Timestamp,
     pub message: Message,
 }
@@ -61,7 +62,7 @@ pub(super) fn write(
     index::complete_later(manager);
     // First, since the transaction may fill up between the two, and an entry without its message is harmless.
     index::add(transaction, vhost, topic)?;
-    let retained = Retained { since: manager.now(), message: message.clone() };
+    let retained = Retained { since: manager.steady_now().time, message: message.clone() };
     transaction.put_in(RecordKind::Retained, &record_key(vhost, topic), encode(&retained))
 }
 
@@ -153,11 +154,11 @@ impl<'a> RetainedMessages<'a> {
 
     /// Those that have expired are removed on the way.
     fn unexpired(self, vhost: &str, records: &[Record]) -> Result<Vec<Retained>, TransactionError> {
-        let (now, mut found, mut removal) = (self.manager.now(), Vec::new(), Transaction::default());
+        let (now, mut found, mut removal) = (self.manager.steady_now(), Vec::new(), Transaction::default());
         for (place, record) in records.iter().enumerate() {
             let retained: Retained = self.manager.decode(record)?;
-            if !retained.has_expired(now) {
-                found.push(retained);
+            if !retained.has_expired(now.time) {
+                found.push(Retained { since: now.on_wall_clock(retained.since), ..retained });
             } else if place - found.len() < REMOVALS_MAX {
                 removal.expect_in(RecordKind::Retained, &record.key, Some(record))?;
                 remove(&mut removal, vhost, &retained.message.parts().address.topic())?;
@@ -219,7 +220,7 @@ impl RetainedBacklog {
         vhost: &str,
     ) -> Result<(), TransactionError> {
         let Some((subscription, scan)) = self.scans.pop_first() else { return Ok(()) };
-        self.read_at = manager.now();
+        self.read_at = manager.steady_now().time;
         let (found, next) =
             RetainedMessages::new(manager, &Access::Own).page(vhost, Some(&scan.filter), scan.after.as_deref()).await?;
         self.page = found.into_iter().map(|retained| (subscription, retained)).collect();

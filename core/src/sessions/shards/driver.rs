@@ -135,7 +135,7 @@ impl<'a> Driver<'a> {
         let definitions = catalog.read();
         let sessions_max = definitions.extended_settings().mqtt.max_sessions.0.map_or(u64::MAX, u64::from);
         Round {
-            now: local.now(),
+            now: local.steady().now().time,
             steady_ms: self.started.elapsed().as_millis() as u64,
             commit_bytes: COMMIT_BYTES.min(storage.store().batch_bytes_max() / 8),
             waiting_max: definitions.settings().mqtt.max_mqueue_len.0.map_or(u64::MAX, u64::from),

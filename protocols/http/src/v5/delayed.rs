@@ -29,7 +29,7 @@ fn read_id(path: IdPath) -> Result<DelayedId, Error> {
 }
 
 fn describe(delayed: &DelayedMessage, now: Timestamp) -> Value {
-    let (parts, due) = (delayed.message.parts(), delayed.id.due());
+    let (parts, due) = (delayed.message.parts(), delayed.due);
     let (exchange, key) = parts.address.exchange_and_key();
     json!({
         "msgid": delayed.id.to_string(),

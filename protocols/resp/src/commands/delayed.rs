@@ -72,7 +72,7 @@ async fn list_unrouted(state: &mut ConnectionState, mut after: Option<DelayedId>
         [&b"exchange"[..], exchange, b"topic", &topic, b"size", size.as_bytes()]
             .into_iter()
             .for_each(|it| out.bulk(it));
-        out.count(delayed.id.due().0);
+        out.count(delayed.due.0);
     }
     Ok(())
 }
