@@ -265,10 +265,11 @@ impl<'a> Streams<'a> {
     pub async fn convert(self, queue: &QueueInfo, first_group: Option<&str>) -> Result<Arc<QueueInfo>, UsageError> {
         if !queue.spec.is_stream() {
             self.0.check(Right::Configure, queue.id).map_err(DefineError::from)?;
+            // First, since a take that is served between the two questions then counts as a delivery.
+            let details = self.0.services.ports.ask(queue.id, Op::Details).await?;
+            let is_awaited = matches!(details, Reply::Details(details) if details.has_waiting_takes);
             let stats = self.0.inspect(queue.id).await?;
-            let is_consumed = stats.consumers > 0
-                || stats.counters.delivered > 0
-                || matches!(self.0.services.ports.ask(queue.id, Op::Details).await?, Reply::Details(it) if it.has_waiting_takes);
+            let is_consumed = is_awaited || stats.consumers > 0 || stats.counters.delivered > 0;
             let wanted = first_group.or(is_consumed.then_some(UNNAMED_GROUP)).map(String::from);
             let (id, missing) = (queue.id, DefineError::NoQueue(queue.name.clone()));
             let converted = self.0.services.catalog.change(move |draft| {

@@ -51,7 +51,7 @@ impl Client {
         let rules = ConsumerRules {
             priority: options.priority,
             exclusive: options.exclusive,
-            since: self.services.local.now(),
+            since: self.services.local.steady().now().time,
         };
         match self.call(queue, |reply_to| Order::request(Op::Attach(consumer, rules), reply_to)).await {
             Ok(_) => {

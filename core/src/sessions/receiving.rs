@@ -277,7 +277,7 @@ impl Session {
             let options = self.subscriptions.get(*key).map(|subscription| subscription.options).unwrap_or_default();
             let (qos, since) = (retained.message.parts().qos.min(options.qos), retained.since);
             let options = SubscriptionOptions { retain_as_published: true, ..options };
-            let offer = Offer::new(retained.message.clone(), qos, options, self.now().ms_since(since));
+            let offer = Offer::new(retained.message.clone(), qos, options, self.steady_now().time.ms_since(since));
             if offer.has_expired() {
                 self.retained.page.pop_front();
             } else if qos == 0 || self.client.reserve_topic_message() {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::transaction::{Transaction, TransactionError, check_key_length};
@@ -48,11 +48,22 @@ fn seal(value: &[u8], expires_at: Option<Timestamp>) -> Bytes {
     [&expires_at.map_or(NEVER, |at| at.0).to_be_bytes(), value].concat().into()
 }
 
+/// In steady time.
+fn stored_expiry(record: &Record) -> Option<Timestamp> {
+    record.value.first_chunk().map(|at| u64::from_be_bytes(*at)).filter(|at| *at != NEVER).map(Timestamp)
+}
+
 fn open(record: &Record, now: Now) -> Option<StoredString> {
-    let mut value = record.value.clone();
-    let expires_at = value.try_get_u64().ok().filter(|at| *at != NEVER).map(Timestamp);
+    let (expires_at, value) = (stored_expiry(record), record.value.slice(size_of::<u64>().min(record.value.len())..));
     let string = StoredString { value, expires_at: expires_at.map(|at| now.on_wall_clock(at)) };
     expires_at.is_none_or(|at| now.time < at).then_some(string)
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Expiry {
+    on_wall_clock: Timestamp,
+    /// A new one has none until the commit.
+    steady: Option<Timestamp>,
 }
 
 /// A transaction that reads and writes strings, and sees its own writes.
@@ -60,6 +71,8 @@ fn open(record: &Record, now: Now) -> Option<StoredString> {
 pub struct StringTransaction {
     pub transaction: Transaction,
     seen: BTreeMap<Vec<u8>, Option<StoredString>>,
+    /// Those that were read from the store. One that is written back keeps its time, whatever the clock has done since.
+    expiries_read: BTreeMap<Vec<u8>, Expiry>,
 }
 
 impl StringTransaction {
@@ -81,7 +94,12 @@ impl StringTransaction {
             None => self.transaction.delete_in(RecordKind::Strings, &key)?,
         }
         match string.as_ref().and_then(|string| string.expires_at) {
-            Some(at) => self.transaction.string_expiries.insert(key.clone(), at),
+            Some(at) => {
+                let kept = self.expiries_read.get(&key).filter(|read| read.on_wall_clock == at).copied();
+                self.transaction
+                    .string_expiries
+                    .insert(key.clone(), kept.unwrap_or(Expiry { on_wall_clock: at, steady: None }))
+            }
             None => self.transaction.string_expiries.remove(&key),
         };
         self.seen.insert(key, string);
@@ -120,6 +138,10 @@ impl<'a> Strings<'a> {
         let record = self.services.records.get(RecordKind::Strings, &key).await?;
         let string = self.reveal(record.as_ref(), vhost, name)?;
         transaction.transaction.expect_in(RecordKind::Strings, &key, record.as_ref())?;
+        if let Some(on_wall_clock) = string.as_ref().and_then(|string| string.expires_at) {
+            let steady = record.as_ref().and_then(stored_expiry);
+            transaction.expiries_read.insert(key.clone(), Expiry { on_wall_clock, steady });
+        }
         Ok(transaction.seen.entry(key).or_insert(string).clone())
     }
 
@@ -170,9 +192,9 @@ fn split_key(key: &[u8]) -> Option<(&[u8], &[u8])> {
 
 /// Gives the strings that a transaction writes their timers, and turns their expiries into steady time.
 pub(super) fn start_expiries(transaction: &mut Transaction, clock: &SteadyClock) {
-    for (key, on_wall_clock) in std::mem::take(&mut transaction.string_expiries) {
+    for (key, Expiry { on_wall_clock, steady }) in std::mem::take(&mut transaction.string_expiries) {
         let now = clock.now();
-        let due = now.of_wall_clock(on_wall_clock);
+        let due = steady.unwrap_or(now.of_wall_clock(on_wall_clock));
         if due != on_wall_clock
             && let Some(Some(stored)) = transaction.writes.get_mut(&*layout::records(RecordKind::Strings).bytes(&key))
         {

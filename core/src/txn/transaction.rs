@@ -9,13 +9,13 @@ use std::sync::Arc;
 use bytes::Bytes;
 use triq_storage::StoreError;
 
+use super::strings::Expiry;
 use crate::model::command::Refusal;
 use crate::model::entry::{History, INLINE_BYTES_MAX};
 use crate::model::ids::{MessageId, QueueId};
 use crate::model::marks::Marks;
 use crate::model::message::Message;
 use crate::model::rights::Denied;
-use crate::model::time::Timestamp;
 use crate::routing::mailbox::Mailbox;
 use crate::store::kinds::{ApplicationSpace, RecordKind, Space};
 use crate::store::layout;
@@ -99,7 +99,7 @@ pub struct Transaction {
     pub(super) writes: BTreeMap<Bytes, Option<Bytes>>,
     pub(super) expected: BTreeMap<Bytes, Option<Bytes>>,
     /// By a string's key. Their timers are counted in `bytes` already, and written at the commit, which has a clock.
-    pub(super) string_expiries: BTreeMap<Vec<u8>, Timestamp>,
+    pub(super) string_expiries: BTreeMap<Vec<u8>, Expiry>,
     pub(super) on_refusal: OnRefusal,
     /// Whether a message that goes to no queue fails the commit.
     pub(super) needs_queues: bool,

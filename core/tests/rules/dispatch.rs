@@ -103,6 +103,16 @@ async fn a_single_active_consumer_gets_all_until_it_leaves() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_consumer_that_comes_after_the_clock_was_set_back_does_not_pass_the_active_one() {
+    let world = World::with(spec(|spec| spec.single_active_consumer = true)).await;
+    let mut all = workers(&world, 1, 2).await;
+    world.clock.step(-3_600_000);
+    all.extend(workers(&world, 1, 2).await);
+    world.user().send("q", &numbers(0..3)).await;
+    assert_eq!(counts(&mut all).await, [2, 0]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_exclusive_consumer_is_alone() {
     let world = World::with(QueueSpec::default()).await;
     let (mut user, id) = (world.user(), world.id("q"));

@@ -28,14 +28,29 @@ async fn publish(session: &mut Session, parts: Parts<'_>, delay_s: Option<u32>) 
     }
 }
 
+async fn subscribe(session: &mut Session, filter: &str) {
+    session.subscribe(filter, SubscriptionOptions { qos: 1, ..Default::default() }).await.unwrap();
+    session.flush().await.unwrap();
+}
+
+async fn next_offer(session: &mut Session) -> Offer {
+    for _ in 0..10 {
+        session.flush().await.unwrap();
+        if let Some(SessionEvent::Offer(offer)) = session.next_event() {
+            return offer;
+        }
+        pass(1).await;
+    }
+    panic!("no message came");
+}
+
 /// The will and the delayed message go to the queue `q`.
 async fn set_timers(broker: &Broker) {
     let (seconds, ttl_ms) = ((LASTS_MS / 1000) as u32, Some(LASTS_MS));
     let will = Some(Will { message: Message::new(&to_queue("q", "will")), delay_s: seconds });
     let mut lasting =
         Session::open(broker, SessionOptions { will, ..crate::sessions::options("lasting", 1) }).await.unwrap().0;
-    lasting.subscribe("inbox", SubscriptionOptions { qos: 1, ..Default::default() }).await.unwrap();
-    lasting.flush().await.unwrap();
+    subscribe(&mut lasting, "inbox").await;
     lasting.close(Parting::default()).await;
     let options = SessionOptions { expiry_s: seconds, ..crate::sessions::options("brief", 1) };
     let mut brief = Session::open(broker, options).await.unwrap().0;
@@ -186,4 +201,52 @@ async fn the_times_that_clients_see_are_those_of_the_wall_clock() {
     assert!(broker.delayed_messages().send_now(DEFAULT_VHOST, delayed.id).await.unwrap());
     pass(100).await;
     assert_eq!(world.user().drain("q").await, ["delayed"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_string_that_is_written_back_keeps_its_time_though_the_clock_steps_after_the_read() {
+    for step_ms in [DAY_MS, -DAY_MS] {
+        let world = World::with(QueueSpec::default()).await;
+        world.clock.step(-DAY_MS);
+        set_timers(world.broker()).await;
+        let mut writes = StringTransaction::default();
+        let string = world.broker().strings().get_in(&mut writes, DEFAULT_VHOST, b"lock").await.unwrap();
+        world.clock.step(step_ms);
+        writes.write(DEFAULT_VHOST, b"lock", string).unwrap();
+        world.broker().commit(writes.transaction).await.unwrap();
+
+        assert_all_end_in(&world, LASTS_MS, 0).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_message_that_waits_for_room_in_a_window_ages_at_the_real_rate() {
+    for (is_retained, step_ms) in [(false, -DAY_MS), (false, DAY_MS), (true, -DAY_MS), (true, DAY_MS)] {
+        let world = World::alone().await;
+        world.clock.step(-DAY_MS);
+        let open = async |name| {
+            let options = SessionOptions { expiry_s: 0, ..crate::sessions::options(name, 1) };
+            Session::open(world.broker(), options).await.unwrap().0
+        };
+        let (mut publisher, mut subscriber) = (open("publisher").await, open("subscriber").await);
+        if !is_retained {
+            subscribe(&mut subscriber, "t/#").await;
+        }
+        for (topic, ttl_ms) in [("t/1", 60_000), ("t/2", 1000), ("t/3", 60_000)] {
+            let parts = Parts { ttl_ms: Some(ttl_ms), retain: is_retained, ..to_topic(topic, topic) };
+            publish(&mut publisher, parts, None).await;
+        }
+        if is_retained {
+            subscribe(&mut subscriber, "t/#").await;
+        }
+        let first = next_offer(&mut subscriber).await;
+        world.clock.step(step_ms);
+        pass(2000).await;
+        subscriber.acknowledge(first.tag, true);
+
+        let next = next_offer(&mut subscriber).await;
+
+        assert_eq!(next.parts().body, b"t/3");
+        assert!((57_000..=58_000).contains(&next.parts().ttl_ms.unwrap()));
+    }
 }

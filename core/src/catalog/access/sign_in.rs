@@ -271,7 +271,7 @@ impl Authenticator {
                 Some(hash) if !hash.is_slow() => Some(hash.matches(password)),
                 _ => verified.and_then(|it| *it.lock()).filter(|it| it.ct_eq(&fingerprint).into()).map(|_| true),
             };
-            let (mut attempts, now) = (attempts.lock(), self.local.now());
+            let (mut attempts, now) = (attempts.lock(), self.local.steady().now().time);
             let error = match (attempts.standing(&attempt, now), is_right) {
                 (Standing::NameBarred, _) => return Some(Err(SignInError::Barred)),
                 (Standing::KnownWrong, _) => return Some(Err(SignInError::Wrong)),
@@ -296,7 +296,7 @@ impl Authenticator {
         let (_hasher, is_right) = hasher.verify(hash.clone(), password.into()).await.ok_or(SignInError::Wrong)?;
         match verified.filter(|_| is_right) {
             Some(verified) => *verified.lock() = Some(fingerprint),
-            None => attempts.lock().failed(&attempt, self.local.now()),
+            None => attempts.lock().failed(&attempt, self.local.steady().now().time),
         }
         is_right.then_some(()).ok_or(SignInError::Wrong)
     }

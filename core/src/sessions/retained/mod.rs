@@ -94,8 +94,7 @@ impl<'a> RetainedMessages<'a> {
         if !self.access.has_peek_at(vhost, &Address::Topic(topic.as_bytes())) {
             self.access.check_topic(Right::Read, vhost, topic.as_bytes())?;
         }
-        let record = self.manager.record(RecordKind::Retained, &record_key(vhost, topic.as_bytes())).await?;
-        Ok(self.unexpired(vhost, record.as_slice())?.pop())
+        Ok(self.stored(vhost, topic).await?.map(|retained| self.on_wall_clock(retained)))
     }
 
     /// Some of those that match a filter, by topic, and the `after` that gets more if there may be any.
@@ -107,10 +106,29 @@ impl<'a> RetainedMessages<'a> {
         after: Option<&[u8]>,
     ) -> Result<(Vec<Retained>, Option<Bytes>), TransactionError> {
         self.access.check_role(Role::Viewer)?;
+        let (found, next) = self.stored_page(vhost, filter, after).await?;
+        Ok((found.into_iter().map(|retained| self.on_wall_clock(retained)).collect(), next))
+    }
+
+    fn on_wall_clock(self, retained: Retained) -> Retained {
+        Retained { since: self.manager.steady_now().on_wall_clock(retained.since), ..retained }
+    }
+
+    async fn stored(self, vhost: &str, topic: &str) -> Result<Option<Retained>, TransactionError> {
+        let record = self.manager.record(RecordKind::Retained, &record_key(vhost, topic.as_bytes())).await?;
+        Ok(self.unexpired(vhost, record.as_slice())?.pop())
+    }
+
+    async fn stored_page(
+        self,
+        vhost: &str,
+        filter: Option<&str>,
+        after: Option<&[u8]>,
+    ) -> Result<(Vec<Retained>, Option<Bytes>), TransactionError> {
         let pattern = match filter {
             None => Some(Pattern::everything()),
             Some(filter) if filter.contains(['+', '#']) => Pattern::from_filter(filter).ok(),
-            Some(topic) => return Ok((self.own().get(vhost, topic).await?.into_iter().collect(), None)),
+            Some(topic) => return Ok((self.stored(vhost, topic).await?.into_iter().collect(), None)),
         };
         let Some(pattern) = pattern else { return Ok((Vec::new(), None)) };
         let page = Box::pin(search::page(self.manager, vhost, &pattern, after)).await?;
@@ -122,7 +140,7 @@ impl<'a> RetainedMessages<'a> {
     /// `false` if the topic had none.
     pub async fn delete(self, vhost: &str, topic: &str) -> Result<bool, TransactionError> {
         self.access.check_topic(Right::Write, vhost, topic.as_bytes())?;
-        if self.own().get(vhost, topic).await?.is_none() {
+        if self.stored(vhost, topic).await?.is_none() {
             return Ok(false);
         }
         let mut transaction = Transaction::default();
@@ -154,11 +172,11 @@ impl<'a> RetainedMessages<'a> {
 
     /// Those that have expired are removed on the way.
     fn unexpired(self, vhost: &str, records: &[Record]) -> Result<Vec<Retained>, TransactionError> {
-        let (now, mut found, mut removal) = (self.manager.steady_now(), Vec::new(), Transaction::default());
+        let (now, mut found, mut removal) = (self.manager.steady_now().time, Vec::new(), Transaction::default());
         for (place, record) in records.iter().enumerate() {
             let retained: Retained = self.manager.decode(record)?;
-            if !retained.has_expired(now.time) {
-                found.push(Retained { since: now.on_wall_clock(retained.since), ..retained });
+            if !retained.has_expired(now) {
+                found.push(retained);
             } else if place - found.len() < REMOVALS_MAX {
                 removal.expect_in(RecordKind::Retained, &record.key, Some(record))?;
                 remove(&mut removal, vhost, &retained.message.parts().address.topic())?;
@@ -166,10 +184,6 @@ impl<'a> RetainedMessages<'a> {
         }
         commit_unawaited(self.manager, removal);
         Ok(found)
-    }
-
-    fn own(self) -> Self {
-        Self { access: &Access::Own, ..self }
     }
 }
 
@@ -221,8 +235,9 @@ impl RetainedBacklog {
     ) -> Result<(), TransactionError> {
         let Some((subscription, scan)) = self.scans.pop_first() else { return Ok(()) };
         self.read_at = manager.steady_now().time;
-        let (found, next) =
-            RetainedMessages::new(manager, &Access::Own).page(vhost, Some(&scan.filter), scan.after.as_deref()).await?;
+        let (found, next) = RetainedMessages::new(manager, &Access::Own)
+            .stored_page(vhost, Some(&scan.filter), scan.after.as_deref())
+            .await?;
         self.page = found.into_iter().map(|retained| (subscription, retained)).collect();
         match next {
             Some(_) => drop(self.scans.insert(subscription, Scan { after: next, ..scan })),

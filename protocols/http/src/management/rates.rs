@@ -30,7 +30,10 @@ impl Rates {
     /// Per second.
     fn observe(&mut self, queue: QueueId, now: Sample) -> [f64; NAMES.len()] {
         let [base, next] = self.samples.entry(queue).or_insert([now; 2]);
-        if now.at.ms_since(next.at) >= WINDOW_MS {
+        if now.at < next.at {
+            // The clock was set back.
+            (*base, *next) = (now, now);
+        } else if now.at.ms_since(next.at) >= WINDOW_MS {
             *base = std::mem::replace(next, now);
         }
         let ms = now.at.ms_since(base.at).max(WINDOW_MS);
@@ -61,8 +64,8 @@ mod tests {
     #[test]
     fn a_rate_is_the_average_since_a_sample_that_is_old_enough() {
         let mut rates = Rates::default();
-        let seen = [(0, 0), (30_000, 300), (32_000, 640), (40_000, 640), (50_000, 640)]
+        let seen = [(0, 0), (30_000, 300), (32_000, 640), (40_000, 640), (50_000, 640), (1000, 700), (11_000, 800)]
             .map(|(ms, count)| rates.observe(QueueId(1), Sample { at: Timestamp(ms), counts: [count; 3] })[0]);
-        assert_eq!(seen, [0.0, 10.0, 20.0, 34.0, 0.0]);
+        assert_eq!(seen, [0.0, 10.0, 20.0, 34.0, 0.0, 0.0, 10.0]);
     }
 }
