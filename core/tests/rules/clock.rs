@@ -58,3 +58,17 @@ async fn the_times_that_clients_see_are_those_of_the_wall_clock() {
     assert_eq!((stats.oldest, stats.standstill.unwrap().since), (Some(sent_at), sent_at));
     assert_eq!(user.pop("q", 1).await[0].expires_at, Some(sent_at.plus(3000)));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_claim_runs_out_on_time_in_the_group_that_inherits_it() {
+    let (world, _) = after_a_day_ahead(spec(|spec| spec.ack_timeout_ms = 5000), false).await;
+    let mut user = world.user();
+    user.send("q", &["claimed"]).await;
+    user.pop("q", 1).await;
+    let queue = world.broker().queues().get(DEFAULT_VHOST, "q").unwrap();
+    let group = world.broker().queues().as_queue(world.broker().streams().convert(&queue, None).await.unwrap());
+    for (ms, claimed) in [(4900, 1), (200, 0)] {
+        pass(ms).await;
+        assert_eq!(world.stats(&group.name).await.unacked.count, claimed);
+    }
+}

@@ -171,3 +171,58 @@ async fn nothing_overtakes_a_large_delivery_whose_body_cannot_be_read_for_a_whil
     let got: Vec<usize> = user.received().await.iter().map(|delivery| body(delivery).len()).collect();
     assert_eq!(got[..2], [100_000, 5]);
 }
+
+fn has_large_bodies(world: &World) -> bool {
+    world.store.entries().iter().any(|(key, _)| key[0] == b'b')
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_large_body_whose_write_lands_again_after_its_release_is_cleared() {
+    let world = World::with(QueueSpec::default()).await;
+    let (mut user, mut repeat) = (world.user(), Batch::default());
+    let stall = Fault::Stall(Duration::from_millis(100));
+    [stall, stall].into_iter().for_each(|fault| world.store.inject(fault));
+    let copy_staged = async {
+        pass(150).await;
+        let staged = world
+            .store
+            .entries()
+            .into_iter()
+            .filter(|(key, _)| b"bh".contains(&key[0]) || key[0] == b'n' && key[9] == b'B');
+        staged.for_each(|(key, value)| _ = repeat.put(key, value));
+    };
+    let large = ["x".repeat(100_000)];
+    tokio::join!(user.send("q", &large), copy_staged);
+    user.drain("q").await;
+    pass(60_000).await;
+    assert!(!has_large_bodies(&world));
+
+    world.store.commit(repeat).await.unwrap();
+
+    assert!(has_large_bodies(&world));
+    pass(90_000).await;
+    assert!(!has_large_bodies(&world));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_large_body_for_a_shard_that_did_not_answer_is_cleared_though_nothing_more_is_sent() {
+    let world = World::cluster(2).await;
+    let (network, isolated) = (world.network.as_ref().unwrap(), world.nodes[1].node_id());
+    for name in numbers(0..4) {
+        let options = session::SessionOptions { expiry_s: 60, ..crate::sessions::options(&name, 1) };
+        let mut device = session::Session::open(&world.nodes[0], options).await.unwrap().0;
+        device.subscribe("t", session::SubscriptionOptions { qos: 1, ..Default::default() }).await.unwrap();
+        device.flush().await.unwrap();
+        device.close(session::Parting::default()).await;
+    }
+    network.set_isolated(isolated, true);
+    let large = "x".repeat(100_000);
+    // For one of the nodes at least, a session is on the other.
+    let publish = async |node| world.user_on(node).publish(Parts { qos: 1, ..to_topic("t", &large) }).await;
+    let outcomes = tokio::join!(publish(0), publish(1));
+    network.set_isolated(isolated, false);
+
+    assert!(outcomes.0.and(outcomes.1).is_err() && has_large_bodies(&world));
+    pass(180_000).await;
+    assert!(!has_large_bodies(&world));
+}

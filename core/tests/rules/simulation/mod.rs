@@ -309,18 +309,16 @@ fn seeds(default: Range<u64>) -> Range<u64> {
 
 #[test]
 fn the_promises_hold_under_random_faults() {
-    // A redriven letter goes back. A large will is discarded just before the clock is set back. A deposed owner reads
-    // the wake index that its successor has emptied. A node's last request to a shard has a blob, and times out.
     run_all(Cast::QueuesAndSessions, &[205, 319, 865, 5302]);
 }
 
 #[test]
 fn streams_order_delay_and_dedup_hold_under_random_faults() {
-    // A first group inherits claims from before the clock was set back.
     run_all(Cast::StreamsAndScheduling, &[6306]);
 }
 
-/// `rare` are seeds that reach a case which the quick ones miss.
+/// `rare` are seeds that have found a fault. Any change of timing gives a seed another course, so a fault needs a test
+/// of its own too.
 fn run_all(cast: Cast, rare: &[u64]) {
     let rare = rare.iter().copied().filter(|_| std::env::var_os("TRIQ_SEEDS").is_none());
     let failed = seeds(QUICK_SEEDS).chain(rare).filter(|seed| run(*seed, cast).is_none());
