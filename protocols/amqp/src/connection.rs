@@ -8,7 +8,6 @@ use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
 use std::pin::{Pin, pin};
-use std::time::Duration;
 
 use amq_protocol::protocol::connection::{self, AMQPMethod};
 use amq_protocol::protocol::{AMQPClass, channel};
