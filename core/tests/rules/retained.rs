@@ -1,8 +1,8 @@
-//! Finding retained messages by a filter: all that match, in order, and for little more than their own cost.
+//! Retained messages: finding all that match a filter for little more than their own cost, sending and removing them.
 
 use std::collections::BTreeSet;
 
-use triq_core::session::Publisher;
+use triq_core::session::{Publisher, Session, SessionEvent, SessionOptions, SubscriptionOptions};
 use triq_core::topic::Pattern;
 use triq_core::*;
 use triq_storage::{Batch, Store};
@@ -110,4 +110,78 @@ async fn messages_from_before_the_index_are_found_at_once_and_indexed_even_acros
     pass(100).await;
     assert_eq!(index_entries(&world), 5000);
     assert!(cost(&world, world.broker(), "site/+/4999/state").await < (1, 5));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_message_that_is_deleted_or_found_expired_leaves_nothing() {
+    let world = World::alone().await;
+    let retained = world.broker().retained_messages();
+    let brief = Message::new(&Parts { retain: true, ttl_ms: Some(1000), ..to_topic("a/brief", "x") });
+    Publisher::new(world.broker(), Identity::new(Protocol::Mqtt)).publish(vec![(brief, None)]).await.unwrap();
+    retain(world.broker(), ["a/deleted", "a/lasting"], "x").await;
+    pass(1000).await;
+
+    for had_one in [true, false] {
+        assert_eq!(retained.delete(DEFAULT_VHOST, "a/deleted").await, Ok(had_one));
+    }
+    assert_eq!(find(world.broker(), "a/#").await, ["a/lasting"]);
+
+    pass(100).await;
+    let stored = world.store.entries().iter().filter(|(key, _)| key.starts_with(b"Kretained\0")).count();
+    assert_eq!((stored, index_entries(&world)), (1, 1));
+}
+
+/// All that comes until things are quiet, as topic and body. With `acknowledges`, the window never stays full.
+async fn offers(session: &mut Session, acknowledges: bool) -> Vec<String> {
+    let mut offers = Vec::new();
+    for _ in 0..20 {
+        session.flush().await.unwrap();
+        while let Some(SessionEvent::Offer(offer)) = session.next_event() {
+            let parts = offer.parts();
+            offers.push(format!("{} {}", parts.address.topic().escape_ascii(), parts.body.escape_ascii()));
+            if acknowledges {
+                session.acknowledge(offer.tag, true);
+            }
+        }
+        pass(1).await;
+    }
+    offers
+}
+
+/// It has the first of three retained messages, under the packet id 1, and no room for more.
+async fn session_with_a_full_window(world: &World) -> Session {
+    let message = |topic| (Message::new(&Parts { retain: true, qos: 1, ..to_topic(topic, "old") }), None);
+    let messages = ["a/1", "a/2", "a/3"].map(message).into();
+    Publisher::new(world.broker(), Identity::new(Protocol::Mqtt)).publish(messages).await.unwrap();
+    let options = SessionOptions { expiry_s: 0, ..crate::sessions::options("device", 1) };
+    let mut session = Session::open(world.broker(), options).await.unwrap().0;
+    session.subscribe("a/#", SubscriptionOptions { qos: 1, ..Default::default() }).await.unwrap();
+    assert_eq!(offers(&mut session, false).await, ["a/1 old"]);
+    session
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_message_that_waits_for_room_does_not_follow_the_one_that_replaced_it() {
+    let world = World::alone().await;
+    let mut session = session_with_a_full_window(&world).await;
+
+    // At QoS 0 they need no room.
+    let live = |topic, retain, body| (Message::new(&Parts { retain, qos: 0, ..to_topic(topic, body) }), None);
+    let messages = vec![live("a/2", true, "new"), live("a/3", false, "not retained")];
+    Publisher::new(world.broker(), Identity::new(Protocol::Mqtt)).publish(messages).await.unwrap();
+
+    assert_eq!(offers(&mut session, false).await, ["a/2 new", "a/3 not retained"]);
+    session.acknowledge(1, true);
+    assert_eq!(offers(&mut session, true).await, ["a/3 old"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn messages_that_wait_for_room_go_with_their_subscription() {
+    let world = World::alone().await;
+    let mut session = session_with_a_full_window(&world).await;
+
+    assert!(session.unsubscribe("a/#").await);
+
+    session.acknowledge(1, true);
+    assert_eq!(offers(&mut session, true).await, [""; 0]);
 }
