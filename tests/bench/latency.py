@@ -6,6 +6,7 @@ It needs the same programs on PATH as compare.py. A peer that is missing is left
 
 import argparse
 import json
+import os
 import shutil
 import subprocess
 import time
@@ -20,6 +21,7 @@ from scenarios import connect, resp
 RATE = 2000
 SECONDS = 10
 BACKLOG_MESSAGES = 2_000_000
+SETTLE_SECONDS = 10
 # The protocol, its name, its peer, and the arguments for that.
 WORK = [
     ("amqp", "AMQP", "rabbitmq", "--queue-type quorum"),
@@ -82,6 +84,9 @@ def main() -> None:
         brokers = [("triq", partial(triq, binary), "")]
         brokers += [(peer, start, for_peer)] if shutil.which(program) else []
         for broker, launch, arguments in brokers:
+            # Freeing the gigabytes that the broker before has left can stall this one's fsyncs.
+            os.sync()
+            time.sleep(SETTLE_SECONDS)
             with scratch_folder(binary) as folder, launch(folder) as server:
                 print(f"| {name} | {broker} | {probe(binary, server, scheme, arguments)} |", flush=True)
                 # MQTT has no purge.
