@@ -103,6 +103,9 @@ impl<F: Fn() -> std::io::Result<u64>> Reclaimer<F> {
             return Ok(Verdict::DoesNotFit);
         }
         self.flush()?;
+        // A file is deleted by whoever lets go of it last. fjall would do that under a lock which commits need, and
+        // deleting gigabytes can take seconds.
+        let _old_files = self.keyspace.tree.current_version();
         self.keyspace.major_compact()?;
         // That has dropped the keys. The next merge drops the blob files that no key leads to any more.
         self.flush()?;
