@@ -44,8 +44,9 @@ impl Rates {
 /// A queue's `message_stats`.
 pub(super) fn message_stats(call: &Call, queue: QueueId, counters: &Counters) -> Value {
     let broker = &call.broker;
-    let sample = Sample { at: broker.now(), counts: [counters.arrived, counters.delivered, counters.acknowledged] };
     let mut rates = call.rates.lock();
+    // Timed under the lock, or two requests at once could look like a clock that was set back.
+    let sample = Sample { at: broker.now(), counts: [counters.arrived, counters.delivered, counters.acknowledged] };
     if rates.samples.len() > SWEEP_FROM.max(2 * rates.after_sweep) {
         rates.samples.retain(|queue, _| broker.queues().by_id(*queue).is_some());
         rates.after_sweep = rates.samples.len();
