@@ -15,7 +15,7 @@ use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::{Instant, Sleep, sleep_until};
 use triq_amqp_model::{Code, Exception};
-use triq_core::{Broker, Closing, DeferredInput, Event, Transfer, Wire, WireOptions};
+use triq_core::{Broker, Closing, Event, Transfer, Wire, WireOptions};
 
 use crate::authorizing::{Repeats, prepare_for_content};
 use crate::channel::{Channel, Step};
@@ -23,6 +23,7 @@ use crate::ending::{departure, forced};
 use crate::frame::{Frame, Kind};
 use crate::handshake::{End, FIRST_FRAME_MAX, Socket};
 use crate::heartbeats::Heartbeats;
+use crate::holdback::{Holdback, Turn};
 use crate::method::{self, CHANNEL_CLOSE, CHANNEL_CLOSE_OK, CHANNEL_OPEN, GET, MethodId};
 use crate::output::Output;
 use crate::report::Listing;
@@ -66,23 +67,9 @@ pub async fn serve_with(
 pub(crate) struct Connection {
     pub state: ConnectionState,
     pub channels: BTreeMap<u16, Box<Channel>>,
-    /// Whether the client has been told that an alarm holds it back.
-    pub is_blocked: bool,
-    /// The frames of the publishes that wait for the alarm to end.
-    deferred: DeferredInput,
-    /// Whether the next frame must wait for the alarm to end too, and cannot be set aside.
-    is_stalled: bool,
+    pub holdback: Holdback,
     channels_opened: u64,
     heartbeats: Heartbeats,
-}
-
-/// When a frame is handled. All are handled at once unless an alarm holds the client back.
-enum Turn {
-    Now,
-    /// The frame belongs to a publish, and is set aside so that acknowledgements can pass it.
-    Deferred,
-    /// The frame may depend on the publishes before it, as a `tx.commit` or a close does. Reading stops there.
-    AfterDeferred,
 }
 
 impl Connection {
@@ -91,9 +78,7 @@ impl Connection {
             heartbeats: Heartbeats::new(state.negotiated.heartbeat_seconds, state.now),
             state,
             channels: BTreeMap::new(),
-            is_blocked: false,
-            deferred: DeferredInput::default(),
-            is_stalled: false,
+            holdback: Holdback::default(),
             channels_opened: 0,
         }
     }
@@ -139,7 +124,7 @@ impl Connection {
             let needs_input = self.handle_input(input).await?;
             self.handle_events().await?;
             // Events may let in the frames that had to wait.
-            if needs_input || self.is_stalled || !self.wants_input() {
+            if needs_input || self.holdback.is_stalled() || !self.wants_input() {
                 return Ok(needs_input);
             }
         }
@@ -147,7 +132,9 @@ impl Connection {
 
     async fn flush(&mut self) {
         self.state.client.flush().await;
-        self.announce_alarm();
+        if self.holdback.announce(&mut self.state) {
+            self.heartbeats.heard();
+        }
     }
 
     async fn wait(
@@ -171,7 +158,7 @@ impl Connection {
             wire.finish_request(0, input);
         }
         wire.announce(*announced_bytes);
-        wire.watch_for_close(self.is_stalled);
+        wire.watch_for_close(self.holdback.is_stalled());
         let is_unread = |wire: &Wire<_>| !wants_input || wire.waits_for_allowance();
         tokio::select! {
             transfer = wire.transfer(input, &mut out.bytes, wants_input) => match transfer? {
@@ -211,13 +198,10 @@ impl Connection {
 
     /// Returns whether it stopped for lack of a whole frame, rather than for lack of room.
     async fn handle_input(&mut self, input: &mut BytesMut) -> Result<bool, End> {
-        self.is_stalled = false;
-        if self.state.client.held_back().is_none() {
-            self.deferred.restore(input);
-        }
+        self.holdback.resume(&self.state, input);
         let mut rest = &input[..];
         let needs_input = self.handle_frames(&mut rest).await;
-        self.deferred.note_handled(input.len() - rest.len());
+        self.holdback.deferred.note_handled(input.len() - rest.len());
         input.advance(input.len() - rest.len());
         needs_input
     }
@@ -230,12 +214,16 @@ impl Connection {
             }
             let unhandled = *rest;
             let Some(frame) = Frame::take(rest, self.state.out.frame_max)? else { return Ok(true) };
-            match self.turn_of(&frame) {
-                Turn::Now => {}
-                Turn::Deferred if self.deferred.push(&unhandled[..unhandled.len() - rest.len()]) => continue,
-                Turn::Deferred | Turn::AfterDeferred => {
-                    (*rest, self.is_stalled) = (unhandled, true);
-                    break;
+            if self.holdback.applies(&self.state)
+                && !self.channels.get(&frame.channel).is_some_and(|channel| channel.is_amid_publish())
+            {
+                match self.holdback.admit(&frame, &unhandled[..unhandled.len() - rest.len()]) {
+                    Turn::Now => {}
+                    Turn::Deferred => continue,
+                    Turn::AfterDeferred => {
+                        *rest = unhandled;
+                        break;
+                    }
                 }
             }
             if frame.kind != Kind::Method && self.state.broker.has_authorizer() {
@@ -268,24 +256,10 @@ impl Connection {
         Ok(false)
     }
 
-    fn turn_of(&self, frame: &Frame<'_>) -> Turn {
-        if self.deferred.is_empty() && self.state.client.held_back().is_none()
-            || self.channels.get(&frame.channel).is_some_and(|channel| channel.is_amid_publish())
-        {
-            return Turn::Now;
-        }
-        match (frame.kind, frame.method_id()) {
-            (Kind::Header | Kind::Body, _) | (_, method::PUBLISH) => Turn::Deferred,
-            (Kind::Heartbeat, _) | (_, method::ACK | method::NACK | method::REJECT) => Turn::Now,
-            _ if self.deferred.is_empty() => Turn::Now,
-            _ => Turn::AfterDeferred,
-        }
-    }
-
     /// Publishes what is set aside, alarm or not, when the connection ends. Acknowledgements that came later have been
     /// acted on, so dropping it would lose the results of work that counts as done.
     async fn publish_deferred(&mut self, input: &[u8]) {
-        let frames = self.deferred.take_unhandled(input);
+        let frames = self.holdback.deferred.take_unhandled(input);
         let (mut rest, mut repeats) = (&frames[..], Repeats::default());
         while let unhandled = rest
             && let Ok(Some(frame)) = Frame::take(&mut rest, self.state.out.frame_max)
@@ -339,16 +313,13 @@ impl Connection {
                         refuse(Code::NotAllowed.because("New secret was refused by one of the backends"))
                     })?;
                     self.heartbeats.heard();
-                    self.send(AMQPMethod::UpdateSecretOk(connection::UpdateSecretOk {}));
+                    let done = AMQPMethod::UpdateSecretOk(connection::UpdateSecretOk {});
+                    self.state.out.control(0, AMQPClass::Connection(done));
                     Ok(())
                 }
                 _ => Err(refuse(Code::CommandInvalid.because("unexpected method in connection state running"))),
             },
         }
-    }
-
-    fn send(&mut self, method: AMQPMethod) {
-        self.state.out.control(0, AMQPClass::Connection(method));
     }
 
     /// Handles a frame for a channel that is not open, or that the broker has asked to close.
@@ -395,13 +366,13 @@ impl Connection {
             match event {
                 Event::Confirmed(confirmation) => self.confirm(confirmation.strict_verdict().is_ok(), &mut confirming),
                 Event::Delivery(id, delivery) => {
-                    self.deferred.mark_consumer();
+                    self.holdback.deferred.mark_consumer();
                     let channel =
                         state.consumers.get(&id).and_then(|consumer| self.channels.get_mut(&consumer.channel));
                     channel.into_iter().for_each(|channel| channel.deliver(state, id, &delivery));
                 }
                 Event::Answer(ticket, answer) => {
-                    self.deferred.mark_consumer();
+                    self.holdback.deferred.mark_consumer();
                     if let Some(get) = state.get.take_if(|get| get.ticket == ticket)
                         && let Some(channel) = self.channels.get_mut(&get.channel)
                     {
@@ -435,19 +406,6 @@ impl Connection {
     fn send_confirms(&mut self, number: Option<u16>) {
         if let Some(channel) = number.and_then(|number| self.channels.get_mut(&number)) {
             channel.send_confirms(&mut self.state.out);
-        }
-    }
-
-    fn announce_alarm(&mut self) {
-        let alarm = self.state.client.held_back();
-        if std::mem::replace(&mut self.is_blocked, alarm.is_some()) == self.is_blocked {
-            return;
-        }
-        self.heartbeats.heard();
-        if self.state.negotiated.client_can("connection.blocked") {
-            self.send(alarm.map_or(AMQPMethod::Unblocked(connection::Unblocked {}), |alarm| {
-                AMQPMethod::Blocked(connection::Blocked { reason: format!("low on {}", alarm.name()).into() })
-            }));
         }
     }
 

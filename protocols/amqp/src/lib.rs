@@ -11,6 +11,7 @@ mod ending;
 mod frame;
 mod handshake;
 mod heartbeats;
+mod holdback;
 mod method;
 mod output;
 mod report;

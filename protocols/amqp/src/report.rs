@@ -31,7 +31,7 @@ impl Listing {
         let (host, port) = identity.peer.map(|peer| (peer.ip().to_string(), peer.port())).unwrap_or_default();
         let (name, node) = (format!("{host}:{port} -> {id}"), format!("triq@{}", id.node));
         let channel_name = |number: u16| format!("{name} ({number})");
-        let status = if connection.is_blocked { "blocked" } else { "running" };
+        let status = if connection.holdback.is_blocked() { "blocked" } else { "running" };
         let channels = connection.channels.values().filter(|channel| !channel.is_closing);
         let common = json!({ "vhost": identity.vhost, "user": identity.username, "node": node, "state": status });
         match subject {
