@@ -303,3 +303,93 @@ impl KeyLines {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::status::MessageState::{Ready, Settled};
+
+    fn key(number: u64) -> Key {
+        Some(u128::from(number).to_be_bytes())
+    }
+
+    /// Each number is a key, whose line has one message left, with that id, and does not know it.
+    fn with_empty_lines(numbers: &[u64]) -> KeyLines {
+        let mut lines = KeyLines::new(false, 0);
+        for &number in numbers {
+            let ids = [number - 2, number - 1, number].map(MessageId);
+            ids.iter().for_each(|id| lines.list(key(number), *id, &Ready));
+            ids[..KNOWN_MIN].iter().for_each(|id| lines.note(key(number), *id, (&Ready, &Settled), Timestamp(0)));
+        }
+        lines
+    }
+
+    /// Shows the pass messages that no line wants.
+    fn pass_over_others(lines: &mut KeyLines, count: u32, up_to: u64) {
+        (0..count).for_each(|_| lines.pass_over(key(0), MessageId(up_to - 1), &Ready));
+        lines.pass_to(MessageId(up_to));
+    }
+
+    #[test]
+    fn every_other_pass_is_for_the_line_furthest_behind_and_the_rest_go_round() {
+        let mut lines = with_empty_lines(&[10, 20, 30]);
+        let starts = [(); 10].map(|()| {
+            let start = lines.pass_from().unwrap().0;
+            lines.end_pass();
+            start
+        });
+        assert_eq!(starts, [10, 10, 10, 20, 10, 30, 10, 10, 10, 20]);
+    }
+
+    #[test]
+    fn a_pass_ends_soon_after_its_line_is_served() {
+        let mut lines = with_empty_lines(&[10, 1000]);
+        lines.pass_from();
+        lines.pass_over(key(10), MessageId(10), &Ready);
+        pass_over_others(&mut lines, USELESS_STEPS_MAX - 1, 50);
+        assert_eq!(lines.pass_from(), Some(MessageId(50)));
+        pass_over_others(&mut lines, 1, 60);
+        assert_eq!(lines.pass_from(), Some(MessageId(1000)));
+    }
+
+    #[test]
+    fn a_pass_that_finds_nothing_goes_on_up_to_its_bound_and_the_next_does_not_repeat_it() {
+        let mut lines = with_empty_lines(&[10]);
+        lines.pass_from();
+        pass_over_others(&mut lines, PASS_STEPS_MAX - 1, 50);
+        assert_eq!((lines.pass_from(), lines.passes), (Some(MessageId(50)), 1));
+        pass_over_others(&mut lines, 1, 60);
+        assert_eq!((lines.pass_from(), lines.passes), (Some(MessageId(60)), 2));
+    }
+
+    #[test]
+    fn a_pass_is_in_vain_only_if_its_line_has_got_nothing() {
+        for is_stored in [true, false] {
+            let mut lines = with_empty_lines(&[10]);
+            lines.pass_from();
+            lines.pass_over(key(if is_stored { 10 } else { 0 }), MessageId(10), &Ready);
+            lines.pass_to(MessageId(11));
+            assert_eq!(lines.end_pass(), !is_stored);
+        }
+    }
+
+    #[test]
+    fn a_group_that_is_moved_back_lists_what_it_gets_again() {
+        for (cut, first) in [(10, Some(MessageId(30))), (20, None), (25, None)] {
+            let mut lines = KeyLines::new(true, 0);
+            lines.set_unlisted_from(Some(MessageId(20)));
+            lines.cut_after(MessageId(cut));
+            lines.note(key(1), MessageId(30), (&Settled, &Ready), Timestamp(0));
+            assert_eq!((lines.next(), lines.is_searching()), (first, first.is_none()));
+        }
+    }
+
+    #[test]
+    fn the_memory_of_many_keys_is_given_back() {
+        let mut lines = KeyLines::new(false, 0);
+        for states in [(&Settled, &Ready), (&Ready, &Settled)] {
+            (0..100_000).for_each(|number| lines.note(key(number), MessageId(number), states, Timestamp(0)));
+        }
+        assert!(lines.lines.capacity() <= 1 << 16, "{}", lines.lines.capacity());
+    }
+}
