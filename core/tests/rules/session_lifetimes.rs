@@ -6,6 +6,7 @@ use triq_core::session::*;
 use triq_core::*;
 use triq_storage::Fault;
 
+use crate::sessions::{publish_from, subscribe};
 use crate::world::*;
 
 fn options(expiry_s: u32, window: u16) -> SessionOptions {
@@ -14,11 +15,6 @@ fn options(expiry_s: u32, window: u16) -> SessionOptions {
 
 async fn connect(world: &World, window: u16) -> Session {
     Session::open(world.broker(), options(600, window)).await.unwrap().0
-}
-
-async fn subscribe(session: &mut Session, text: &str, qos: u8) {
-    session.subscribe(text, SubscriptionOptions { qos, ..Default::default() }).await.unwrap();
-    session.flush().await.unwrap();
 }
 
 async fn subscribed(world: &World, window: u16, text: &str, qos: u8) -> Session {
@@ -67,12 +63,7 @@ async fn retain(world: &World, qos: u8, body: &str) {
     let mut publisher = options(0, 1);
     publisher.identity.name = Some("publisher".into());
     let mut session = Session::open(world.broker(), publisher).await.unwrap().0;
-    session.publish(&Parts { qos, retain: true, ..to_topic("t", body) }, None, 1);
-    session.flush().await.unwrap();
-    while session.next_event().is_none() {
-        session.wait().await;
-        session.flush().await.unwrap();
-    }
+    publish_from(&mut session, &Parts { qos, retain: true, ..to_topic("t", body) }, None).await;
 }
 
 /// Its will goes to the queue `q`.

@@ -23,10 +23,24 @@ async fn connect(broker: &Broker, name: &str, window: u16) -> Session {
     Session::open(broker, options(name, window)).await.unwrap().0
 }
 
+pub(crate) async fn subscribe(session: &mut Session, filter: &str, qos: u8) {
+    session.subscribe(filter, SubscriptionOptions { qos, ..Default::default() }).await.unwrap();
+    session.flush().await.unwrap();
+}
+
+/// Returns once the session has answered the publish.
+pub(crate) async fn publish_from(session: &mut Session, parts: &Parts<'_>, delay_s: Option<u32>) {
+    session.publish(parts, delay_s, 1);
+    session.flush().await.unwrap();
+    while session.next_event().is_none() {
+        session.wait().await;
+        session.flush().await.unwrap();
+    }
+}
+
 async fn subscribed(broker: &Broker, name: &str, window: u16, filter: &str) -> Session {
     let mut session = connect(broker, name, window).await;
-    session.subscribe(filter, SubscriptionOptions { qos: 1, ..Default::default() }).await.unwrap();
-    session.flush().await.unwrap();
+    subscribe(&mut session, filter, 1).await;
     session
 }
 

@@ -1,8 +1,10 @@
 //! The timers outside queues when the wall clock is set back.
 
+use triq_core::access::{PasswordHash, SignInError};
 use triq_core::session::*;
 use triq_core::*;
 
+use crate::sessions::{publish_from, subscribe};
 use crate::world::*;
 
 const DAY_MS: i64 = 24 * 3_600_000;
@@ -20,17 +22,7 @@ async fn read_string(broker: &Broker) -> Option<StoredString> {
 }
 
 async fn publish(session: &mut Session, parts: Parts<'_>, delay_s: Option<u32>) {
-    session.publish(&Parts { qos: 1, ..parts }, delay_s, 1);
-    session.flush().await.unwrap();
-    while session.next_event().is_none() {
-        session.wait().await;
-        session.flush().await.unwrap();
-    }
-}
-
-async fn subscribe(session: &mut Session, filter: &str) {
-    session.subscribe(filter, SubscriptionOptions { qos: 1, ..Default::default() }).await.unwrap();
-    session.flush().await.unwrap();
+    publish_from(session, &Parts { qos: 1, ..parts }, delay_s).await;
 }
 
 async fn next_offer(session: &mut Session) -> Offer {
@@ -50,7 +42,7 @@ async fn set_timers(broker: &Broker) {
     let will = Some(Will { message: Message::new(&to_queue("q", "will")), delay_s: seconds });
     let mut lasting =
         Session::open(broker, SessionOptions { will, ..crate::sessions::options("lasting", 1) }).await.unwrap().0;
-    subscribe(&mut lasting, "inbox").await;
+    subscribe(&mut lasting, "inbox", 1).await;
     lasting.close(Parting::default()).await;
     let options = SessionOptions { expiry_s: seconds, ..crate::sessions::options("brief", 1) };
     let mut brief = Session::open(broker, options).await.unwrap().0;
@@ -230,14 +222,14 @@ async fn a_message_that_waits_for_room_in_a_window_ages_at_the_real_rate() {
         };
         let (mut publisher, mut subscriber) = (open("publisher").await, open("subscriber").await);
         if !is_retained {
-            subscribe(&mut subscriber, "t/#").await;
+            subscribe(&mut subscriber, "t/#", 1).await;
         }
         for (topic, ttl_ms) in [("t/1", 60_000), ("t/2", 1000), ("t/3", 60_000)] {
             let parts = Parts { ttl_ms: Some(ttl_ms), retain: is_retained, ..to_topic(topic, topic) };
             publish(&mut publisher, parts, None).await;
         }
         if is_retained {
-            subscribe(&mut subscriber, "t/#").await;
+            subscribe(&mut subscriber, "t/#", 1).await;
         }
         let first = next_offer(&mut subscriber).await;
         world.clock.step(step_ms);
@@ -249,4 +241,25 @@ async fn a_message_that_waits_for_room_in_a_window_ages_at_the_real_rate() {
         assert_eq!(next.parts().body, b"t/3");
         assert!((57_000..=58_000).contains(&next.parts().ttl_ms.unwrap()));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_bar_on_guessing_passwords_lasts_its_minute() {
+    let world = World::alone().await;
+    world.broker().users().add_first("admin", PasswordHash::imported(None, &"A".repeat(48)).unwrap()).await.unwrap();
+    let stranger = world.broker().unauthenticated(ListenerInfo::default());
+    let guess = async |password: u8| {
+        let credentials = Credentials { username: Some("admin"), password: Some(&[password]) };
+        stranger.sign_in(credentials, Protocol::Amqp, ([127, 0, 0, 1], 1).into()).await.err()
+    };
+    for password in 0..10 {
+        assert_eq!(guess(password).await, Some(SignInError::Wrong));
+    }
+
+    world.clock.step(-DAY_MS);
+
+    pass(59_000).await;
+    assert_eq!(guess(10).await, Some(SignInError::Barred));
+    pass(2000).await;
+    assert_eq!(guess(10).await, Some(SignInError::Wrong));
 }
