@@ -16,7 +16,8 @@ pub(crate) struct ClockReading {
 }
 
 /// Follows the wall clock forward. After the wall clock is set back, the queue's time stays ahead of it, and goes on at
-/// the rate of the monotonic clock.
+/// the rate of the monotonic clock. Unlike the node's steady clock, it moves with the queue from owner to owner, and
+/// is told the time, so that a queue's rules read no clock.
 #[derive(Clone, Copy)]
 pub(super) struct QueueTime {
     /// The queue's time at one reading of the monotonic clock.

@@ -63,10 +63,10 @@ impl Shard {
     /// Call it between rounds, and pass what is found to [`Self::clear`] before anything else changes.
     pub(crate) fn wanted_clearings(&mut self, round: &Round) -> Vec<Clearing> {
         let upkeep = &mut self.upkeep;
-        if upkeep.due_at_ms().is_none_or(|at| round.steady_ms < at) {
+        if upkeep.due_at_ms().is_none_or(|at| round.monotonic_ms < at) {
             return Vec::new();
         }
-        upkeep.pause_until_ms = round.steady_ms + PAUSE_MS;
+        upkeep.pause_until_ms = round.monotonic_ms + PAUSE_MS;
         let in_turn = upkeep.clearable.range(upkeep.next_turn..).chain(upkeep.clearable.range(..upkeep.next_turn));
         // Those that the commit has no room for are read in vain, which is cheap while each has little.
         let slots: Vec<Slot> = in_turn.copied().take(SESSIONS_AT_ONCE).collect();

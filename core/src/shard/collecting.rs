@@ -143,7 +143,7 @@ impl Shard {
 
     /// Moves what is left of the oldest journal records into packs, and deletes those records.
     pub(super) fn spill(&mut self, round: &Round, bytes_max: usize) {
-        let Some((mut records, below)) = self.journal.due(round.steady_ms) else { return };
+        let Some((mut records, below)) = self.journal.due(round.monotonic_ms) else { return };
         while records > 0 && self.writes.has_room(bytes_max) {
             match self.journal.next_to_spill() {
                 Some(slot) => {

@@ -45,7 +45,7 @@ const LAZY_COMMIT_MS: u64 = 50;
 pub(crate) struct Round {
     pub now: Timestamp,
     /// By a clock that never steps.
-    pub steady_ms: u64,
+    pub monotonic_ms: u64,
     /// A round takes on no more work once its commit has this size.
     pub commit_bytes: usize,
     /// How many messages may wait for one session.
@@ -125,14 +125,14 @@ impl Shard {
     /// `None` if nothing has to be committed yet. With `is_last`, nothing is put off.
     pub(crate) fn take_commit(&mut self, round: &Round, is_last: bool) -> Option<Batch> {
         if self.writes.is_empty() && !self.journal.has_new_messages() && self.effects.expired == 0 {
-            let since = self.journal.has_new_floors().then(|| *self.lazy_since_ms.get_or_insert(round.steady_ms))?;
-            if !is_last && round.steady_ms < since + LAZY_COMMIT_MS {
+            let since = self.journal.has_new_floors().then(|| *self.lazy_since_ms.get_or_insert(round.monotonic_ms))?;
+            if !is_last && round.monotonic_ms < since + LAZY_COMMIT_MS {
                 return None;
             }
         }
         self.lazy_since_ms = None;
         let mut batch = self.writes.take();
-        self.journal.seal(&mut batch, round.steady_ms, &mut self.sessions);
+        self.journal.seal(&mut batch, round.monotonic_ms, &mut self.sessions);
         self.bodies.seal(&mut batch, self.journal.oldest_message());
         let (applied, begun) = self.requests.progress();
         let head = records::ShardHead { next_message: self.journal.next_message(), applied, begun };
@@ -166,9 +166,9 @@ impl Shard {
             return Some(0);
         }
         let lazy = self.lazy_since_ms.map(|since| since + LAZY_COMMIT_MS);
-        let steady = lowest(lowest(lazy, self.journal.spill_at_ms()), self.upkeep.due_at_ms());
+        let monotonic = lowest(lowest(lazy, self.journal.spill_at_ms()), self.upkeep.due_at_ms());
         let expiry =
             lowest(self.sessions.next_expiry(), self.sessions.next_lapse()).map(|(at, _)| at.ms_since(round.now));
-        lowest(steady.map(|at| at.saturating_sub(round.steady_ms)), expiry)
+        lowest(monotonic.map(|at| at.saturating_sub(round.monotonic_ms)), expiry)
     }
 }

@@ -11,8 +11,8 @@ use tokio::time::Instant;
 use super::clock::Clock;
 use crate::model::time::{Now, Timestamp};
 
-/// Two clocks are never read at one instant. Ignoring that much keeps the lead the same from one reading to the next, so
-/// a time that is read and written again does not drift.
+/// Two clocks are never read at one instant. Ignoring that much keeps the lead the same from one reading to the next,
+/// so a client that sets an expiry reads back the very same time.
 const JITTER_MS: u64 = 5;
 
 pub(crate) struct SteadyClock {

@@ -84,26 +84,23 @@ impl StringTransaction {
     /// `None` deletes.
     pub fn write(&mut self, vhost: &str, name: &[u8], string: Option<StoredString>) -> Result<(), TransactionError> {
         let key = key(vhost, name);
+        let expiry = string.as_ref().and_then(|string| string.expires_at).map(|at| self.expiry(&key, at));
+        if expiry.is_some() {
+            self.transaction.count(check_key_length(size_of::<u64>() + key.len())?, 0)?;
+        }
         match &string {
-            Some(StoredString { value, expires_at }) => {
-                if expires_at.is_some() {
-                    self.transaction.count(check_key_length(size_of::<u64>() + key.len())?, 0)?;
-                }
-                self.transaction.put_in(RecordKind::Strings, &key, seal(value, *expires_at))?;
-            }
+            Some(it) => self.transaction.put_in(RecordKind::Strings, &key, seal(&it.value, it.expires_at))?,
             None => self.transaction.delete_in(RecordKind::Strings, &key)?,
         }
-        match string.as_ref().and_then(|string| string.expires_at) {
-            Some(at) => {
-                let kept = self.expiries_read.get(&key).filter(|read| read.on_wall_clock == at).copied();
-                self.transaction
-                    .string_expiries
-                    .insert(key.clone(), kept.unwrap_or(Expiry { on_wall_clock: at, steady: None }))
-            }
-            None => self.transaction.string_expiries.remove(&key),
-        };
+        self.transaction.string_expiries.remove(&key);
+        self.transaction.string_expiries.extend(expiry.map(|expiry| (key.clone(), expiry)));
         self.seen.insert(key, string);
         Ok(())
+    }
+
+    fn expiry(&self, key: &[u8], on_wall_clock: Timestamp) -> Expiry {
+        let kept = self.expiries_read.get(key).filter(|read| read.on_wall_clock == on_wall_clock);
+        kept.copied().unwrap_or(Expiry { on_wall_clock, steady: None })
     }
 }
 

@@ -136,7 +136,7 @@ impl<'a> Driver<'a> {
         let sessions_max = definitions.extended_settings().mqtt.max_sessions.0.map_or(u64::MAX, u64::from);
         Round {
             now: local.steady().now().time,
-            steady_ms: self.started.elapsed().as_millis() as u64,
+            monotonic_ms: self.started.elapsed().as_millis() as u64,
             commit_bytes: COMMIT_BYTES.min(storage.store().batch_bytes_max() / 8),
             waiting_max: definitions.settings().mqtt.max_mqueue_len.0.map_or(u64::MAX, u64::from),
             sessions_room: sessions_max.saturating_sub(session_routes.sessions()),
@@ -153,7 +153,7 @@ impl<'a> Driver<'a> {
         if std::mem::take(&mut self.has_more_in_inbox) {
             self.scan_inbox_at = Instant::now();
         }
-        let due = self.started + Duration::from_millis(round.steady_ms) + idle;
+        let due = self.started + Duration::from_millis(round.monotonic_ms) + idle;
         Some(due.min(self.scan_inbox_at).min(self.replication.deadline().unwrap_or(due)))
     }
 
