@@ -75,6 +75,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--triq", default="target/release/triq", help="the binary")
     parser.add_argument("--only", default="", help="AMQP, RESP or MQTT")
+    parser.add_argument("--purges", type=int, default=1, help="how often to purge, since one run often misses a stall")
     options = parser.parse_args()
     binary = str(Path(options.triq).resolve())
     print("| Work | Broker | p50, ms | p99 | p99.9 | Longest |\n|---|---|--:|--:|--:|--:|")
@@ -90,7 +91,7 @@ def main() -> None:
             with scratch_folder(binary) as folder, launch(folder) as server:
                 print(f"| {name} | {broker} | {probe(binary, server, scheme, arguments)} |", flush=True)
                 # MQTT has no purge.
-                if scheme != "mqtt":
+                for _ in range(0 if scheme == "mqtt" else options.purges):
                     waits = during_purge(binary, server, scheme, arguments)
                     print(f"| {name}, while another queue is purged | {broker} | {waits} |", flush=True)
 
