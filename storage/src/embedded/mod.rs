@@ -4,6 +4,7 @@ mod background;
 mod cleared;
 mod folder;
 mod journal;
+mod old_files;
 mod pipeline;
 #[cfg(test)]
 mod range_tests;

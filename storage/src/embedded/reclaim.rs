@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use fjall::{AbstractTree, Database, Keyspace};
 
 use super::background::Signals;
+use super::old_files::OldFiles;
 use super::space::{self, RESERVE_BYTES};
 
 const CHECK_SPACE_EVERY: Duration = Duration::from_millis(250);
@@ -52,6 +53,7 @@ impl<F: Fn() -> std::io::Result<u64>> Reclaimer<F> {
         // An earlier run may have stopped before it got to this.
         deletions.fetch_add(DELETIONS_MIN, Ordering::Relaxed);
         let (mut due, mut was_short) = (Instant::now() + RECLAIM_EVERY, false);
+        let (mut old_files, mut release_due) = (OldFiles::default(), Instant::now());
         while !signals.is_stopped() {
             if let Err(error) = self.postpone_large_merges() {
                 tracing::warn!(%error, "cannot keep the store's compactions within the free disk");
@@ -59,13 +61,21 @@ impl<F: Fn() -> std::io::Result<u64>> Reclaimer<F> {
                 continue;
             }
             let began = Instant::now();
-            if began >= due
+            if !old_files.is_empty() && began >= release_due {
+                if let Err(error) = self.release(&mut old_files) {
+                    tracing::warn!(%error, "cannot give disk space back");
+                }
+                release_due = Instant::now() + RECLAIM_EVERY;
+            }
+            // While a reader has the old files, another compaction could free nothing either.
+            if old_files.is_empty()
+                && began >= due
                 && deletions.load(Ordering::Relaxed) >= DELETIONS_MIN
                 && self.keyspace.disk_space() >= DISK_BYTES_MIN
             {
                 deletions.store(0, Ordering::Relaxed);
                 let before = self.keyspace.disk_space();
-                let verdict = self.reclaim(|| signals.is_stopped());
+                let verdict = self.reclaim(&mut old_files, || signals.is_stopped());
                 let verdict = verdict.inspect_err(|error| tracing::warn!(%error, "cannot give disk space back")).ok();
                 let is_short = verdict == Some(Verdict::DoesNotFit);
                 if is_short && !was_short {
@@ -88,7 +98,7 @@ impl<F: Fn() -> std::io::Result<u64>> Reclaimer<F> {
         Ok(())
     }
 
-    fn reclaim(&self, is_stopped: impl Fn() -> bool) -> fjall::Result<Verdict> {
+    fn reclaim(&self, old_files: &mut OldFiles, is_stopped: impl Fn() -> bool) -> fjall::Result<Verdict> {
         let (disk_bytes, table_bytes) = (self.keyspace.disk_space(), self.table_bytes());
         let Some(live) = self.measure(is_stopped)? else { return Ok(Verdict::NotWorthIt) };
         let relocated = space::relocated_bytes(&self.keyspace)?.min(live.blob_bytes);
@@ -103,14 +113,20 @@ impl<F: Fn() -> std::io::Result<u64>> Reclaimer<F> {
             return Ok(Verdict::DoesNotFit);
         }
         self.flush()?;
-        // A file is deleted by whoever lets go of it last. fjall would do that under a lock which commits need, and
-        // deleting gigabytes can take seconds.
-        let _old_files = self.keyspace.tree.current_version();
+        let with_old_tables = self.keyspace.tree.current_version();
         self.keyspace.major_compact()?;
-        // That has dropped the keys. The next merge drops the blob files that no key leads to any more.
-        self.flush()?;
+        let with_old_blobs = self.keyspace.tree.current_version();
+        old_files.keep(with_old_tables, &self.database);
+        // The old tables go first, since the next merge may need their room.
+        self.release(old_files)?;
+        // The keys are gone. This merge drops the blob files that no key leads to any more.
         space::start_new_level(&self.keyspace)?;
-        self.flush().map(|()| Verdict::Compacted)
+        old_files.keep(with_old_blobs, &self.database);
+        self.release(old_files).map(|()| Verdict::Compacted)
+    }
+
+    fn release(&self, old_files: &mut OldFiles) -> fjall::Result<()> {
+        self.flush().map(|()| old_files.delete_unread(&self.database))
     }
 
     fn table_bytes(&self) -> u64 {
@@ -205,9 +221,34 @@ mod tests {
         // These fill two blob files, and the values that stay are far more than is free.
         delete(&reclaimer.keyspace, 0..1400);
 
-        assert_eq!(reclaimer.reclaim(|| false).unwrap(), Verdict::Compacted);
+        assert_eq!(reclaimer.reclaim(&mut OldFiles::default(), || false).unwrap(), Verdict::Compacted);
 
         wait_until_under(&reclaimer.keyspace, 34 * MIB);
+    }
+
+    #[test]
+    fn the_reclaimer_deletes_emptied_files_itself_even_if_a_reader_had_them() {
+        for has_reader in [false, true] {
+            let (free, mut old_files) = (AtomicU64::new(space::AMPLE_BYTES), OldFiles::default());
+            let (reclaimer, _folder) = store(1400, 50_000, &free);
+            delete(&reclaimer.keyspace, 0..1400);
+            // A reader from before this flush would keep the deleted keys too.
+            reclaimer.flush().unwrap();
+            reclaimer.flush().unwrap();
+            let reader = has_reader.then(|| reclaimer.database.snapshot());
+
+            assert_eq!(reclaimer.reclaim(&mut old_files, || false).unwrap(), Verdict::Compacted);
+
+            assert!(reclaimer.keyspace.disk_space() < MIB);
+            assert_eq!(old_files.is_empty(), !has_reader);
+            if let Some(reader) = reader {
+                drop(reader);
+                reclaimer.flush().unwrap();
+                assert!(bytes_in(reclaimer.keyspace.path()) > 1400 * 50_000);
+                reclaimer.release(&mut old_files).unwrap();
+            }
+            wait_until_under(&reclaimer.keyspace, MIB);
+        }
     }
 
     #[test]
@@ -215,13 +256,13 @@ mod tests {
         let free = AtomicU64::new(RESERVE_BYTES + 10 * MIB);
         let (reclaimer, _folder) = store(40_000, 1000, &free);
         delete(&reclaimer.keyspace, 0..1000);
-        assert_eq!(reclaimer.reclaim(|| false).unwrap(), Verdict::NotWorthIt);
+        assert_eq!(reclaimer.reclaim(&mut OldFiles::default(), || false).unwrap(), Verdict::NotWorthIt);
 
         delete(&reclaimer.keyspace, 1000..25_000);
-        assert_eq!(reclaimer.reclaim(|| false).unwrap(), Verdict::DoesNotFit);
+        assert_eq!(reclaimer.reclaim(&mut OldFiles::default(), || false).unwrap(), Verdict::DoesNotFit);
 
         delete(&reclaimer.keyspace, 25_000..35_000);
-        assert_eq!(reclaimer.reclaim(|| false).unwrap(), Verdict::Compacted);
+        assert_eq!(reclaimer.reclaim(&mut OldFiles::default(), || false).unwrap(), Verdict::Compacted);
         wait_until_under(&reclaimer.keyspace, 6 * MIB);
     }
 
