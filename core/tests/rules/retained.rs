@@ -2,20 +2,25 @@
 
 use std::collections::BTreeSet;
 
-use triq_core::session::{Publisher, Session, SessionEvent, SessionOptions, SubscriptionOptions};
+use triq_core::session::{Publisher, Session, SessionEvent, SessionOptions};
 use triq_core::topic::Pattern;
 use triq_core::*;
 use triq_storage::{Batch, Store};
 
+use crate::sessions::subscribe;
 use crate::world::*;
 
 const BODY: &str = "a body that is long enough to show in what a search reads from the store";
 const INDEX: &[u8] = b"Kretained-index\0";
 
+async fn publish(broker: &Broker, messages: impl IntoIterator<Item = Message>) {
+    let messages = messages.into_iter().map(|message| (message, None)).collect();
+    Publisher::new(broker, Identity::new(Protocol::Mqtt)).publish(messages).await.unwrap();
+}
+
 async fn retain(broker: &Broker, topics: impl IntoIterator<Item = impl AsRef<str>>, body: &str) {
     let message = |topic: &str| Message::new(&Parts { retain: true, ..to_topic(topic, body) });
-    let messages = topics.into_iter().map(|topic| (message(topic.as_ref()), None)).collect();
-    Publisher::new(broker, Identity::new(Protocol::Mqtt)).publish(messages).await.unwrap();
+    publish(broker, topics.into_iter().map(|topic| message(topic.as_ref()))).await;
 }
 
 async fn find(broker: &Broker, filter: &str) -> Vec<String> {
@@ -117,7 +122,7 @@ async fn a_message_that_is_deleted_or_found_expired_leaves_nothing() {
     let world = World::alone().await;
     let retained = world.broker().retained_messages();
     let brief = Message::new(&Parts { retain: true, ttl_ms: Some(1000), ..to_topic("a/brief", "x") });
-    Publisher::new(world.broker(), Identity::new(Protocol::Mqtt)).publish(vec![(brief, None)]).await.unwrap();
+    publish(world.broker(), [brief]).await;
     retain(world.broker(), ["a/deleted", "a/lasting"], "x").await;
     pass(1000).await;
 
@@ -150,12 +155,11 @@ async fn offers(session: &mut Session, acknowledges: bool) -> Vec<String> {
 
 /// It has the first of three retained messages, under the packet id 1, and no room for more.
 async fn session_with_a_full_window(world: &World) -> Session {
-    let message = |topic| (Message::new(&Parts { retain: true, qos: 1, ..to_topic(topic, "old") }), None);
-    let messages = ["a/1", "a/2", "a/3"].map(message).into();
-    Publisher::new(world.broker(), Identity::new(Protocol::Mqtt)).publish(messages).await.unwrap();
+    let message = |topic| Message::new(&Parts { retain: true, qos: 1, ..to_topic(topic, "old") });
+    publish(world.broker(), ["a/1", "a/2", "a/3"].map(message)).await;
     let options = SessionOptions { expiry_s: 0, ..crate::sessions::options("device", 1) };
     let mut session = Session::open(world.broker(), options).await.unwrap().0;
-    session.subscribe("a/#", SubscriptionOptions { qos: 1, ..Default::default() }).await.unwrap();
+    subscribe(&mut session, "a/#", 1).await;
     assert_eq!(offers(&mut session, false).await, ["a/1 old"]);
     session
 }
@@ -166,9 +170,8 @@ async fn a_message_that_waits_for_room_does_not_follow_the_one_that_replaced_it(
     let mut session = session_with_a_full_window(&world).await;
 
     // At QoS 0 they need no room.
-    let live = |topic, retain, body| (Message::new(&Parts { retain, qos: 0, ..to_topic(topic, body) }), None);
-    let messages = vec![live("a/2", true, "new"), live("a/3", false, "not retained")];
-    Publisher::new(world.broker(), Identity::new(Protocol::Mqtt)).publish(messages).await.unwrap();
+    let live = |topic, retain, body| Message::new(&Parts { retain, qos: 0, ..to_topic(topic, body) });
+    publish(world.broker(), [live("a/2", true, "new"), live("a/3", false, "not retained")]).await;
 
     assert_eq!(offers(&mut session, false).await, ["a/2 new", "a/3 not retained"]);
     session.acknowledge(1, true);
